@@ -1,0 +1,109 @@
+"""One call of a tool, and its one result."""
+
+import json
+from enum import StrEnum
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from toolcell_proto.message import Message
+from toolcell_proto.spans import TraceContext
+from toolcell_proto.tools import ToolsetSource, ToolSpec
+
+
+class Call(Message):
+    id: str
+    """In a job, `JOB.STEP.POSITION`: never the model's own id, which may be missing or repeat."""
+    tenant: str
+    job_id: str | None = None
+    toolset: ToolsetSource
+    tool: ToolSpec
+    arguments: str
+    """JSON text, as the model wrote it. Only the sandbox parses and validates it."""
+    grants: tuple[str, ...] = ()
+    context: dict[str, Any] = Field(default_factory=dict)
+    workspace_id: str | None = None
+    trace: TraceContext
+
+
+class Load(Message):
+    """A request to import a toolset in a sandbox and describe its tools."""
+
+    id: str
+    tenant: str
+    toolset: ToolsetSource
+    trace: TraceContext
+
+
+class ErrorKind(StrEnum):
+    INVALID_ARGUMENTS = "invalid_arguments"
+    FAILED = "failed"
+    EXCEPTION = "exception"
+    UNKNOWN_TOOL = "unknown_tool"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+    CRASHED = "crashed"
+    OUTPUT_TOO_LARGE = "output_too_large"
+    DENIED = "denied"
+    CANCELLED = "cancelled"
+    OUTCOME_UNKNOWN = "outcome_unknown"
+    UNAVAILABLE = "unavailable"
+
+
+# A tool that could claim any other kind could fake a denial, or earn a rerun.
+KINDS_FROM_SANDBOX = frozenset({ErrorKind.INVALID_ARGUMENTS, ErrorKind.FAILED, ErrorKind.EXCEPTION})
+
+
+class CallError(Message):
+    kind: ErrorKind
+    message: str
+    code: str | None = None
+    """A `ToolFailure`'s own word."""
+    details: Any = None
+    retryable: bool = False
+    may_have_run: bool = False
+    """The call may have had an outside effect, so trying again could repeat it."""
+
+
+class Image(Message):
+    """A picture for a model that can see. A tool returns it alone, or inside a list or a mapping."""
+
+    data: bytes
+    media_type: Literal["image/png", "image/jpeg", "image/gif", "image/webp"] = "image/png"
+
+
+class FileChange(Message):
+    path: str
+    change: Literal["added", "modified", "deleted"]
+    size: int = 0
+
+
+class CallResult(Message):
+    output: Any = None
+    error: CallError | None = None
+    images: tuple[Image, ...] = ()
+    stdout: str = ""
+    stderr: str = ""
+    dropped_bytes: int = 0
+    """How much was cut from the prints."""
+    files: tuple[FileChange, ...] = ()
+    attempts: int = 0
+    trace_id: str = ""
+
+    @classmethod
+    def failure(cls, kind: ErrorKind, message: str) -> Self:
+        return cls(error=CallError(kind=kind, message=message))
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+    def for_model(self) -> str:
+        """The text that answers the model's call: a string as it is, anything else as JSON."""
+        value = self.output
+        if self.error:
+            value = {"error": self.error.model_dump(mode="json", exclude_defaults=True)}
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if self.dropped_bytes:
+            text += f"\n[The tool's prints were cut: {self.dropped_bytes} bytes dropped.]"
+        return text

@@ -1,0 +1,21 @@
+"""Exceptions, by whose fault they are. A failed call is not among them: that is a result."""
+
+
+class ToolcellError(Exception):
+    """Carries a message for a person, which names the cause and the remedy."""
+
+
+class UsageError(ToolcellError):
+    """The caller asked for something that cannot work."""
+
+
+class LoadError(UsageError):
+    """A toolset cannot be read, built or imported."""
+
+
+class NotFoundError(UsageError):
+    """The tenant has no such job, toolset, workspace or file."""
+
+
+class UnavailableError(ToolcellError):
+    """Docker, Redis, the store or a role is missing or broken."""

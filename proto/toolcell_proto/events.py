@@ -1,0 +1,143 @@
+"""A job's events: what its watchers see, and all that the loop knows of it."""
+
+from functools import cache
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+
+from toolcell_proto.calls import CallError, CallResult
+from toolcell_proto.jobs import JobResult, Usage
+from toolcell_proto.message import Message
+from toolcell_proto.permissions import Permissions
+from toolcell_proto.spans import Span
+
+
+class BaseEvent(Message):
+    id: str = ""
+    """Given by the ledger. Pass it as `after` to resume."""
+
+    @property
+    def time_ns(self) -> int:
+        """When the ledger recorded the event, to the millisecond."""
+        return int(self.id.partition("-")[0]) * 1_000_000
+
+
+class Started(BaseEvent):
+    type: Literal["started"] = "started"
+    prompt: str
+
+
+class StepStarted(BaseEvent):
+    type: Literal["step"] = "step"
+    step: int
+
+
+class Text(BaseEvent):
+    type: Literal["text"] = "text"
+    step: int
+    text: str
+
+
+class Thinking(BaseEvent):
+    type: Literal["thinking"] = "thinking"
+    step: int
+    text: str
+
+
+class StepRestarted(BaseEvent):
+    """A repeated step gave another reply: what was shown of this step so far is void."""
+
+    type: Literal["step_restarted"] = "step_restarted"
+    step: int
+
+
+class StepFinished(BaseEvent):
+    type: Literal["step_finished"] = "step_finished"
+    step: int
+    text: str = ""
+    usage: Usage = Field(default_factory=Usage)
+    """The job's total so far."""
+    spans: tuple[Span, ...] = ()
+
+
+class ToolCalled(BaseEvent):
+    type: Literal["tool_call"] = "tool_call"
+    call_id: str
+    name: str
+    arguments: Any
+    """A mapping, or the model's text where that is not a JSON object."""
+
+
+class ToolOutput(BaseEvent):
+    """What a running tool has printed."""
+
+    type: Literal["tool_output"] = "tool_output"
+    call_id: str
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+class ToolRetried(BaseEvent):
+    type: Literal["tool_retry"] = "tool_retry"
+    call_id: str
+    name: str
+    attempt: int
+    """The attempt that failed."""
+    error: CallError
+    delay_seconds: float = 0
+    spans: tuple[Span, ...] = ()
+
+
+class ToolFinished(BaseEvent):
+    type: Literal["tool_result"] = "tool_result"
+    call_id: str
+    name: str
+    result: CallResult
+    spans: tuple[Span, ...] = ()
+
+
+class ApprovalRequested(BaseEvent):
+    type: Literal["approval"] = "approval"
+    call_id: str
+    name: str
+    arguments: Any
+    reason: str
+    permissions: Permissions
+
+
+class ApprovalDecided(BaseEvent):
+    type: Literal["decision"] = "decision"
+    call_id: str
+    name: str
+    arguments: Any
+    approved: bool
+    by: str
+    reason: str | None = None
+
+
+class Finished(BaseEvent):
+    type: Literal["finish"] = "finish"
+    result: JobResult
+
+
+Event = Annotated[
+    Started
+    | StepStarted
+    | Text
+    | Thinking
+    | StepRestarted
+    | StepFinished
+    | ToolCalled
+    | ToolOutput
+    | ToolRetried
+    | ToolFinished
+    | ApprovalRequested
+    | ApprovalDecided
+    | Finished,
+    Field(discriminator="type"),
+]
+
+
+@cache
+def event_adapter() -> TypeAdapter[Event]:
+    return TypeAdapter(Event)

@@ -1,0 +1,102 @@
+"""A job: an agent, a prompt, and how it ended."""
+
+from enum import StrEnum
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from toolcell_proto.message import Message
+from toolcell_proto.spans import TraceContext
+from toolcell_proto.tools import ToolsetSpec
+
+ApprovalRule = Literal["allow", "ask", "deny"]
+
+
+class ModelSpec(Message):
+    """Which model to ask. Keys and endpoints are the operator's, so they have no place here."""
+
+    name: str
+    """`provider:model`."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """What this kind of model needs besides, such as a scripted model's script."""
+
+
+class AgentSpec(Message):
+    model: ModelSpec
+    name: str = "agent"
+    instructions: str | None = None
+    toolsets: tuple[ToolsetSpec, ...] = ()
+    hosted_tools: tuple[str, ...] = ()
+    max_steps: int = Field(default=20, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    """The job's budget, of input and output together."""
+    tool_choice: str = "auto"
+    approval: dict[str, ApprovalRule] = Field(default_factory=dict)
+    output_schema: dict[str, Any] | None = None
+    settings: dict[str, Any] = Field(default_factory=dict)
+
+
+class JobSpec(Message):
+    id: str
+    tenant: str
+    agent: AgentSpec
+    prompt: str
+    context: dict[str, Any] = Field(default_factory=dict)
+    group: str | None = None
+    key: str | None = None
+    after: str | None = None
+    """The job whose messages and workspace this one continues."""
+    conversation_id: str
+    """The id of the first job in that chain."""
+    trace: TraceContext
+
+
+class JobStatus(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"  # For a person's decision.
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def finished(self) -> bool:
+        return self in (JobStatus.SUCCEEDED, JobStatus.FAILED, JobStatus.CANCELLED)
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    MAX_STEPS = "max_steps"
+    MAX_TOKENS = "max_tokens"
+    TRUNCATED = "truncated"
+    BLOCKED = "blocked"
+    EMPTY = "empty"
+    ERROR = "error"
+    CANCELLED = "cancelled"
+
+
+class Usage(Message):
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(**{name: count + getattr(other, name) for name, count in self})
+
+
+class JobResult(Message):
+    finish_reason: FinishReason
+    text: str = ""
+    output: Any = None
+    usage: Usage = Field(default_factory=Usage)
+    error: str | None = None
+    messages: tuple[dict[str, Any], ...] = ()
+    """The whole conversation. The ledger stores it apart, and `job.result()` fills it in."""
+
+    @property
+    def ok(self) -> bool:
+        return self.finish_reason is FinishReason.STOP

@@ -1,0 +1,14 @@
+"""Sizes past which toolcell refuses. What an operator may change is in `settings`."""
+
+MB = 1024 * 1024
+
+MAX_ARGUMENTS_BYTES = 16 * MB
+MAX_RESULT_BYTES = 16 * MB
+MAX_PRINT_BYTES = 64 * 1024  # For each of stdout and stderr; the rest is counted and dropped.
+MAX_PROMPT_BYTES = 16 * MB
+MAX_CONTEXT_BYTES = 1 * MB
+MAX_BUNDLE_BYTES = 128 * MB
+MAX_JSON_DEPTH = 100
+MAX_TOOLS = 1000  # In one toolset.
+MAX_CALLS_PER_STEP = 256
+MAX_KEY_LENGTH = 512  # Of an idempotency key or a group's name.

@@ -1,0 +1,64 @@
+"""Toolsets: where their code comes from, and what a sandbox found in it."""
+
+import hashlib
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import Field
+
+from toolcell_proto.limits import MB
+from toolcell_proto.message import Message
+from toolcell_proto.permissions import Permissions
+
+Isolation = Literal["process", "container"]
+
+
+class ToolSpec(Message):
+    """What a tool declares about itself. It comes out of a sandbox, so it is untrusted."""
+
+    name: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.:/-]{0,127}$")
+    description: str = ""
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    """The JSON Schema that the model sees."""
+    permissions: Permissions = Field(default_factory=Permissions)
+    timeout_seconds: float = Field(default=60, gt=0, allow_inf_nan=False)
+    memory_bytes: int = Field(default=512 * MB, gt=0)
+    disk_bytes: int = Field(default=512 * MB, gt=0)
+    retries: int = Field(default=0, ge=0)
+    idempotent: bool = False
+
+
+class McpServer(Message):
+    """A stdio MCP server, to be started inside the sandbox."""
+
+    command: tuple[str, ...]
+    permissions: Permissions = Field(default_factory=Permissions)
+
+
+class ToolsetSource(Message):
+    """All that a worker needs to make a sandbox for a toolset."""
+
+    name: str
+    """For people: the name of the file or folder."""
+    bundle: str
+    """The SHA-256 of the archive that holds the source and data."""
+    modules: tuple[str, ...] = ()
+    """The files in the bundle that are executed to find tools."""
+    dependencies: tuple[str, ...] = ()
+    requires_python: str | None = None
+    image: str | None = None
+    isolation: Isolation = "process"
+    preload: bool = False
+    mcp: McpServer | None = None
+
+    @cached_property
+    def id(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:24]
+
+
+class ToolsetSpec(Message):
+    """A loaded toolset, with what its caller granted."""
+
+    source: ToolsetSource
+    tools: tuple[ToolSpec, ...]
+    grants: tuple[str, ...] = ()
