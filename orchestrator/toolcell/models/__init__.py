@@ -1,0 +1,1 @@
+"""Models. `specs` and `script` are light enough for a client; the rest runs in an orchestrator."""

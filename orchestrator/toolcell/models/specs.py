@@ -1,0 +1,107 @@
+"""The kinds of model, and what can be checked of a model's name and settings without importing an SDK."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any, Protocol
+
+from toolcell_proto.errors import UsageError
+from toolcell_proto.jobs import ModelSpec
+
+
+@dataclass(frozen=True)
+class Kind:
+    builder: str
+    """`module:function`, imported on first use. It takes a ModelSpec and returns a pydantic-ai model."""
+    provider: str
+    """The provider's name in the OpenTelemetry conventions."""
+
+
+KINDS = {
+    "google": Kind("toolcell.models.providers:google", "gcp.gemini"),
+    "openai": Kind("toolcell.models.providers:openai", "openai"),
+    "anthropic": Kind("toolcell.models.providers:anthropic", "anthropic"),
+    "openai-chat": Kind("toolcell.models.providers:openai_chat", "openai"),
+    "ollama": Kind("toolcell.models.providers:ollama", "ollama"),
+    "vllm": Kind("toolcell.models.providers:vllm", "vllm"),
+    "llamacpp": Kind("toolcell.models.providers:llamacpp", "llama.cpp"),
+    "scripted": Kind("toolcell.models.scripted:build", "scripted"),
+}
+
+HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution")
+
+# A list of what is allowed, because the rest includes headers, bodies and references to the operator's
+# stored conversations and files, through which a job could borrow the operator's account.
+MODEL_SETTINGS: dict[str, type | tuple[type, ...]] = {
+    "max_tokens": int,
+    "temperature": (int, float),
+    "top_p": (int, float),
+    "top_k": int,
+    "seed": int,
+    "presence_penalty": (int, float),
+    "frequency_penalty": (int, float),
+    "stop_sequences": (list, tuple),
+    "parallel_tool_calls": bool,
+    "thinking": (bool, str),
+    "cache": (bool, str),
+    "timeout": (int, float),
+    "max_result_chars": int,
+}
+
+_PROVIDER_BY_PREFIX = {"gemini": "google", "gpt": "openai", "claude": "anthropic"}
+
+
+class HasSpec(Protocol):
+    @property
+    def spec(self) -> ModelSpec: ...
+
+
+def to_model_spec(model: str | ModelSpec | HasSpec) -> ModelSpec:
+    spec = ModelSpec(name=model.strip()) if isinstance(model, str) else getattr(model, "spec", model)
+    if not isinstance(spec, ModelSpec):
+        raise UsageError(
+            f'A model is a name such as "google:gemini-3.8-flash" or a ScriptedModel, not {type(model).__name__}.'
+        )
+    kind_of(spec)
+    return spec
+
+
+def kind_of(spec: ModelSpec) -> Kind:
+    provider, colon, _ = spec.name.partition(":")
+    if provider in KINDS and model_name(spec):
+        return KINDS[provider]
+    guess = _PROVIDER_BY_PREFIX.get(provider.partition("-")[0].lower())
+    if colon and model_name(spec):
+        hint = f"Did you mean {guess!r}?" if guess else suggest(provider, KINDS)
+        raise UsageError(f"There is no model provider {provider!r}. {hint}")
+    example = f"{guess}:{spec.name}" if guess and not colon else "google:gemini-3.8-flash"
+    raise UsageError(f"Name the model as PROVIDER:MODEL, such as {example!r}, not {spec.name!r}.")
+
+
+def model_name(spec: ModelSpec) -> str:
+    """The name that the provider knows."""
+    return spec.name.partition(":")[2]
+
+
+def check_settings(settings: Mapping[str, Any]) -> None:
+    for name, value in settings.items():
+        if name not in MODEL_SETTINGS:
+            raise UsageError(
+                f"{name!r} is not a model setting that a job may give. {suggest(name, MODEL_SETTINGS)}"
+            )
+        if not isinstance(value, MODEL_SETTINGS[name]):
+            raise UsageError(f"The model setting {name!r} cannot be {value!r}.")
+        if name in ("max_tokens", "timeout", "max_result_chars") and not settings[name] > 0:
+            raise UsageError(f"The model setting {name!r} must be above zero.")
+
+
+def check_hosted_tools(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in HOSTED_TOOLS:
+            raise UsageError(f"There is no hosted tool {name!r}. {suggest(name, HOSTED_TOOLS)}")
+
+
+def suggest(word: str, choices: Collection[str]) -> str:
+    if close := get_close_matches(word, list(choices), n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none."
