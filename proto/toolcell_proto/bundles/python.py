@@ -1,0 +1,105 @@
+"""What can be learnt about Python files by reading them: which define tools, and what they import."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import PurePosixPath
+
+from toolcell_proto.limits import MB
+
+_MAX_PARSED_BYTES = 1 * MB  # A syntax tree takes a hundred times the memory of its source.
+_TEST_FILE = re.compile(r"(^|/)(tests?/|conftest\.py$|test_[^/]*$|[^/]*_test\.py$)")
+
+
+def find_tool_modules(sources: Mapping[str, bytes]) -> tuple[str, ...]:
+    """The files that use toolcell's `tool`, or a decorator from a file that has it. Never tests."""
+    sources = {path: source for path, source in sources.items() if not _TEST_FILE.search(path)}
+    users, holders = set(), {"toolcell"}
+    for path, source in sources.items():
+        if b"toolcell" not in source:
+            continue
+        tree = _parse(source)
+        # The sandbox's Python may be newer than this one. If not, it reports the syntax error.
+        if tree is None or "toolcell.tool" in _origins(path, tree, _nodes(tree)):
+            users.add(path)
+        holders.add(_module_name(path))
+    for path, source in sources.items():
+        if path not in users and b"@" in source and (tree := _parse(source)):
+            decorators = (
+                decorator.func if isinstance(decorator, ast.Call) else decorator
+                for node in _nodes(tree)
+                for decorator in getattr(node, "decorator_list", ())
+            )
+            if any(origin.rpartition(".")[0] in holders for origin in _origins(path, tree, decorators)):
+                users.add(path)
+    return tuple(sorted(users))
+
+
+def imported_names(path: str, source: bytes) -> set[str]:
+    """The dotted name of all that the file imports: `from a import b` gives `a.b`."""
+    tree = _parse(source)
+    return {origin for _, origin in _imports(path, tree)} if tree else set()
+
+
+def with_imported(sources: Mapping[str, bytes], modules: Iterable[str]) -> list[str]:
+    """The modules, and the other files of the bundle that they import, directly or not."""
+    paths = {_module_name(path): path for path in sources if path.endswith(".py")}
+    reached = list(modules)
+    unreached = {name: path for name, path in paths.items() if path not in reached}
+    for path in reached:
+        for name in sorted(imported_names(path, sources[path])) if unreached else ():
+            while name:
+                if name in unreached:
+                    reached.append(unreached.pop(name))
+                name = name.rpartition(".")[0]
+    return reached
+
+
+def _parse(source: bytes) -> ast.Module | None:
+    if len(source) > _MAX_PARSED_BYTES:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def _nodes(tree: ast.Module) -> Iterator[ast.AST]:
+    """All but what stands under `if __name__ == "__main__"`, which a sandbox never runs."""
+    for statement in tree.body:
+        match statement:
+            case ast.If(test=ast.Compare(left=ast.Name(id="__name__"), ops=[ast.Eq()])):
+                for other in statement.orelse:
+                    yield from ast.walk(other)
+            case _:
+                yield from ast.walk(statement)
+
+
+def _imports(path: str, tree: ast.Module) -> Iterator[tuple[str, str]]:
+    """Each imported name as the file spells it, with its full dotted name."""
+    for node in _nodes(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.asname or alias.name, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = path.split("/")[: -node.level] if node.level else []
+            module = [*package, node.module] if node.module else package
+            for alias in node.names:
+                name = "tool" if alias.name == "*" else alias.name
+                yield alias.asname or name, ".".join([*module, name])
+
+
+def _origins(path: str, tree: ast.Module, nodes: Iterable[ast.AST]) -> Iterator[str]:
+    """The full dotted name of each node that refers to something imported."""
+    imports = dict(_imports(path, tree))
+    for node in nodes:
+        match node:
+            case ast.Name(id=name) if name in imports:
+                yield imports[name]
+            case ast.Attribute(value=ast.Name(id=name), attr=attribute) if name in imports:
+                yield f"{imports[name]}.{attribute}"
+
+
+def _module_name(path: str) -> str:
+    return ".".join(PurePosixPath(path).with_suffix("").parts).removesuffix(".__init__")
