@@ -1,0 +1,95 @@
+"""The framed protocol, spoken between worker and supervisor, and between supervisor and child.
+
+A frame is its kind (one byte), its payload's length (four) and the payload. One call goes:
+
+    worker ── CALL ──▶ supervisor ── CALL ──▶ child
+    worker ◀── STDOUT, STDERR, DROPPED, SPANS, then ANSWER or FAILURE ── supervisor ◀── SPANS, ANSWER ── child
+"""
+
+import struct
+from enum import IntEnum
+
+HEADER = struct.Struct("!BI")
+SECONDS = struct.Struct("!d")
+COUNT = struct.Struct("!Q")
+
+CHUNK_BYTES = 1024 * 1024
+"""The most that a NETWORK or WORKSPACE frame may carry."""
+
+
+class Kind(IntEnum):
+    SETUP = 1
+    """The sandbox's settings as JSON, once."""
+    BUNDLE = 2
+    """The toolset's archive, once."""
+    READY = 3
+    """Imports are done. From the supervisor, it carries the COUNT of bytes of memory in use."""
+    HEARTBEAT = 4
+    CALL = 5
+    """The SECONDS allowed, a line of JSON that names the tool and its context, then the arguments."""
+    STDOUT = 6
+    STDERR = 7
+    DROPPED = 8
+    """The COUNT of printed bytes that were not forwarded."""
+    SPANS = 9
+    """The tool's own spans, as JSON."""
+    ANSWER = 10
+    """What the child says that the tool returned, as JSON."""
+    FAILURE = 11
+    """Why there is no answer, in the supervisor's words: an error's kind, a space, and the detail."""
+    RETIRED = 12
+    """The sandbox is in doubt and is leaving. It has begun no call since its last answer."""
+    NETWORK = 13
+    """Between the relay and the gate."""
+    WORKSPACE = 14
+    """Between the two halves of the workspace sync."""
+    FORK = 15
+    """Asks the template for a child."""
+    EXITED = 16
+    """The template's report of how its child ended: the exit code, or minus the signal, as text."""
+
+
+Frame = tuple[Kind, bytes]
+_KINDS = {kind.value: kind for kind in Kind}
+
+
+class FrameError(Exception):
+    """The peer broke the protocol, so nothing more that it sends can be understood."""
+
+
+class FrameTooLargeError(FrameError):
+    def __init__(self, size_bytes: int) -> None:
+        super().__init__(f"a frame of {size_bytes} bytes")
+        self.size_bytes = size_bytes
+
+
+def encode(kind: Kind, payload: bytes = b"") -> bytes:
+    return HEADER.pack(kind, len(payload)) + payload
+
+
+class FrameReader:
+    """Turns bytes into frames however they were chunked. An oversized frame is refused by its header."""
+
+    def __init__(self, max_payload_bytes: int) -> None:
+        self._max_payload_bytes = max_payload_bytes
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def take(self) -> Frame | None:
+        """The next frame, if all of it has arrived."""
+        buffer = self._buffer
+        if len(buffer) < HEADER.size:
+            return None
+        number, size = HEADER.unpack_from(buffer)
+        if number not in _KINDS:
+            raise FrameError(f"a frame of unknown kind {number}")
+        if size > self._max_payload_bytes:
+            raise FrameTooLargeError(size)
+        end = HEADER.size + size
+        if len(buffer) < end:
+            return None
+        payload = bytes(memoryview(buffer)[HEADER.size : end])
+        del buffer[:end]
+        return _KINDS[number], payload
