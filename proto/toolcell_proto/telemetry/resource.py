@@ -1,0 +1,14 @@
+"""Who is reporting."""
+
+from importlib.metadata import version
+
+from opentelemetry.sdk.resources import SERVICE_NAME, SERVICE_VERSION, Resource
+
+
+def role_resource(role: str) -> Resource:
+    """The service is named after the role, unless the operator's variables name it."""
+    operators = Resource.create()
+    ours = {"toolcell.role": role}
+    if str(operators.attributes[SERVICE_NAME]).startswith("unknown_service"):
+        ours[SERVICE_NAME] = f"toolcell-{role}"
+    return Resource({SERVICE_VERSION: version("toolcell")}).merge(operators).merge(Resource(ours))
