@@ -1,0 +1,212 @@
+"""From a signature to the schema that a model sees, and from the model's JSON to Python's arguments."""
+
+import functools
+import inspect
+import json
+import typing
+from collections.abc import Callable, Mapping
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, RootModel, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import CoreSchema, ErrorDetails, SchemaValidator, core_schema, from_json
+from typing_extensions import TypedDict
+
+from toolcell_proto.errors import LoadError
+from toolcell_proto.limits import MAX_JSON_DEPTH
+from toolcell_runner.authoring.context import ToolContext
+from toolcell_runner.authoring.json_schema import JsonSchema, Problem
+
+_MAX_PROBLEMS = 10
+_SCALARS: tuple[Any, ...] = (str, int, float, bool)
+_CONTAINERS: tuple[Any, ...] = (
+    list,
+    dict,
+    *(list[item] for item in (*_SCALARS, Any, dict, dict[str, Any])),  # type: ignore[valid-type]
+    *(dict[str, item] for item in (*_SCALARS, Any)),  # type: ignore[valid-type]
+)
+COMMON_HINTS = frozenset({Any, *_SCALARS, *_CONTAINERS, *(hint | None for hint in _SCALARS + _CONTAINERS)})
+
+
+class InvalidArguments(Exception):
+    """Its message tells the model what to change."""
+
+
+class Arguments:
+    def __init__(self, function: Callable[..., Any], json_schema: Mapping[str, Any] | None) -> None:
+        parameters = _read_parameters(function)
+        self._positional = [each.name for each in parameters if each.kind is Parameter.POSITIONAL_ONLY]
+        self._contexts = [each.name for each in parameters if _is_context(each.annotation)]
+        self._rest = next((each for each in parameters if each.kind is Parameter.VAR_KEYWORD), None)
+        self._named = [
+            each for each in parameters if each is not self._rest and each.name not in self._contexts
+        ]
+        self._declared = None if json_schema is None else JsonSchema(json_schema)
+        self._is_one_model = len(self._named) == 1 and not self._rest and _is_model(self._named[0].annotation)
+        self._validator = self._common_validator() or self._adapter.validator
+
+    def json_schema(self, descriptions: Mapping[str, str]) -> dict[str, Any]:
+        if self._declared:
+            self._declared.require_checkable()
+            self._require_parameters_for(self._declared.root)
+            return dict(self._declared.root)
+        schema = self._adapter.json_schema(schema_generator=_PlainSchema)
+        if reference := schema.pop("$ref", None):  # A recursive model: providers want an object on top.
+            schema |= schema["$defs"][reference.rpartition("/")[2]]
+        schema.pop("title", None)
+        schema["properties"] = {
+            name: {"description": descriptions[name]} | field if name in descriptions else field
+            for name, field in schema["properties"].items()
+        }
+        return schema
+
+    def bind(self, text: str, context: ToolContext) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and the named arguments of the call."""
+        text = text.strip() or "{}"  # What some models send to a tool with no parameters.
+        given = _parse_object(text)
+        if self._declared and (problems := self._declared.check(given, limit=_MAX_PROBLEMS)):
+            raise InvalidArguments(_describe(problems))
+        try:
+            values = self._validator.validate_json(text)
+        except ValidationError as error:
+            found = error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS]
+            raise InvalidArguments(_describe([self._explain(each) for each in found])) from None
+        named = {self._named[0].name: values} if self._is_one_model else values
+        named |= dict.fromkeys(self._contexts, context)
+        return [named.pop(name) for name in self._positional], named
+
+    def _common_validator(self) -> SchemaValidator | None:
+        """Assembled from parts that the template made: a tenth of the cost of asking pydantic."""
+        if self._rest:
+            return None
+        fields = {}
+        for each in self._named:
+            if isinstance(each.default, FieldInfo) or not _is_common(each.annotation):
+                return None
+            schema = common_schema(each.annotation)
+            if each.default is not Parameter.empty:
+                schema = core_schema.with_default_schema(schema, default=each.default)
+            fields[each.name] = core_schema.typed_dict_field(schema, required=each.default is Parameter.empty)
+        return SchemaValidator(core_schema.typed_dict_schema(fields, extra_behavior="forbid"))
+
+    @functools.cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        if self._is_one_model:
+            return TypeAdapter(self._named[0].annotation)
+        # Unlike a model's fields, a TypedDict's keys may have any name: `schema`, `copy`, `_id`.
+        fields = {each.name: _with_default(each) for each in self._named}
+        rest = {"extra_items": self._rest.annotation} if self._rest else {}
+        shape: Any = TypedDict("Arguments", fields, **rest)  # type: ignore[operator]
+        shape.__pydantic_config__ = ConfigDict(extra="allow" if self._rest else "forbid")
+        try:
+            return TypeAdapter(shape)
+        except PydanticUserError as error:
+            raise LoadError(
+                f"JSON cannot fill one of its parameters. {error.message.partition('. ')[0]}. "
+                "Use JSON's types, enums, dates, dataclasses or pydantic models."
+            ) from None
+
+    def _require_parameters_for(self, schema: Mapping[str, Any]) -> None:
+        if self._rest or self._is_one_model:
+            return
+        taken = self._adapter.json_schema(schema_generator=_PlainSchema)["properties"]
+        if unknown := schema.get("properties", {}).keys() - taken.keys():
+            raise LoadError(
+                f"json_schema offers `{min(unknown)}`. Add that parameter to the function, or **kwargs."
+            )
+
+    def _explain(self, error: ErrorDetails) -> Problem:
+        if error["type"] == "extra_forbidden" and len(error["loc"]) == 1 and not self._is_one_model:
+            known = ", ".join(each.name for each in self._named) or "none"
+            return Problem(error["loc"], f"There is no such argument. The tool takes: {known}")
+        return Problem(error["loc"], error["msg"])
+
+
+class _PlainSchema(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False  # A title would repeat the name, at the cost of the model's tokens.
+
+
+@functools.cache
+def common_schema(hint: Any) -> CoreSchema:
+    return TypeAdapter(hint).core_schema
+
+
+def _read_parameters(function: Callable[..., Any]) -> list[Parameter]:
+    """The parameters that a call can fill, with their hints evaluated."""
+    parameters = []
+    for each in inspect.signature(function).parameters.values():
+        if each.name == "self" and each.annotation is Parameter.empty:
+            raise LoadError("it is a method. Decorate a function, or a bound method: tool(instance.method).")
+        if each.kind is not Parameter.VAR_POSITIONAL:
+            parameters.append(each.replace(annotation=_evaluate_hint(each, function)))
+    return parameters
+
+
+def _evaluate_hint(parameter: Parameter, function: Callable[..., Any]) -> Any:
+    hint = parameter.annotation
+    if hint is Parameter.empty:
+        return Any
+    if not _is_common(hint):
+        # One at a time, since the return type may be a name that only a type checker can see.
+        holder = SimpleNamespace(__annotations__={"hint": hint})
+        names = getattr(inspect.unwrap(function), "__globals__", {})
+        try:
+            hint = typing.get_type_hints(holder, names, include_extras=True)["hint"]
+        except NameError as error:
+            raise LoadError(
+                f"in the hint of `{parameter.name}`, {error}. Define or import it at the top level of the "
+                "file, outside `if TYPE_CHECKING`."
+            ) from None
+    return hint | None if parameter.default is None and hint in _SCALARS else hint
+
+
+def _is_common(hint: Any) -> bool:
+    try:
+        return hint in COMMON_HINTS
+    except TypeError:  # Annotated with something that has no hash.
+        return False
+
+
+def _is_context(hint: Any) -> bool:
+    return hint is ToolContext or (not _is_common(hint) and hint == ToolContext | None)
+
+
+def _is_model(hint: Any) -> bool:
+    return type(hint) is type(BaseModel) and not issubclass(hint, RootModel)
+
+
+def _with_default(parameter: Parameter) -> Any:
+    default = parameter.default
+    if default is Parameter.empty:
+        return parameter.annotation
+    return Annotated[parameter.annotation, default if isinstance(default, FieldInfo) else Field(default)]
+
+
+def _parse_object(text: str) -> dict[str, Any]:
+    too_deep = f"The arguments are nested more than {MAX_JSON_DEPTH} levels deep."
+    try:
+        value = from_json(text.encode(errors="surrogatepass"), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise InvalidArguments(too_deep) from None
+        raise InvalidArguments(f"The arguments are not valid JSON: {error}. Send one JSON object.") from None
+    if not isinstance(value, dict):
+        raise InvalidArguments(f"The arguments must be a JSON object, by name, not {json.dumps(value)[:60]}.")
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        inside = (each.values() if type(each) is dict else each for each in level)
+        level = [item for items in inside for item in items if type(item) in (dict, list)]
+        if not level:
+            return value
+    raise InvalidArguments(too_deep)
+
+
+def _describe(problems: list[Problem]) -> str:
+    lines = [f"- {'.'.join(map(str, path))[:200] or 'arguments'}: {text[:500]}" for path, text in problems]
+    return "\n".join(["The arguments do not fit the tool's schema:", *lines])

@@ -1,0 +1,163 @@
+"""Executes a toolset's files to find its tools. Only a sandbox may call this.
+
+The template calls `warm_up` once, which runs none of the toolset's code. Each child
+then calls `load_tools`, which reads no file and compiles nothing.
+"""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.machinery import (
+    EXTENSION_SUFFIXES,
+    ExtensionFileLoader,
+    FileFinder,
+    ModuleSpec,
+    SourceFileLoader,
+)
+from importlib.util import module_from_spec
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from toolcell_proto.errors import LoadError
+from toolcell_proto.limits import MAX_TOOLS
+from toolcell_proto.permissions import Permissions
+from toolcell_runner.authoring.arguments import COMMON_HINTS, common_schema
+from toolcell_runner.authoring.context import ToolContext
+from toolcell_runner.authoring.results import clean_text
+from toolcell_runner.authoring.stand_in import HostOnlyError, install_toolcell_module
+from toolcell_runner.authoring.tools import Tool, collect_tools
+from toolcell_runner.authoring.tracebacks import describe_exception
+
+__all__ = ["install_toolcell_module", "load_tools", "warm_up"]
+
+_PACKAGE = "toolset"  # The name of a folder that has an __init__.py, so that relative imports work.
+_compiled: dict[str, CodeType] = {}
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return _compiled.get(self.path) or self.source_to_code(self.get_data(self.path), self.path)
+
+
+def warm_up(root: Path) -> None:
+    """Do once, before forking, what every child would otherwise do for itself."""
+
+    def common(a: int, b: str = "") -> dict[str, int]:
+        return {b: a}
+
+    def general(a: Annotated[int, Field(ge=0)], b: Literal["b"] = "b") -> None: ...
+
+    for hint in COMMON_HINTS:
+        common_schema(hint)
+    Permissions(network=["example.com"], secrets=["NAME"])
+    for function in (common, general):
+        for arguments in ('{"a": 1}', "{}"):
+            Tool(function, {}).invoke(arguments, ToolContext(workspace=root))
+    for path in root.rglob("*.py"):
+        with suppress(SyntaxError, ValueError, OSError, RecursionError):  # Reported if the file is used.
+            _precompile(path)
+
+
+def _precompile(path: Path) -> None:
+    folder, source = str(path.parent), path.read_bytes()
+    loaders = (ExtensionFileLoader, EXTENSION_SUFFIXES), (_Loader, [".py"])
+    sys.path_importer_cache[folder] = FileFinder(folder, *loaders)
+    _compiled[str(path)] = compile(source, str(path), "exec", dont_inherit=True)
+    if b"async def" in source:
+        importlib.import_module("asyncio")
+
+
+def load_tools(root: Path, modules: Sequence[str]) -> dict[str, Tool]:
+    """Execute `modules`, which are paths under `root`. Raises LoadError with one clear message."""
+    with collect_tools() as declared:
+        try:
+            _execute_all(str(root), modules)
+        except BaseException as error:
+            raise LoadError(clean_text(_explain(error, root))) from None
+    if not declared:
+        raise LoadError(
+            f"There are no tools in {', '.join(modules) or 'the toolset'}. "
+            "Put @tool above a function, after `from toolcell import tool`."
+        )
+    if len(declared) > MAX_TOOLS:
+        raise LoadError(f"The toolset has {len(declared)} tools, and the most is {MAX_TOOLS}. Split it up.")
+    tools: dict[str, Tool] = {}
+    for each in declared:
+        each.root = root
+        if (first := tools.setdefault(each.name, each)) is not each:
+            raise LoadError(
+                f"Two tools are named {each.name}: at {_place(first, root)} and {_place(each, root)}. "
+                "Rename one, or give it @tool(name=...)."
+            )
+    return tools
+
+
+def _execute_all(root: str, modules: Sequence[str]) -> None:
+    names = [module.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for module in modules]
+    if root not in sys.path:
+        # First, as for a script, unless a file such as `email.py` would hide the standard library's.
+        hides = not sys.stdlib_module_names.isdisjoint(names)
+        sys.path.insert(len(sys.path) if hides else 0, root)
+    initialiser = f"{root}/__init__.py"
+    is_package = initialiser in _compiled if _compiled else Path(initialiser).exists()
+    if is_package:
+        _execute(_PACKAGE, initialiser)
+    for name, module in zip(names, modules, strict=True):
+        if module != "__init__.py":
+            _execute(f"{_PACKAGE}.{name}" if is_package else name, f"{root}/{module}")
+
+
+def _execute(name: str, path: str) -> None:
+    """Import a file under the name that its siblings, pickle and pydantic will look for."""
+    package = name.rpartition(".")[0]
+    if package:
+        with suppress(ModuleNotFoundError):  # A name such as `tools.v2.py` only looks as if it had one.
+            importlib.import_module(package)
+    if _is_from(sys.modules.get(name), path):
+        return  # A sibling has imported it.
+    if name in sys.modules or name in sys.stdlib_module_names:
+        name = f"{_PACKAGE}_{name}"
+    loader = _Loader(name, path)
+    spec = ModuleSpec(name, loader, origin=path)
+    spec.has_location = True
+    if path.endswith("/__init__.py"):
+        spec.submodule_search_locations = [path.removesuffix("/__init__.py")]
+    module = sys.modules[name] = module_from_spec(spec)
+    loader.exec_module(module)
+
+
+def _is_from(module: ModuleType | None, path: str) -> bool:
+    return getattr(module, "__file__", None) == path
+
+
+def _explain(error: BaseException, root: Path) -> str:
+    if isinstance(error, SyntaxError) and error.filename and error.filename.startswith(f"{root}/"):
+        place = f"{error.filename.removeprefix(f'{root}/')}, line {error.lineno}"
+        return f"There is a syntax error in {place}: {error.msg}\n    {(error.text or '').strip()[:200]}"
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        missing = error.name.partition(".")[0]
+        advice = (
+            f"The sandbox has no module {error.name}. If it is from a package, name that at the top of the "
+            f'file (PEP 723):\n    # /// script\n    # dependencies = ["{missing}"]\n    # ///\n'
+            "If it is a file of yours, load the folder that holds both files."
+        )
+    elif isinstance(error, HostOnlyError | SystemExit | EOFError):
+        advice = (
+            "The file runs its program when it is imported, and a sandbox imports it to find the tools. "
+            'Put the program under `if __name__ == "__main__":`.'
+        )
+    else:
+        advice = "The toolset raised an exception while it was imported."
+    return f"{advice}\n{describe_exception(error, root)}"
+
+
+def _place(tool: Tool, root: Path) -> str:
+    code = getattr(inspect.unwrap(tool.function), "__code__", None)
+    return (
+        f"{code.co_filename.removeprefix(f'{root}/')}:{code.co_firstlineno}" if code else repr(tool.function)
+    )
