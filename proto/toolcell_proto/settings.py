@@ -49,6 +49,8 @@ class Settings(BaseSettings):
     images: CommaSeparated = ()
     """Patterns of the images that a toolset may name."""
     runtime: str | None = None
+    cpus: float = Field(default=1, gt=0)
+    load_seconds: float = Field(default=60, gt=0)
     pool_memory: ByteSize = ByteSize(2048 * MB)
     idle_seconds: float = Field(default=600, gt=0)
     private_hosts: CommaSeparated = ()
@@ -62,6 +64,13 @@ class Settings(BaseSettings):
     @property
     def store_url(self) -> str:
         return self.store or str(self.home / "store")
+
+    def folder(self, name: str) -> Path:
+        """A folder in `home` that no other user can enter, made if it is not there."""
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path = self.home / name
+        path.mkdir(mode=0o700, exist_ok=True)
+        return path
 
 
 def load_settings() -> Settings:
