@@ -1,0 +1,174 @@
+"""The ledger as one tenant's client sees it."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
+from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Event, Finished, Started
+from toolcell_proto.jobs import JobResult, JobSpec, JobStatus
+from toolcell_proto.ledger.link import Link
+from toolcell_proto.ledger.records import decode_events, encode_event, owned, work_fields
+from toolcell_proto.ledger.script import key, operation, present
+from toolcell_proto.ledger.status import JobState, JobSummary, StackStatus, Waiting, WorkStatus, moment
+from toolcell_proto.limits import MB
+from toolcell_proto.tools import ToolsetSpec
+
+_CHUNK_BYTES = MB  # Redis serves nobody else while it moves a value.
+_TITLE_LENGTH = 200
+_EVENTS_PER_READ = 500
+
+
+class Desk:
+    def __init__(self, link: Link, tenant: str, site: str = "") -> None:
+        self.link = link
+        self.tenant = tenant
+        self.site = site
+
+    # Toolsets and workspaces
+
+    async def store_bundle(self, digest: str, archive: bytes) -> None:
+        bundle = owned(self.tenant, digest)
+        starts = range(0, len(archive), _CHUNK_BYTES)
+        if await self._run("reserve_bundle", bundle=bundle, chunks=len(starts), bytes=len(archive)) < len(
+            starts
+        ):
+            for number, start in enumerate(starts):
+                await self.link.send(
+                    ("HSET", key("bundle", bundle), number, archive[start : start + _CHUNK_BYTES])
+                )
+
+    async def save_toolset(self, id: str, toolset: ToolsetSpec, keep_seconds: int) -> None:
+        name = key("toolset", owned(self.tenant, id))
+        await self.link.send(("SET", name, toolset.model_dump_json(), "EX", keep_seconds))
+
+    async def find_toolset(self, id: str, keep_seconds: int) -> ToolsetSpec | None:
+        text = await self.link.send(("GETEX", key("toolset", owned(self.tenant, id)), "EX", keep_seconds))
+        return ToolsetSpec.model_validate_json(text) if text else None
+
+    async def create_workspace(self, id: str, manifest: str) -> None:
+        await self._run("create_workspace", workspace=owned(self.tenant, id), manifest=manifest)
+
+    async def workspace_head(self, id: str) -> str | None:
+        """The digest of a workspace's manifest. A job's workspace has the job's id."""
+        head = await self.link.send(("HGET", key("workspaces"), owned(self.tenant, id)))
+        return head.decode() if head else None
+
+    # Direct calls and loads
+
+    async def submit_work(self, work: Call | Load, keep_seconds: int) -> None:
+        """Does nothing if work of this id is under way or has a result."""
+        fields = {**work_fields(work), "tenant": self.tenant, "site": self.site, "keep": keep_seconds}
+        bundle = owned(self.tenant, work.toolset.bundle)
+        await self._run("submit_work", work.model_dump_json(), id=work.id, bundle=bundle, work=fields)
+
+    async def wait_for_result(self, id: str, seconds: float, *, last_reader: bool) -> CallResult | None:
+        # Moving the one item onto its own list reads it without taking it from other readers, or from a retry.
+        name = key("result", id)
+        text = await self.link.send(("BLMOVE", name, name, "LEFT", "LEFT", seconds))
+        if text and last_reader and len(text) > 16_384:
+            await self.link.send(("UNLINK", name))
+        return CallResult.model_validate_json(text) if text else None
+
+    async def inspect_work(self, id: str) -> WorkStatus | None:
+        """None if the work is over. Asking also keeps it in line."""
+        text = await self._run("inspect_work", id=id, site=self.site)
+        return WorkStatus.model_validate_json(text) if text else None
+
+    async def withdraw_work(self, id: str, kind: ErrorKind, message: str, *, even_running: bool) -> None:
+        await self._run("withdraw_work", id=id, kind=kind, message=message, even_running=even_running)
+
+    # Jobs
+
+    async def submit_job(self, spec: JobSpec, manifest: str | None) -> JobSummary:
+        fields = present(
+            site=self.site,
+            group=spec.group,
+            model=spec.agent.model.name,
+            title=spec.prompt[:_TITLE_LENGTH],
+            trace_id=spec.trace.trace_id,
+        )
+        summary = await self._run(
+            "submit_job",
+            spec.model_dump_json(),
+            job=spec.id,
+            after=spec.after,
+            fields=fields,
+            manifest=manifest,
+            bundles=[owned(self.tenant, toolset.source.bundle) for toolset in spec.agent.toolsets],
+            event=encode_event(Started(prompt=spec.prompt)),
+        )
+        return JobSummary.from_ledger(summary)
+
+    async def read_job(self, id: str) -> JobState:
+        summary, work, requests, last_event = await self._run("read_job", job=id)
+        pending = sorted(map(ApprovalRequested.model_validate_json, requests), key=_position)
+        waits = [wait for text in work if (wait := WorkStatus.model_validate_json(text).waiting)]
+        if pending:
+            reason = f"approval of {', '.join(request.name for request in pending)}"
+            waits.append(Waiting(reason=reason, since=moment(int(last_event.partition(b"-")[0]) / 1e3)))
+        return JobState(
+            summary=JobSummary.from_ledger(summary),
+            waiting=min(waits, key=lambda wait: wait.since, default=None),
+            pending=tuple(pending),
+            last_event_id=last_event.decode(),
+        )
+
+    async def read_spec(self, id: str) -> JobSpec:
+        return JobSpec.model_validate_json(await self._run("read_spec", job=id))
+
+    async def read_result(self, id: str) -> JobResult | None:
+        if (reply := await self._run("read_result", job=id)) is None:
+            return None
+        [last], messages = decode_events(reply[0]), reply[1]
+        assert isinstance(last, Finished)
+        return last.result.model_copy(update={"messages": tuple(map(from_json, messages))})
+
+    async def read_events(self, id: str, after: str, wait_seconds: float = 0) -> list[Event]:
+        """The next events of a job that this desk has already found."""
+        block = ("BLOCK", max(1, round(wait_seconds * 1000))) if wait_seconds else ()
+        stream = key("job", id, "events")
+        reply = await self.link.send(("XREAD", "COUNT", _EVENTS_PER_READ, *block, "STREAMS", stream, after))
+        return decode_events(reply[0][1]) if reply else []
+
+    async def list_jobs(
+        self, group: str | None, status: JobStatus | None, before: str | None, limit: int
+    ) -> list[JobSummary]:
+        rows = await self._run("list_jobs", group=group, status=status, before=before, limit=limit)
+        return [JobSummary.from_ledger(row) for row in rows]
+
+    async def count_jobs(self, group: str | None) -> dict[JobStatus, int]:
+        counts: Sequence[int] = await self._run("count_jobs", group=group, statuses=list(JobStatus))
+        return dict(zip(JobStatus, counts, strict=True))
+
+    async def adopt_job(self, id: str) -> bool:
+        return bool(await self._run("adopt_job", job=id, site=self.site))
+
+    async def cancel_job(self, id: str) -> None:
+        await self._run("cancel_job", job=id)
+
+    async def decide(self, id: str, decision: ApprovalDecided) -> None:
+        verdict = "approved" if decision.approved else "denied"
+        await self._run(
+            "decide", job=id, call_id=decision.call_id, verdict=verdict, event=encode_event(decision)
+        )
+
+    # The stack
+
+    async def status(self) -> StackStatus:
+        return StackStatus.from_ledger(await self._run("status"))
+
+    async def ping(self, role_id: str, seconds: float) -> bool:
+        """Whether a task sent through the role's Celery queue comes back in time."""
+        id = os.urandom(10).hex()
+        await self._run("ping", role=role_id, id=id)
+        return bool(await self.link.send(("BLPOP", key("result", id), seconds)))
+
+    async def _run(self, name: str, blob: str = "", /, **options: Any) -> Any:
+        return await self.link.send(operation(name, blob, tenant=self.tenant, **options))
+
+
+def _position(request: ApprovalRequested) -> int:
+    return int(request.call_id.rpartition(".")[2])

@@ -1,0 +1,114 @@
+"""A role's hold on one piece of work. Once the lease is lost, the ledger ignores all that is done with it."""
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from toolcell_proto.calls import CallError, CallResult
+from toolcell_proto.events import Event
+from toolcell_proto.ledger.link import BlockingLink
+from toolcell_proto.ledger.records import encode_event
+from toolcell_proto.ledger.script import key, operation
+from toolcell_proto.spans import Span
+
+
+class Lease:
+    def __init__(self, link: BlockingLink, ticket: dict[str, Any]) -> None:
+        self._link = link
+        self._ticket = ticket
+        self._batches = itertools.count(1)
+        self._emitting = threading.Lock()
+        self._interrupt: Callable[[], None] | None = None
+        self._interrupting = threading.RLock()
+        self.id: str = ticket["id"]
+        self.token: str = ticket["token"]
+        self.job_id: str | None = ticket.get("job_id")
+        self.attempt: int = ticket["attempt"]
+        self.failures: int = ticket["failures"]
+        """Earlier attempts that ended in a retry, as against those whose role was lost."""
+        self.queued_ns = int(ticket["queued_us"]) * 1000
+        self.workspace: str | None = ticket.get("workspace") or None
+        self.stopped = threading.Event()
+        self.delayed = False
+
+    def payload(self) -> str | bytes | None:
+        """The call or the load, or None if it already has a result."""
+        return self._ticket.get("payload") or self._link.execute(("HGET", key("work", self.id), "payload"))  # type: ignore[no-any-return]
+
+    def stop(self) -> None:
+        with self._interrupting:
+            self.stopped.set()
+            if self._interrupt:
+                self._interrupt()
+
+    def on_stop(self, interrupt: Callable[[], None] | None) -> None:
+        """Set what `stop` calls. Once this returns, the one set before is not running and never will."""
+        with self._interrupting:
+            self._interrupt = interrupt
+            if interrupt and self.stopped.is_set():
+                interrupt()
+
+    def emit(self, *events: Event) -> None:
+        with self._emitting:
+            self._run("emit", number=next(self._batches), events=[encode_event(event) for event in events])
+
+    def report_waiting(self, reason: str) -> None:
+        self._run("report_waiting", reason=reason)
+
+    def begin_effect(self, *, once: bool) -> bool:
+        """Whether the lease still holds. With `once`, losing it from now on means `outcome_unknown`."""
+        return bool(self._run("begin_effect", once=once))
+
+    def finish(
+        self,
+        result: CallResult,
+        spans: Sequence[Span] = (),
+        workspace: str | None = None,
+        rebase: Callable[[str | None], str] | None = None,
+    ) -> bool:
+        """Record the result, and with it the workspace's new manifest. False if the lease was lost.
+
+        Where another call has changed the workspace meanwhile, `rebase` puts this one's changes on top.
+        """
+        blob = result.model_dump_json(exclude_defaults=True)
+        recorded_spans = _encode_spans(spans) if self.job_id else None
+        base = self.workspace
+        while True:
+            reply = self._run("finish", blob, spans=recorded_spans, workspace=workspace, base=base)
+            if not (rebase and isinstance(reply, list)):
+                return bool(reply)
+            base = reply[0].decode() or None
+            workspace = rebase(base)
+
+    def retry(self, error: CallError, seconds: float, spans: Sequence[Span]) -> None:
+        self.delayed = True
+        self._run(
+            "retry",
+            error=error.model_dump_json(),
+            seconds=round(seconds, 3),
+            spans=_encode_spans(spans),
+            reason=f"backoff after attempt {self.attempt} ({error.kind})",
+        )
+
+    def give_back(self, max_lost: int | None = None) -> None:
+        """Leave the work to another role. With `max_lost`, this counts toward giving it up."""
+        self._run("give_back", max_lost=max_lost)
+
+    def _run(self, name: str, blob: str = "", /, **options: Any) -> Any:
+        reply = self._link.execute(operation(name, blob, id=self.id, token=self.token, **options))
+        if reply is None:
+            self.stopped.set()
+        return reply
+
+
+@cache
+def _spans_adapter() -> TypeAdapter[Sequence[Span]]:
+    return TypeAdapter(Sequence[Span])
+
+
+def _encode_spans(spans: Sequence[Span]) -> str:
+    return _spans_adapter().dump_json(spans).decode()

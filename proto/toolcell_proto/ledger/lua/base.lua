@@ -1,0 +1,63 @@
+-- The files of this folder are joined into one script. ARGV: an operation's name, its JSON options, a blob.
+--
+-- Keys, each after "toolcell:":
+--   work:ID             hash: a call, a load or a model step that has no result yet
+--   result:ID           list of one: the result of work that a client waits for
+--   tenants:Q, lanes:Q:TENANT, lane:Q:LANE   work that waits for a slot on queue Q (see scheduler.lua)
+--   leases, delayed, wanted                  sorted sets of work, by when to look at it again
+--   roles, role:ID, held:ID, warm:ID, servers:Q, inbox:ID   the roles; an inbox is a Celery queue
+--   job:ID, job:ID:PART                      a job (see jobs.lua); jobs:TENANT:STATUS:GROUP lists them
+--   bundle:TENANT/DIGEST, pins, workspaces   code, its unfinished jobs, and each workspace's manifest
+--   expiring                                 sorted set of what the retention period applies to
+
+local FORMAT = 1
+
+local r = redis.call
+local ops = {}
+
+local clock = r('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+-- As text, since Lua prints only 14 digits of a number.
+local now_us = clock[1] .. string.format('%06d', clock[2])
+
+local function key(...)
+  return 'toolcell:' .. table.concat({...}, ':')
+end
+
+local function read_hash(name)
+  local flat, fields = r('HGETALL', name), {}
+  for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
+  return fields
+end
+
+local function write_hash(name, fields)
+  local flat = {}
+  for field, value in pairs(fields) do
+    flat[#flat + 1], flat[#flat + 2] = field, value
+  end
+  r('HSET', name, unpack(flat))
+end
+
+-- Redis does not roll a script back, so an operation refuses only before its first write.
+local function refuse(code, detail)
+  error({err = 'TOOLCELL ' .. code .. ' ' .. (detail or '') .. ';'})
+end
+
+local function check_format(format)
+  if tonumber(format or FORMAT) > FORMAT then refuse('newer_format', format) end
+end
+
+-- At the limit Redis would refuse renewals and results too, so new work is turned away well before it.
+local function check_room(bytes)
+  local memory = r('INFO', 'memory')
+  local limit = tonumber(string.match(memory, '\nmaxmemory:(%d+)'))
+  if limit > 0 and string.match(memory, 'used_memory:(%d+)') + bytes > 0.8 * limit then refuse('full') end
+end
+
+local function mark_used(kind, name)
+  r('ZADD', key('expiring'), now, kind .. ' ' .. name)
+end
+
+local function add_event(job_id, event)
+  return r('XADD', key('job', job_id, 'events'), '*', 'event', event)
+end

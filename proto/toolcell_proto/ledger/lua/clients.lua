@@ -1,0 +1,171 @@
+-- What a client can do. Everything that it names belongs to its tenant, or is not found.
+
+local function find_job(options, id)
+  local job = read_job(id or options.job)
+  if not job or job.tenant ~= options.tenant then refuse('no_job', id or options.job) end
+  return job
+end
+
+local function check_bundle(bundle)
+  if r('EXISTS', key('bundle', bundle)) == 0 then refuse('no_bundle') end
+end
+
+local function describe_work(work)
+  return {
+    id = work.id,
+    name = work.name,
+    state = work.state,
+    queue = work.queue,
+    reason = work.waiting,
+    since_us = work.since,
+    served = is_served(queue_of(work)),
+  }
+end
+
+-- Returns how many chunks of the bundle are there.
+function ops.reserve_bundle(options)
+  local chunks = r('HLEN', key('bundle', options.bundle))
+  if chunks < options.chunks then check_room(options.bytes) end
+  mark_used('bundle', options.bundle)
+  return chunks
+end
+
+function ops.submit_work(options, payload)
+  if r('EXISTS', key('work', options.id), key('result', options.id)) > 0 then return end
+  check_room(#payload)
+  check_bundle(options.bundle)
+  local work = options.work
+  if work.workspace and r('HEXISTS', key('workspaces'), work.workspace) == 0 then refuse('no_workspace') end
+  if work.workspace then r('ZADD', key('expiring'), 'XX', now, 'workspace ' .. work.workspace) end
+  mark_used('bundle', options.bundle)
+  work.payload, work.rank = payload, now_us
+  work.lane = work.tenant .. ' direct ' .. work.toolset .. work.name
+  add_work(options.id, work)
+end
+
+-- Asked now and then by a caller that is still waiting.
+function ops.inspect_work(options)
+  local work = read_work(options.id)
+  if not work then return false end
+  r('ZADD', key('wanted'), 'XX', now + WANTED_MS, work.id)
+  if work.site ~= options.site and not site_is_alive(work.site) then move_work(work, options.site) end
+  return cjson.encode(describe_work(read_work(work.id)))
+end
+
+function ops.withdraw_work(options)
+  local work = read_work(options.id)
+  if work and (options.even_running or work.state ~= 'assigned') then
+    withdraw(work, options.kind, options.message)
+  end
+end
+
+function ops.create_workspace(options)
+  r('HSETNX', key('workspaces'), options.workspace, options.manifest)
+  mark_used('workspace', options.workspace)
+end
+
+local function describe_job(job)
+  local summary = r('HMGET', key('job', job.id), 'trace_id', 'title')
+  return {
+    id = job.id,
+    status = job.status,
+    group = job.group,
+    model = job.model,
+    created_us = job.created,
+    finished_ms = job.finished,
+    trace_id = summary[1],
+    title = summary[2],
+  }
+end
+
+-- Returns the job of that id, which an earlier submission of the same key may have made.
+function ops.submit_job(options, spec)
+  if read_job(options.job) then return cjson.encode(describe_job(find_job(options))) end
+  local earlier = options.after and find_job(options, options.after)
+  if earlier and not earlier.finished then refuse('unfinished', earlier.id) end
+  check_room(#spec)
+  for _, bundle in ipairs(options.bundles) do check_bundle(bundle) end
+
+  local fields = options.fields
+  fields.format, fields.created, fields.spec = FORMAT, now_us, spec
+  fields.tenant, fields.bundles = options.tenant, cjson.encode(options.bundles)
+  write_hash(key('job', options.job), fields)
+  r('SET', key('format'), FORMAT)
+  local job = read_job(options.job)
+  if earlier then inherit(job, earlier) end
+  if options.manifest then r('HSET', key('workspaces'), job.tenant .. '/' .. job.id, options.manifest) end
+  for _, list in ipairs(lists_of(job, '')) do r('ZADD', list, job.created, job.id) end
+  set_status(job, 'queued')
+  pin_bundles(job, 1)
+  r('SADD', key('sites'), job.site)
+  r('SADD', key('site', job.site), job.id)
+  add_event(job.id, options.event)
+  queue_step(job)
+  return cjson.encode(describe_job(job))
+end
+
+function ops.read_job(options)
+  local job, work = find_job(options), {}
+  if not job.finished then
+    for i, each in ipairs(work_of(job)) do work[i] = cjson.encode(describe_work(each)) end
+  end
+  local last_event = r('XREVRANGE', key('job', job.id, 'events'), '+', '-', 'COUNT', 1)[1][1]
+  return {cjson.encode(describe_job(job)), work, r('HVALS', key('job', job.id, 'pending')), last_event}
+end
+
+function ops.read_spec(options)
+  return r('HGET', key('job', find_job(options).id), 'spec')
+end
+
+function ops.read_result(options)
+  local job = find_job(options)
+  if not job.finished then return false end
+  return {
+    r('XREVRANGE', key('job', job.id, 'events'), '+', '-', 'COUNT', 1),
+    r('LRANGE', key('job', job.id, 'messages'), 0, -1),
+  }
+end
+
+-- Newest first.
+function ops.list_jobs(options)
+  local list, jobs = key('jobs', options.tenant, options.status or '', options.group or ''), {}
+  local from = options.before and '(' .. find_job(options, options.before).created or '+inf'
+  for i, id in ipairs(r('ZRANGE', list, from, '-inf', 'BYSCORE', 'REV', 'LIMIT', 0, options.limit)) do
+    jobs[i] = cjson.encode(describe_job(read_job(id)))
+  end
+  return jobs
+end
+
+function ops.count_jobs(options)
+  local counts = {}
+  for i, status in ipairs(options.statuses) do
+    counts[i] = r('ZCARD', key('jobs', options.tenant, status, options.group or ''))
+  end
+  return counts
+end
+
+-- Takes the job over if its site is gone. Returns whether it is now this site's to run.
+function ops.adopt_job(options)
+  local job = find_job(options)
+  if job.finished or (job.site ~= options.site and site_is_alive(job.site)) then return false end
+  if job.site ~= options.site then move_job(job, options.site) end
+  return true
+end
+
+function ops.cancel_job(options)
+  local job = find_job(options)
+  if not job.finished then stop_job(job, 'cancelled', {finish_reason = 'cancelled'}) end
+end
+
+function ops.decide(options)
+  local job = find_job(options)
+  local pending, decided = key('job', job.id, 'pending'), key('job', job.id, 'decided')
+  if r('HGET', decided, options.call_id) == options.verdict then return end
+  if r('HDEL', pending, options.call_id) == 0 then refuse('not_pending', options.call_id) end
+  r('HSET', decided, options.call_id, options.verdict)
+  add_event(job.id, options.event)
+  if r('EXISTS', pending) == 0 then
+    set_status(job, 'running')
+    queue_step(job)
+  end
+end

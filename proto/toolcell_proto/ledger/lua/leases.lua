@@ -1,0 +1,152 @@
+-- What the holder of a lease can do. Each operation first checks the token, which fences off a former holder.
+
+local function leased(operation)
+  return function(options, blob)
+    if r('HGET', key('work', options.id), 'token') ~= options.token then return false end
+    return operation(read_work(options.id), options, blob) or true
+  end
+end
+
+local function record_retry(work, error, delay_seconds, spans)
+  if work.kind ~= 'call' or not work.job then return end
+  add_event(work.job, '{"type":"tool_retry","call_id":' .. cjson.encode(work.id) .. ',"name":' ..
+    cjson.encode(work.name) .. ',"attempt":' .. work.attempt .. ',"delay_seconds":' .. delay_seconds ..
+    ',"error":' .. error .. ',"spans":' .. spans .. '}')
+end
+
+-- Deals with work whose role will not finish it. With no `max_lost` the role gave it back on its way out.
+local function take_back(work, max_lost)
+  if work.once then
+    return settle(work, failed_result(work, 'outcome_unknown', 'The worker went away after this call may ' ..
+      'have had an effect, so it was not run again. Check what happened before repeating it.'))
+  end
+  if max_lost and r('HINCRBY', key('work', work.id), 'lost', 1) >= max_lost then
+    local message = 'Given up: ' .. max_lost .. ' processes in a row were lost while running this. See their logs.'
+    if work.kind ~= 'step' then return settle(work, failed_result(work, 'crashed', message)) end
+    local job = read_job(work.job)
+    if job.finished then return remove_work(work) end
+    return stop_job(job, 'failed', {finish_reason = 'error', error = message})
+  end
+  unschedule(work)
+  record_retry(work, '{"kind":"unavailable","message":"The worker went away."}', 0, '[]')
+  enqueue(work)
+end
+
+ops.give_back = leased(function(work, options)
+  take_back(work, options.max_lost)
+end)
+
+ops.report_waiting = leased(function(work, options)
+  r('HSET', key('work', work.id), 'waiting', options.reason, 'since', now_us)
+end)
+
+-- Each batch has a number, so that one sent again after a broken connection is not shown twice.
+ops.emit = leased(function(work, options)
+  if options.number <= tonumber(r('HGET', key('work', work.id), 'emitted') or 0) then return end
+  r('HSET', key('work', work.id), 'emitted', options.number)
+  for _, event in ipairs(options.events) do add_event(work.job, event) end
+end)
+
+ops.begin_effect = leased(function(work, options)
+  if options.once then r('HSET', key('work', work.id), 'once', 1) end
+end)
+
+-- A workspace's new manifest lands with the result, unless another call has moved it: then this says where to.
+ops.finish = leased(function(work, options, result)
+  if options.workspace then
+    local head = r('HGET', key('workspaces'), work.workspace) or nil
+    if head ~= options.base then return {head or ''} end
+    r('HSET', key('workspaces'), work.workspace, options.workspace)
+  end
+  settle(work, result, options.spans)
+end)
+
+ops.retry = leased(function(work, options)
+  unschedule(work)
+  r('HINCRBY', key('work', work.id), 'failures', 1)
+  r('HDEL', key('work', work.id), 'once')
+  record_retry(work, options.error, options.seconds, options.spans)
+  delay(work, now + options.seconds * 1000, options.reason)
+end)
+
+ops.read_step = leased(function(work)
+  local job = read_job(work.job)
+  return {
+    r('HGET', key('job', job.id), 'spec'),
+    r('LRANGE', key('job', job.id, 'messages'), 0, -1),
+    current_turn(job),
+    job.cursor and {} or r('XRANGE', key('job', job.id, 'inherited'), '-', '+'),
+    job.finished and 1 or 0,
+  }
+end)
+
+-- Under a rate limit each step reserves its own moment, so a backlog wakes one step at a time.
+local function earliest_request(work, interval_ms)
+  local earliest = math.max(now, tonumber(r('GET', key('paused', work.name)) or 0))
+  local reserved = r('HDEL', key('work', work.id), 'reserved') == 1
+  if not interval_ms or (reserved and earliest == now) then return earliest end
+  earliest = math.max(earliest, tonumber(r('GET', key('reserved', work.name)) or 0))
+  local following = math.ceil(earliest + interval_ms)
+  r('SET', key('reserved', work.name), following, 'PXAT', following + 1)
+  if earliest > now then r('HSET', key('work', work.id), 'reserved', 1) end
+  return earliest
+end
+
+ops.begin_request = leased(function(work, options)
+  local earliest = earliest_request(work, options.interval_ms)
+  if earliest > now then
+    unschedule(work)
+    delay(work, earliest, 'the rate limit of ' .. work.name)
+    return 0
+  end
+  set_status(read_job(work.job), 'running')
+  if options.event and r('HSETNX', key('work', work.id), 'announced', 1) == 1 then
+    add_event(work.job, options.event)
+  end
+end)
+
+ops.postpone = leased(function(work, options)
+  local until_ms = math.ceil(now + options.seconds * 1000)
+  if options.pause_model and until_ms > tonumber(r('GET', key('paused', work.name)) or 0) then
+    r('SET', key('paused', work.name), until_ms, 'PXAT', until_ms + 1)
+  end
+  unschedule(work)
+  r('HINCRBY', key('work', work.id), 'failures', 1)
+  delay(work, until_ms, options.reason)
+end)
+
+local function append_event(job, event)
+  if event.status then
+    job.finished = now
+    return finish_job(job, event.status, event.json)
+  end
+  if event.type == 'tool_call' then r('HSET', key('job', job.id, 'open'), event.call_id, event.name) end
+  if event.type == 'tool_result' then r('HDEL', key('job', job.id, 'open'), event.call_id) end
+  if event.type == 'approval' then r('HSET', key('job', job.id, 'pending'), event.call_id, event.json) end
+  if event.usage then r('HSET', key('job', job.id), 'usage', event.usage) end
+  return add_event(job.id, event.json)
+end
+
+-- Records a step and what follows it. The step that finishes a job keeps its lease until the trace is closed.
+ops.commit = leased(function(work, options)
+  local job = read_job(work.job)
+  if job.finished then return end
+  for _, message in ipairs(options.messages) do r('RPUSH', key('job', job.id, 'messages'), message) end
+  for position, event in ipairs(options.events) do
+    local id = append_event(job, event)
+    if position == 1 and id and #options.messages > 0 then r('HSET', key('job', job.id), 'cursor', id) end
+  end
+  if job.finished then return end
+  remove_work(work)
+  if r('EXISTS', key('job', job.id, 'pending')) == 1 then return set_status(job, 'waiting') end
+  set_status(job, 'running')
+  if #options.calls == 0 then return queue_step(job) end
+  for _, call in ipairs(options.calls) do
+    r('SADD', key('job', job.id, 'running'), call.id)
+    add_job_work(job, call.id, call.work)
+  end
+end)
+
+ops.release = leased(function(work)
+  remove_work(work)
+end)

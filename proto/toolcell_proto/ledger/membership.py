@@ -1,0 +1,96 @@
+"""The ledger as a role sees it, apart from the leases on its work."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from toolcell_proto.errors import UnavailableError
+from toolcell_proto.ledger.lease import Lease
+from toolcell_proto.ledger.link import BlockingLink
+from toolcell_proto.ledger.records import owned
+from toolcell_proto.ledger.script import key, operation
+from toolcell_proto.ledger.status import RoleStatus, StackStatus
+from toolcell_proto.settings import Settings
+
+
+@dataclass(frozen=True)
+class Beat:
+    lost: frozenset[str]
+    """Leases that no longer hold, as `ID@TOKEN`."""
+    held: int
+    """How much work the ledger has given the role, counting what is still on its way."""
+    next_seconds: float
+
+
+class Membership:
+    def __init__(self, link: BlockingLink, settings: Settings, site: str) -> None:
+        self._link = link
+        self._settings = settings
+        self._site = site
+        # A cancel reaches a running tool with the next beat.
+        self.beat_seconds = min(1.0, settings.lease_seconds / 5)
+
+    def beat(self, role: RoleStatus, leases: Iterable[Lease]) -> Beat:
+        """Offer the role's slots, renew its leases, and sweep."""
+        lost, held, due_ms = self._link.execute(
+            operation(
+                "beat",
+                id=role.id,
+                site=self._site,
+                queues=role.queues,
+                slots=role.slots,
+                warm=list(role.sandboxes),
+                report=role.model_dump_json(exclude={"slots", "busy"}),
+                leases=[{"id": lease.id, "token": lease.token} for lease in leases],
+                beat=round(self.beat_seconds * 1000),
+                lease=round(self._settings.lease_seconds * 1000),
+                retention=self._settings.retention_seconds * 1000,
+                max_lost=self._settings.max_lost_workers,
+            )
+        )
+        next_seconds = min(self.beat_seconds, max(due_ms / 1000, 0.005))
+        return Beat(frozenset(name.decode() for name in lost), held, next_seconds)
+
+    def leave(self, role_id: str) -> None:
+        """Give back whatever the role still holds."""
+        self._link.execute(operation("leave", id=role_id))
+
+    def answer_ping(self, id: str) -> None:
+        self._link.execute(("RPUSH", key("result", id), "pong"))
+        self._link.execute(("EXPIRE", key("result", id), 60))
+
+    def status(self) -> StackStatus:
+        return StackStatus.from_ledger(self._link.execute(operation("status")))
+
+    def fetch_bundle(self, tenant: str, digest: str) -> bytes:
+        name = key("bundle", owned(tenant, digest))
+        if not (chunks := self._link.execute(("HLEN", name))):
+            raise UnavailableError("The toolset's code has expired from Redis. Load the toolset again.")
+        return b"".join(self._link.execute(("HGET", name, number)) for number in range(chunks))
+
+    def workspace_heads(self) -> set[str]:
+        """The manifest of every workspace of every tenant."""
+        heads: set[str] = set()
+        cursor = b"0"
+        while True:
+            cursor, fields = self._link.execute(("HSCAN", key("workspaces"), cursor, "COUNT", 1000))
+            heads.update(head.decode() for head in fields[1::2] if head)
+            if cursor == b"0":
+                return heads
+
+    def take_turn(self, chore: str, every_seconds: int) -> bool:
+        """True for one role in each period."""
+        return bool(self._link.execute(("SET", key("turn", chore), 1, "NX", "EX", every_seconds)))
+
+    def durability_faults(self) -> list[str]:
+        """The settings by which this Redis could lose an acknowledged write."""
+        wanted = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+        try:
+            reply = [part.decode() for part in self._link.execute(("CONFIG", "GET", *wanted))]
+        except UnavailableError:
+            return ["it does not allow CONFIG GET, so its persistence could not be checked"]
+        found = dict(zip(reply[::2], reply[1::2], strict=True))
+        return [
+            f"{name} is {found.get(name)} and should be {value}"
+            for name, value in wanted.items()
+            if found.get(name) != value
+        ]

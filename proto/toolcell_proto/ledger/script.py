@@ -1,0 +1,80 @@
+"""The ledger's Lua script, and the errors that it and Redis can give."""
+
+import hashlib
+import re
+from functools import cache
+from importlib.resources import files
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic_core import to_json
+from redis import exceptions
+
+from toolcell_proto.errors import NotFoundError, ToolcellError, UnavailableError, UsageError
+
+# Each part uses only those before it.
+_PARTS = ("base", "scheduler", "jobs", "leases", "roles", "clients", "main")
+
+Command = tuple[str | bytes | int | float, ...]
+
+
+class MissingBundleError(NotFoundError):
+    """The bundle has expired, and whoever still has its bytes can store it again."""
+
+
+_FULL = "Redis is near its memory limit, so new work is refused. Let jobs finish, or raise its maxmemory."
+_REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
+    "full": (UnavailableError, _FULL),
+    "newer_format": (
+        UnavailableError,
+        "Redis holds records of format {}, which a newer toolcell wrote. Upgrade toolcell to read them.",
+    ),
+    "no_bundle": (MissingBundleError, "The toolset's code has expired from Redis. Load the toolset again."),
+    "no_job": (NotFoundError, "There is no job {}. It may have expired; `toolcell jobs` lists the rest."),
+    "no_workspace": (NotFoundError, "The workspace does not exist. It may have expired; make a new one."),
+    "not_pending": (UsageError, "Call {} is not waiting for a decision. It may have been decided already."),
+    "unfinished": (UsageError, "Job {} has not finished. Wait for its result before continuing it."),
+}
+
+
+def key(*parts: str) -> str:
+    return ":".join(("toolcell", *parts))
+
+
+@cache
+def source() -> str:
+    return "\n".join((files(__package__) / "lua" / f"{part}.lua").read_text("utf-8") for part in _PARTS)
+
+
+@cache
+def _sha() -> str:
+    return hashlib.sha1(source().encode(), usedforsecurity=False).hexdigest()
+
+
+def operation(name: str, blob: bytes | str = b"", /, **options: Any) -> Command:
+    return ("EVALSHA", _sha(), 0, name, to_json(present(**options)), blob)
+
+
+def present(**fields: Any) -> dict[str, Any]:
+    """The fields that have a value. In Lua a missing field is nil, but JSON's null is true."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def explain(error: exceptions.RedisError, url: str) -> ToolcellError:
+    if refusal := re.search(r"TOOLCELL (\w+) (.*);", str(error), re.DOTALL):
+        kind, message = _REFUSALS[refusal[1]]
+        return kind(message.format(refusal[2]))
+    if isinstance(error, exceptions.OutOfMemoryError):
+        return UnavailableError(_FULL)
+    parts = urlsplit(url)
+    address = parts.netloc.rpartition("@")[2] or parts.path
+    if isinstance(error, exceptions.AuthenticationError):
+        return UnavailableError(f"Redis at {address} refused the password. Check TOOLCELL_REDIS_URL.")
+    if isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError):
+        return UnavailableError(
+            f"Cannot reach Redis at {address} ({error}). Start it or correct TOOLCELL_REDIS_URL; "
+            "with that unset, toolcell starts its own."
+        )
+    return UnavailableError(
+        f"Redis at {address} refused a command: {error}. toolcell needs Redis 7 or later."
+    )

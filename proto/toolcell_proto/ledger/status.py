@@ -1,0 +1,120 @@
+"""What the ledger tells people about jobs, roles and queues."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any, Literal, Self
+
+from pydantic import Field
+from pydantic_core import from_json
+
+from toolcell_proto.events import ApprovalRequested
+from toolcell_proto.jobs import JobStatus
+from toolcell_proto.message import Message
+from toolcell_proto.routing import QUEUES, STEP_QUEUE
+
+
+class Waiting(Message):
+    reason: str
+    """Completes "waiting for ..."."""
+    since: datetime
+
+    def __str__(self) -> str:
+        return f"waiting for {self.reason}"
+
+
+class WorkStatus(Message):
+    id: str
+    name: str
+    state: Literal["ready", "delayed", "assigned"]
+    queue: str
+    served: bool
+    """Whether any live role takes work from its queue."""
+    reason: str = ""
+    since_us: int
+
+    @property
+    def stranded(self) -> bool:
+        return self.state == "ready" and not self.served
+
+    @property
+    def waiting(self) -> Waiting | None:
+        role = "orchestrator" if self.queue == STEP_QUEUE else "worker"
+        reason = self.reason
+        if self.stranded:
+            reason = f"a role: no {role} serves the queue '{self.queue}' (start one with `toolcell {role}`)"
+        elif self.state == "ready":
+            reason = f"a free {role} on the queue '{self.queue}'"
+        return Waiting(reason=reason, since=moment(self.since_us / 1e6)) if reason else None
+
+
+class JobSummary(Message):
+    id: str
+    status: JobStatus
+    title: str
+    """The start of the prompt."""
+    model: str
+    trace_id: str
+    group: str | None = None
+    created: datetime
+    finished: datetime | None = None
+
+    @classmethod
+    def from_ledger(cls, text: bytes) -> Self:
+        fields = from_json(text)
+        finished_ms = fields.get("finished_ms")
+        finished = moment(int(finished_ms) / 1e3) if finished_ms else None
+        return cls(**fields, created=moment(int(fields["created_us"]) / 1e6), finished=finished)
+
+
+class JobState(Message):
+    summary: JobSummary
+    waiting: Waiting | None
+    pending: tuple[ApprovalRequested, ...]
+    last_event_id: str
+
+
+class RoleStatus(Message):
+    id: str
+    name: str
+    """`worker` or `orchestrator`."""
+    host: str
+    queues: tuple[str, ...]
+    sandboxes: dict[str, int] = Field(default_factory=dict)
+    """How many it holds warm, by toolset id."""
+    slots: int = 0
+    """Zero while it drains, or does not read its queue."""
+    busy: int = 0
+
+
+class QueueStatus(Message):
+    name: str
+    depth: int = 0
+    oldest_seconds: float = 0
+
+
+class StackStatus(Message):
+    roles: tuple[RoleStatus, ...]
+    queues: tuple[QueueStatus, ...]
+
+    @classmethod
+    def from_ledger(cls, reply: Sequence[Sequence[Any]]) -> Self:
+        roles, backlogs = reply
+        return cls(
+            roles=tuple(
+                RoleStatus(**from_json(report), slots=slots, busy=busy) for report, slots, busy in roles
+            ),
+            queues=tuple(_across_sites(name, backlogs) for name in QUEUES),
+        )
+
+
+def _across_sites(name: str, backlogs: Sequence[tuple[bytes, int, int]]) -> QueueStatus:
+    rows = [(depth, age_ms) for queue, depth, age_ms in backlogs if queue.decode().endswith(f"/{name}")]
+    return QueueStatus(
+        name=name,
+        depth=sum(depth for depth, _ in rows),
+        oldest_seconds=max((age_ms / 1000 for _, age_ms in rows), default=0),
+    )
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)

@@ -1,0 +1,155 @@
+"""What workers and orchestrators share: a Celery consumer, a heartbeat, and a graceful end."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from toolcell_proto.errors import ToolcellError, UnavailableError
+from toolcell_proto.ledger.lease import Lease
+from toolcell_proto.ledger.link import BlockingLink, check_reachable
+from toolcell_proto.ledger.membership import Membership
+from toolcell_proto.ledger.status import RoleStatus
+from toolcell_proto.settings import Settings
+
+log = logging.getLogger(__name__)
+
+L = TypeVar("L", bound=Lease)
+
+_STOP_SECONDS = 5  # For stopped tasks to end their tools and record what they can.
+
+
+@dataclass(frozen=True)
+class RoleOptions:
+    concurrency: int | None = None
+    queues: tuple[str, ...] = ()
+    """The classes of permission that a worker serves. Empty means all."""
+    site: str = ""
+    on_ready: Callable[[], None] | None = None
+
+
+class Role:
+    def __init__(
+        self, name: str, settings: Settings, options: RoleOptions, queues: tuple[str, ...], slots: int
+    ) -> None:
+        if settings.redis_url is None:
+            raise UnavailableError("A role needs a Redis. Set TOOLCELL_REDIS_URL, or use `toolcell up`.")
+        url = settings.redis_url.get_secret_value()
+        check_reachable(url)
+        self.id = f"{name}-{os.urandom(6).hex()}"
+        self._status = RoleStatus(
+            id=self.id, name=name, host=socket.gethostname(), queues=queues, slots=slots
+        )
+        self._settings = settings
+        self._on_ready = options.on_ready
+        self._link = BlockingLink(url)
+        self.membership = Membership(self._link, settings, options.site)
+        self._tasks: dict[str, Callable[[Any], None]] = {"ping": self.membership.answer_ping}
+        self._leases: dict[str, Lease] = {}
+        self._wake = threading.Event()
+        self._deadline: float | None = None
+        self._leaving = threading.Event()
+
+    def serve(self, task: str, lease_type: type[L], handle: Callable[[L], None]) -> None:
+        """Run `handle` as the Celery task of that name, and renew its lease for as long as it runs."""
+
+        def run(ticket: dict[str, Any]) -> None:
+            lease = lease_type(self._link, ticket)
+            name = f"{lease.id}@{lease.token}"
+            self._leases[name] = lease
+            try:
+                if not self._leaving.is_set():
+                    handle(lease)
+            except Exception:
+                log.exception("The %s %s failed in toolcell itself.", task, lease.id)
+                lease.give_back(self._settings.max_lost_workers)
+            finally:
+                del self._leases[name]
+                if lease.delayed or self._deadline:
+                    self._wake.set()
+
+        self._tasks[task] = run
+
+    def every(self, seconds: float, chore: Callable[[], None]) -> None:
+        """Do a chore now and then, where it cannot hold up the heartbeat."""
+
+        def repeat() -> None:
+            while not self._leaving.is_set():
+                try:
+                    chore()
+                except ToolcellError as error:
+                    log.warning("%s", error)
+                except Exception:
+                    log.exception("A periodic chore failed.")
+                self._leaving.wait(seconds)
+
+        threading.Thread(target=repeat, daemon=True).start()
+
+    def run(self, sandboxes: Callable[[], dict[str, int]] = dict) -> None:
+        """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the drain short."""
+        from toolcell_proto.consumer import start_consumer
+
+        for fault in self.membership.durability_faults():
+            log.warning("This Redis could lose accepted jobs: %s.", fault)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self._drain())
+        # One thread for each slot, the spare slot and a health check; and as many again for stopped tasks.
+        consumer = start_consumer(self._link.url, self.id, self._tasks, 2 * self._status.slots + 2)
+        try:
+            self._beat_until_drained(sandboxes, consumer)
+        finally:
+            self._leave()
+
+    def _drain(self) -> None:
+        self._deadline = time.monotonic() + (0 if self._deadline else self._settings.drain_seconds)
+        # A signal handler must not take a lock that the interrupted code may hold.
+        threading.Thread(target=self._wake.set).start()
+
+    def _beat_until_drained(
+        self, sandboxes: Callable[[], dict[str, int]], consumer: threading.Thread
+    ) -> None:
+        announced = False
+        while not self._deadline or time.monotonic() < self._deadline:
+            if not consumer.is_alive():
+                raise UnavailableError("Celery's consumer has stopped; the log above says why.")
+            self._wake.clear()
+            draining = self._deadline is not None
+            update = {"sandboxes": sandboxes(), "slots": 0 if draining else self._status.slots}
+            try:
+                beat = self.membership.beat(
+                    self._status.model_copy(update=update), list(self._leases.values())
+                )
+            except UnavailableError as error:
+                if not announced:
+                    raise
+                log.warning("%s", error)
+                self._wake.wait(self.membership.beat_seconds)
+                continue
+            for name in beat.lost:
+                if lease := self._leases.get(name):
+                    lease.stop()
+            if not announced:
+                announced = True
+                log.info("%s serves %s.", self.id, ", ".join(self._status.queues))
+                if self._on_ready:
+                    self._on_ready()
+            if draining and not beat.held and not self._leases:
+                return
+            self._wake.wait(beat.next_seconds)
+
+    def _leave(self) -> None:
+        """Give back what is left before stopping it, so that it runs elsewhere and is not `cancelled`."""
+        self._leaving.set()
+        farewell = threading.Thread(target=self.membership.leave, args=[self.id], daemon=True)
+        farewell.start()
+        farewell.join(_STOP_SECONDS)
+        for lease in list(self._leases.values()):
+            lease.stop()
+        deadline = time.monotonic() + _STOP_SECONDS
+        while self._leases and time.monotonic() < deadline:
+            time.sleep(0.01)
