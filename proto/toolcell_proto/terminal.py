@@ -2,7 +2,7 @@
 
 import re
 
-# Control characters but tab and newline, the marks that reorder text, and surrogates, which cannot be printed.
+# Control characters but tab and newline, marks that reorder text, and surrogates, which cannot be printed.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

@@ -1,0 +1,73 @@
+"""Drawing a trace in a terminal."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from toolcell.trace.spans import RUNNING
+from toolcell_proto.spans import Span, SpanName
+from toolcell_proto.terminal import inert
+
+_WAITS = (SpanName.QUEUE_WAIT, SpanName.APPROVAL_WAIT)
+_COLOURS = {SpanName.AGENT.value: "blue", SpanName.CHAT.value: "magenta", SpanName.TOOL.value: "cyan"}
+_DURATION_WIDTH = 9
+
+
+def waterfall(spans: Sequence[Span], width: int) -> Iterator[Text]:
+    """A line for each span: its place in the tree, its duration and a bar. The first span is the root."""
+    rows = [(span, _label(branches, span)) for branches, span in _walk(spans)]
+    label_width = min(max(label.cell_len for _, label in rows), width * 3 // 5)
+    bar_width = max(width - label_width - _DURATION_WIDTH - 3, 10)
+    for span, label in rows:
+        label.truncate(label_width, overflow="ellipsis", pad=True)
+        duration = _duration(span.end_ns - span.start_ns).rjust(_DURATION_WIDTH)
+        yield Text.assemble(label, " ", duration, "  ", _bar(span, spans[0], bar_width))
+
+
+def _walk(spans: Sequence[Span]) -> Iterator[tuple[str, Span]]:
+    children: defaultdict[str | None, list[Span]] = defaultdict(list)
+    for span in sorted(spans[1:], key=lambda span: (span.start_ns, span.end_ns)):
+        children[span.parent_id].append(span)
+    stack = [("", "", spans[0])]
+    while stack:
+        branches, indent, span = stack.pop()
+        yield branches, span
+        # Taken out, so that a tool's own spans cannot form a loop.
+        for from_last, child in enumerate(reversed(children.pop(span.id, []))):
+            branch, below = ("├ ", "│ ") if from_last else ("└ ", "  ")
+            stack.append((indent + branch, indent + below, child))
+
+
+def _label(branches: str, span: Span) -> Text:
+    label = Text.assemble((branches, "dim"), (_one_line(span.name), "dim" if span.name in _WAITS else ""))
+    if span.error:
+        label.append(f" ✗ {_one_line(span.error)}", "red")
+    elif RUNNING in span.attributes:
+        label.append(" (running)", "yellow")
+    return label
+
+
+def _bar(span: Span, root: Span, width: int) -> Text:
+    cell_ns = max(root.end_ns - root.start_ns, 1) / width
+    first = min(max(math.floor((span.start_ns - root.start_ns) / cell_ns), 0), width - 1)
+    cells = min(round((span.end_ns - span.start_ns) / cell_ns), width - first)
+    waits = span.name in _WAITS
+    colour = (
+        "red" if span.error else "yellow" if waits else _COLOURS.get(span.name.partition(" ")[0], "green")
+    )
+    return Text.assemble(" " * first, (("░" if waits else "█") * cells or "▏", colour))
+
+
+def _duration(nanoseconds: int) -> str:
+    seconds = nanoseconds / 1e9
+    if seconds < 1:
+        return f"{seconds * 1000:.1f} ms"
+    if seconds < 120:
+        return f"{seconds:.2f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _one_line(text: str) -> str:
+    return " ".join(inert(text).split())
