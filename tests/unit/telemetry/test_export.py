@@ -1,0 +1,229 @@
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span as WireSpan
+from opentelemetry.proto.trace.v1.trace_pb2 import Status
+from opentelemetry.sdk.trace import TracerProvider
+
+from tests.support.components import free_port
+from tests.support.otlp import attributes, clear_otel_variables, otlp_receiver
+from toolcell_proto.calls import CallResult, ErrorKind
+from toolcell_proto.jobs import Usage
+from toolcell_proto.spans import Span, TraceContext, new_span_id
+from toolcell_proto.telemetry import Telemetry, caller_context, environment, tool_span
+from toolcell_proto.telemetry.outbox import Outbox
+
+CALL = SimpleNamespace(tenant="acme", tool=SimpleNamespace(name="add"))
+
+
+@pytest.fixture
+def receiver(monkeypatch):
+    clear_otel_variables(monkeypatch)
+    with otlp_receiver() as receiver:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
+        yield receiver
+
+
+@pytest.fixture
+def default_port(monkeypatch):
+    """Moves the default port, in our code and in the exporter's, to one that is this test's."""
+    clear_otel_variables(monkeypatch)
+    port = free_port()
+    monkeypatch.setitem(environment.DEFAULT_PORTS, "otlp_proto_http", port)
+    monkeypatch.setattr(
+        "opentelemetry.exporter.otlp.proto.http._common._DEFAULT_ENDPOINT", f"http://127.0.0.1:{port}"
+    )
+    return port
+
+
+def span(name="attempt", **fields):
+    return Span(**{"name": name, "id": new_span_id(), "parent_id": None, "start_ns": 1, "end_ns": 2} | fields)
+
+
+def export(*traces, role="worker", spans=None):
+    telemetry = Telemetry(role)
+    for trace in traces or [TraceContext.new()]:
+        telemetry.export(trace, spans or [span()])
+    telemetry.close()
+
+
+def test_a_span_keeps_its_ids_times_and_failure(receiver):
+    trace = TraceContext.new()
+    sent = span(
+        "chat m", parent_id=trace.span_id, start_ns=10, end_ns=25, attributes={"n": 3}, error="timeout"
+    )
+    export(trace, spans=[sent], role="orchestrator")
+
+    (got,) = receiver.spans
+    assert (got.trace_id.hex(), got.span_id.hex()) == (trace.trace_id, sent.id)
+    assert got.parent_span_id.hex() == trace.span_id
+    assert (got.start_time_unix_nano, got.end_time_unix_nano) == (10, 25)
+    assert (got.kind, got.status.code) == (WireSpan.SPAN_KIND_CLIENT, Status.STATUS_CODE_ERROR)
+    assert attributes(got) == {"n": 3, "error.type": "timeout"}
+    assert receiver.resources[got.span_id]["service.name"] == "toolcell-orchestrator"
+
+
+def test_the_standard_variables_are_obeyed(receiver, monkeypatch):
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "billing")
+    monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "deployment.environment.name=staging")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-team=blue")
+    monkeypatch.setenv("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", "3")
+    export(spans=[span(attributes={"word": "abcdef"})])
+
+    (resource,) = receiver.resources.values()
+    assert (resource["service.name"], resource["toolcell.role"]) == ("billing", "worker")
+    assert resource["deployment.environment.name"] == "staging"
+    assert receiver.headers[0]["x-team"] == "blue"
+    assert attributes(receiver.spans[0]) == {"word": "abc"}
+
+
+@pytest.mark.parametrize("setting", ["OTEL_SDK_DISABLED=True", "OTEL_TRACES_EXPORTER=none"])
+def test_tracing_can_be_switched_off(receiver, monkeypatch, setting):
+    monkeypatch.setenv(*setting.split("="))
+    export()
+    assert not receiver.spans
+
+
+def test_a_missing_exporter_is_named_and_the_others_still_work(receiver, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "carrier_pigeon, otlp")
+    export()
+    assert "pip install opentelemetry-exporter-carrier-pigeon" in caplog.text
+    assert len(receiver.spans) == 1
+
+
+def test_the_protocol_chooses_the_exporter_and_its_default_port(monkeypatch):
+    clear_otel_variables(monkeypatch)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "grpc")
+    assert environment.destinations("traces") == [environment.Destination("traces", "otlp_proto_grpc", 4317)]
+    assert environment.destinations("metrics") == [
+        environment.Destination("metrics", "otlp_proto_http", 4318)
+    ]
+
+
+def test_every_role_samples_the_same_traces(receiver, monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "parentbased_traceidratio")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.5")
+    traces = [TraceContext.new() for _ in range(100)]
+    export(*traces, role="orchestrator", spans=[span("root")])
+    export(*(trace.child("call") for trace in traces), role="worker", spans=[span("attempt")])
+
+    roots, attempts = (
+        {got.trace_id for got in receiver.spans if got.name == name} for name in ("root", "attempt")
+    )
+    assert roots == attempts
+    assert 10 < len(roots) < 90
+
+
+@pytest.mark.parametrize(("sampled", "count"), [(True, 1), (False, 0)])
+def test_the_callers_sampling_decision_holds(receiver, monkeypatch, sampled, count):
+    monkeypatch.setenv(
+        "OTEL_TRACES_SAMPLER", "parentbased_always_off" if sampled else "parentbased_always_on"
+    )
+    export(TraceContext.new().model_copy(update={"sampled": sampled}))
+    assert len(receiver.spans) == count
+
+
+def test_a_call_joins_the_callers_trace(monkeypatch):
+    clear_otel_variables(monkeypatch)
+    assert caller_context().parent_id is None
+    with TracerProvider().get_tracer("app").start_as_current_span("request") as current:
+        place = caller_context()
+    assert int(place.trace_id, 16) == current.context.trace_id
+    assert int(place.parent_id, 16) == current.context.span_id
+    assert place.sampled
+
+
+def test_a_job_with_thousands_of_spans_loses_none(receiver):
+    telemetry = Telemetry("orchestrator")
+    telemetry.export(TraceContext.new(), (span() for _ in range(5000)))
+    telemetry.flush()
+    telemetry.close()
+    assert len({got.span_id for got in receiver.spans}) == 5000
+
+
+def test_content_is_captured_only_on_request_and_is_bounded(receiver, monkeypatch):
+    def made():
+        telemetry = Telemetry("worker")
+        telemetry.close()
+        result = CallResult(output="x" * 10**6)
+        return tool_span(
+            TraceContext.new(), "t", "1", {"pin": 1234}, result, 1, 2, telemetry.captures_content
+        )
+
+    assert "pin" not in str(made().attributes)
+    assert "xxx" not in str(made().attributes)
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "SPAN_ONLY")
+    assert made().attributes["gen_ai.tool.call.arguments"] == '{"pin": 1234}'
+    assert 30_000 < len(made().attributes["gen_ai.tool.call.result"]) < 40_000
+
+
+def test_metrics_reach_the_collector(receiver):
+    telemetry = Telemetry("worker")
+    telemetry.observe_queues(lambda: [SimpleNamespace(name="plain", depth=7, oldest_seconds=1.5)])
+    telemetry.record_call(CALL, CallResult(), 0.004, warm=True)
+    telemetry.record_call(CALL, CallResult.failure(ErrorKind.TIMEOUT, "Too slow."), 2, warm=False)
+    telemetry.record_tokens("gemini", Usage(input_tokens=11, output_tokens=5))
+    telemetry.close()
+
+    assert receiver.points("toolcell.queue.depth", toolcell__queue="plain")[-1].as_int == 7
+    assert receiver.points("toolcell.queue.age", toolcell__queue="plain")[-1].as_double == 1.5
+    assert receiver.points("toolcell.call.duration", toolcell__outcome="ok")[-1].sum == 0.004
+    assert receiver.points("toolcell.call.duration", toolcell__outcome="timeout")[-1].sum == 2
+    assert receiver.points("toolcell.sandbox.uses", toolcell__warm=True)[-1].as_int == 1
+    assert receiver.points("gen_ai.client.token.usage", gen_ai__token__type="input")[-1].sum == 11
+
+
+def test_with_no_collector_nothing_is_imported_or_said(default_port):
+    program = f"""
+import sys
+from toolcell_proto.jobs import Usage
+from toolcell_proto.telemetry import *
+from toolcell_proto.telemetry import environment
+
+environment.DEFAULT_PORTS["otlp_proto_http"] = {default_port}
+configure_logging("worker")
+telemetry, place = Telemetry("worker"), caller_context()
+telemetry.export(place, [tool_span(place, "t", "1", "{{}}", None, 1, 2, False)])
+telemetry.record_tokens("m", Usage())
+telemetry.flush()
+telemetry.close()
+print([name for name in sys.modules if name.startswith("opentelemetry")])
+"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (ran.stdout, ran.stderr) == ("[]\n", "")
+
+
+def test_a_collector_that_comes_up_later_is_used_quietly_even_if_it_takes_no_metrics(default_port, caplog):
+    telemetry = Telemetry("worker")
+    telemetry.export(TraceContext.new(), [span("before")])
+    telemetry.flush()
+    with otlp_receiver(default_port) as receiver:
+        receiver.refusals["/v1/metrics"] = 404
+        telemetry.export(TraceContext.new(), [span("after")])
+        telemetry.record_tokens("m", Usage())
+        telemetry.close()
+    assert [got.name for got in receiver.spans] == ["after"]
+    assert len(receiver.headers) >= 2
+    assert not caplog.records
+
+
+def test_a_stalled_collector_is_waited_for_once_and_its_backlog_is_bounded(caplog):
+    release, sent = threading.Event(), []
+
+    def send(records):
+        sent.extend(records)
+        return release.wait()
+
+    outbox = Outbox("spans", send, delay_seconds=60, capacity=3)
+    outbox.put(["first"])
+    outbox.flush(0.2)
+    outbox.flush(10_000)
+    for number in range(10):
+        outbox.put([number])
+    release.set()
+    outbox.close(60)
+    assert len(sent) <= 4
+    assert "as the collector does not keep up" in caplog.text
