@@ -58,6 +58,6 @@ def _parse_block(path: str, block: str) -> tuple[list[str], list[str]]:
         return [str(Requirement(text)) for text in packages], [str(part) for part in SpecifierSet(python)]
     except (ValueError, RecursionError) as error:
         raise LoadError(
-            f'In {path}, the `{_OPENING}` block is not valid. It should read like `# dependencies = ["pandas>=2"]`.'
-            f"\n{error}"
+            f"In {path}, the `{_OPENING}` block is not valid. "
+            f'It should read like `# dependencies = ["pandas>=2"]`.\n{error}'
         ) from None

@@ -1,0 +1,122 @@
+"""One version of a workspace: its entries, and where their content is."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Literal, NamedTuple
+
+from toolcell_proto.errors import UnavailableError, UsageError
+from toolcell_proto.limits import MB
+from toolcell_proto.store.chunks import Location, read_chunks
+from toolcell_proto.store.objects import FileStore, sha256
+from toolcell_proto.store.paths import parents
+
+MAX_ENTRIES = 100_000
+MAX_PATHS_BYTES = 16 * MB  # Of all paths and links' targets together.
+
+_FORMAT = 1
+
+
+class Entry(NamedTuple):
+    kind: Literal["file", "folder", "link"]
+    size: int = 0
+    digests: tuple[str, ...] = ()
+    """Of a file's chunks."""
+    executable: bool = False
+    modified_ns: int = 0
+    """Kept because make, git and Python's bytecode cache go by it."""
+    target: str = ""
+    """Of a link, as `confine_link` gave it."""
+
+
+FOLDER = Entry("folder")
+
+
+class Manifest(NamedTuple):
+    entries: Mapping[str, Entry]
+    """By path. Whatever is above an entry is a folder, and has an entry too."""
+    locations: Mapping[str, Location]
+    """By chunk digest."""
+
+    def contents(self, store: FileStore, paths: Iterable[str]) -> Iterator[tuple[str, Iterator[memoryview]]]:
+        """Each path with its chunks, in the order that is quickest to read. Use up each before the next."""
+        ordered = sorted(paths, key=lambda path: [self.locations[d] for d in self.entries[path].digests[:1]])
+        digests = (digest for path in ordered for digest in self.entries[path].digests)
+        chunks = read_chunks(store, self.locations, digests)
+        for path in ordered:
+            yield path, islice(chunks, len(self.entries[path].digests))
+
+
+EMPTY = Manifest({}, {})
+
+
+def check_count(entry_count: int, paths_bytes: int) -> None:
+    if entry_count > MAX_ENTRIES or paths_bytes > MAX_PATHS_BYTES:
+        raise UsageError(
+            f"A workspace holds at most {MAX_ENTRIES:,} files and folders, with {MAX_PATHS_BYTES // MB} MB "
+            "of paths in all. Put the rest in an archive."
+        )
+
+
+def load_manifest(store: FileStore, digest: str | None) -> Manifest:
+    if digest is None:
+        return EMPTY
+    data = store.get(digest)
+    if not digest.endswith(sha256(data)):
+        raise store.damaged()
+    record = json.loads(data)
+    if record["format"] > _FORMAT:
+        raise UnavailableError("A newer toolcell wrote this workspace. Upgrade toolcell here.")
+    names = record["objects"]
+    return Manifest(
+        {
+            path: Entry(kind, size, tuple(digests), *rest)
+            for path, (kind, size, digests, *rest) in record["entries"].items()
+        },
+        {
+            digest: Location(names[index], offset, size)
+            for digest, (index, offset, size) in record["chunks"].items()
+        },
+    )
+
+
+def save_manifest(store: FileStore, manifest: Manifest) -> str:
+    entries = dict(sorted(manifest.entries.items()))
+    check_count(len(entries), sum(len(path) + len(entry.target) for path, entry in entries.items()))
+    objects: dict[str, int] = {}
+    chunks = {}
+    for entry in entries.values():
+        for digest in entry.digests:
+            name, offset, size = manifest.locations[digest]
+            chunks[digest] = (objects.setdefault(name, len(objects)), offset, size)
+    record = {"format": _FORMAT, "entries": entries, "chunks": chunks, "objects": list(objects)}
+    # The standard library's JSON, because it can escape a name that is not UTF-8.
+    return store.add(json.dumps(record, separators=(",", ":")).encode())
+
+
+def overlay(under: Mapping[str, Entry], over: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Both sets of entries as one tree. Where they disagree, even on what is a folder, `over` wins."""
+    entries = {
+        path: entry
+        for path, entry in under.items()
+        if all(over.get(p, FOLDER) == FOLDER for p in parents(path))
+    }
+    entries.update(over)
+    for path in list(entries):
+        for parent in parents(path):
+            if entries.get(parent) == FOLDER:
+                break
+            entries[parent] = FOLDER
+    return entries
+
+
+def rebase(store: FileStore, base: str | None, changed: str, head: str | None) -> str:
+    """Apply what changed since `base` to `head`. Where both touched a path, `changed` wins."""
+    before, after, current = (load_manifest(store, digest) for digest in (base, changed, head))
+    kept = {
+        path: entry
+        for path, entry in current.entries.items()
+        if path in after.entries or path not in before.entries
+    }
+    written = {path: entry for path, entry in after.entries.items() if before.entries.get(path) != entry}
+    return save_manifest(store, Manifest(overlay(kept, written), {**after.locations, **current.locations}))

@@ -1,0 +1,141 @@
+"""Immutable objects, named by the hour in which they were written and by their SHA-256."""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
+
+from toolcell_proto.errors import UnavailableError
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
+
+HOUR_SECONDS = 3600
+
+_PREFIX = "workspaces"
+_NAME = re.compile(r"(\d+)-[0-9a-f]{64}(\.\w+)?")
+
+
+class MissingObjectError(UnavailableError):
+    """The store answers, but lacks something that the ledger or a manifest points to."""
+
+
+def sha256(data: bytes | bytearray | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def written_before(name: str, moment: float) -> bool:
+    """Whether this is one of our objects, from an hour that had ended by that moment."""
+    match = _NAME.fullmatch(name)
+    return match is not None and (int(match[1]) + 1) * HOUR_SECONDS <= moment
+
+
+class FileStore:
+    """Safe from many threads. Nothing is imported, made or contacted before the first use."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._folder: Path | None = None
+        if url.startswith("file://"):
+            self._folder = Path(unquote(urlsplit(url).path))
+        elif "://" not in url:
+            self._folder = Path(url).expanduser().absolute()
+
+    def __str__(self) -> str:
+        return re.sub(r"(?<=://)[^/]*@|\?.*", "", self._url)  # Without credentials.
+
+    def add(self, data: bytes, digest: str | None = None) -> str:
+        """Store content durably, and return its name.
+
+        The hour is in the name so that a writer never revives an object that is being collected.
+        It is written even if it is there: skipping would tell one tenant what another has stored.
+        """
+        name = f"{int(time.time() // HOUR_SECONDS)}-{digest or sha256(data)}"
+        self.put(name, data)
+        return name
+
+    def put(self, name: str, data: bytes) -> None:
+        with self._explained():
+            backend = self._backend
+            if self._folder:
+                _write_durably(self._folder / _PREFIX / name, data)
+            else:
+                backend.put(f"{_PREFIX}/{name}", data, use_multipart=False)
+
+    def get(self, name: str) -> bytes:
+        with self._explained():
+            return bytes(self._backend.get(f"{_PREFIX}/{name}").bytes())
+
+    def get_range(self, name: str, start: int, end: int) -> memoryview:
+        with self._explained():
+            return memoryview(self._backend.get_range(f"{_PREFIX}/{name}", start=start, end=end))
+
+    def names(self) -> Iterator[str]:
+        with self._explained():
+            for page in self._backend.list(_PREFIX, chunk_size=1000):
+                yield from (item["path"].removeprefix(f"{_PREFIX}/") for item in page)
+
+    def delete(self, names: Sequence[str]) -> None:
+        with self._explained():
+            self._backend.delete([f"{_PREFIX}/{name}" for name in names])
+
+    def damaged(self) -> UnavailableError:
+        return UnavailableError(f"The file store at {self} holds damaged content. Restore it from a backup.")
+
+    @cached_property
+    def _backend(self) -> "ObjectStore":
+        from obstore.store import LocalStore, from_url
+
+        if self._folder:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return LocalStore(self._folder)
+        # The default would keep a caller waiting for three minutes on a store that is down.
+        return from_url(self._url, retry_config={"max_retries": 5, "retry_timeout": timedelta(seconds=30)})
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        from obstore.exceptions import BaseError
+
+        remedy = "Set TOOLCELL_STORE to one folder or bucket that the clients and every worker can reach."
+        try:
+            yield
+        except FileNotFoundError:
+            raise MissingObjectError(
+                f"The workspace's files are not in the store at {self}. {remedy}"
+            ) from None
+        except (BaseError, OSError, ValueError) as error:
+            cause = str(error).partition("\n")[0].replace(self._url, str(self))
+            raise UnavailableError(f"Cannot use the file store at {self} ({cause}). {remedy}") from None
+
+
+def _write_durably(path: Path, data: bytes) -> None:
+    """obstore never syncs a folder's files, and the ledger must not point to what a power cut loses."""
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _sync_folder(path.parent.parent)
+    draft = path.with_suffix(f".{os.urandom(8).hex()}")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

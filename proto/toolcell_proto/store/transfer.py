@@ -1,0 +1,161 @@
+"""Moving files between the caller's machine and the store."""
+
+import io
+import logging
+import os
+import stat
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from toolcell_proto.errors import UsageError
+from toolcell_proto.store.chunks import CHUNK_BYTES, ChunkWriter
+from toolcell_proto.store.manifest import (
+    FOLDER,
+    Entry,
+    Manifest,
+    check_count,
+    load_manifest,
+    overlay,
+    save_manifest,
+)
+from toolcell_proto.store.objects import FileStore
+from toolcell_proto.store.paths import check_path, confine_link, parents
+
+_PathLike = str | os.PathLike[str]
+Files = _PathLike | Iterable[_PathLike] | Mapping[str, bytes | str | os.PathLike[str] | IO[bytes]]
+"""Paths of files and folders, or a mapping from names to bytes, text, `Path`s or open files."""
+
+_Source = Entry | Path | IO[bytes]
+
+logger = logging.getLogger(__name__)
+
+
+def upload(store: FileStore, files: Files, base: str | None = None) -> str | None:
+    """Store the files, on top of the manifest `base`, and return the digest of the result."""
+    try:
+        sources = _survey(files)
+        if not sources:
+            return base
+        earlier = load_manifest(store, base)
+        with ChunkWriter(store, earlier.locations) as writer:
+            entries = {path: _store(writer, source) for path, source in sources.items()}
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename or 'a file'}: {error.strerror or error}.") from None
+    return save_manifest(store, Manifest(overlay(earlier.entries, entries), writer.locations))
+
+
+def download(store: FileStore, manifest: Manifest, folder: Path) -> None:
+    """Write the files into the folder, replacing those of the same name and following no link."""
+    paths: dict[str, list[str]] = {"folder": [], "file": [], "link": []}
+    for path, entry in sorted(manifest.entries.items()):
+        paths[entry.kind].append(path)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in paths["folder"]:
+            if (folder / path).is_symlink():
+                raise UsageError(
+                    f"{folder / path} is a link, which could lead elsewhere. Use another folder."
+                )
+            (folder / path).mkdir(exist_ok=True)
+        for path, chunks in manifest.contents(store, paths["file"]):
+            _write_file(folder / path, manifest.entries[path], chunks)
+        # Last, so that nothing is written through one, even on a disk that takes "A" and "a" for one name.
+        for path in paths["link"]:
+            (folder / path).unlink(missing_ok=True)
+            (folder / path).symlink_to(manifest.entries[path].target)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {error.filename2 or error.filename or folder}: {error.strerror}."
+        ) from None
+
+
+def _survey(files: Files) -> dict[str, _Source]:
+    """All that is to be stored, by its path in the workspace. A mistake is refused before any is read."""
+    sources: dict[str, _Source] = {}
+    paths_bytes = 0
+    for path, source in _sources(files):
+        check_path(path)
+        if path in sources and not source == sources[path] == FOLDER:
+            raise UsageError(
+                f"Two files would both be {path!r} in the workspace. Rename one, or pass their folders."
+            )
+        sources[path] = source
+        paths_bytes += len(path)
+        check_count(len(sources), paths_bytes)
+    for path in sources:
+        if clash := next((parent for parent in parents(path) if sources.get(parent, FOLDER) != FOLDER), None):
+            raise UsageError(f"{clash!r} cannot be both a file and the folder of {path!r}.")
+    return sources
+
+
+def _sources(files: Files) -> Iterator[tuple[str, _Source]]:
+    if not isinstance(files, Mapping):
+        for path in map(Path, [files] if isinstance(files, str | os.PathLike) else files):
+            # As with `cp -r`, a folder keeps its name, and "." stands for what is in it.
+            yield from _on_disk(path.resolve().name if path.name == ".." else path.name, path.expanduser())
+        return
+    for name, value in files.items():
+        if isinstance(value, os.PathLike):
+            yield from _on_disk(name, Path(value))
+        elif isinstance(value, str | bytes | bytearray):
+            yield name, io.BytesIO(value.encode() if isinstance(value, str) else value)
+        elif hasattr(value, "read"):
+            yield name, value
+        else:
+            raise UsageError(f"The content of {name!r} must be bytes, text, a Path or an open binary file.")
+
+
+def _on_disk(name: str, path: Path) -> Iterator[tuple[str, _Source]]:
+    if not stat.S_ISDIR(path.stat().st_mode):
+        if not path.is_file():
+            raise UsageError(f"{path} is neither a file nor a folder. Save its content to a file first.")
+        yield name, path
+        return
+    if name:
+        yield name, FOLDER
+    root, prefix = path.resolve(), f"{name}/" if name else ""
+    folders = [""]
+    while folders:
+        folder = folders.pop()
+        for child in sorted(os.scandir(root / folder), key=lambda child: child.name):
+            inner = folder + child.name
+            if child.is_dir(follow_symlinks=False):
+                folders.append(f"{inner}/")
+                yield prefix + inner, FOLDER
+            elif child.is_file(follow_symlinks=False):
+                yield prefix + inner, Path(child)
+            elif child.is_symlink() and (
+                target := confine_link(inner, str(Path(child).readlink()), str(root))
+            ):
+                yield prefix + inner, Entry("link", target=target)
+            else:
+                logger.warning("Left out %r: it is a special file, or a link that leads outside.", child.path)
+
+
+def _store(writer: ChunkWriter, source: _Source) -> Entry:
+    if isinstance(source, Entry):
+        return source
+    if not isinstance(source, Path):
+        size, digests = writer.add(iter(partial(source.read, CHUNK_BYTES), b""))
+        return Entry("file", size, digests, modified_ns=time.time_ns())
+    with source.open("rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        entry = _store(writer, file)
+    return entry._replace(executable=bool(status.st_mode & stat.S_IXUSR), modified_ns=status.st_mtime_ns)
+
+
+def _write_file(path: Path, entry: Entry, chunks: Iterable[memoryview]) -> None:
+    """By way of a draft: a failure spares the file that was there, and a link is replaced, not followed."""
+    draft = path.with_name(f".toolcell-{os.urandom(8).hex()}")
+    mode = 0o777 if entry.executable else 0o666
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.writelines(chunks)
+        os.utime(draft, ns=(entry.modified_ns, entry.modified_ns))
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
