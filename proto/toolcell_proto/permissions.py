@@ -1,15 +1,22 @@
 """What a tool asks for. Whether it gets it is decided in `grants`."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, field_validator
 
+from toolcell_proto.hosts import Host
 from toolcell_proto.message import Message
+
+_MAX_ITEMS = 256
 
 
 class Permissions(Message):
-    """A request: each item also needs the caller's grant, within the operator's ceiling."""
+    """A request: each item also needs the caller's grant, within the operator's ceiling.
+
+    Lists become sorted tuples, so that equal requests are equal and can key a pool.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
@@ -27,3 +34,54 @@ class Permissions(Message):
     @property
     def asks_by_default(self) -> bool:
         return self.destructive or self.require_approval
+
+    @field_validator("network", mode="before")
+    @classmethod
+    def _check_network(cls, value: object) -> object:
+        if isinstance(value, bool):
+            return value
+        return _normalise(value, lambda host: str(Host.parse(host))) or False
+
+    @field_validator("filesystem", mode="before")
+    @classmethod
+    def _check_filesystem(cls, value: object) -> object:
+        if not isinstance(value, bool) and value != "read":
+            raise ValueError('Give True to read and write the workspace, "read", or False')
+        return value
+
+    @field_validator("secrets", mode="before")
+    @classmethod
+    def _check_secrets(cls, value: object) -> object:
+        return _normalise(value, check_secret_name)
+
+    @field_validator("scopes", mode="before")
+    @classmethod
+    def _check_scopes(cls, value: object) -> object:
+        return _normalise(value, check_scope_name)
+
+    @field_validator("network", "secrets", "scopes")
+    @classmethod
+    def _freeze(cls, value: object) -> object:
+        return tuple(value) if isinstance(value, list) else value  # What was read from JSON is a list again.
+
+
+def check_secret_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_]{1,128}", name):
+        raise ValueError("A secret's name has only letters, digits and underscores, as in API_KEY")
+    return name
+
+
+def check_scope_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.:/@-]{1,128}", name):
+        raise ValueError("A scope's name has only letters, digits and _.:/@-, as in orders:write")
+    return name
+
+
+def _normalise(items: object, check: Callable[[str], str]) -> tuple[str, ...]:
+    if isinstance(items, str):
+        raise ValueError(f"Give a list, even of one: [{items[:300]!r}]")
+    if not isinstance(items, list | tuple | set | frozenset) or not all(isinstance(i, str) for i in items):
+        raise ValueError("Give a list of strings")
+    if len(items) > _MAX_ITEMS:
+        raise ValueError(f"Give at most {_MAX_ITEMS}")
+    return tuple(sorted({check(item) for item in items}))

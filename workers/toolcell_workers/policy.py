@@ -1,0 +1,67 @@
+"""Whether a call may run: what its tool asks for, against the caller's grants and the operator's ceiling."""
+
+from toolcell_proto.calls import Call
+from toolcell_proto.grants import describe_missing, missing_grants
+from toolcell_proto.limits import MB
+from toolcell_proto.settings import Ceiling, Settings
+from toolcell_proto.tools import ToolSpec
+
+_DEFAULT_TENANT = "default"
+# A tool's field, the ceiling's field, the option of @tool, and the unit in which to show it.
+_LIMITS = (
+    ("timeout_seconds", "timeout_seconds", "timeout", 1, " s"),
+    ("memory_bytes", "memory", "memory", MB, " MB"),
+    ("disk_bytes", "disk", "disk", MB, " MB"),
+    ("retries", "retries", "retries", 1, ""),
+)
+_TOOL_DEFAULTS = {field: ToolSpec.model_fields[field].default for field, *_ in _LIMITS}
+
+
+def ceiling_for(tenant: str, settings: Settings) -> Ceiling:
+    """The general ceiling, with whatever the tenant's own entry sets.
+
+    Secrets are the operator's, so no tenant but the default one inherits them.
+    """
+    general, own = settings.ceiling, settings.tenants.get(tenant)
+    allow = general.allow
+    if tenant != _DEFAULT_TENANT:
+        allow = tuple(grant for grant in allow if not grant.startswith("secret:"))
+    elif "allow" not in general.model_fields_set:
+        allow = (*allow, "secret:*")
+    changes = {field: getattr(own, field) for field in own.model_fields_set} if own else {}
+    return general.model_copy(update={"allow": allow} | changes)
+
+
+def fit_to_ceiling(call: Call, settings: Settings) -> Call:
+    """Lower the limits that a tool left at their defaults, so that a low ceiling suits plain tools."""
+    ceiling = ceiling_for(call.tenant, settings)
+    lowered = {
+        field: most
+        for field, ceiling_field, *_ in _LIMITS
+        if getattr(call.tool, field) == _TOOL_DEFAULTS[field] > (most := getattr(ceiling, ceiling_field))
+    }
+    return call.model_copy(update={"tool": call.tool.model_copy(update=lowered)}) if lowered else call
+
+
+def refusal(call: Call, settings: Settings) -> str | None:
+    """The message for a `denied` result, or None. Give it what `fit_to_ceiling` returned."""
+    tool, ceiling = call.tool, ceiling_for(call.tenant, settings)
+    # The ceiling comes first: advice to pass a flag that cannot help would mislead.
+    if beyond := missing_grants(tool.permissions, ceiling.allow):
+        return (
+            f"The tool {tool.name} needs {', '.join(beyond)}, which the operator does not allow the tenant "
+            f"{call.tenant}. The operator can add it to `allow` in {_section(call.tenant, settings)}."
+        )
+    for field, ceiling_field, option, scale, unit in _LIMITS:
+        if getattr(tool, field) > (most := getattr(ceiling, ceiling_field)):
+            return (
+                f"The tool {tool.name} asks for more than the tenant {call.tenant} may have: `{option}` can "
+                f"be at most {most / scale:g}{unit}. Lower it in @tool, or the operator can "
+                f"raise `{ceiling_field}` in {_section(call.tenant, settings)}."
+            )
+    return describe_missing(tool, call.grants)
+
+
+def _section(tenant: str, settings: Settings) -> str:
+    is_general = tenant == _DEFAULT_TENANT and tenant not in settings.tenants
+    return f"the {'[ceiling]' if is_general else f'[tenants.{tenant}]'} table of toolcell.toml"
