@@ -1,39 +1,72 @@
 """The operator's settings, from `TOOLCELL_*` variables or `toolcell.toml`."""
 
+import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, SecretStr
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+)
+from pydantic_core import ErrorDetails, from_json
 
+from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MB
+
+MAX_FILE_BYTES = 1 * MB
+
+_PREFIX = "TOOLCELL_"
+_FILE_VARIABLE = "TOOLCELL_CONFIG"
+_NOT_SETTINGS = (_FILE_VARIABLE, "TOOLCELL_SECRET_", "TOOLCELL_COMPOSE_", "TOOLCELL_TEST_")
 
 
 def _split_commas(value: object) -> object:
     return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
 
 
-CommaSeparated = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_commas)]
+def _binary_units(value: object) -> object:
+    """A tool's "512MB" counts in 1024s, as Docker's does, and so must the ceiling that it is held to."""
+    return re.sub(r"(?i)([kmgt])b?$", r"\1iB", value.strip()) if isinstance(value, str) else value
 
 
-class Ceiling(BaseModel):
+def _absolute(path: Path) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path raises for an unknown ~user)
+
+
+CommaSeparated = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+Size = Annotated[ByteSize, Field(ge=0), BeforeValidator(_binary_units)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+
+
+class Ceiling(_Section):
     """The most that a tenant's callers can grant, and that its tools can ask for."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     allow: CommaSeparated = ("network", "filesystem", "scope:*")
     """Secrets are not among these: only the default tenant has them unless the operator says so."""
-    timeout_seconds: float = 3600
-    memory: ByteSize = ByteSize(4096 * MB)
-    disk: ByteSize = ByteSize(4096 * MB)
-    retries: int = 10
+    timeout_seconds: float = Field(default=3600, gt=0)
+    memory: Size = ByteSize(4096 * MB)
+    disk: Size = ByteSize(4096 * MB)
+    retries: int = Field(default=10, ge=0)
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="TOOLCELL_", env_nested_delimiter="__", frozen=True)
+class Settings(_Section):
+    """Constructing this reads nothing: `load_settings` does."""
 
     redis_url: SecretStr | None = None
-    home: Path = Field(default_factory=lambda: Path.home() / ".toolcell")
+    home: Annotated[Path, AfterValidator(_absolute)] = Field(
+        default_factory=lambda: Path.home() / ".toolcell"
+    )
     store: str | None = None
     tenant: str = "default"
     model: str | None = None
@@ -42,7 +75,7 @@ class Settings(BaseSettings):
     max_lost_workers: int = Field(default=5, ge=1)
     drain_seconds: float = Field(default=30, ge=0)
     retention_seconds: int = Field(default=7 * 24 * 3600, ge=1)
-    rate_limits: dict[str, float] = Field(default_factory=dict)
+    rate_limits: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
     """Requests a minute, by model name or pattern."""
 
     base_image: str | None = None
@@ -50,8 +83,11 @@ class Settings(BaseSettings):
     """Patterns of the images that a toolset may name."""
     runtime: str | None = None
     cpus: float = Field(default=1, gt=0)
+    """For each sandbox."""
     load_seconds: float = Field(default=60, gt=0)
-    pool_memory: ByteSize = ByteSize(2048 * MB)
+    """How long a toolset may take to import."""
+    pool_memory: Size = ByteSize(2048 * MB)
+    """What a worker's idle sandboxes may hold between them."""
     idle_seconds: float = Field(default=600, gt=0)
     private_hosts: CommaSeparated = ()
     ceiling: Ceiling = Ceiling()
@@ -67,11 +103,86 @@ class Settings(BaseSettings):
 
     def folder(self, name: str) -> Path:
         """A folder in `home` that no other user can enter, made if it is not there."""
-        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         path = self.home / name
-        path.mkdir(mode=0o700, exist_ok=True)
+        try:
+            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise UsageError(
+                f"{path} cannot be made ({error.strerror}). Set TOOLCELL_HOME to a folder that you can write."
+            ) from None
         return path
 
 
 def load_settings() -> Settings:
-    return Settings()
+    """Read the file that TOOLCELL_CONFIG names, or else ./toolcell.toml if there is one. Variables win."""
+    named = os.environ.get(_FILE_VARIABLE)
+    path = Path(named or "toolcell.toml")
+    values = _read_file(path) if named or path.exists() else {}
+    origins: dict[tuple[str, ...], str] = {}
+    for variable, text in sorted(os.environ.items()):  # So a whole table comes before its single entries.
+        if variable.startswith(_PREFIX) and not variable.startswith(_NOT_SETTINGS):
+            keys = tuple(variable.removeprefix(_PREFIX).lower().split("__"))
+            # An empty variable is an unset one, except that an empty `allow` allows nothing.
+            if text or keys[-1] == "allow":
+                origins[keys] = variable
+                _merge(values, keys, _decode(variable, keys, text))
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        raise UsageError("\n".join(_describe(fault, origins, path) for fault in error.errors())) from None
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    import tomllib  # Most commands run with no file.
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise UsageError(f"{path} is over {MAX_FILE_BYTES // MB} MB, the limit for a file of settings.")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"The settings in {path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _decode(variable: str, keys: tuple[str, ...], text: str) -> object:
+    """A variable can hold a whole table as JSON, which also allows keys that a variable's name cannot."""
+    if (keys[0] == "api_tokens" and keys[1:]) or not text.startswith("{"):
+        return text
+    try:
+        return from_json(text)
+    except ValueError as error:
+        raise UsageError(f"{variable} is not valid JSON: {error}.") from None
+
+
+def _merge(table: dict[str, Any], keys: tuple[str, ...], value: object) -> None:
+    for key in keys[:-1]:
+        if not isinstance(table.get(key), dict):
+            table[key] = {}
+        table = table[key]
+    table[keys[-1]] = value
+
+
+def _describe(fault: ErrorDetails, origins: Mapping[tuple[str, ...], str], path: Path) -> str:
+    """Name the setting as it was written, and never its value, which may be a secret."""
+    keys = tuple(map(str, fault["loc"]))
+    variable = next(
+        (name for given, name in reversed(list(origins.items())) if given[: len(keys)] == keys[: len(given)]),
+        None,
+    )
+    whole = origins.get(keys)
+    place = whole or f"`{'.'.join(keys)}` in {variable or path}"
+    if fault["type"] != "extra_forbidden":
+        return f"{place} is invalid. {fault['msg'].removeprefix('Value error, ')}."
+    from difflib import get_close_matches
+
+    known = list((Ceiling if keys[1:] else Settings).model_fields)
+    if close := get_close_matches(keys[-1], known, n=1):
+        meant = _PREFIX + "__".join((*keys[:-1], *close)).upper() if whole else f"`{close[0]}`"
+        return f"{place} is not a setting. Did you mean {meant}?"
+    return f"{place} is not a setting. These are: {', '.join(known)}."

@@ -50,6 +50,7 @@ def unpack_wheels(dependencies: Sequence[str], interpreter: Interpreter, target:
     try:
         uv = subprocess.run(
             command,
+            cwd="/",  # The user's and the system's uv.toml count, and not that of some project around us.
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
