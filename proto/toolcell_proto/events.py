@@ -51,12 +51,27 @@ class StepRestarted(BaseEvent):
     step: int
 
 
+class StepRetried(BaseEvent):
+    """A request to the model failed, and will be made again."""
+
+    type: Literal["step_retry"] = "step_retry"
+    step: int
+    attempt: int
+    error: str
+    delay_seconds: float = 0
+    spans: tuple[Span, ...] = ()
+
+
 class StepFinished(BaseEvent):
     type: Literal["step_finished"] = "step_finished"
     step: int
     text: str = ""
     usage: Usage = Field(default_factory=Usage)
     """The job's total so far."""
+    correction: str | None = None
+    """Why the reply was not accepted, as the model is told."""
+    corrections: int = 0
+    """How many replies in a row have not been accepted."""
     spans: tuple[Span, ...] = ()
 
 
@@ -126,6 +141,7 @@ Event = Annotated[
     | Text
     | Thinking
     | StepRestarted
+    | StepRetried
     | StepFinished
     | ToolCalled
     | ToolOutput

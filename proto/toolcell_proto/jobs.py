@@ -95,7 +95,9 @@ class JobResult(Message):
     usage: Usage = Field(default_factory=Usage)
     error: str | None = None
     messages: tuple[dict[str, Any], ...] = ()
-    """The whole conversation. The ledger stores it apart, and `job.result()` fills it in."""
+    """The whole conversation. `job.result()` fills in this and the ids; the last event lacks them."""
+    job_id: str = ""
+    trace_id: str = ""
 
     @property
     def ok(self) -> bool:

@@ -79,14 +79,13 @@ class Role:
         """Do a chore now and then, where it cannot hold up the heartbeat."""
 
         def repeat() -> None:
-            while not self._leaving.is_set():
+            while not self._leaving.wait(seconds):
                 try:
                     chore()
                 except ToolcellError as error:
                     log.warning("%s", error)
                 except Exception:
                     log.exception("A periodic chore failed.")
-                self._leaving.wait(seconds)
 
         threading.Thread(target=repeat, daemon=True).start()
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+from toolcell_proto.calls import CallError
 from toolcell_proto.events import ToolOutput
 from toolcell_proto.ledger.lease import Lease
-from toolcell_proto.spans import Attributes, Span, new_span_id
+from toolcell_proto.spans import Attributes, Span, SpanName, TraceContext, new_span_id
 
 
 class Attempt:
@@ -15,6 +16,7 @@ class Attempt:
         self._lease = lease
         self._idempotent = idempotent
         self.number = lease.attempt
+        self.start_ns = time.time_ns()
         self.span_id = new_span_id()
         self.spans: list[Span] = []
         self.had_effect = False
@@ -76,3 +78,24 @@ class Attempt:
                     error=None if kind is None else str(kind),
                 )
             )
+
+    def end(self, trace: TraceContext, error: CallError | None) -> list[Span]:
+        """All of the attempt's spans, from its wait in the queue on."""
+        wait = Span(
+            name=SpanName.QUEUE_WAIT,
+            id=new_span_id(),
+            parent_id=trace.span_id,
+            # The wait began by Redis's clock, which may be ahead of ours.
+            start_ns=min(self._lease.queued_ns, self.start_ns),
+            end_ns=self.start_ns,
+        )
+        whole = Span(
+            name=SpanName.ATTEMPT,
+            id=self.span_id,
+            parent_id=trace.span_id,
+            start_ns=self.start_ns,
+            end_ns=time.time_ns(),
+            attributes={"toolcell.attempt": self.number},
+            error=error and error.kind,
+        )
+        return [wait, whole, *self.spans]

@@ -1,12 +1,14 @@
 """The ledger as one tenant's client sees it."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import from_json
 
 from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
+from toolcell_proto.errors import NotFoundError, UsageError
 from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Event, Finished, Started
 from toolcell_proto.jobs import JobResult, JobSpec, JobStatus
 from toolcell_proto.ledger.link import Link
@@ -16,6 +18,7 @@ from toolcell_proto.ledger.status import JobState, JobSummary, StackStatus, Wait
 from toolcell_proto.limits import MB
 from toolcell_proto.tools import ToolsetSpec
 
+_TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # It becomes part of keys.
 _CHUNK_BYTES = MB  # Redis serves nobody else while it moves a value.
 _TITLE_LENGTH = 200
 _EVENTS_PER_READ = 500
@@ -23,6 +26,10 @@ _EVENTS_PER_READ = 500
 
 class Desk:
     def __init__(self, link: Link, tenant: str, site: str = "") -> None:
+        if not _TENANT.fullmatch(tenant):
+            raise UsageError(
+                f"A tenant's name is up to 64 letters, digits, '_', '.' and '-', not {tenant[:80]!r}."
+            )
         self.link = link
         self.tenant = tenant
         self.site = site
@@ -48,13 +55,15 @@ class Desk:
         text = await self.link.send(("GETEX", key("toolset", owned(self.tenant, id)), "EX", keep_seconds))
         return ToolsetSpec.model_validate_json(text) if text else None
 
-    async def create_workspace(self, id: str, manifest: str) -> None:
+    async def create_workspace(self, id: str, manifest: str | None) -> None:
         await self._run("create_workspace", workspace=owned(self.tenant, id), manifest=manifest)
 
     async def workspace_head(self, id: str) -> str | None:
         """The digest of a workspace's manifest. A job's workspace has the job's id."""
         head = await self.link.send(("HGET", key("workspaces"), owned(self.tenant, id)))
-        return head.decode() if head else None
+        if head is None:
+            raise NotFoundError(f"There is no workspace {id}. It may have expired.")
+        return head.decode() or None
 
     # Direct calls and loads
 
@@ -134,7 +143,7 @@ class Desk:
         return decode_events(reply[0][1]) if reply else []
 
     async def list_jobs(
-        self, group: str | None, status: JobStatus | None, before: str | None, limit: int
+        self, group: str | None, status: str | None, before: str | None, limit: int
     ) -> list[JobSummary]:
         rows = await self._run("list_jobs", group=group, status=status, before=before, limit=limit)
         return [JobSummary.from_ledger(row) for row in rows]

@@ -37,6 +37,8 @@ class Link(Protocol):
     async def offload(self, function: Callable[[], T]) -> T:
         """Run something that blocks, without holding up an event loop."""
 
+    async def close(self) -> None: ...
+
 
 class BlockingLink:
     def __init__(self, url: str) -> None:
@@ -61,7 +63,7 @@ class BlockingLink:
     async def offload(self, function: Callable[[], T]) -> T:
         return function()
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._redis.close()
 
 

@@ -54,10 +54,11 @@ class StepLease(Lease):
         self.delayed = not allowed
         return bool(allowed)
 
-    def postpone(self, seconds: float, reason: str, *, pause_model: bool = False) -> None:
+    def postpone(self, seconds: float, reason: str, *events: Event, pause_model: bool = False) -> None:
         """End the step, to come again with one more in `failures`. `pause_model` holds all jobs of its model."""
         self.delayed = True
-        self._run("postpone", seconds=seconds, reason=reason, pause_model=pause_model)
+        encoded = [encode_event(event) for event in events]
+        self._run("postpone", seconds=seconds, reason=reason, events=encoded, pause_model=pause_model)
 
     def commit(
         self, events: Sequence[Event] = (), messages: Sequence[bytes] = (), calls: Sequence[Call] = ()

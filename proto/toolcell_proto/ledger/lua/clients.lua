@@ -60,7 +60,7 @@ function ops.withdraw_work(options)
 end
 
 function ops.create_workspace(options)
-  r('HSETNX', key('workspaces'), options.workspace, options.manifest)
+  r('HSETNX', key('workspaces'), options.workspace, options.manifest or '')
   mark_used('workspace', options.workspace)
 end
 
@@ -93,7 +93,7 @@ function ops.submit_job(options, spec)
   r('SET', key('format'), FORMAT)
   local job = read_job(options.job)
   if earlier then inherit(job, earlier) end
-  if options.manifest then r('HSET', key('workspaces'), job.tenant .. '/' .. job.id, options.manifest) end
+  r('HSET', key('workspaces'), job.tenant .. '/' .. job.id, options.manifest or '')
   for _, list in ipairs(lists_of(job, '')) do r('ZADD', list, job.created, job.id) end
   set_status(job, 'queued')
   pin_bundles(job, 1)

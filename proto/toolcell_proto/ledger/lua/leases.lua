@@ -54,8 +54,8 @@ end)
 -- A workspace's new manifest lands with the result, unless another call has moved it: then this says where to.
 ops.finish = leased(function(work, options, result)
   if options.workspace then
-    local head = r('HGET', key('workspaces'), work.workspace) or nil
-    if head ~= options.base then return {head or ''} end
+    local head = r('HGET', key('workspaces'), work.workspace) or ''
+    if head ~= (options.base or '') then return {head} end
     r('HSET', key('workspaces'), work.workspace, options.workspace)
   end
   settle(work, result, options.spans)
@@ -100,7 +100,7 @@ ops.begin_request = leased(function(work, options)
     return 0
   end
   set_status(read_job(work.job), 'running')
-  if options.event and r('HSETNX', key('work', work.id), 'announced', 1) == 1 then
+  if r('HSETNX', key('work', work.id), 'announced', 1) == 1 then
     add_event(work.job, options.event)
   end
 end)
@@ -110,6 +110,7 @@ ops.postpone = leased(function(work, options)
   if options.pause_model and until_ms > tonumber(r('GET', key('paused', work.name)) or 0) then
     r('SET', key('paused', work.name), until_ms, 'PXAT', until_ms + 1)
   end
+  for _, event in ipairs(options.events) do add_event(work.job, event) end
   unschedule(work)
   r('HINCRBY', key('work', work.id), 'failures', 1)
   delay(work, until_ms, options.reason)

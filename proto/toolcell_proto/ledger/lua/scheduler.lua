@@ -66,6 +66,7 @@ local function assign(work, role)
     attempt = attempt,
     failures = tonumber(work.failures or 0),
     job_id = work.job,
+    submitted_us = work.rank,
     queued_us = work.since,
     workspace = work.workspace and r('HGET', key('workspaces'), work.workspace) or nil,
     payload = r('HSTRLEN', name, 'payload') <= INLINE_BYTES and r('HGET', name, 'payload') or nil,

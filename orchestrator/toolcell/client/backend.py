@@ -1,0 +1,144 @@
+"""What a client's toolsets, jobs and workspaces share: the ledger, the store and the stack."""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
+from toolcell.stack import Stack, join_stack
+from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
+from toolcell_proto.errors import NotFoundError, UsageError
+from toolcell_proto.ledger.desk import Desk
+from toolcell_proto.ledger.link import Link, check_reachable
+from toolcell_proto.ledger.script import MissingBundleError
+from toolcell_proto.limits import MAX_CONTEXT_BYTES, MAX_KEY_LENGTH, MB
+from toolcell_proto.settings import Settings, load_settings
+from toolcell_proto.store import FileStore
+
+T = TypeVar("T")
+
+OnWaiting = Callable[[str], None]
+
+POLL_SECONDS = 0.5  # Results wake their readers at once. This is only how often a reader asks why none came.
+_UNKEYED_KEEP_SECONDS = 120  # Long enough for the caller to reconnect after a restart of Redis.
+_ID = re.compile("[0-9a-f]{20}")
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A bundle's bytes, kept so that it can be stored again once it has expired."""
+
+    digest: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Backend:
+    settings: Settings
+    stack: Stack
+    desk: Desk
+    store: FileStore
+    on_waiting: OnWaiting | None = None
+    runs_jobs: bool = True
+
+    async def start_roles(self, *names: str) -> None:
+        """Start the embedded stack's roles, or raise why they could not start. A shared stack has its own."""
+        if self.stack.site:
+            await self.desk.link.offload(partial(self.stack.ensure_roles, *names))
+
+    async def with_bundles(self, archives: Iterable[Archive], submit: Callable[[], Awaitable[T]]) -> T:
+        try:
+            return await submit()
+        except MissingBundleError:
+            for archive in archives:
+                await self.desk.store_bundle(archive.digest, archive.data)
+            return await submit()
+
+    async def perform(self, work: Call | Load, archive: Archive | None, *, keyed: bool = False) -> CallResult:
+        """Queue a direct call or a load, and wait for its result."""
+        keep_seconds = self.settings.retention_seconds if keyed else _UNKEYED_KEEP_SECONDS
+        try:
+            await self.with_bundles(
+                [archive] if archive else [], partial(self.desk.submit_work, work, keep_seconds)
+            )
+            return await self._wait(work.id, keyed)
+        except BaseException as error:
+            # Ctrl-C or a cancelled task. Others may be waiting for a keyed call, or may ask for it again.
+            if not keyed and not isinstance(error, Exception | GeneratorExit):
+                message = "The caller was interrupted."
+                await self.desk.withdraw_work(work.id, ErrorKind.CANCELLED, message, even_running=True)
+            raise
+
+    async def _wait(self, id: str, keyed: bool) -> CallResult:
+        last_served = time.monotonic()
+        gone = False
+        while not (result := await self.desk.wait_for_result(id, POLL_SECONDS, last_reader=not keyed)):
+            if gone:
+                return CallResult.failure(ErrorKind.OUTCOME_UNKNOWN, "The result is no longer in Redis.")
+            status = await self.desk.inspect_work(id)
+            gone = status is None
+            if status and self.on_waiting:
+                self.on_waiting(str(status.waiting or ""))
+            if not (status and status.stranded):
+                last_served = time.monotonic()
+                continue
+            await self.start_roles("worker")
+            if time.monotonic() - last_served > self.settings.lease_seconds:
+                message = f"The call gave up {status.waiting}."
+                await self.desk.withdraw_work(id, ErrorKind.UNAVAILABLE, message, even_running=False)
+        return result
+
+    def new_id(self, key: str | None = None, *scope: str) -> str:
+        """A random id, or the one that this tenant's key always gives."""
+        if key is None:
+            return os.urandom(10).hex()
+        return hashlib.sha256(to_json([self.desk.tenant, *scope, check_label("key", key)])).hexdigest()[:20]
+
+
+def connect(
+    link_type: Callable[[str], Link],
+    tenant: str | None,
+    settings: Settings | None,
+    on_waiting: OnWaiting | None,
+) -> Backend:
+    settings = settings or load_settings()
+    with ExitStack() as on_failure:
+        stack = join_stack(settings)
+        on_failure.callback(stack.close)
+        check_reachable(stack.redis_url)
+        desk = Desk(link_type(stack.redis_url), settings.tenant if tenant is None else tenant, stack.site)
+        on_failure.pop_all()
+    return Backend(settings, stack, desk, FileStore(settings.store_url), on_waiting)
+
+
+def check_id(noun: str, id: str) -> str:
+    if not _ID.fullmatch(id):
+        raise NotFoundError(f"There is no {noun} {id[:40]!r}: an id is 20 hexadecimal digits.")
+    return id
+
+
+def check_label(noun: str, label: str) -> str:
+    if not (isinstance(label, str) and 0 < len(label) <= MAX_KEY_LENGTH and label.isprintable()):
+        raise UsageError(f"A {noun} is a line of text of 1 to {MAX_KEY_LENGTH} characters.")
+    return label
+
+
+def check_context(context: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The caller's values as a tool will see them."""
+    if not context:
+        return {}
+    try:
+        text = to_json(dict(context))
+        values: dict[str, Any] = from_json(text)
+    except (PydanticSerializationError, TypeError, ValueError) as error:
+        raise UsageError(f"The context must be a mapping that JSON can hold: {error}") from None
+    if len(text) > MAX_CONTEXT_BYTES:
+        raise UsageError(f"The context is over {MAX_CONTEXT_BYTES // MB} MB. Pass large data as files.")
+    return values

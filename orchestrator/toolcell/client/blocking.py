@@ -1,0 +1,123 @@
+"""The client, its toolsets and its jobs, for code with no event loop. All are safe from many threads."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from toolcell.client.backend import Backend, OnWaiting, connect
+from toolcell.client.client import AsyncClient
+from toolcell.client.facade import Facade, blocking, blocking_as, iterating
+from toolcell.client.job import AsyncJob
+from toolcell.client.toolset import AsyncToolset
+from toolcell.client.workspace import Workspace
+from toolcell_proto.events import ApprovalRequested
+from toolcell_proto.jobs import JobStatus
+from toolcell_proto.ledger.link import BlockingLink, run_now
+from toolcell_proto.ledger.status import JobSummary, Waiting
+from toolcell_proto.settings import Settings
+from toolcell_proto.tools import ToolSpec
+
+
+class Toolset(Facade[AsyncToolset]):
+    call = blocking(AsyncToolset.call)
+
+    @property
+    def id(self) -> str:
+        return self.inner.id
+
+    @property
+    def tools(self) -> tuple[ToolSpec, ...]:
+        return self.inner.tools
+
+    def only(self, *names: str) -> Self:
+        return type(self)(self.inner.only(*names))
+
+    def without(self, *names: str) -> Self:
+        return type(self)(self.inner.without(*names))
+
+    def schemas(self, format: str = "openai") -> list[dict[str, Any]]:
+        return self.inner.schemas(format)
+
+    def functions(self, **options: Any) -> list[Callable[..., Any]]:
+        from toolcell.interop.functions import as_functions
+
+        return as_functions(self.tools, self.inner.wire_names, self.call, options)
+
+
+class Job(Facade[AsyncJob]):
+    state = blocking(AsyncJob.state)
+    spec = blocking(AsyncJob.spec)
+    history = blocking(AsyncJob.history)
+    events = iterating(AsyncJob.events)
+    result = blocking(AsyncJob.result)
+    approve = blocking(AsyncJob.approve)
+    deny = blocking(AsyncJob.deny)
+    cancel = blocking(AsyncJob.cancel)
+
+    @property
+    def id(self) -> str:
+        return self.inner.id
+
+    @property
+    def trace_id(self) -> str:
+        return self.inner.trace_id
+
+    @property
+    def summary(self) -> JobSummary:
+        return self.inner.summary
+
+    @property
+    def status(self) -> JobStatus:
+        return run_now(self.inner.status())
+
+    @property
+    def waiting(self) -> Waiting | None:
+        return run_now(self.inner.waiting())
+
+    @property
+    def pending(self) -> list[ApprovalRequested]:
+        return run_now(self.inner.pending())
+
+    @property
+    def files(self) -> Workspace:
+        return Workspace(self.inner.files)
+
+
+def _jobs(jobs: list[AsyncJob]) -> list[Job]:
+    return [Job(job) for job in jobs]
+
+
+class Client(Facade[AsyncClient]):
+    __doc__ = AsyncClient.__doc__
+
+    def __init__(
+        self,
+        *,
+        tenant: str | None = None,
+        settings: Settings | None = None,
+        on_waiting: OnWaiting | None = None,
+    ) -> None:
+        super().__init__(AsyncClient.over(connect(BlockingLink, tenant, settings, on_waiting)))
+
+    @classmethod
+    def over(cls, backend: Backend) -> Self:
+        client = cls.__new__(cls)
+        client.inner = AsyncClient.over(backend)
+        return client
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    close = blocking(AsyncClient.close)
+    load = blocking_as(Toolset, AsyncClient.load)
+    load_mcp = blocking_as(Toolset, AsyncClient.load_mcp)
+    load_bundle = blocking_as(Toolset, AsyncClient.load_bundle)
+    toolset = blocking_as(Toolset, AsyncClient.toolset)
+    workspace = blocking_as(Workspace, AsyncClient.workspace)
+    submit = blocking_as(Job, AsyncClient.submit)
+    job = blocking_as(Job, AsyncClient.job)
+    jobs = blocking_as(_jobs, AsyncClient.jobs)
+    counts = blocking(AsyncClient.counts)
+    status = blocking(AsyncClient.status)

@@ -1,0 +1,228 @@
+"""The client: where toolsets are loaded and jobs are submitted."""
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from toolcell.client.backend import Archive, Backend, OnWaiting, check_context, check_id, check_label, connect
+from toolcell.client.job import AsyncJob, OnApproval
+from toolcell.client.toolset import AsyncToolset, HasId
+from toolcell.client.workspace import AsyncWorkspace
+from toolcell_proto.bundles import pack, pack_files
+from toolcell_proto.calls import ErrorKind, Load
+from toolcell_proto.errors import LoadError, NotFoundError, UnavailableError, UsageError
+from toolcell_proto.grants import parse_grants
+from toolcell_proto.jobs import JobSpec, JobStatus
+from toolcell_proto.ledger.desk import Desk
+from toolcell_proto.ledger.link import AsyncLink
+from toolcell_proto.ledger.status import StackStatus
+from toolcell_proto.limits import MAX_PROMPT_BYTES, MB
+from toolcell_proto.permissions import Permissions
+from toolcell_proto.settings import Settings
+from toolcell_proto.store import Files, upload
+from toolcell_proto.telemetry import caller_context
+from toolcell_proto.tools import Isolation, McpServer, ToolsetSource, ToolsetSpec
+
+if TYPE_CHECKING:
+    from toolcell.agent import Agent
+
+_PAGE = 500
+
+
+class AsyncClient:
+    """Uses the Redis at `TOOLCELL_REDIS_URL` and the roles attached to it, or else the embedded stack.
+
+    `on_waiting` hears, about twice a second, why a load, a call or a job is not moving.
+    """
+
+    def __init__(
+        self,
+        *,
+        tenant: str | None = None,
+        settings: Settings | None = None,
+        on_waiting: OnWaiting | None = None,
+    ) -> None:
+        self.backend = connect(AsyncLink, tenant, settings, on_waiting)
+
+    @classmethod
+    def over(cls, backend: Backend) -> Self:
+        client = cls.__new__(cls)
+        client.backend = backend
+        return client
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Disconnect. The embedded stack's roles end; its unfinished jobs are kept for the next client."""
+        await self._desk.link.close()
+        await self._desk.link.offload(self.backend.stack.close)
+
+    def for_tenant(self, tenant: str) -> Self:
+        """A view for another tenant on the same connections. Close only the original."""
+        return self.over(replace(self.backend, desk=Desk(self._desk.link, tenant, self._desk.site)))
+
+    async def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        allow: Iterable[str] = (),
+        image: str | None = None,
+        isolation: Isolation = "process",
+        preload: bool = False,
+    ) -> AsyncToolset:
+        """Load the tools in a file or a folder. It is imported in a sandbox, never here."""
+        if isolation not in ("process", "container"):
+            raise UsageError(f'isolation is "process" or "container", not {isolation!r}.')
+        packing = partial(pack, Path(path), image=image, isolation=isolation, preload=preload)
+        return await self.load_bundle(*await self._desk.link.offload(packing), allow=allow)
+
+    async def load_mcp(
+        self,
+        command: str | Sequence[str],
+        *,
+        dependencies: Iterable[str] = (),
+        image: str | None = None,
+        permissions: Permissions | None = None,
+        allow: Iterable[str] = (),
+    ) -> AsyncToolset:
+        """Load the tools of a stdio MCP server, which runs in a sandbox."""
+        words = tuple(shlex.split(command) if isinstance(command, str) else command)
+        source, archive = pack_files(words[0], {}, image=image)
+        server = McpServer(command=words, permissions=permissions or Permissions())
+        source = source.model_copy(update={"mcp": server, "dependencies": tuple(dependencies)})
+        return await self.load_bundle(source, archive, allow=allow)
+
+    async def load_bundle(
+        self, source: ToolsetSource, archive: bytes, *, allow: Iterable[str] = ()
+    ) -> AsyncToolset:
+        """Load what `toolcell_proto.bundles` has packed."""
+        grants, kept = parse_grants(allow), Archive(source.bundle, archive)
+        await self.backend.start_roles("worker")
+        load = Load(
+            id=self.backend.new_id(), tenant=self._desk.tenant, toolset=source, trace=caller_context()
+        )
+        result = await self.backend.perform(load, kept)
+        if error := result.error:
+            raise (LoadError if error.kind is ErrorKind.FAILED else UnavailableError)(error.message)
+        toolset = AsyncToolset(
+            self.backend, ToolsetSpec(source=source, tools=result.output, grants=grants), kept
+        )
+        await self._desk.save_toolset(toolset.id, toolset.spec, self.backend.settings.retention_seconds)
+        return toolset
+
+    async def toolset(self, id: str) -> AsyncToolset:
+        """A toolset that any of this tenant's clients has loaded."""
+        spec = await self._desk.find_toolset(check_id("toolset", id), self.backend.settings.retention_seconds)
+        if spec is None:
+            raise NotFoundError(f"There is no toolset {id}. It may have expired; load it again.")
+        return AsyncToolset(self.backend, spec)
+
+    async def workspace(self, files: Files = (), *, id: str | None = None) -> AsyncWorkspace:
+        """A new workspace for direct calls, holding `files`; or, by its `id`, one that exists."""
+        if id is None:
+            id = self.backend.new_id()
+            await self._desk.create_workspace(id, await self._upload(files, None))
+        else:
+            await self._desk.workspace_head(check_id("workspace", id))
+        return AsyncWorkspace(self.backend, id)
+
+    async def submit(
+        self,
+        agent: "Agent",
+        prompt: str,
+        *,
+        files: Files = (),
+        context: Mapping[str, Any] | None = None,
+        after: HasId | str | None = None,
+        key: str | None = None,
+        group: str | None = None,
+        on_approval: OnApproval | None = None,
+    ) -> AsyncJob:
+        """Queue a job. Once this returns, the job is safe in the ledger.
+
+        `after` continues a finished job's messages and workspace. A `key` used before gives that job.
+        """
+        id, earlier = self.backend.new_id(key, "job"), None
+        if after is not None:
+            earlier = await self._desk.read_spec(
+                check_id("job", after if isinstance(after, str) else after.id)
+            )
+        _check_prompt(prompt)
+        if self.backend.runs_jobs:
+            await self.backend.start_roles("orchestrator", "worker")
+        agent_spec, archives = await agent.resolve(self)
+        spec = JobSpec(
+            id=id,
+            tenant=self._desk.tenant,
+            agent=agent_spec,
+            prompt=prompt,
+            context=check_context(context),
+            group=None if group is None else check_label("group", group),
+            key=key,
+            after=earlier and earlier.id,
+            conversation_id=earlier.conversation_id if earlier else id,
+            trace=caller_context(),
+        )
+        manifest = await self._upload(files, await self._desk.workspace_head(earlier.id) if earlier else None)
+        summary = await self.backend.with_bundles(archives, partial(self._desk.submit_job, spec, manifest))
+        return AsyncJob(self.backend, summary, agent.output_type, on_approval or agent.on_approval)
+
+    async def job(self, id: str, *, on_approval: OnApproval | None = None) -> AsyncJob:
+        state = await self._desk.read_job(check_id("job", id))
+        return AsyncJob(self.backend, state.summary, on_approval=on_approval)
+
+    async def jobs(
+        self,
+        *,
+        group: str | None = None,
+        status: str | None = None,
+        limit: int | None = None,
+        before: str | None = None,
+    ) -> list[AsyncJob]:
+        """Jobs, newest first. For the next page, pass the last one's id as `before`."""
+        if status is not None and status not in list(JobStatus):
+            raise UsageError(f"There is no status {status!r}. Choose from: {', '.join(JobStatus)}.")
+        group, before = group and check_label("group", group), before and check_id("job", before)
+        jobs: list[AsyncJob] = []
+        while size := _PAGE if limit is None else max(0, min(_PAGE, limit - len(jobs))):
+            page = await self._desk.list_jobs(group, status, jobs[-1].id if jobs else before, size)
+            jobs += [AsyncJob(self.backend, summary) for summary in page]
+            if len(page) < size:
+                break
+        return jobs
+
+    async def counts(self, *, group: str | None = None) -> dict[JobStatus, int]:
+        """How many jobs have each status."""
+        return await self._desk.count_jobs(group and check_label("group", group))
+
+    async def status(self) -> StackStatus:
+        """The live roles and the depth of each queue, over all tenants."""
+        return await self._desk.status()
+
+    @property
+    def _desk(self) -> Desk:
+        return self.backend.desk
+
+    async def _upload(self, files: Files, base: str | None) -> str | None:
+        return (
+            await self._desk.link.offload(partial(upload, self.backend.store, files, base)) if files else base
+        )
+
+
+def _check_prompt(prompt: str) -> None:
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise UsageError("The prompt must be some text.")
+    try:
+        size = len(prompt.encode())
+    except UnicodeEncodeError as error:
+        raise UsageError(f"The prompt is not valid Unicode at character {error.start + 1}.") from None
+    if size > MAX_PROMPT_BYTES:
+        raise UsageError(f"The prompt is over {MAX_PROMPT_BYTES // MB} MB. Pass large data as files.")

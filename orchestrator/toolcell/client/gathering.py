@@ -1,0 +1,52 @@
+"""Turns an agent's `tools` into loaded toolsets."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from toolcell.client.blocking import Toolset
+from toolcell.client.client import AsyncClient
+from toolcell.client.toolset import AsyncToolset
+from toolcell.coding import CodeTools
+from toolcell_proto.errors import LoadError, UsageError
+from toolcell_runner.authoring import tool_of
+
+
+async def gather_toolsets(
+    client: AsyncClient, tools: Iterable[Any], allow: Sequence[str]
+) -> list[AsyncToolset]:
+    toolsets = []
+    names_by_file: dict[Path, list[str]] = defaultdict(list)
+    for item in tools:
+        if isinstance(item, Toolset | AsyncToolset):
+            toolsets.append(item.inner if isinstance(item, Toolset) else item)
+        elif isinstance(item, CodeTools):
+            toolsets.append(await client.load_bundle(*item.pack(), allow=(*item.allow, *allow)))
+        elif declared := tool_of(item):
+            names_by_file[_source_file(declared.function)].append(declared.name)
+        else:
+            remedy = "Decorate it with @tool" if callable(item) else "Load a path with client.load(path)"
+            raise UsageError(f"{item!r} is not a tool or a toolset. {remedy}.")
+
+    for path, names in names_by_file.items():
+        toolset = await client.load(path, allow=allow)
+        if hidden := set(names) - {tool.name for tool in toolset.tools}:
+            raise LoadError(
+                f"Importing {path.name} in the sandbox does not define {min(hidden)}. "
+                "Define it at the top level of the file, outside the `__main__` guard."
+            )
+        toolsets.append(toolset.only(*names))
+    return toolsets
+
+
+def _source_file(function: Callable[..., Any]) -> Path:
+    """A sandbox gets the file that defines a tool, never a pickle of it."""
+    path = Path(inspect.getsourcefile(inspect.unwrap(function)) or "")
+    if not path.is_file():
+        raise LoadError(
+            f"{function.__name__} has no source file to send to the sandbox, as happens in a notebook or at "
+            "a prompt. Save it in a .py file, and import it from there."
+        )
+    return path

@@ -1,0 +1,193 @@
+"""A submitted job, from any process."""
+
+import getpass
+import inspect
+import re
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
+
+from toolcell.client.backend import POLL_SECONDS, Backend
+from toolcell.client.workspace import AsyncWorkspace
+from toolcell_proto.errors import UsageError
+from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Event, Finished
+from toolcell_proto.jobs import FinishReason, JobResult, JobSpec, JobStatus
+from toolcell_proto.ledger.status import JobState, JobSummary, Waiting
+
+OnApproval = Callable[[ApprovalRequested], bool | str | Awaitable[bool | str]]
+"""Returns True to approve. False denies, and so does a string, which is the reason."""
+
+_START = "0-0"
+_EVENT_ID = re.compile(r"[0-9]{1,15}-[0-9]{1,15}")
+_IDLE_POLL_SECONDS = 5
+
+
+class AsyncJob:
+    def __init__(
+        self,
+        backend: Backend,
+        summary: JobSummary,
+        output_type: Any = None,
+        on_approval: OnApproval | None = None,
+    ) -> None:
+        self._backend = backend
+        self._desk = backend.desk
+        self._output_type = output_type
+        self.on_approval = on_approval
+        self.id = summary.id
+        self.trace_id = summary.trace_id
+        self.summary = summary
+        """The job as it was when last read."""
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    @property
+    def files(self) -> AsyncWorkspace:
+        return AsyncWorkspace(self._backend, self.id)
+
+    async def state(self) -> JobState:
+        """The status, the wait and the pending approvals, all of one moment."""
+        state = await self._desk.read_job(self.id)
+        self.summary = state.summary
+        return state
+
+    async def status(self) -> JobStatus:
+        return self.summary.status if self.summary.status.finished else (await self.state()).summary.status
+
+    async def waiting(self) -> Waiting | None:
+        """Why the job is not moving, and since when."""
+        return (await self.state()).waiting
+
+    async def pending(self) -> list[ApprovalRequested]:
+        """The calls that wait for a decision, in call order."""
+        return list((await self.state()).pending)
+
+    async def spec(self) -> JobSpec:
+        return await self._desk.read_spec(self.id)
+
+    async def history(self) -> list[Event]:
+        """The events so far."""
+        events: list[Event] = []
+        while more := await self._desk.read_events(self.id, events[-1].id if events else _START):
+            events += more
+        return events
+
+    async def events(
+        self, after: str | Event | None = None, timeout: float | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """Each event as it happens, to the last. `after` is an event, or its id, to resume from."""
+        cursor = _cursor(after)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        # Someone who shows progress wants to hear soon why there is none; a server's many streams do not.
+        attentive = self._backend.on_waiting or self._backend.stack.site
+        poll_seconds = POLL_SECONDS if attentive else _IDLE_POLL_SECONDS
+        wait_seconds = 0.0
+        while True:
+            events = await self._desk.read_events(self.id, cursor, wait_seconds)
+            for event in events:
+                cursor = event.id
+                yield event
+                if isinstance(event, Finished):
+                    return
+                if isinstance(event, ApprovalRequested):
+                    await self._ask(event)
+            if not events and await self._is_over(cursor):
+                return
+            wait_seconds = poll_seconds
+            if deadline is not None:
+                wait_seconds = min(poll_seconds, deadline - time.monotonic())
+                if wait_seconds <= 0:
+                    raise TimeoutError(f"Job {self.id} is {await self.waiting() or 'still running'}.")
+
+    async def result(self, timeout: float | None = None) -> JobResult:
+        """Wait for the job to finish. After `timeout` seconds this raises TimeoutError, and the job goes on."""
+        if not self.summary.status.finished:
+            state = await self.state()
+            if not state.summary.status.finished:
+                for request in state.pending:
+                    await self._ask(request)
+                async for _ in self.events(state.last_event_id, timeout):
+                    pass
+        result = await self._desk.read_result(self.id)
+        assert result is not None
+        return self._typed(result.model_copy(update={"job_id": self.id, "trace_id": self.trace_id}))
+
+    async def approve(self, call_id: str, *, by: str | None = None) -> None:
+        await self._decide(call_id, approved=True, reason=None, by=by)
+
+    async def deny(self, call_id: str, reason: str | None = None, *, by: str | None = None) -> None:
+        """The model gets the reason as the call's result."""
+        await self._decide(call_id, approved=False, reason=reason, by=by)
+
+    async def cancel(self) -> None:
+        """End the job and its running tools. A job that has finished stays as it is."""
+        await self._desk.cancel_job(self.id)
+
+    async def _is_over(self, cursor: str) -> bool:
+        """Look into a silence: the job may have ended before `cursor`, or have lost its embedded stack."""
+        state = await self.state()
+        if state.summary.status.finished:
+            return not await self._desk.read_events(self.id, cursor)
+        if self._backend.on_waiting:
+            self._backend.on_waiting(str(state.waiting or ""))
+        if self._backend.stack.site and not state.pending and await self._desk.adopt_job(self.id):
+            await self._backend.start_roles("worker", "orchestrator")
+        return False
+
+    async def _ask(self, request: ApprovalRequested) -> None:
+        if not (self.on_approval and await self._find_pending(request.call_id)):
+            return
+        answer = self.on_approval(request)
+        if inspect.isawaitable(answer):
+            answer = await answer
+        # Someone else may have decided while the callback was thinking.
+        if await self._find_pending(request.call_id):
+            reason = answer if isinstance(answer, str) else None
+            await self._decide(request.call_id, approved=answer is True, reason=reason, by=None)
+
+    async def _find_pending(self, call_id: str) -> ApprovalRequested | None:
+        return next((request for request in await self.pending() if request.call_id == call_id), None)
+
+    async def _decide(self, call_id: str, *, approved: bool, reason: str | None, by: str | None) -> None:
+        if not (request := await self._find_pending(call_id)):
+            raise UsageError(
+                f"Call {call_id[:80]!r} is not waiting for a decision. "
+                f"`toolcell status {self.id}` lists those that are."
+            )
+        decision = ApprovalDecided(
+            call_id=call_id,
+            name=request.name,
+            arguments=request.arguments,
+            approved=approved,
+            reason=reason,
+            by=by or _user_name(),
+        )
+        await self._desk.decide(self.id, decision)
+
+    def _typed(self, result: JobResult) -> JobResult:
+        """The orchestrator checked the answer against its schema. The type's own validators run here."""
+        if self._output_type in (None, str) or not result.ok:
+            return result
+        try:
+            output = TypeAdapter(self._output_type).validate_json(to_json(result.output))
+        except ValidationError as error:
+            return result.model_copy(update={"finish_reason": FinishReason.ERROR, "error": str(error)})
+        return result.model_copy(update={"output": output})
+
+
+def _cursor(after: str | Event | None) -> str:
+    cursor = _START if after is None else after if isinstance(after, str) else after.id
+    if not _EVENT_ID.fullmatch(cursor):
+        raise UsageError(f"{cursor[:40]!r} is not an event's id, which looks like 1798869600000-0.")
+    return cursor
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        return "unknown"

@@ -1,0 +1,131 @@
+"""A loaded toolset: calling its tools, and lending them to other loops."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any, Protocol, Self
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from toolcell.client.backend import Archive, Backend, check_context
+from toolcell.models.names import ToolNames
+from toolcell.models.specs import suggest
+from toolcell_proto.calls import Call, CallResult, ErrorKind
+from toolcell_proto.errors import UsageError
+from toolcell_proto.grants import describe_missing
+from toolcell_proto.limits import MAX_ARGUMENTS_BYTES, MB
+from toolcell_proto.telemetry import caller_context
+from toolcell_proto.tools import ToolsetSpec, ToolSpec
+
+
+class HasId(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+class AsyncToolset:
+    def __init__(self, backend: Backend, spec: ToolsetSpec, archive: Archive | None = None) -> None:
+        self.backend = backend
+        self.spec = spec
+        self.archive = archive
+        self._tools = {tool.name: tool for tool in spec.tools}
+
+    def __repr__(self) -> str:
+        return f"<Toolset {self.spec.source.name}: {', '.join(self._tools)}>"
+
+    @cached_property
+    def id(self) -> str:
+        """Finds the toolset as it was loaded, with its grants, through `client.toolset` in any process."""
+        return hashlib.sha256(self.spec.model_dump_json().encode()).hexdigest()[:20]
+
+    @property
+    def tools(self) -> tuple[ToolSpec, ...]:
+        return self.spec.tools
+
+    @cached_property
+    def wire_names(self) -> ToolNames:
+        return ToolNames(self._tools)
+
+    async def call(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | str | None = None,
+        *,
+        workspace: HasId | None = None,
+        context: Mapping[str, Any] | None = None,
+        key: str | None = None,
+        approved: bool = False,
+    ) -> CallResult:
+        """Run one tool in a sandbox. A failure is a result, not an exception.
+
+        `arguments` is a mapping or a model's JSON text. A `key` that was used with this tool before gives
+        that call's result. `approved` says that a person has agreed, for a tool that asks for that.
+        """
+        tool = self._tools.get(name) or self._tools.get(self.wire_names.from_wire(name))
+        if tool is None:
+            return CallResult.failure(ErrorKind.UNKNOWN_TOOL, self._no_such_tool(name))
+        if refusal := describe_missing(tool, self.spec.grants) or _lacks_approval(tool, approved):
+            return CallResult.failure(ErrorKind.DENIED, refusal)
+        try:
+            text = _as_json_text(arguments)
+        except (PydanticSerializationError, ValueError) as error:
+            return CallResult.failure(ErrorKind.INVALID_ARGUMENTS, f"The arguments cannot be sent: {error}")
+        call = Call(
+            id=self.backend.new_id(key, "call", tool.name),
+            tenant=self.backend.desk.tenant,
+            toolset=self.spec.source,
+            tool=tool,
+            arguments=text,
+            grants=self.spec.grants,
+            context=check_context(context),
+            workspace_id=workspace.id if workspace and tool.permissions.filesystem else None,
+            trace=caller_context(),
+        )
+        return await self.backend.perform(call, self.archive, keyed=key is not None)
+
+    def only(self, *names: str) -> Self:
+        """The same toolset with just these tools."""
+        return self._narrow(names, keep=True)
+
+    def without(self, *names: str) -> Self:
+        """The same toolset less these tools."""
+        return self._narrow(names, keep=False)
+
+    def schemas(self, format: str = "openai") -> list[dict[str, Any]]:
+        """The tools as a provider's API wants them: `openai`, `openai-responses`, `anthropic` or `gemini`."""
+        from toolcell.interop.schemas import provider_schemas
+
+        return provider_schemas(self.tools, self.wire_names, format)
+
+    def functions(self, **options: Any) -> list[Callable[..., Any]]:
+        """A typed function for each tool, for other frameworks. `options` are those of `call`."""
+        from toolcell.interop.functions import as_functions
+
+        return as_functions(self.tools, self.wire_names, self.call, options)
+
+    def _narrow(self, names: Iterable[str], *, keep: bool) -> Self:
+        for name in names:
+            if name not in self._tools:
+                raise UsageError(self._no_such_tool(name))
+        tools = tuple(tool for tool in self.tools if (tool.name in names) == keep)
+        return type(self)(self.backend, self.spec.model_copy(update={"tools": tools}), self.archive)
+
+    def _no_such_tool(self, name: str) -> str:
+        return f"{self.spec.source.name} has no tool {name[:200]!r}. {suggest(name[:200], self._tools)}"
+
+
+def _lacks_approval(tool: ToolSpec, approved: bool) -> str | None:
+    if approved or not tool.permissions.asks_by_default:
+        return None
+    return f"{tool.name} needs a person's approval. Pass approved=True, or --approved on the command line."
+
+
+def _as_json_text(arguments: Mapping[str, Any] | str | None) -> str:
+    if isinstance(arguments, Mapping):
+        arguments = dict(arguments)
+    data = (
+        arguments.encode() if isinstance(arguments, str) else to_json({} if arguments is None else arguments)
+    )
+    if len(data) > MAX_ARGUMENTS_BYTES:
+        raise ValueError(f"they are over {MAX_ARGUMENTS_BYTES // MB} MB. Pass large data as files.")
+    return data.decode()

@@ -1,0 +1,27 @@
+"""Whether a failed attempt is made again, and when."""
+
+import random
+
+from toolcell_proto.calls import CallError, ErrorKind
+from toolcell_proto.tools import ToolSpec
+
+_FIRST_BACKOFF_SECONDS = 0.5
+_MAX_BACKOFF_SECONDS = 60
+_PASSING_KINDS = frozenset({ErrorKind.TIMEOUT, ErrorKind.CRASHED, ErrorKind.UNAVAILABLE})
+
+
+def assess(error: CallError, *, had_effect: bool) -> CallError:
+    """The error, saying whether the call can safely be made again."""
+    # Only a tool that raises ToolFailure(retryable=True) can vouch that its effect did not happen.
+    vouched = error.kind is ErrorKind.FAILED and error.retryable
+    may_have_run = had_effect and not vouched and error.kind is not ErrorKind.INVALID_ARGUMENTS
+    retryable = vouched or (error.kind in _PASSING_KINDS and not may_have_run)
+    return error.model_copy(update={"retryable": retryable, "may_have_run": may_have_run})
+
+
+def backoff_seconds(error: CallError, tool: ToolSpec, earlier_failures: int) -> float | None:
+    """The wait before the next attempt, or None if this error is the call's result."""
+    if not error.retryable or earlier_failures >= tool.retries:
+        return None
+    longest = min(_MAX_BACKOFF_SECONDS, _FIRST_BACKOFF_SECONDS * 2**earlier_failures)
+    return random.uniform(longest / 2, longest)

@@ -1,0 +1,47 @@
+"""The worker process."""
+
+import os
+from contextlib import closing
+
+from toolcell_proto.errors import UsageError
+from toolcell_proto.ledger.lease import Lease
+from toolcell_proto.role import Role, RoleOptions
+from toolcell_proto.routing import CALL_QUEUES, LOAD_QUEUE
+from toolcell_proto.settings import Settings
+from toolcell_proto.store import FileStore, collect_garbage
+from toolcell_proto.telemetry import Telemetry
+from toolcell_workers.executor import Executor
+from toolcell_workers.tasks import Tasks
+
+_MAINTAIN_SECONDS = 10
+_COLLECT_SECONDS = 600
+
+
+def run_worker(settings: Settings, options: RoleOptions) -> None:
+    if unknown := set(options.queues) - set(CALL_QUEUES):
+        raise UsageError(f"There is no queue {min(unknown)!r}. Choose from: {', '.join(CALL_QUEUES)}.")
+    queues = (*(options.queues or CALL_QUEUES), LOAD_QUEUE)
+    # Tools wait on the network as often as they compute, so there are more slots than cores.
+    slots = options.concurrency or max(8, 2 * (os.cpu_count() or 1))
+    role = Role("worker", settings, options, queues, slots)
+    store = FileStore(settings.store_url)
+
+    def live_workers() -> set[str]:
+        return {role.id} | {other.id for other in role.membership.status().roles}
+
+    def collect_files() -> None:
+        # A running call may still need a manifest that is no longer any workspace's head.
+        longest_call = max(each.timeout_seconds for each in (settings.ceiling, *settings.tenants.values()))
+        if role.membership.take_turn("collect", _COLLECT_SECONDS):
+            collect_garbage(store, role.membership.workspace_heads, longest_call + _COLLECT_SECONDS)
+
+    with (
+        closing(Telemetry("worker")) as telemetry,
+        closing(Executor(settings, role.id, role.membership.fetch_bundle)) as executor,
+    ):
+        tasks = Tasks(settings, executor, store, telemetry)
+        role.serve("call", Lease, tasks.run_call)
+        role.serve("load", Lease, tasks.load_toolset)
+        role.every(_MAINTAIN_SECONDS, lambda: executor.maintain(live_workers))
+        role.every(_MAINTAIN_SECONDS, collect_files)
+        role.run(executor.warm)

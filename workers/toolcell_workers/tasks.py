@@ -1,0 +1,100 @@
+"""The worker's Celery tasks: run one call, or describe one toolset."""
+
+import logging
+import time
+
+from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
+from toolcell_proto.errors import ToolcellError, UsageError
+from toolcell_proto.ledger.lease import Lease
+from toolcell_proto.settings import Settings
+from toolcell_proto.spans import Span, SpanName
+from toolcell_proto.store import FileStore, rebase
+from toolcell_proto.telemetry import Telemetry, log_context, tool_span
+from toolcell_workers import policy, retries
+from toolcell_workers.attempt import Attempt
+from toolcell_workers.executor import Executor
+
+log = logging.getLogger(__name__)
+
+
+class Tasks:
+    def __init__(
+        self, settings: Settings, executor: Executor, store: FileStore, telemetry: Telemetry
+    ) -> None:
+        self._settings = settings
+        self._executor = executor
+        self._store = store
+        self._telemetry = telemetry
+
+    def run_call(self, lease: Lease) -> None:
+        if (payload := lease.payload()) is None:
+            return
+        call = Call.model_validate_json(payload)
+        attempt = Attempt(lease, idempotent=call.tool.idempotent and not call.tool.permissions.destructive)
+        with log_context(job_id=call.job_id, call_id=call.id, trace_id=call.trace.trace_id):
+            result = self._execute(call, attempt)
+            error = result.error and retries.assess(result.error, had_effect=attempt.had_effect)
+            update = {"error": error, "attempts": attempt.number, "trace_id": call.trace.trace_id}
+            result = result.model_copy(update=update)
+            spans = attempt.end(call.trace, error)
+
+            if error and (seconds := retries.backoff_seconds(error, call.tool, lease.failures)) is not None:
+                log.info("%s will be retried in %.1f s, after: %s", call.tool.name, seconds, error.kind)
+                lease.retry(error, seconds, spans)
+            elif self._finish(call, lease, result, spans, attempt.workspace) and not call.job_id:
+                spans.append(self._direct_call_span(call, lease, result))
+
+        self._telemetry.export(call.trace, spans)
+        warm = all(span.name != SpanName.COLD_START for span in spans)
+        self._telemetry.record_call(call, result, (time.time_ns() - attempt.start_ns) / 1e9, warm)
+
+    def load_toolset(self, lease: Lease) -> None:
+        if (payload := lease.payload()) is None:
+            return
+        load, attempt = Load.model_validate_json(payload), Attempt(lease)
+        try:
+            tools = self._executor.describe(load, attempt)
+            result = CallResult(output=[tool.model_dump(mode="json") for tool in tools])
+        except ToolcellError as error:
+            kind = ErrorKind.FAILED if isinstance(error, UsageError) else ErrorKind.UNAVAILABLE
+            result = CallResult.failure(kind, str(error))
+        lease.finish(result)
+        span = Span(
+            name=SpanName.LOAD,
+            id=load.trace.span_id,
+            parent_id=load.trace.parent_id,
+            start_ns=lease.submitted_ns,
+            end_ns=time.time_ns(),
+            attributes={"toolcell.toolset.name": load.toolset.name},
+            error=result.error and result.error.kind,
+        )
+        self._telemetry.export(load.trace, [*attempt.end(load.trace, result.error), span])
+
+    def _execute(self, call: Call, attempt: Attempt) -> CallResult:
+        if refusal := policy.refusal(call, self._settings):
+            return CallResult.failure(ErrorKind.DENIED, refusal)
+        if call.tool.permissions.destructive and not attempt.begin_effect():
+            return CallResult.failure(ErrorKind.CANCELLED, "The call was cancelled before it began.")
+        return self._executor.run(call, attempt)
+
+    def _finish(
+        self, call: Call, lease: Lease, result: CallResult, spans: list[Span], workspace: str | None
+    ) -> bool:
+        if not (result.ok and call.workspace_id and workspace and workspace != lease.workspace):
+            return lease.finish(result, spans)
+        return lease.finish(
+            result, spans, workspace, lambda head: rebase(self._store, lease.workspace, workspace, head)
+        )
+
+    def _direct_call_span(self, call: Call, lease: Lease, result: CallResult) -> Span:
+        """In a job, the orchestrator makes this span."""
+        return tool_span(
+            call.trace,
+            call.tool.name,
+            call.id,
+            call.arguments,
+            result,
+            lease.submitted_ns,
+            time.time_ns(),
+            self._telemetry.captures_content,
+        )
