@@ -46,7 +46,9 @@ MODEL_SETTINGS: dict[str, type | tuple[type, ...]] = {
     "cache": (bool, str),
     "timeout": (int, float),
     "max_result_chars": int,
+    "images": bool,
 }
+LOOP_SETTINGS = ("max_result_chars", "images")  # These shape the history, and no provider is sent them.
 
 _PROVIDER_BY_PREFIX = {"gemini": "google", "gpt": "openai", "claude": "anthropic"}
 

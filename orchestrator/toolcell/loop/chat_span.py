@@ -1,0 +1,46 @@
+"""The span of one request to a model, by the OpenTelemetry GenAI conventions."""
+
+import time
+from collections.abc import Mapping
+
+from toolcell.models.exchange import Fault, Reply, Request
+from toolcell.models.specs import kind_of, model_name
+from toolcell_proto.spans import Attributes, Span, SpanName, TraceContext, new_span_id
+from toolcell_proto.telemetry import as_content
+
+_SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty")
+
+
+def chat_span(
+    trace: TraceContext,
+    request: Request,
+    outcome: Reply | Fault,
+    start_ns: int,
+    content: Mapping[str, object],
+) -> Span:
+    model = model_name(request.model)
+    attributes: Attributes = {
+        "gen_ai.operation.name": SpanName.CHAT.value,
+        "gen_ai.provider.name": kind_of(request.model).provider,
+        "gen_ai.request.model": model,
+        **{
+            f"gen_ai.request.{name}": request.settings[name] for name in _SETTINGS if name in request.settings
+        },
+        **{f"gen_ai.{name}": as_content(value) for name, value in content.items() if value},
+    }
+    if isinstance(outcome, Reply):
+        attributes["gen_ai.response.model"] = outcome.model or model
+        attributes["gen_ai.response.finish_reasons"] = [outcome.finish_reason]
+        attributes["gen_ai.usage.input_tokens"] = outcome.usage.input_tokens
+        attributes["gen_ai.usage.output_tokens"] = outcome.usage.output_tokens
+        if outcome.id:
+            attributes["gen_ai.response.id"] = outcome.id
+    return Span(
+        name=f"{SpanName.CHAT} {model}",
+        id=new_span_id(),
+        parent_id=trace.span_id,
+        start_ns=start_ns,
+        end_ns=time.time_ns(),
+        attributes=attributes,
+        error=outcome.kind if isinstance(outcome, Fault) else None,
+    )

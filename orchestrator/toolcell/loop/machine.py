@@ -1,0 +1,130 @@
+"""What a job does next, given its turn. Pure.
+
+The ledger runs a step only when no call is running and no approval is pending. So a call with no result
+has not been started, and is free to start unless it was denied.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from toolcell.loop.output import OUTPUT_INSTRUCTION, output_tool
+from toolcell.loop.turn import Turn
+from toolcell.models.exchange import OfferedTool, Request
+from toolcell_proto.calls import Call, CallResult, ErrorKind
+from toolcell_proto.events import Event, Finished, ToolCalled, ToolFinished
+from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec
+from toolcell_proto.tools import ToolsetSpec, ToolSpec
+
+
+@dataclass(frozen=True)
+class Record:
+    """Write these events and start these calls, as one."""
+
+    events: Sequence[Event] = ()
+    calls: Sequence[Call] = ()
+
+    @property
+    def finishes(self) -> bool:
+        return bool(self.events) and isinstance(self.events[-1], Finished)
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Answer the last reply's calls, add `prompt` if there is one, and ask the model."""
+
+    request: Request
+    prompt: str | None
+
+
+class LoadedTool(NamedTuple):
+    spec: ToolSpec
+    toolset: ToolsetSpec
+
+
+def tools_of(agent: AgentSpec) -> dict[str, LoadedTool]:
+    return {tool.name: LoadedTool(tool, toolset) for toolset in agent.toolsets for tool in toolset.tools}
+
+
+def next_action(job: JobSpec, turn: Turn) -> Record | Ask | Finished:
+    agent, last = job.agent, turn.last
+    if turn.open_calls:
+        return next_wave(job, turn)
+    if last.step >= agent.max_steps:
+        return finish(
+            turn, FinishReason.MAX_STEPS, f"There was no answer in {last.step} steps. Raise max_steps."
+        )
+    if agent.max_tokens and (used := last.usage.total_tokens) >= agent.max_tokens:
+        return finish(
+            turn, FinishReason.MAX_TOKENS, f"There was no answer in {used} tokens. Raise max_tokens."
+        )
+    return Ask(_request(agent, turn), job.prompt if last.step == 0 else last.correction)
+
+
+def next_wave(job: JobSpec, turn: Turn) -> Record:
+    """Answer the calls that a person denied, and start those that wait for no earlier call."""
+    denials, allowed = [], []
+    for call in turn.open_calls:
+        if (decision := turn.decisions.get(call.call_id)) and not decision.approved:
+            reason = f": {decision.reason}" if decision.reason else "."
+            denials.append(refuse(call, ErrorKind.DENIED, f"A person denied this call{reason}"))
+        else:
+            allowed.append(call)
+    return Record(denials, list(_unblocked(job, allowed)))
+
+
+def tool_choice(agent: AgentSpec, turn: Turn) -> str:
+    """Forcing lasts until a reply is accepted: a model forced at every step could never answer."""
+    none_accepted = turn.last.corrections == turn.last.step
+    return agent.tool_choice if none_accepted or agent.tool_choice == "none" else "auto"
+
+
+def refuse(call: ToolCalled, kind: ErrorKind, message: str) -> ToolFinished:
+    return ToolFinished(call_id=call.call_id, name=call.name, result=CallResult.failure(kind, message))
+
+
+def finish(turn: Turn, reason: FinishReason, error: str | None = None, output: object = None) -> Finished:
+    last = turn.last
+    return Finished(
+        result=JobResult(finish_reason=reason, text=last.text, output=output, usage=last.usage, error=error)
+    )
+
+
+def _unblocked(job: JobSpec, calls: Sequence[ToolCalled]) -> Iterator[Call]:
+    """Workspace users wait for earlier writers, and destructive calls keep their order."""
+    tools = tools_of(job.agent)
+    after_writer = after_destructive = False
+    for call in calls:
+        tool, toolset = tools[call.name]
+        filesystem, destructive = tool.permissions.filesystem, tool.permissions.destructive
+        if not (filesystem and after_writer) and not (destructive and after_destructive):
+            yield Call(
+                id=call.call_id,
+                tenant=job.tenant,
+                job_id=job.id,
+                toolset=toolset.source,
+                tool=tool,
+                # From the event, not the model's text, so that what runs is exactly what was approved.
+                arguments=json.dumps(call.arguments, ensure_ascii=False, separators=(",", ":")),
+                grants=toolset.grants,
+                context=job.context,
+                workspace_id=job.id if filesystem else None,
+                trace=job.trace.child(call.call_id),
+            )
+        after_writer |= filesystem is True
+        after_destructive |= destructive
+
+
+def _request(agent: AgentSpec, turn: Turn) -> Request:
+    """Only the choice varies between a job's requests: some models tie their thinking to all the rest."""
+    tools = [
+        OfferedTool(tool.name, tool.description, tool.parameters) for tool, _ in tools_of(agent).values()
+    ]
+    instructions, choice = agent.instructions, tool_choice(agent, turn)
+    if agent.output_schema is not None:
+        if choice == "none":  # The output tool is then the only one to offer.
+            tools, choice = [], "auto"
+        tools.append(output_tool(agent.output_schema))
+        instructions = "\n\n".join(filter(None, [instructions, OUTPUT_INSTRUCTION]))
+    return Request(agent.model, instructions, tools, agent.hosted_tools, choice, agent.settings)

@@ -1,0 +1,49 @@
+"""Rules that an agent or an operator gives by name or by pattern."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from toolcell_proto.jobs import ApprovalRule
+from toolcell_proto.tools import ToolSpec
+
+_STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
+
+
+class Ruling(NamedTuple):
+    rule: ApprovalRule
+    reason: str = ""
+
+
+def rule_on(tool: ToolSpec, rules: Mapping[str, ApprovalRule]) -> Ruling:
+    """The closest pattern decides, and of two as close, the stricter."""
+    pattern = max(_closest(tool.name, rules), key=lambda pattern: _STRICTNESS[rules[pattern]], default=None)
+    rule = None if pattern is None else rules[pattern]
+    if rule == "deny":
+        return Ruling("deny", f"The agent's rule for {pattern!r} forbids this tool.")
+    if tool.permissions.require_approval:
+        return Ruling("ask", "The tool requires approval.")
+    if tool.permissions.destructive and rule != "allow":
+        return Ruling("ask", "The tool is destructive.")
+    if rule == "ask":
+        return Ruling("ask", f"The agent's rule for {pattern!r} asks first.")
+    return Ruling("allow")
+
+
+def requests_per_minute(model: str, limits: Mapping[str, float]) -> float | None:
+    return min((limits[pattern] for pattern in _closest(model, limits)), default=None)
+
+
+def is_pattern(text: str) -> bool:
+    return any(wildcard in text for wildcard in "*?[")
+
+
+def _closest(name: str, patterns: Iterable[str]) -> list[str]:
+    """The matching patterns that spell out the most of the name. The name itself beats them all."""
+    closeness = {
+        pattern: (pattern == name, len(pattern) - pattern.count("*") - pattern.count("?"))
+        for pattern in patterns
+        if fnmatchcase(name, pattern)
+    }
+    best = max(closeness.values(), default=None)
+    return [pattern for pattern, value in closeness.items() if value == best]

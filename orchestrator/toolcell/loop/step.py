@@ -1,0 +1,142 @@
+"""One step of a job: read its turn, do what the machine says, and record that in one write.
+
+A step may be repeated, after a lost orchestrator or a passing fault. Until the write, nothing of it counts.
+"""
+
+import logging
+import random
+import time
+from collections.abc import Iterator
+
+from toolcell.loop.chat_span import chat_span
+from toolcell.loop.checks import check_agent
+from toolcell.loop.machine import Ask, Record, finish, next_action
+from toolcell.loop.narrator import Narrator
+from toolcell.loop.rules import requests_per_minute
+from toolcell.loop.turn import Turn
+from toolcell.loop.verdict import judge, retry_delay
+from toolcell.models.direct import Exchange
+from toolcell.models.exchange import Fault, Reply
+from toolcell.models.history import History
+from toolcell.trace import job_spans
+from toolcell_proto.errors import UsageError
+from toolcell_proto.events import Event, Finished, StepRetried
+from toolcell_proto.jobs import FinishReason, JobSpec
+from toolcell_proto.ledger.step_lease import JobRecord, StepLease
+from toolcell_proto.settings import Settings
+from toolcell_proto.spans import Span
+from toolcell_proto.telemetry import Telemetry, log_context
+
+logger = logging.getLogger(__name__)
+
+
+def run_step(lease: StepLease, settings: Settings, telemetry: Telemetry) -> None:
+    if (record := lease.read()) is None:
+        return
+    job = record.spec
+    with log_context(job_id=job.id, trace_id=job.trace.trace_id):
+        if record.finished or _Step(lease, record, settings, telemetry).run():
+            # The lease outlasts the export, so the trace gets its root whichever process dies.
+            telemetry.export(job.trace, _spans(job, lease, telemetry.captures_content))
+            telemetry.flush()
+            lease.release()
+
+
+def _spans(job: JobSpec, lease: StepLease, with_content: bool) -> Iterator[Span]:
+    """Lazy, so that the events are not read where tracing is off."""
+    yield from job_spans(job, lease.all_events(), with_content)
+
+
+class _Step:
+    def __init__(self, lease: StepLease, record: JobRecord, settings: Settings, telemetry: Telemetry) -> None:
+        self._lease = lease
+        self._record = record
+        self._settings = settings
+        self._telemetry = telemetry
+        self._job = record.spec
+        self._turn = Turn.of(record.turn)
+
+    def run(self) -> bool:
+        """Whether this step finished the job."""
+        try:
+            return self._advance()
+        except (UsageError, ValueError, RecursionError) as error:
+            # The job's own data is at fault, so a repeat would only pay for the same reply again.
+            logger.warning("The job cannot go on: %s", error, exc_info=not isinstance(error, UsageError))
+            return self._commit(Record([finish(self._turn, FinishReason.ERROR, str(error)[:2000])]))
+
+    def _advance(self) -> bool:
+        if self._turn.last.step == 0:
+            check_agent(self._job.agent)  # A client checks too, but not every job comes from ours.
+        match action := next_action(self._job, self._turn):
+            case Ask():
+                return self._ask(action)
+            case Finished():
+                return self._commit(Record([action]), self._answered_history())
+            case Record():
+                return self._commit(action)
+
+    def _ask(self, ask: Ask) -> bool:
+        job, turn, model = self._job, self._turn, ask.request.model.name
+        if not self._lease.begin_request(
+            turn.next_step, requests_per_minute(model, self._settings.rate_limits)
+        ):
+            return False
+        history = self._answered_history()
+        if ask.prompt is not None:
+            history.say(ask.prompt)
+
+        start_ns = time.time_ns()
+        exchange = Exchange(ask.request, history)
+        told = self._listen(exchange)
+        if self._lease.stopped.is_set():
+            return False
+        outcome = exchange.outcome()
+        content = exchange.content() if self._telemetry.captures_content else {}
+        span = chat_span(job.trace, ask.request, outcome, start_ns, content)
+
+        if isinstance(outcome, Reply):
+            self._telemetry.record_tokens(model, outcome.usage)
+        elif self._postpone(outcome, span):
+            return False
+        verdict = judge(job, turn, outcome, [span])
+        if verdict.replacement is not None:
+            history.replace_reply(verdict.replacement)
+        if verdict.finishes:
+            history.unsay()
+        return self._commit(Record([*told, *verdict.events], verdict.calls), history)
+
+    def _listen(self, exchange: Exchange) -> list[Event]:
+        """Stream the reply. Its last events are returned, to be written with the step and cost no write."""
+        narrator = Narrator(self._turn.next_step, self._turn.shown)
+        self._lease.on_stop(exchange.cancel)
+        try:
+            while exchange.wait():
+                if events := narrator.tell(exchange.take_deltas()):
+                    self._lease.emit(*events)
+        finally:
+            self._lease.on_stop(None)
+            exchange.cancel()
+        return [*narrator.tell(exchange.take_deltas()), *narrator.conclude()]
+
+    def _postpone(self, fault: Fault, span: Span) -> bool:
+        attempt = self._lease.failures + 1
+        if (seconds := retry_delay(fault, attempt, random.random())) is None:
+            return False
+        step = self._turn.next_step
+        retried = StepRetried(
+            step=step, attempt=attempt, error=fault.message, delay_seconds=seconds, spans=(span,)
+        )
+        cause = "the provider's rate limit" if fault.rate_limited else f"backoff after attempt {attempt}"
+        self._lease.postpone(seconds, f"{cause} ({fault.message})", retried, pause_model=fault.rate_limited)
+        return True
+
+    def _answered_history(self) -> History:
+        history = History(self._record.messages)
+        turn = self._turn if self._turn.last.step else Turn.of(self._record.inherited)
+        history.answer(turn.answers, self._job.agent.settings.get("max_result_chars"))
+        return history
+
+    def _commit(self, record: Record, history: History | None = None) -> bool:
+        recorded = self._lease.commit(record.events, history.dump_added() if history else (), record.calls)
+        return recorded and record.finishes

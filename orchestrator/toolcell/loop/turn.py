@@ -1,0 +1,59 @@
+"""Where a job stands, read from its events since the model's last reply."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+from toolcell_proto.calls import CallResult
+from toolcell_proto.events import (
+    ApprovalDecided,
+    Event,
+    StepFinished,
+    StepRestarted,
+    Text,
+    Thinking,
+    ToolCalled,
+    ToolFinished,
+)
+
+
+@dataclass
+class Turn:
+    last: StepFinished = field(default_factory=lambda: StepFinished(step=0))
+    calls: list[ToolCalled] = field(default_factory=list)
+    decisions: dict[str, ApprovalDecided] = field(default_factory=dict)
+    results: dict[str, CallResult] = field(default_factory=dict)
+    shown: list[Text | Thinking] = field(default_factory=list)
+    """What earlier attempts at the next step have streamed."""
+
+    @classmethod
+    def of(cls, events: Iterable[Event]) -> Self:
+        turn = cls()
+        for event in events:
+            match event:
+                case StepFinished():
+                    turn = cls(event)
+                case ToolCalled():
+                    turn.calls.append(event)
+                case ApprovalDecided():
+                    turn.decisions[event.call_id] = event
+                case ToolFinished():
+                    turn.results[event.call_id] = event.result
+                case Text() | Thinking():
+                    turn.shown.append(event)
+                case StepRestarted():
+                    turn.shown.clear()
+        return turn
+
+    @property
+    def next_step(self) -> int:
+        return self.last.step + 1
+
+    @property
+    def open_calls(self) -> list[ToolCalled]:
+        return [call for call in self.calls if call.call_id not in self.results]
+
+    @property
+    def answers(self) -> list[CallResult | None]:
+        """The results in the order of the calls."""
+        return [self.results.get(call.call_id) for call in self.calls]

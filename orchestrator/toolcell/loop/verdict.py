@@ -1,0 +1,166 @@
+"""What follows from a model's reply, or from the lack of one. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from toolcell.loop.machine import Record, finish, next_wave, refuse, tool_choice, tools_of
+from toolcell.loop.output import OUTPUT_TOOL, output_from_call, output_from_text
+from toolcell.loop.rules import rule_on
+from toolcell.loop.turn import Turn
+from toolcell.loop.values import parse_arguments
+from toolcell.models.exchange import Ending, Fault, Reply, RequestedCall
+from toolcell.models.specs import suggest
+from toolcell_proto.calls import ErrorKind
+from toolcell_proto.events import ApprovalRequested, Event, StepFinished, ToolCalled, ToolFinished
+from toolcell_proto.jobs import FinishReason, JobSpec
+from toolcell_proto.limits import MAX_CALLS_PER_STEP
+from toolcell_proto.spans import Span
+
+MAX_CORRECTIONS = 3
+MAX_ATTEMPTS = 6
+MAX_RATE_LIMITED_ATTEMPTS = 12
+MAX_BACKOFF_SECONDS = 60
+MAX_STATED_WAIT_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Verdict(Record):
+    replacement: str | None = None
+    """The text that the history keeps in place of a reply whose calls will never be answered."""
+
+
+def retry_delay(fault: Fault, attempt: int, jitter: float) -> float | None:
+    """Seconds until the next attempt, or None to give up. `jitter` is from 0 to 1."""
+    if not fault.passing or attempt >= (MAX_RATE_LIMITED_ATTEMPTS if fault.rate_limited else MAX_ATTEMPTS):
+        return None
+    if (stated := fault.retry_after_seconds) is not None:
+        return stated if stated <= MAX_STATED_WAIT_SECONDS else None
+    return min(2.0 ** (attempt - 1), MAX_BACKOFF_SECONDS) * (1 + jitter) / 2
+
+
+def judge(job: JobSpec, turn: Turn, outcome: Reply | Fault, spans: Sequence[Span] = ()) -> Verdict:
+    step = StepFinished(step=turn.next_step, usage=turn.last.usage, spans=tuple(spans))
+    if isinstance(outcome, Fault):
+        return _end(step, FinishReason.ERROR, outcome.message)
+    step = step.model_copy(update={"text": outcome.text, "usage": step.usage + outcome.usage})
+    return _Review(job, turn, step, outcome).verdict()
+
+
+def _end(step: StepFinished, reason: FinishReason, error: str) -> Verdict:
+    kept = "" if reason is FinishReason.BLOCKED else step.text
+    return Verdict([step, finish(Turn(step), reason, error)], replacement=kept)
+
+
+class _Review:
+    def __init__(self, job: JobSpec, turn: Turn, step: StepFinished, reply: Reply) -> None:
+        self._job = job
+        self._step = step
+        self._reply = reply
+        self._corrections = turn.last.corrections
+        self._choice = tool_choice(job.agent, turn)
+        self._tools = tools_of(job.agent)
+
+    def verdict(self) -> Verdict:
+        reply, step = self._reply, self._step
+        if reply.ending is Ending.BLOCKED:
+            return _end(step, FinishReason.BLOCKED, f"The provider blocked the reply: {reply.detail}")
+        if reply.ending is Ending.TRUNCATED:
+            remedy = 'Raise settings={"max_tokens": ...}, or ask for less.'
+            return _end(step, FinishReason.TRUNCATED, f"The reply was cut off ({reply.detail}). {remedy}")
+        if reply.ending is Ending.MALFORMED:
+            return self._send_back(
+                f"Your tool call could not be read, so nothing ran ({reply.detail}). Try again."
+            )
+        if len(reply.calls) > MAX_CALLS_PER_STEP:
+            return self._send_back(f"Nothing ran: make at most {MAX_CALLS_PER_STEP} calls at a time.")
+        if reply.ending is Ending.PAUSED and not reply.calls:
+            return Verdict([step])
+        if not reply.calls and not reply.text.strip():
+            return _end(step, FinishReason.EMPTY, "The model's reply was empty.")
+        if demand := self._unmet_demand():
+            return self._send_back(demand)
+        if all(map(self._is_output, reply.calls)) and len(reply.calls) <= 1:
+            return self._answer()
+        return self._batch()
+
+    def _unmet_demand(self) -> str | None:
+        """Some servers ignore `tool_choice`, so it is enforced here too."""
+        called = {call.name for call in self._reply.calls if not self._is_output(call)}
+        if self._choice == "none":
+            return "Nothing ran: you may not call tools. Answer without them." if called else None
+        if self._choice == "required":
+            return None if called else "You must call a tool before you answer."
+        if self._choice != "auto" and called != {self._choice}:
+            return f"You must first call the tool {self._choice}, and no other."
+        return None
+
+    def _answer(self) -> Verdict:
+        reply, schema, output = self._reply, self._job.agent.output_schema, None
+        try:
+            if schema is not None and reply.calls:
+                # The output tool never runs, so its arguments stand as the reply's text.
+                self._step = self._step.model_copy(update={"text": reply.calls[0].arguments})
+                output = output_from_call(schema, reply.calls[0].arguments)
+            elif schema is not None:
+                output = output_from_text(schema, reply.text)
+        except ValueError as error:
+            return self._send_back(f"Your answer is {error}. Call {OUTPUT_TOOL} with a valid answer.")
+        finished = finish(Turn(self._step), FinishReason.STOP, output=output)
+        return Verdict([self._step, finished], replacement=self._step.text if reply.calls else None)
+
+    def _send_back(self, correction: str) -> Verdict:
+        if self._corrections >= MAX_CORRECTIONS:
+            error = (
+                f"The model gave {MAX_CORRECTIONS + 1} unusable replies in a row. It was told: {correction}"
+            )
+            return _end(self._step, FinishReason.ERROR, error)
+        update = {"correction": correction, "corrections": self._corrections + 1}
+        return Verdict([self._step.model_copy(update=update)], replacement=self._step.text)
+
+    def _batch(self) -> Verdict:
+        """No call of a batch starts until every approval in it is decided."""
+        announced, screened = [], []
+        for position, requested in enumerate(self._reply.calls):
+            call, obstacle = self._screen(f"{self._job.id}.{self._step.step}.{position}", requested)
+            announced.append(call)
+            screened += [obstacle] if obstacle else []
+        events: list[Event] = [self._step, *announced, *screened]
+        if any(isinstance(event, ApprovalRequested) for event in screened):
+            return Verdict(events)
+        return Verdict(events, next_wave(self._job, Turn.of(events)).calls)
+
+    def _screen(
+        self, call_id: str, requested: RequestedCall
+    ) -> tuple[ToolCalled, ToolFinished | ApprovalRequested | None]:
+        arguments: Any
+        try:
+            arguments, flaw = parse_arguments(requested.arguments), None
+        except ValueError as error:
+            arguments, flaw = requested.arguments, f"The arguments are {error}."
+        call = ToolCalled(call_id=call_id, name=requested.name, arguments=arguments)
+        if self._is_output(requested):
+            return call, refuse(
+                call, ErrorKind.DENIED, f"Call {OUTPUT_TOOL} alone, once you have all results."
+            )
+        if call.name not in self._tools:
+            message = f"There is no tool {call.name[:128]!r}. {suggest(call.name[:128], self._tools)}"
+            return call, refuse(call, ErrorKind.UNKNOWN_TOOL, message)
+        tool = self._tools[call.name].spec
+        rule, reason = rule_on(tool, self._job.agent.approval)
+        if rule == "deny":
+            return call, refuse(call, ErrorKind.DENIED, reason)
+        if flaw:
+            return call, refuse(call, ErrorKind.INVALID_ARGUMENTS, flaw)
+        if rule == "ask":
+            return call, ApprovalRequested(
+                call_id=call_id,
+                name=call.name,
+                arguments=arguments,
+                reason=reason,
+                permissions=tool.permissions,
+            )
+        return call, None
+
+    def _is_output(self, call: RequestedCall) -> bool:
+        return call.name == OUTPUT_TOOL and self._job.agent.output_schema is not None

@@ -1,0 +1,219 @@
+"""One streamed request to a model, through pydantic-ai's model layer.
+
+A model's client is tied to one event loop, so all the requests of a process run on one loop in the
+background, while the thread of each step waits and passes on what has arrived.
+"""
+
+import asyncio
+import json
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import cache, lru_cache
+from pkgutil import resolve_name
+from typing import Any, cast
+from uuid import uuid4
+
+from pydantic_ai import messages as ai
+from pydantic_ai.direct import model_request_stream
+from pydantic_ai.exceptions import ModelAPIError
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models.instrumented import InstrumentationSettings
+from pydantic_ai.native_tools import CodeExecutionTool, WebFetchTool, WebSearchTool
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.tools import ToolDefinition
+
+from toolcell.models.exchange import Delta, Ending, Fault, Reply, Request, RequestedCall
+from toolcell.models.faults import classify
+from toolcell.models.history import History
+from toolcell.models.names import ToolNames
+from toolcell.models.specs import LOOP_SETTINGS, kind_of
+from toolcell_proto.errors import UsageError
+from toolcell_proto.jobs import ModelSpec, Usage
+
+BATCH_SECONDS = 0.05
+
+_HOSTED_TOOLS = {"web_search": WebSearchTool, "web_fetch": WebFetchTool, "code_execution": CodeExecutionTool}
+_MALFORMED = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS")
+_setting_up = threading.Lock()
+
+
+class Exchange:
+    """A request in flight. Its reply is added to the history."""
+
+    def __init__(self, request: Request, history: History) -> None:
+        self._request = request
+        self._history = history
+        self._names = ToolNames([tool.name for tool in request.tools])
+        self._deltas: deque[Delta] = deque()
+        self._ended = threading.Event()
+        self._response: Future[ai.ModelResponse]
+        try:
+            with _setting_up:
+                model, loop = _model(request.model.model_dump_json()), _background_loop()
+            self._response = asyncio.run_coroutine_threadsafe(self._stream(model), loop)
+        except Exception as error:
+            self._response = Future()
+            self._response.set_exception(error)
+        self._response.add_done_callback(lambda _: self._ended.set())
+
+    def cancel(self) -> None:
+        self._response.cancel()
+
+    def wait(self) -> bool:
+        """Let a batch of deltas gather. False as soon as the request has ended."""
+        return not self._ended.wait(BATCH_SECONDS)
+
+    def take_deltas(self) -> list[Delta]:
+        return [self._deltas.popleft() for _ in range(len(self._deltas))]
+
+    def outcome(self) -> Reply | Fault:
+        try:
+            response = self._response.result()
+            ending, detail = _ending(response)
+        except Exception as error:
+            return classify(error, self._request)
+        self._history.add_reply(replace(response, parts=list(self._acceptable_parts(response))))
+        usage, called = response.usage, ending is Ending.COMPLETE and response.tool_calls
+        return Reply(
+            ending,
+            text=response.text or "",
+            calls=[
+                RequestedCall(self._names.from_wire(call.tool_name), _argument_text(call))
+                for call in response.tool_calls
+            ],
+            usage=Usage(requests=1, input_tokens=usage.input_tokens, output_tokens=usage.output_tokens),
+            detail=detail,
+            finish_reason="tool_call" if called else response.finish_reason or "stop",
+            model=response.model_name,
+            id=response.provider_response_id,
+        )
+
+    def content(self) -> dict[str, object]:
+        """For a span. Only the new messages: the whole history at each step would grow with its square."""
+        describe = InstrumentationSettings(include_binary_content=False).messages_to_otel_messages
+        request, added = self._request, self._history.added
+        return {
+            "input.messages": describe([message for message in added if message.kind == "request"]),
+            "output.messages": describe([message for message in added if message.kind == "response"]),
+            "system_instructions": request.instructions
+            and [{"type": "text", "content": request.instructions}],
+            "tool.definitions": [{"type": "function", "name": tool.name} for tool in request.tools],
+        }
+
+    async def _stream(self, model: Model) -> ai.ModelResponse:
+        sees_images = self._request.settings.get("images", model.profile.get("supports_image_input", True))
+        async with model_request_stream(
+            model,
+            self._history.for_provider(model.system, sees_images),
+            model_settings=self._settings(),
+            model_request_parameters=self._parameters(model),
+            instrument=False,
+        ) as stream:
+            has_text = False
+            async for event in stream:
+                if delta := _delta(event, has_text):
+                    self._deltas.append(delta)
+                    has_text = has_text or delta[0] == "text"
+            return stream.get()
+
+    def _settings(self) -> ModelSettings:
+        request = self._request
+        settings = {name: value for name, value in request.settings.items() if name not in LOOP_SETTINGS}
+        settings["max_retries"] = 0  # The ledger retries, holding no thread.
+        if request.tool_choice in ("required", "none"):
+            settings["tool_choice"] = request.tool_choice
+        elif request.tool_choice != "auto":
+            settings["tool_choice"] = [self._names.to_wire(request.tool_choice)]
+        return cast(ModelSettings, settings)
+
+    def _parameters(self, model: Model) -> ModelRequestParameters:
+        request = self._request
+        for name in request.hosted_tools:
+            if _HOSTED_TOOLS[name] not in model.profile.get("supported_native_tools", ()):
+                raise UsageError(
+                    f"This model has no hosted tool {name!r}. Remove it, or use a model that has."
+                )
+        tools = [
+            ToolDefinition(
+                name=self._names.to_wire(tool.name),
+                description=tool.description,
+                parameters_json_schema={"properties": {}, **tool.parameters, "type": "object"},
+                strict=False,  # Strict mode would close free-form objects.
+            )
+            for tool in request.tools
+        ]
+        return ModelRequestParameters(
+            function_tools=tools,
+            native_tools=[_HOSTED_TOOLS[name]() for name in request.hosted_tools],
+            instruction_parts=[ai.InstructionPart(request.instructions)] if request.instructions else [],
+        )
+
+    def _acceptable_parts(self, response: ai.ModelResponse) -> Iterator[ai.ModelResponsePart]:
+        """The reply's parts, with names and ids that its provider will take back."""
+        seen: set[str] = set()
+        for part in response.parts:
+            if isinstance(part, ai.ToolCallPart):
+                is_usable = part.tool_call_id and part.tool_call_id not in seen
+                call_id = part.tool_call_id if is_usable else f"call_{uuid4().hex[:24]}"
+                seen.add(call_id)
+                part = replace(part, tool_name=self._names.to_wire(part.tool_name), tool_call_id=call_id)
+            yield part
+
+
+def _delta(event: ai.ModelResponseStreamEvent, has_text: bool) -> Delta | None:
+    match event:
+        case ai.PartStartEvent(part=ai.TextPart(content=text), previous_part_kind=previous):
+            # The reply's whole text has a blank line wherever something else came between its parts.
+            text = f"\n\n{text}" if has_text and previous != "text" else text
+            return ("text", text) if text else None
+        case ai.PartDeltaEvent(delta=ai.TextPartDelta(content_delta=text)) if text:
+            return "text", text
+        case ai.PartStartEvent(part=ai.ThinkingPart(content=thought)) if thought:
+            return "thinking", thought
+        case ai.PartDeltaEvent(delta=ai.ThinkingPartDelta(content_delta=str() as thought)) if thought:
+            return "thinking", thought
+    return None
+
+
+def _ending(response: ai.ModelResponse) -> tuple[Ending, str]:
+    details: dict[str, Any] = response.provider_details or {}
+    reason = str(details.get("block_reason") or details.get("finish_reason") or response.finish_reason or "")
+    if response.state == "suspended":
+        return Ending.PAUSED, reason
+    if response.state != "complete":
+        raise ModelAPIError(response.model_name or "", "The reply's stream ended early.")
+    if "malformed_call" in details or reason in _MALFORMED:
+        return Ending.MALFORMED, str(details.get("malformed_call", reason))
+    match response.finish_reason:
+        case "length":
+            return Ending.TRUNCATED, reason
+        case "content_filter":
+            return Ending.BLOCKED, str(
+                details.get("refusal") or details.get("block_reason_message") or reason
+            )
+        case "error":
+            raise ModelAPIError(response.model_name or "", f"The reply ended with {reason}.")
+    return Ending.COMPLETE, reason
+
+
+def _argument_text(call: ai.ToolCallPart) -> str:
+    return call.args if isinstance(call.args, str) else json.dumps(call.args or {}, ensure_ascii=False)
+
+
+@lru_cache(maxsize=64)
+def _model(spec_json: str) -> Model:
+    spec = ModelSpec.model_validate_json(spec_json)
+    model: Model = resolve_name(kind_of(spec).builder)(spec)
+    if "text_calls" in spec.options:
+        model = resolve_name("toolcell.models.text_calls:wrap")(model, spec)
+    return model
+
+
+@cache
+def _background_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="model-requests", daemon=True).start()
+    return loop

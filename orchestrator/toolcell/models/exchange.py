@@ -1,0 +1,69 @@
+"""What the loop asks of a model and what it gets back, in terms that no provider owns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Literal
+
+from toolcell_proto.jobs import ModelSpec, Usage
+
+Delta = tuple[Literal["text", "thinking"], str]
+
+
+@dataclass(frozen=True)
+class OfferedTool:
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that a model is sent besides the history."""
+
+    model: ModelSpec
+    instructions: str | None = None
+    tools: Sequence[OfferedTool] = ()
+    hosted_tools: Sequence[str] = ()
+    tool_choice: str = "auto"
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Ending(Enum):
+    COMPLETE = auto()
+    PAUSED = auto()  # A hosted tool is unfinished, and the model wants the same history again.
+    MALFORMED = auto()  # The model tried to write a call, and it cannot be read.
+    TRUNCATED = auto()
+    BLOCKED = auto()
+
+
+@dataclass(frozen=True)
+class RequestedCall:
+    name: str
+    arguments: str
+    """The model's text, which need not be JSON."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    ending: Ending = Ending.COMPLETE
+    text: str = ""
+    calls: Sequence[RequestedCall] = ()
+    usage: Usage = field(default_factory=lambda: Usage(requests=1))
+    detail: str = ""
+    """The provider's own words on how the reply ended."""
+    finish_reason: str = "stop"
+    """In the words of the OpenTelemetry conventions."""
+    model: str | None = None
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A request that brought no reply."""
+
+    kind: str
+    message: str
+    passing: bool = False
+    rate_limited: bool = False
+    retry_after_seconds: float | None = None

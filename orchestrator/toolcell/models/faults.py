@@ -1,0 +1,79 @@
+"""Says whether a failed request is worth repeating, and what to tell a person about it."""
+
+import os
+from typing import Any
+
+from pydantic_ai import exceptions
+
+from toolcell.models.exchange import Ending, Fault, Reply, Request
+from toolcell_proto.errors import ToolcellError
+
+MAX_MESSAGE_CHARS = 2000
+
+_PERMANENT = (
+    exceptions.ModelRequestRejectedError,
+    exceptions.ModelQuotaExceededError,
+    exceptions.ModelInvalidResponseError,
+)
+_PASSING_STATUSES = (408, 409, 429)
+
+
+def classify(error: Exception, request: Request) -> Fault | Reply:
+    if isinstance(error, exceptions.ModelHTTPError) and _field(error.body, "code") == "tool_use_failed":
+        # Groq checks arguments itself, and reports the model's mistake as if it were ours.
+        return Reply(Ending.MALFORMED, detail=_printable(str(_field(error.body, "message"))))
+    return Fault(
+        kind=type(error).__name__,
+        message=_printable(f"{request.model.name}: {_describe(error, request)}"),
+        passing=_is_passing(error),
+        rate_limited=isinstance(error, exceptions.ModelRateLimitError),
+        retry_after_seconds=getattr(error, "retry_after", None),
+    )
+
+
+def _is_passing(error: Exception) -> bool:
+    if isinstance(error, _PERMANENT):
+        return False
+    if isinstance(error, exceptions.ModelHTTPError) and not error.in_stream:
+        return error.status_code in _PASSING_STATUSES or error.status_code >= 500
+    return isinstance(error, exceptions.ModelAPIError)
+
+
+def _describe(error: Exception, request: Request) -> str:
+    match error:
+        case exceptions.ModelFeatureUnsupportedError(feature="tool_choice"):
+            thinking = ", or turn thinking off" if request.settings.get("thinking") else ""
+            return (
+                "This model cannot be forced to call a tool. "
+                f'Use tool_choice="auto" and ask for the tool in the prompt{thinking}.'
+            )
+        case exceptions.ModelHTTPError():
+            words = str(_field(error.body, "message") or error.body or "No reason was given").rstrip(".")
+            message = f"{words} (HTTP {error.status_code})."
+            if error.suggested_model_id:
+                return f"{message} Did you mean {error.suggested_model_id!r}?"
+            if isinstance(error, exceptions.ModelNotFoundError):
+                return f"{message} Check the model's name."
+            if isinstance(error, exceptions.ModelAuthenticationError):
+                return f"{message} Check the orchestrator's key for this provider."
+            return message
+        case exceptions.ModelConnectionError():
+            return f"{str(error).rstrip('.')}. Check that the orchestrator can reach the model's server."
+        case ToolcellError() | exceptions.AgentRunError() | exceptions.UserError():
+            return str(error)
+    return f"{type(error).__name__}: {error}"
+
+
+def _field(body: Any, name: str) -> Any:
+    """A field of an error's body, which some SDKs unwrap from its `error` and others do not."""
+    inner = body.get("error", body) if isinstance(body, dict) else None
+    return inner.get(name) if isinstance(inner, dict) else None
+
+
+def _printable(message: str) -> str:
+    """One short line with no key in it: a server may quote the credentials that it refused."""
+    for variable, value in os.environ.items():
+        # Local servers are given words such as "none", which are no secret and turn up in any sentence.
+        if variable.endswith(("_API_KEY", "_AUTH_TOKEN")) and len(key := value.strip()) >= 8:
+            message = message.replace(key, f"[{variable}]")
+    return " ".join(message.split())[:MAX_MESSAGE_CHARS]

@@ -1,0 +1,30 @@
+"""Tool names that every provider accepts, and the way back from them."""
+
+import hashlib
+import re
+from collections.abc import Collection
+
+_ACCEPTED = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+_REJECTED_CHARACTER = re.compile(r"[^A-Za-z0-9_-]")
+
+
+class ToolNames:
+    def __init__(self, names: Collection[str]) -> None:
+        self._real = {name: name for name in names if _ACCEPTED.fullmatch(name)}
+        for name in names:
+            if not _ACCEPTED.fullmatch(name):
+                self._real[self._spare_name(name)] = name
+        self._wire = {real: wire for wire, real in self._real.items()}
+
+    def to_wire(self, name: str) -> str:
+        """Also for a name that the model made up, which a provider would reject in the history."""
+        return self._wire.get(name) or (name if _ACCEPTED.fullmatch(name) else self._spare_name(name))
+
+    def from_wire(self, name: str) -> str:
+        return self._real.get(name, name)
+
+    def _spare_name(self, name: str) -> str:
+        plain = re.sub(r"^(?![A-Za-z_])", "_", _REJECTED_CHARACTER.sub("_", name))
+        while plain in self._real or not _ACCEPTED.fullmatch(plain):
+            plain = f"{plain[:55]}_{hashlib.sha256(plain.encode()).hexdigest()[:8]}"
+        return plain

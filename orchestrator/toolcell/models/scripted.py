@@ -1,0 +1,54 @@
+"""Plays a `ScriptedModel`'s script, through the same path as any provider's reply."""
+
+import asyncio
+import hashlib
+import json
+import re
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart, UserPromptPart
+from pydantic_ai.models import Model
+from pydantic_ai.models.function import AgentInfo, DeltaToolCall, DeltaToolCalls, FunctionModel
+
+from toolcell.models.script import fill, fill_text
+from toolcell_proto.errors import UsageError
+from toolcell_proto.jobs import ModelSpec
+
+
+def build(spec: ModelSpec) -> Model:
+    steps, delay = spec.options.get("steps"), spec.options.get("delay", 0)
+    if not steps:
+        raise UsageError("A scripted model needs a script. Make it with toolcell.ScriptedModel.")
+    # The name tells this script's replies from those of other models earlier in the conversation.
+    name = f"script-{hashlib.sha256(json.dumps(steps).encode()).hexdigest()[:8]}"
+
+    async def play(messages: list[ModelMessage], _: AgentInfo) -> AsyncIterator[str | DeltaToolCalls]:
+        played = sum(
+            isinstance(message, ModelResponse) and message.model_name == name for message in messages
+        )
+        pieces = list(_pieces(steps[played % len(steps)], messages, by_word=bool(delay))) or [""]
+        for piece in pieces:
+            if delay:
+                await asyncio.sleep(delay / len(pieces))
+            yield piece
+
+    return FunctionModel(stream_function=play, model_name=name)
+
+
+def _pieces(
+    step: list[dict[str, Any]], messages: list[ModelMessage], by_word: bool
+) -> Iterator[str | DeltaToolCalls]:
+    parts = [part for message in messages for part in message.parts]
+    prompt = next(str(part.content) for part in reversed(parts) if isinstance(part, UserPromptPart))
+    results = [str(part.content_items()[0]) for part in parts if isinstance(part, ToolReturnPart)]
+    for position, part in enumerate(step):
+        if "text" in part:
+            text = fill_text(part["text"], prompt, results)
+            yield from re.findall(r"\S+\s*|\s+", text) if by_word else [text]
+        elif isinstance(part["arguments"], str):
+            yield {position: DeltaToolCall(part["tool"], fill_text(part["arguments"], prompt, results))}
+        else:
+            yield {
+                position: DeltaToolCall(part["tool"], json.dumps(fill(part["arguments"], prompt, results)))
+            }
