@@ -46,7 +46,7 @@ class ChunkWriter:
                 for write in self._writes:
                     write.result()
 
-    def add(self, pieces: Iterable[bytes]) -> tuple[int, tuple[str, ...]]:
+    def add(self, pieces: Iterable[bytes | memoryview]) -> tuple[int, tuple[str, ...]]:
         """Store a file that arrives in pieces of any size. Returns its size and its chunks' digests."""
         size, digests = 0, []
         for chunk in _cut(pieces):
@@ -108,16 +108,15 @@ def read_chunks(
             yield from reads.popleft().result()
 
 
-def _cut(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    held: list[memoryview] = []
-    room = CHUNK_BYTES
-    for data in pieces:
-        piece = memoryview(data)
-        while len(piece) >= room:
-            yield b"".join([*held, piece[:room]])
-            held, piece, room = [], piece[room:], CHUNK_BYTES
-        if piece:
-            held.append(piece)
-            room -= len(piece)
+def _cut(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
+    held = bytearray()
+    for piece in pieces:
+        if not held and len(piece) == CHUNK_BYTES:
+            yield bytes(piece)
+            continue
+        held += piece
+        while len(held) >= CHUNK_BYTES:
+            yield bytes(memoryview(held)[:CHUNK_BYTES])
+            del held[:CHUNK_BYTES]
     if held:
-        yield b"".join(held)
+        yield bytes(held)

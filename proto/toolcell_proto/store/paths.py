@@ -1,6 +1,5 @@
 """Which paths and links a workspace may hold."""
 
-import os
 import posixpath
 from collections.abc import Iterator
 
@@ -13,7 +12,7 @@ MAX_DEPTH = 100
 
 def check_path(path: str) -> None:
     try:
-        encoded = path.encode(errors="surrogateescape")
+        encoded = as_bytes(path)
     except UnicodeEncodeError:
         encoded = b""
     names = encoded.split(b"/")
@@ -45,9 +44,17 @@ def confine_link(path: str, target: str, root: str) -> str | None:
     if not f"{reached}/".startswith(f"{root.rstrip('/')}/") or "\0" in target:
         return None
     confined = posixpath.relpath(reached, folder)
-    return confined if len(os.fsencode(confined)) <= MAX_PATH_BYTES else None
+    return confined if len(as_bytes(confined)) <= MAX_PATH_BYTES else None
+
+
+def as_bytes(path: str) -> bytes:
+    return path.encode(errors="surrogateescape")
+
+
+def from_bytes(path: bytes) -> str:
+    return path.decode(errors="surrogateescape")
 
 
 def as_text(path: str) -> str:
     """The path for people and for JSON: a byte that is not UTF-8 is spelt out, as in `\\xff`."""
-    return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return as_bytes(path).decode(errors="backslashreplace")

@@ -1,0 +1,122 @@
+"""What one sandbox holds of a workspace, so that only differences travel."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from itertools import chain
+from typing import Protocol
+
+from toolcell_proto.calls import Call, FileChange
+from toolcell_proto.settings import Settings
+from toolcell_proto.store import FileStore
+from toolcell_proto.store.chunks import ChunkWriter
+from toolcell_proto.store.manifest import EMPTY, Entry, Manifest, load_manifest, save_manifest
+from toolcell_proto.store.paths import as_bytes
+from toolcell_runner.workspace.records import Op, Record, RecordWriter, read_records
+from toolcell_workers.attempt import Attempt
+from toolcell_workers.workspace.report import (
+    apply_report,
+    check_fit,
+    confine_links,
+    list_changes,
+    read_removed,
+)
+
+_open_store = cache(FileStore)  # One pool of connections for all of a worker's sandboxes.
+
+
+class Channel(Protocol):
+    def send(self, payload: bytes) -> None: ...
+
+    def receive(self) -> bytes: ...
+
+
+class WorkspaceMirror:
+    """After an exception, what the sandbox holds is unknown, and it must be destroyed."""
+
+    def __init__(self, settings: Settings, channel: Channel) -> None:
+        self.size_bytes = 0
+        self._store = _open_store(settings.store_url)
+        self._channel = channel
+        self._out = RecordWriter(channel.send)
+        self._workspace_id: str | None = None
+        self._digest: str | None = None
+        self._manifest = EMPTY
+        self._held: Mapping[str, Entry] = EMPTY.entries
+        """What the sandbox has. It is the manifest's own `entries` when the two are the same."""
+        self._uncollected = False
+        """A call could write, and has not been asked what it wrote."""
+
+    def fill(self, call: Call, attempt: Attempt) -> None:
+        """Make the sandbox hold exactly the version that the attempt starts from."""
+        writable = call.tool.permissions.filesystem is True
+        if call.workspace_id is None or call.workspace_id != self._workspace_id:
+            # Even equal files are sent again: they carry traces, such as when they were last read.
+            self._out.write(Record(Op.CLEAR, flag=writable))
+            self._workspace_id, self._held, self.size_bytes = call.workspace_id, EMPTY.entries, 0
+        elif self._uncollected:
+            self._out.flush(Op.UNDO)
+            removed = read_removed(self._held, self._reply())
+            self._held = {path: entry for path, entry in self._held.items() if path not in removed}
+        self._uncollected = writable
+
+        if attempt.workspace != self._digest:
+            self._digest, self._manifest = attempt.workspace, load_manifest(self._store, attempt.workspace)
+        if self._held is not self._manifest.entries:
+            self.size_bytes = check_fit(self._manifest.entries, call.tool)
+            self._send_difference()
+            self._held = self._manifest.entries
+        self._out.flush()
+
+    def collect(self, call: Call, attempt: Attempt) -> tuple[FileChange, ...]:
+        """Store what a successful call wrote, and point the attempt to the new version."""
+        if call.workspace_id is None:
+            return ()
+        self._out.flush(Op.COLLECT)
+        self._uncollected = False
+        before = self._manifest
+        records = self._reply()
+        if (first := next(records, None)) is None:
+            return ()
+        with ChunkWriter(self._store, before.locations) as writer:
+            written, forgotten = apply_report(before.entries, chain([first], records), writer, call.tool)
+            entries = confine_links(written)
+            self.size_bytes = check_fit(entries, call.tool)
+        if entries != before.entries:
+            # Pruned, or the chunks of a file since deleted would count as stored after their collection.
+            locations = {
+                digest: writer.locations[digest] for entry in entries.values() for digest in entry.digests
+            }
+            self._manifest = Manifest(entries, locations)
+            attempt.workspace = self._digest = save_manifest(self._store, self._manifest)
+        self._held = self._manifest.entries
+        if forgotten or written != entries:
+            self._held = {path: entry for path, entry in written.items() if path not in forgotten}
+        return list_changes(before.entries, entries)
+
+    def _send_difference(self) -> None:
+        wanted = self._manifest.entries
+        stale = sorted(path for path, entry in self._held.items() if wanted.get(path) != entry)
+        missing = sorted(path for path, entry in wanted.items() if self._held.get(path) != entry)
+        if not stale and not missing:
+            return
+        for path in reversed(stale):
+            self._out.write(Record(Op.REMOVE, as_bytes(path)))
+        # What has no content comes first and keeps its order, so a folder comes before all that is in it.
+        for path, chunks in self._manifest.contents(self._store, missing):
+            entry = wanted[path]
+            op = {"file": Op.FILE, "folder": Op.FOLDER, "link": Op.LINK}[entry.kind]
+            target = as_bytes(entry.target)
+            self._out.write(
+                Record(op, as_bytes(path), target, entry.size, entry.modified_ns, entry.executable)
+            )
+            for chunk in chunks:
+                self._out.write_data(chunk)
+        self._out.flush(Op.END)
+        next(self._reply(), None)  # The tool's time starts only when its files are there.
+
+    def _reply(self) -> Iterator[Record]:
+        while True:
+            for record in read_records(self._channel.receive()):
+                if record.op is Op.END:
+                    return
+                yield record
