@@ -26,11 +26,14 @@ class Kind(IntEnum):
     """Imports are done. From the supervisor, it carries the COUNT of bytes of memory in use."""
     HEARTBEAT = 4
     CALL = 5
-    """The SECONDS allowed, a line of JSON that names the tool and its context, then the arguments."""
+    """The SECONDS allowed, then three lines: the tool's name, its context as JSON, and the arguments.
+
+    With no name, it asks for a description of the tools.
+    """
     STDOUT = 6
     STDERR = 7
     DROPPED = 8
-    """The COUNT of printed bytes that were not forwarded."""
+    """A byte for STDOUT or STDERR, and the COUNT of its bytes that were not forwarded."""
     SPANS = 9
     """The tool's own spans, as JSON."""
     ANSWER = 10
@@ -44,7 +47,7 @@ class Kind(IntEnum):
     WORKSPACE = 14
     """Between the two halves of the workspace sync."""
     FORK = 15
-    """Asks the template for a child."""
+    """Asks the template for a child, and names the tool that is likeliest to be called."""
     EXITED = 16
     """The template's report of how its child ended: the exit code, or minus the signal, as text."""
 

@@ -1,4 +1,4 @@
-"""Who and what is where inside a sandbox."""
+"""Who and what is where inside a sandbox, and the bounds that it shares with the worker."""
 
 TOOL_UID = 65534
 """Also its group. It is `nobody`, because some programs refuse a user that /etc/passwd lacks."""
@@ -9,3 +9,10 @@ TOOLSET = "/toolset"
 WORKSPACE = "/workspace"
 SCRATCH = "/tmp"
 SHARED_MEMORY = "/dev/shm"
+
+MIN_IMPORT_SECONDS = 5
+"""A call waits this long, or its own timeout if that is longer, for the tool file to be executed."""
+
+MAX_TOOL_SPANS = 200
+MAX_SPAN_ATTRIBUTES = 32
+MAX_SPAN_TEXT = 1024

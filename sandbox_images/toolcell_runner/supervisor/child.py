@@ -1,0 +1,101 @@
+"""The supervisor's view of one child. All that comes from it is untrusted."""
+
+import os
+import select
+import socket
+
+from toolcell_proto.limits import MAX_RESULT_BYTES
+from toolcell_runner.frames import COUNT, Frame, FrameError, FrameReader, FrameTooLargeError, Kind, encode
+from toolcell_runner.supervisor.prints import PrintPipe
+from toolcell_runner.supervisor.template import Template
+from toolcell_runner.supervisor.watch import Watch
+
+
+class Child:
+    def __init__(self, template: Template, watch: Watch, likely_tool: bytes) -> None:
+        self.ready = False
+        self.called = False
+        self.outcome: Frame | None = None
+        """Its ANSWER, or the FAILURE that took the place of one."""
+        self._watch = watch
+        self._reader = FrameReader(MAX_RESULT_BYTES)
+        self._spans: list[Frame] = []
+        self._unsent = memoryview(b"")
+        self._pipes = (PrintPipe(Kind.STDOUT), PrintPipe(Kind.STDERR))
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+
+        their_ends = [theirs.detach(), *(pipe.write_end for pipe in self._pipes)]
+        template.fork(likely_tool, their_ends)
+        for descriptor in their_ends:
+            os.close(descriptor)
+        watch.add(self._socket.fileno(), self._read)
+        for pipe in self._pipes:
+            watch.add(pipe.descriptor, pipe.read)
+
+    def begin(self, request: bytes) -> None:
+        self.called = True
+        self._unsent = memoryview(encode(Kind.CALL, request))
+        self._write()
+
+    def fail(self, kind: str, detail: object = "") -> None:
+        self.outcome = self.outcome or (Kind.FAILURE, f"{kind} {detail}".encode())
+
+    def take_prints(self) -> list[Frame]:
+        return [frame for pipe in self._pipes for frame in pipe.take()]
+
+    def report(self) -> list[Frame]:
+        """All that the worker has yet to hear of this call."""
+        assert self.outcome
+        frames = self.take_prints()
+        for pipe in self._pipes:
+            if pipe.dropped_bytes:
+                frames.append((Kind.DROPPED, bytes([pipe.kind]) + COUNT.pack(pipe.dropped_bytes)))
+        return [*frames, *self._spans, self.outcome]
+
+    def close(self) -> None:
+        self._watch.remove(self._socket.fileno())
+        self._socket.close()
+        for pipe in self._pipes:
+            self._watch.remove(pipe.descriptor)
+            os.close(pipe.descriptor)
+
+    def _write(self) -> bool:
+        try:
+            self._unsent = self._unsent[self._socket.send(self._unsent) :]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            return False  # The template will say how the child ended.
+        if self._unsent:
+            self._watch.add(self._socket.fileno(), self._write, select.POLLOUT)
+        else:
+            self._unsent = memoryview(b"")  # An empty slice would still hold all of the arguments.
+            self._watch.add(self._socket.fileno(), self._read)
+        return True
+
+    def _read(self) -> bool:
+        try:
+            data = self._socket.recv(1024 * 1024)
+            self._reader.feed(data)
+            while not self.outcome and (frame := self._reader.take()):
+                self._accept(frame)
+        except FrameTooLargeError as error:
+            self.fail("output_too_large", error.size_bytes)
+        except FrameError:
+            self.fail("crashed", "it wrote to the descriptor that carries its result")
+        except ConnectionError:
+            return False
+        else:
+            return bool(data) and not self.outcome
+        return False
+
+    def _accept(self, frame: Frame) -> None:
+        if frame[0] is Kind.READY and not self.ready:
+            self.ready = True
+        elif frame[0] is Kind.SPANS and self.called and not self._spans:
+            self._spans.append(frame)
+        elif frame[0] is Kind.ANSWER and self.called:
+            self.outcome = frame
+        else:
+            raise FrameError

@@ -1,0 +1,47 @@
+"""The supervisor's end of the attach stream. When the worker goes, or goes quiet, so does the sandbox."""
+
+import os
+import signal
+import sys
+import threading
+
+from toolcell_runner.frames import Frame, FrameReader, Kind, encode
+
+SILENCE_SECONDS = 30
+
+
+class Link:
+    descriptor = 0
+
+    def __init__(self) -> None:
+        self._reader = FrameReader(max_payload_bytes=sys.maxsize)
+        self._sending = threading.Lock()
+        # An alarm fires even while a write to a frozen worker is blocked.
+        signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
+        self.note_life()
+
+    def note_life(self) -> None:
+        signal.alarm(SILENCE_SECONDS)
+
+    def read(self) -> None:
+        data = os.read(self.descriptor, 65536)
+        if not data:
+            os._exit(0)
+        self.note_life()
+        self._reader.feed(data)
+
+    def take(self) -> Frame | None:
+        return self._reader.take()
+
+    def send(self, *frames: Frame) -> None:
+        unsent = memoryview(b"".join([encode(*frame) for frame in frames]))
+        with self._sending:
+            while unsent:
+                unsent = unsent[os.write(1, unsent) :]
+
+    def send_network(self, payload: bytes) -> None:
+        self.send((Kind.NETWORK, payload))
+
+    def send_workspace(self, payload: bytes) -> None:
+        self.send((Kind.WORKSPACE, payload))
+        self.note_life()  # Heartbeats are not read during a sync, however long it takes.

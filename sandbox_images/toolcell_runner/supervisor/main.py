@@ -1,0 +1,182 @@
+"""A sandbox's life: set up once; then fork a child, pass it one call, report, and clean up, for ever.
+
+The answer leaves before the cleaning, but no later child exists until the cleaning is done.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from toolcell_proto.limits import MB
+from toolcell_runner.cleaning import empty_folder
+from toolcell_runner.frames import COUNT, SECONDS, Kind
+from toolcell_runner.layout import MIN_IMPORT_SECONDS, SCRATCH, SHARED_MEMORY, TOOLSET, WORKSPACE
+from toolcell_runner.supervisor.child import Child
+from toolcell_runner.supervisor.link import Link
+from toolcell_runner.supervisor.memory import MemoryGauge
+from toolcell_runner.supervisor.template import DoubtError, Template
+from toolcell_runner.supervisor.watch import Watch
+
+if TYPE_CHECKING:
+    from toolcell_runner.network import Relay
+    from toolcell_runner.workspace import Workspace
+
+_GAUGE_SECONDS = 0.01
+_PRINT_SECONDS = 0.25
+_OWN_BYTES = 8 * MB  # The supervisor's memory, which is not the tool's to answer for.
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self._watch = Watch()
+        self._template = Template(self._watch)
+        self._link = Link()
+        self._watch.add(self._link.descriptor, self._read_worker)
+        self._gauge = MemoryGauge([SCRATCH, SHARED_MEMORY, TOOLSET])
+        self._memory_bytes = sys.maxsize
+        self._relay: Relay | None = None
+        self._workspace: Workspace | None = None
+        self._call: bytes | None = None
+        self._likely_tool = b""
+
+    def serve(self) -> NoReturn:
+        failure = self._wait_for_template()
+        if failure:
+            self._link.send((Kind.FAILURE, failure))
+            os._exit(0)
+        self._link.send((Kind.READY, COUNT.pack(self._gauge.used_bytes())))
+        try:
+            while True:
+                empty_folder(SCRATCH)
+                empty_folder(SHARED_MEMORY)
+                self._serve_one_child()
+        except DoubtError as doubt:
+            self._link.send((Kind.RETIRED, str(doubt).encode()))
+            os._exit(0)
+
+    def _wait_for_template(self) -> bytes | None:
+        while not self._template.ready:
+            self._watch.turn(_GAUGE_SECONDS if self._memory_bytes < sys.maxsize else 1)
+            if self._gauge.used_bytes() > self._memory_bytes or self._gauge.kernel_has_killed():
+                return b"out_of_memory "
+            if not self._template.alive:
+                return b"crashed its process ended during the imports"
+        return None
+
+    def _serve_one_child(self) -> None:
+        child = Child(self._template, self._watch, self._likely_tool)
+        self._wait(child, lambda: child.ready or self._call is not None, MIN_IMPORT_SECONDS)
+        if child.outcome:
+            self._template.sweep()  # The import has failed, which the next call will be told.
+        while self._call is None and self._template.alive:
+            self._watch.turn(60)
+        if self._call is None:
+            raise DoubtError("the template ended")
+
+        call, self._call = self._call, None
+        (seconds,) = SECONDS.unpack_from(call)
+        self._likely_tool = call[SECONDS.size : call.index(b"\n", SECONDS.size)]
+        if not self._wait(child, lambda: child.ready, max(seconds, MIN_IMPORT_SECONDS)):
+            child.fail("timeout", "import")
+        if not child.outcome:
+            self._open_doors()
+            child.begin(call[SECONDS.size :])
+            del call
+            if not self._wait(child, lambda: False, seconds):
+                child.fail("timeout")
+        self._finish(child)
+
+    def _wait(self, child: Child, until: Callable[[], bool], seconds: float) -> bool:
+        """Watch the child until something is so, or it has an outcome. False if the time ran out."""
+        now = time.monotonic()
+        deadline, next_gauge, next_prints = now + seconds, now + _GAUGE_SECONDS, now + _PRINT_SECONDS
+        while not child.outcome and not until():
+            if self._template.child_exit is not None or not self._template.alive:
+                self._explain_exit(child)
+                break
+            if now >= deadline:
+                return False
+            self._watch.turn(min(deadline, next_gauge) - now)
+            now = time.monotonic()
+            if now >= next_gauge:
+                next_gauge = now + _GAUGE_SECONDS
+                if self._gauge.used_bytes() > self._memory_bytes:
+                    child.fail("out_of_memory")
+            if now >= next_prints and child.called:
+                next_prints = now + _PRINT_SECONDS
+                self._link.send(*child.take_prints())
+        return True
+
+    def _explain_exit(self, child: Child) -> None:
+        self._watch.turn(0)  # A child that has answered may exit before its answer is read.
+        code = self._template.child_exit
+        if self._gauge.kernel_has_killed():
+            child.fail("out_of_memory")
+        elif code is None:
+            child.fail("crashed", "the process that forks it ended")
+        elif code < 0:
+            child.fail("crashed", f"it was ended by signal {-code} ({signal.strsignal(-code)})")
+        else:
+            child.fail("crashed", f"it exited with status {code}")
+
+    def _open_doors(self) -> None:
+        if self._workspace:
+            self._workspace.open()
+        if self._relay:
+            self._relay.open()
+
+    def _finish(self, child: Child) -> None:
+        self._watch.turn(0)  # Its last prints.
+        assert child.outcome
+        # Where the worker acts on the report, by syncing files or by saying that the tool was stopped,
+        # the processes must be gone first.
+        sweep_first = self._workspace or self._relay or child.outcome[0] is Kind.FAILURE
+        try:
+            if sweep_first:
+                self._template.sweep()
+            if self._workspace:
+                self._workspace.close()
+        finally:
+            if self._relay:
+                self._relay.close()
+            self._link.send(*child.report())
+        if not sweep_first:
+            self._template.sweep()
+        child.close()
+        if child.outcome[0] is Kind.FAILURE and self._gauge.kernel_has_killed():
+            raise DoubtError("the kernel ended a process for want of memory")
+
+    def _read_worker(self) -> bool:
+        self._link.read()
+        while frame := self._link.take():
+            kind, payload = frame
+            if kind is Kind.CALL:
+                self._call = payload
+            elif kind is Kind.NETWORK and self._relay:
+                self._relay.receive(payload)
+            elif kind is Kind.WORKSPACE and self._workspace:
+                self._workspace.receive(payload)
+            elif kind is Kind.SETUP:
+                self._set_up(payload)
+            elif kind is Kind.BUNDLE:
+                self._template.send(kind, payload)
+        return True
+
+    def _set_up(self, payload: bytes) -> None:
+        setup = json.loads(payload)
+        self._memory_bytes = setup["memory_bytes"] + _OWN_BYTES
+        if setup["workspace"]:
+            from toolcell_runner.workspace import Workspace
+
+            self._workspace = Workspace(WORKSPACE, self._link.send_workspace)
+            self._gauge = MemoryGauge([SCRATCH, SHARED_MEMORY, TOOLSET, WORKSPACE])
+        if setup["relay"] is not None:
+            from toolcell_runner.network import Relay
+
+            self._relay = Relay(setup["relay"], self._link.send_network)
+            setup["environment"] |= self._relay.environment
+        self._template.send(Kind.SETUP, json.dumps(setup).encode())

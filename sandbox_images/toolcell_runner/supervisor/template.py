@@ -1,0 +1,119 @@
+"""The supervisor's view of the template, and the sweep of every process but these two."""
+
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+
+from toolcell_runner.frames import FrameReader, Kind, encode
+from toolcell_runner.layout import TEMPLATE_UID, TOOL_UID
+from toolcell_runner.supervisor.watch import Watch
+
+_SWEEP_SECONDS = 3
+
+
+class DoubtError(Exception):
+    """The sandbox cannot be shown to be clean."""
+
+
+class Template:
+    """Forked before the supervisor has read anything, so that no call or secret is ever in its heap."""
+
+    def __init__(self, watch: Watch) -> None:
+        self.ready = False
+        self.alive = True
+        self.child_exit: int | None = None
+        """The exit code of its latest child, or minus the signal that ended it."""
+        self._watch = watch
+        self._reader = FrameReader(max_payload_bytes=16)
+        self._socket, theirs = socket.socketpair()
+        self._pid = os.fork()
+        if self._pid == 0:
+            self._socket.close()
+            _become_template(theirs)
+        theirs.close()
+        self._scheduling: object = None
+        watch.add(self._socket.fileno(), self._read)
+
+    def send(self, kind: Kind, payload: bytes) -> None:
+        with suppress(ConnectionError):  # Its death is noticed by the reader.
+            self._socket.sendall(encode(kind, payload))
+
+    def fork(self, likely_tool: bytes, descriptors: list[int]) -> None:
+        self.child_exit = None
+        socket.send_fds(self._socket, [encode(Kind.FORK, likely_tool)], descriptors)
+
+    def sweep(self) -> None:
+        """End every process of the call, and check that the template is as it was."""
+        deadline = time.monotonic() + _SWEEP_SECONDS
+        while self.alive and time.monotonic() < deadline:
+            _kill_as_tool()
+            if self.child_exit is None:
+                self._watch.turn(0.05)
+            if self.child_exit is not None:
+                if self._is_alone():
+                    if self._read_scheduling() != self._scheduling:
+                        raise DoubtError("the template's priority or affinity was changed")
+                    return
+                time.sleep(0.001)
+        raise DoubtError("a process would not end" if self.alive else "the template ended")
+
+    def _is_alone(self) -> bool:
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:  # Orphans become pid 1's.
+                pass
+        return {int(name) for name in os.listdir("/proc") if name.isdigit()} == {1, self._pid}
+
+    def _read_scheduling(self) -> object:
+        """All that the kernel lets a child change in the template, and so in later children."""
+        pid = self._pid
+        return os.getpriority(os.PRIO_PROCESS, pid), os.sched_getaffinity(pid), os.sched_getscheduler(pid)
+
+    def _read(self) -> bool:
+        data = b""
+        with suppress(ConnectionError):
+            data = self._socket.recv(4096)
+        self._reader.feed(data)
+        while frame := self._reader.take():
+            if frame[0] is Kind.READY and not self.ready:
+                self.ready, self._scheduling = True, self._read_scheduling()
+            else:
+                self.child_exit = int(frame[1])
+        self.alive = bool(data)
+        return self.alive
+
+
+def _kill_as_tool() -> None:
+    # One call that no fork can outrun. It misses the template, whose real and saved user are its own.
+    os.seteuid(TOOL_UID)
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(-1, signal.SIGKILL)
+    os.seteuid(0)
+
+
+def _become_template(supervisor: socket.socket) -> None:
+    try:
+        null = os.open(os.devnull, os.O_RDWR)
+        os.dup2(null, 0)
+        os.dup2(null, 1)
+        # The kernel is to take a tool's process, not the supervisor, when memory runs out.
+        with open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")
+        os.nice(5)  # However many processes a tool starts, the supervisor gets its turn.
+        os.setgroups([])
+        os.setresgid(TOOL_UID, TOOL_UID, TOOL_UID)
+        os.setresuid(TEMPLATE_UID, TEMPLATE_UID, TOOL_UID)
+        runner, packages = sys.argv[1:]
+        sys.path.insert(1, packages)  # Only now: a dependency could shadow a module of the supervisor's.
+
+        from toolcell_runner.template.main import serve
+
+        os.dup2(null, 2)
+        os.close(null)
+        serve(supervisor, runner, packages)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(1)

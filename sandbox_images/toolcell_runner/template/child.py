@@ -1,0 +1,108 @@
+"""The child executes the tool file, waits for one call, answers it and exits."""
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from pydantic_core import from_json, to_json
+
+from toolcell_proto.calls import CallResult, ErrorKind
+from toolcell_proto.errors import LoadError
+from toolcell_runner.authoring import Tool, ToolContext
+from toolcell_runner.authoring.loading import load_tools
+from toolcell_runner.frames import Kind
+from toolcell_runner.layout import TOOL_UID, TOOLSET
+from toolcell_runner.template import wire
+
+
+class Toolset:
+    def __init__(self, modules: Sequence[str]) -> None:
+        self._root = Path(TOOLSET)
+        self._modules = modules
+        self.tools: dict[str, Tool] = {}
+        self._problem = ""
+
+    def load(self) -> None:
+        """Execute the files, unless the template already has."""
+        if not self.tools and not self._problem:
+            try:
+                self.tools = load_tools(self._root, self._modules)
+            except LoadError as error:
+                self._problem = str(error)
+
+    def answer(self, request: bytes) -> CallResult:
+        if self._problem:
+            return CallResult.failure(ErrorKind.EXCEPTION, self._problem)
+        name, context, arguments = request.decode().split("\n", 2)
+        return self._invoke(name, context, arguments) if name else self._describe()
+
+    def _invoke(self, name: str, context: str, arguments: str) -> CallResult:
+        if name not in self.tools:
+            return CallResult.failure(ErrorKind.EXCEPTION, f"The toolset no longer defines {name}.")
+        fields = from_json(context)
+        os.chdir(fields["workspace"])
+        for secret, value in fields["secrets"].items():
+            os.environ[secret] = value
+        fields["workspace"] = Path(fields["workspace"])
+        return self.tools[name].invoke(arguments, ToolContext(**fields))
+
+    def _describe(self) -> CallResult:
+        try:
+            return CallResult(output=[tool.spec for tool in self.tools.values()])
+        except LoadError as error:
+            return CallResult.failure(ErrorKind.EXCEPTION, str(error))
+
+
+def serve_one_call(toolset: Toolset, likely_tool: str, channel: int, stdout: int, stderr: int) -> NoReturn:
+    try:
+        os.setresuid(TOOL_UID, TOOL_UID, TOOL_UID)
+        os.setsid()  # Any process may send SIGCONT within its own session.
+        for source, target in ((stdout, 1), (stderr, 2)):
+            os.dup2(source, target)
+            os.close(source)
+        os.set_inheritable(channel, False)
+        _reseed()
+        _serve(toolset, likely_tool, socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, channel))
+        os._exit(0)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(1)
+
+
+def _serve(toolset: Toolset, likely_tool: str, supervisor: socket.socket) -> None:
+    pid = os.getpid()
+    toolset.load()
+    if likely_tool in toolset.tools:
+        toolset.tools[likely_tool].prepare()
+    spans = None
+    if "opentelemetry.sdk.trace" in sys.modules:
+        from toolcell_runner.template.spans import collect_spans
+
+        spans = collect_spans()
+    if os.getpid() != pid:
+        return  # The tool forked, and both halves came back.
+    wire.send(supervisor, Kind.READY)
+
+    result = toolset.answer(wire.receive(supervisor)[0])
+    if os.getpid() != pid:
+        return
+    for stream in (sys.stdout, sys.stderr):  # They are unbuffered, unless the tool has replaced them.
+        with suppress(Exception):
+            stream.flush()
+    if spans:
+        wire.send(supervisor, Kind.SPANS, to_json(spans))
+    answer = {"output": result.output, "images": result.images, "error": result.error}
+    wire.send(supervisor, Kind.ANSWER, to_json(answer, inf_nan_mode="null"))
+
+
+def _reseed() -> None:
+    """Or every child would draw the template's next numbers. The standard `random` reseeds itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(memoryview(os.urandom(16)).cast("I").tolist())
+    if torch := sys.modules.get("torch"):
+        torch.seed()

@@ -1,0 +1,174 @@
+"""Runs a call, or describes a toolset, in a sandbox."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from pydantic_core import to_json
+
+from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
+from toolcell_proto.engine import ENGINE_ERRORS, connect_docker
+from toolcell_proto.errors import ToolcellError, UnavailableError, UsageError
+from toolcell_proto.permissions import Permissions
+from toolcell_proto.settings import Settings
+from toolcell_proto.spans import SpanName
+from toolcell_proto.tools import ToolSpec
+from toolcell_runner.frames import FrameError
+from toolcell_runner.layout import SCRATCH, WORKSPACE
+from toolcell_workers.attempt import Attempt
+from toolcell_workers.images import Images
+from toolcell_workers.network import Gate, plan_network
+from toolcell_workers.policy import ceiling_for
+from toolcell_workers.sandbox import outcomes
+from toolcell_workers.sandbox.containers import Containers
+from toolcell_workers.sandbox.options import DEFAULT_SHAPE, Shape
+from toolcell_workers.sandbox.sandbox import Request, Sandbox, SetupError, StaleError
+from toolcell_workers.sandbox.supply import SandboxKey, Supply
+from toolcell_workers.sandbox.tool_spans import adopt_spans
+from toolcell_workers.secrets import Secrets
+
+logger = logging.getLogger(__name__)
+
+_MAX_STALE_SANDBOXES = 100  # When Docker restarts, every idle one is stale.
+
+
+class Executor:
+    def __init__(self, settings: Settings, worker_id: str, fetch_bundle: Callable[[str, str], bytes]) -> None:
+        self._settings = settings
+        self._images = Images(connect_docker(), settings)
+        self._containers = Containers(settings, worker_id)
+        self._supply = Supply(settings, self._containers, self._images, fetch_bundle)
+
+    def describe(self, load: Load, attempt: Attempt) -> tuple[ToolSpec, ...]:
+        """Import a toolset with no permission at all. Its sandbox stays warm for the tools that need none."""
+        most_bytes = int(ceiling_for(load.tenant, self._settings).memory)
+        # How much memory the tools ask for is not known until they have been imported.
+        for memory_bytes in sorted({min(DEFAULT_SHAPE.memory_bytes, most_bytes), most_bytes}):
+            shape = replace(DEFAULT_SHAPE, memory_bytes=memory_bytes)
+            result = _in_a_live_sandbox(partial(self._describe, load, shape, attempt), attempt)
+            if not result.error or result.error.kind is not ErrorKind.OUT_OF_MEMORY:
+                break
+        return outcomes.read_tools(result, load.toolset.name, self._settings.load_seconds, most_bytes)
+
+    def run(self, call: Call, attempt: Attempt) -> CallResult:
+        try:
+            secrets = Secrets(call.tool.permissions.secrets)
+        except UsageError as error:
+            return CallResult.failure(ErrorKind.DENIED, str(error))
+        try:
+            result = _in_a_live_sandbox(partial(self._run, call, secrets, attempt), attempt)
+        except ToolcellError as error:
+            result = CallResult.failure(ErrorKind.UNAVAILABLE, str(error))
+        if attempt.stopped and not result.ok:
+            result = result.model_copy(update={"error": outcomes.cancelled().error})
+        attempt.spans[:] = secrets.redact(attempt.spans)
+        return secrets.redact(result)
+
+    def warm(self) -> dict[str, int]:
+        """How many sandboxes are held, by toolset."""
+        return self._supply.warm()
+
+    def maintain(self, live_workers: Callable[[], set[str]]) -> None:
+        for chore in (
+            partial(self._containers.reap, live_workers),
+            self._supply.maintain,
+            self._images.reclaim,
+        ):
+            try:
+                chore()
+            except (UnavailableError, *ENGINE_ERRORS) as error:
+                logger.warning("Housekeeping failed, and will be tried again: %s", error)
+
+    def close(self) -> None:
+        self._containers.close()
+
+    def _describe(self, load: Load, shape: Shape, attempt: Attempt) -> CallResult:
+        key = SandboxKey.of(load.toolset, load.tenant, Permissions(), shape)
+        with self._supply.lend(key, load.toolset, attempt) as sandbox, attempt.span(SpanName.SANDBOX):
+            result = sandbox.call(Request(self._settings.load_seconds, Secrets(())), attempt)
+            sandbox.reusable &= result.ok
+            return result
+
+    def _run(self, call: Call, secrets: Secrets, attempt: Attempt) -> CallResult:
+        tool = call.tool
+        network = plan_network(call, self._settings)
+        shape = Shape(tool.memory_bytes, tool.disk_bytes, bool(tool.permissions.filesystem), network)
+        key = SandboxKey.of(call.toolset, call.tenant, tool.permissions, shape)
+        with self._supply.lend(key, call.toolset, attempt, call.workspace_id) as sandbox:
+            sandbox.reusable &= call.toolset.isolation == "process"
+            gate = partial(Gate, call, attempt, self._settings, sandbox.send_network) if network else None
+            invoke = partial(_invoke, sandbox, _request(call, secrets, attempt), gate, attempt)
+            return _with_workspace(sandbox, call, attempt, invoke) if sandbox.mirror else invoke()
+
+
+def _in_a_live_sandbox(work: Callable[[], CallResult], attempt: Attempt) -> CallResult:
+    for _ in range(_MAX_STALE_SANDBOXES):
+        if attempt.stopped:
+            return outcomes.cancelled()
+        try:
+            return work()
+        except StaleError:
+            continue
+        except SetupError as error:
+            return error.result
+    raise UnavailableError("Each sandbox ended before the call could begin.")
+
+
+def _request(call: Call, secrets: Secrets, attempt: Attempt) -> Request:
+    context = {
+        "job_id": call.job_id,
+        "call_id": call.id,
+        "attempt": attempt.number,
+        "idempotency_key": call.id,
+        "workspace": WORKSPACE if call.tool.permissions.filesystem else SCRATCH,
+        "secrets": secrets.values,
+        "context": call.context,
+    }
+    return Request(call.tool.timeout_seconds, secrets, call.tool.name, to_json(context), call.arguments)
+
+
+def _invoke(
+    sandbox: Sandbox, request: Request, open_gate: Callable[[], Gate] | None, attempt: Attempt
+) -> CallResult:
+    gate = open_gate() if open_gate else None
+    try:
+        with attempt.span(SpanName.SANDBOX) as attributes:
+            result = sandbox.call(request, attempt, gate)
+            if result.error:
+                attributes["error.type"] = result.error.kind
+    finally:
+        if gate:
+            gate.close()
+    if sandbox.tool_spans:
+        parent = next(span for span in reversed(attempt.spans) if span.name == SpanName.SANDBOX)
+        attempt.spans += adopt_spans(sandbox.tool_spans, parent)
+    return gate.explain(result) if gate else result
+
+
+def _with_workspace(
+    sandbox: Sandbox, call: Call, attempt: Attempt, invoke: Callable[[], CallResult]
+) -> CallResult:
+    assert sandbox.mirror
+    sandbox.workspace_id = call.workspace_id
+    result = None
+    try:
+        with attempt.span(SpanName.WORKSPACE_SYNC):
+            sandbox.mirror.fill(call, attempt)
+        result = invoke()
+        if not result.ok or call.tool.permissions.filesystem is not True:
+            return result
+        with attempt.span(SpanName.WORKSPACE_SYNC):
+            return result.model_copy(update={"files": sandbox.mirror.collect(call, attempt)})
+    except UsageError as error:
+        failure = CallResult.failure(ErrorKind.OUTPUT_TOO_LARGE, str(error))
+    except (StaleError, OSError, FrameError) as error:
+        if result is None and isinstance(error, StaleError):
+            raise
+        failure = outcomes.crashed("its sandbox ended while its files were being moved")
+    sandbox.reusable = False
+    return (
+        result.model_copy(update={"output": None, "images": (), "error": failure.error})
+        if result
+        else failure
+    )

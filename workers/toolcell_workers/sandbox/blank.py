@@ -1,0 +1,38 @@
+import threading
+import time
+
+from toolcell_workers.sandbox.containers import Container, Containers
+from toolcell_workers.sandbox.options import DEFAULT_SHAPE, Shape
+
+
+class Blank:
+    """One running container that has no toolset yet, so that a new or edited one need not wait for Docker.
+
+    It has the default shape, in which every toolset is described, and the image last used with that shape.
+    """
+
+    def __init__(self, containers: Containers) -> None:
+        self._containers = containers
+        self._lock = threading.Lock()
+        self._ready: dict[str, Container] = {}
+        self._wanted: str | None = None
+        self._wanted_at = 0.0
+
+    def take(self, image: str, shape: Shape) -> Container | None:
+        if shape != DEFAULT_SHAPE:
+            return None
+        with self._lock:
+            self._wanted, self._wanted_at = image, time.monotonic()
+            container = self._ready.pop(image, None)
+        if container and not container.stream.is_quiet():
+            self._containers.discard(container)
+            return None
+        return container
+
+    def maintain(self, idle_seconds: float) -> None:
+        with self._lock:
+            wanted = self._wanted if time.monotonic() - self._wanted_at < idle_seconds else None
+            for image in self._ready.keys() - {wanted}:
+                self._containers.discard(self._ready.pop(image))
+        if wanted and not self._ready:
+            self._ready[wanted] = self._containers.start(wanted, DEFAULT_SHAPE)

@@ -1,0 +1,150 @@
+"""Warm sandboxes, by key.
+
+A call that finds none idle takes whichever comes first: a new one, or one that another call gives back.
+Idle ones are bounded by the memory that they hold, and busy ones by the worker's concurrency.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+_GIVE_BACK_SECONDS = 0.03  # A quick call ends long before a container could start.
+_RECOVERY_SECONDS = 0.01  # About how long a sandbox takes to have its next child ready.
+
+
+class Poolable(Protocol):
+    memory_bytes: int
+    workspace_id: str | None
+
+    def discard(self) -> None: ...
+
+
+Key = TypeVar("Key", bound=Hashable)
+Member = TypeVar("Member", bound=Poolable)
+
+
+@dataclass
+class _Group(Generic[Member]):
+    changed: threading.Condition
+    idle: list[Member] = field(default_factory=list)
+    """The longest idle first."""
+    busy: int = 0
+    starting: int = 0
+    waiting: int = 0
+    start: Callable[[], Member] | None = None
+    failure: Exception | None = None
+
+
+class Pool(Generic[Key, Member]):
+    def __init__(self, max_idle_bytes: int) -> None:
+        self._max_idle_bytes = max_idle_bytes
+        self._idle_bytes = 0
+        self._lock = threading.RLock()
+        self._groups: dict[Key, _Group[Member]] = {}
+        self._idle_since: dict[Member, tuple[float, Key]] = {}
+        """In the order in which they became idle."""
+
+    def take(self, key: Key, workspace_id: str | None = None) -> Member | None:
+        """An idle sandbox, or one that is given back in a moment."""
+        with self._lock:
+            group = self._groups.get(key)
+            if group and not group.idle and group.busy:
+                group.changed.wait_for(lambda: group.idle, _GIVE_BACK_SECONDS)
+            return self._choose(group, workspace_id) if group and group.idle else None
+
+    def wait_for(self, key: Key, start: Callable[[], Member], stopped: Callable[[], bool]) -> Member | None:
+        """Start a sandbox, and wait for any. Raises what `start` raised; None if stopped."""
+        with self._lock:
+            group = self._groups.setdefault(key, _Group(threading.Condition(self._lock)))
+            group.start, earlier_failure = start, group.failure
+            group.waiting += 1
+            try:
+                while not group.idle:
+                    if group.failure and group.failure is not earlier_failure:
+                        raise group.failure
+                    if stopped():
+                        return None
+                    self.start_ahead(key, 0)
+                    group.changed.wait(0.1)
+                return self._choose(group, None)
+            finally:
+                group.waiting -= 1
+
+    def start_ahead(self, key: Key, count: int) -> None:
+        """Have this many ready or on their way, beyond those that calls are waiting for."""
+        with self._lock:
+            group = self._groups[key]
+            while len(group.idle) + group.starting < group.waiting + count:
+                group.starting += 1
+                threading.Thread(
+                    target=self._start, args=[key, group], name="sandbox start", daemon=True
+                ).start()
+
+    def give_back(self, key: Key, member: Member, *, reusable: bool) -> None:
+        with self._lock:
+            group = self._groups[key]
+            group.busy -= 1
+            if reusable:
+                self._shelve(key, group, member)
+            else:
+                member.discard()
+
+    def counts(self) -> dict[Key, int]:
+        with self._lock:
+            return {
+                key: count for key, group in self._groups.items() if (count := len(group.idle) + group.busy)
+            }
+
+    def reclaim(self, idle_seconds: float) -> None:
+        with self._lock:
+            for member, (since, _) in list(self._idle_since.items()):
+                if time.monotonic() - since >= idle_seconds:
+                    self._evict(member)
+            for key, group in list(self._groups.items()):
+                if not (group.idle or group.busy or group.starting or group.waiting):
+                    del self._groups[key]
+
+    def _start(self, key: Key, group: _Group[Member]) -> None:
+        assert group.start
+        try:
+            member = group.start()
+        except Exception as error:
+            with self._lock:
+                group.starting -= 1
+                group.failure = error
+                group.changed.notify_all()
+        else:
+            with self._lock:
+                group.starting -= 1
+                self._shelve(key, group, member)
+
+    def _choose(self, group: _Group[Member], workspace_id: str | None) -> Member:
+        # The most recent of those that have recovered, so that a surplus stays idle and is reclaimed.
+        recovered_by = time.monotonic() - _RECOVERY_SECONDS
+        holding = [each for each in group.idle if workspace_id and each.workspace_id == workspace_id]
+        recovered = [each for each in group.idle if self._idle_since[each][0] < recovered_by]
+        member = (holding or recovered or group.idle[:1])[-1]
+        self._unshelve(member)
+        group.busy += 1
+        return member
+
+    def _shelve(self, key: Key, group: _Group[Member], member: Member) -> None:
+        group.idle.append(member)
+        self._idle_since[member] = (time.monotonic(), key)
+        self._idle_bytes += member.memory_bytes
+        group.changed.notify()
+        if self._idle_bytes > self._max_idle_bytes:
+            for oldest, (_, its_key) in list(self._idle_since.items()):
+                if self._idle_bytes > self._max_idle_bytes and not self._groups[its_key].waiting:
+                    self._evict(oldest)
+
+    def _unshelve(self, member: Member) -> None:
+        _, key = self._idle_since.pop(member)
+        self._groups[key].idle.remove(member)
+        self._idle_bytes -= member.memory_bytes
+
+    def _evict(self, member: Member) -> None:
+        self._unshelve(member)
+        member.discard()

@@ -1,0 +1,99 @@
+"""Lends a sandbox to a call: a warm one if there is one, or else a new one."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from toolcell_proto.errors import UnavailableError
+from toolcell_proto.permissions import Permissions
+from toolcell_proto.settings import Settings
+from toolcell_proto.spans import SpanName
+from toolcell_proto.tools import ToolsetSource
+from toolcell_workers.attempt import Attempt
+from toolcell_workers.images import Images
+from toolcell_workers.sandbox.blank import Blank
+from toolcell_workers.sandbox.containers import Containers
+from toolcell_workers.sandbox.options import Shape
+from toolcell_workers.sandbox.pool import Pool
+from toolcell_workers.sandbox.sandbox import Sandbox
+
+_STARTED_AHEAD = 2  # For a toolset that uses each container once.
+
+
+class SandboxKey(NamedTuple):
+    """Only calls that agree in all of this ever share a container."""
+
+    toolset_id: str
+    tenant: str
+    permissions: str
+    shape: Shape
+
+    @classmethod
+    def of(cls, toolset: ToolsetSource, tenant: str, permissions: Permissions, shape: Shape) -> "SandboxKey":
+        return cls(toolset.id, tenant, permissions.model_dump_json(), shape)
+
+
+class Supply:
+    def __init__(
+        self,
+        settings: Settings,
+        containers: Containers,
+        images: Images,
+        fetch_bundle: Callable[[str, str], bytes],
+    ) -> None:
+        self._settings = settings
+        self._containers = containers
+        self._images = images
+        self._fetch_bundle = fetch_bundle
+        self._pool: Pool[SandboxKey, Sandbox] = Pool(settings.pool_memory)
+        self._blank = Blank(containers)
+
+    @contextmanager
+    def lend(
+        self, key: SandboxKey, toolset: ToolsetSource, attempt: Attempt, workspace_id: str | None = None
+    ) -> Iterator[Sandbox]:
+        sandbox = self._pool.take(key, workspace_id) or self._start_cold(key, toolset, attempt)
+        clean = False
+        try:
+            attempt.on_stop(sandbox.interrupt)
+            sandbox.check_alive()
+            yield sandbox
+            clean = True
+        finally:
+            attempt.on_stop(None)
+            if toolset.isolation == "container" and not attempt.stopped:
+                self._pool.start_ahead(key, _STARTED_AHEAD)
+            self._pool.give_back(key, sandbox, reusable=clean and sandbox.reusable)
+
+    def warm(self) -> dict[str, int]:
+        held: Counter[str] = Counter()
+        for key, count in self._pool.counts().items():
+            held[key.toolset_id] += count
+        return dict(held)
+
+    def maintain(self) -> None:
+        self._pool.reclaim(self._settings.idle_seconds)
+        self._blank.maintain(self._settings.idle_seconds)
+
+    def _start_cold(self, key: SandboxKey, toolset: ToolsetSource, attempt: Attempt) -> Sandbox:
+        image = self._images.ensure(toolset, attempt)
+        with attempt.span(SpanName.COLD_START):
+            sandbox = self._pool.wait_for(
+                key, partial(self._start, key, toolset, image), lambda: attempt.stopped
+            )
+        if sandbox is None:
+            raise UnavailableError("The call was stopped before it had a sandbox.")
+        return sandbox
+
+    def _start(self, key: SandboxKey, toolset: ToolsetSource, image: str) -> Sandbox:
+        bundle = self._fetch_bundle(key.tenant, toolset.bundle)
+        container = self._blank.take(image, key.shape) or self._containers.start(image, key.shape)
+        try:
+            sandbox = Sandbox(self._containers, container, key.shape, self._settings)
+            sandbox.set_up(toolset, bundle, self._settings.load_seconds)
+        except BaseException:
+            self._containers.discard(container)
+            raise
+        return sandbox
