@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Mapping
 from inspect import Parameter
 from types import SimpleNamespace
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, RootModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -99,7 +99,7 @@ class Arguments:
         # Unlike a model's fields, a TypedDict's keys may have any name: `schema`, `copy`, `_id`.
         fields = {each.name: _with_default(each) for each in self._named}
         rest = {"extra_items": self._rest.annotation} if self._rest else {}
-        shape: Any = TypedDict("Arguments", fields, **rest)  # type: ignore[operator]
+        shape = cast(Any, TypedDict)("Arguments", fields, **rest)
         shape.__pydantic_config__ = ConfigDict(extra="allow" if self._rest else "forbid")
         try:
             return TypeAdapter(shape)

@@ -1,0 +1,80 @@
+"""Gives each name that a tool looks up a loopback address, and listens there on the name's ports."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from ipaddress import IPv4Address
+
+from toolcell_proto.hosts import Host
+from toolcell_runner.network.reach import LOOPBACK_NAMES, NAMED_ADDRESSES, Reach
+from toolcell_runner.network.tunnel import MAX_CONNECTIONS
+
+# Where to listen for a host that has no port in its grant: web, mail, databases and brokers.
+USUAL_PORTS = (22, 80, 443, 465, 587, 993, 1433, 1521, 3306, 5432, 5671, 5672, 6379, 8080, 8443, 9092, 27017)
+_MAX_LISTENERS = 400  # Past this the oldest go, until their names are looked up again.
+
+
+class Listener:
+    """Hands over each connection that arrives at one address."""
+
+    def __init__(self, place: tuple[str, int], on_client: Callable[[socket.socket], None]) -> None:
+        self._socket = socket.create_server(place, backlog=2 * MAX_CONNECTIONS)
+        self._socket.setblocking(False)
+        self._on_client = on_client
+        asyncio.get_running_loop().add_reader(self._socket, self.accept_waiting)
+
+    def accept_waiting(self) -> None:
+        with suppress(OSError):
+            for _ in range(2 * MAX_CONNECTIONS + 1):
+                client, _address = self._socket.accept()
+                client.setblocking(False)
+                self._on_client(client)
+
+    def close(self) -> None:
+        self.accept_waiting()
+        asyncio.get_running_loop().remove_reader(self._socket)
+        self._socket.close()
+
+
+class Directory:
+    """It lasts for one call."""
+
+    def __init__(self, reach: Reach, on_client: Callable[[socket.socket, Host], None]) -> None:
+        self._reach = reach
+        self._on_client = on_client
+        self._addresses: dict[str, IPv4Address] = {}
+        self._names: dict[str, str] = {}
+        self._listeners: dict[tuple[str, int], Listener] = {}
+        for port in self._ports_of(*LOOPBACK_NAMES):
+            if host := reach.on_worker(port):
+                self._listen(("127.0.0.1", port), host)
+
+    def address_of(self, name: str) -> IPv4Address | None:
+        """None once the call has used up the addresses."""
+        if name not in self._addresses and len(self._addresses) + 1 < NAMED_ADDRESSES.num_addresses:
+            self._addresses[name] = NAMED_ADDRESSES[len(self._addresses) + 1]
+            self._names[str(self._addresses[name])] = name
+        if address := self._addresses.get(name):
+            for port in self._ports_of(name):
+                self._listen((str(address), port), Host(name, port))
+        return address
+
+    def meant_by(self, host: Host) -> Host:
+        """The host itself, or the name that was given its address."""
+        return host._replace(name=self._names.get(host.name, host.name))
+
+    def close(self) -> None:
+        while self._listeners:
+            self._listeners.popitem()[1].close()
+
+    def _ports_of(self, *names: str) -> set[int]:
+        ports = {port for name in names for port in self._reach.ports_of(name)}
+        return {port for port in ports if port}.union(USUAL_PORTS if None in ports else ())
+
+    def _listen(self, place: tuple[str, int], host: Host) -> None:
+        if place not in self._listeners:
+            with suppress(OSError):  # The tool has a server of its own there.
+                self._listeners[place] = Listener(place, lambda client: self._on_client(client, host))
+        if len(self._listeners) > _MAX_LISTENERS:
+            self._listeners.pop(next(iter(self._listeners))).close()

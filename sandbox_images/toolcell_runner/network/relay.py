@@ -1,0 +1,167 @@
+"""Takes a tool's connections on the sandbox's loopback and passes them to the worker's gate.
+
+It lives in the supervisor, on one thread of its own. It keeps nothing from one call to the next.
+"""
+
+import asyncio
+import itertools
+import socket
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from ipaddress import IPv4Address
+
+from toolcell_proto.hosts import Host
+from toolcell_runner.network import dns, proxy
+from toolcell_runner.network.directory import Directory, Listener
+from toolcell_runner.network.reach import DNS_ADDRESS, PROXY_ADDRESS, Reach
+from toolcell_runner.network.tunnel import FLUSH_BYTES, MAX_CONNECTIONS, Op, Stream, pack, unpack
+
+_MAX_CLIENTS = 4 * MAX_CONNECTIONS  # The gate refuses, with a reason, well before this.
+_FLUSH_SECONDS = 1
+_CLOSED = "403 The network is closed while a tool file is imported. Connect inside the tool's function."
+
+
+class Relay:
+    def __init__(self, config: str, send: Callable[[bytes], None]) -> None:
+        url = "http://{}:{}".format(*PROXY_ADDRESS)
+        self.environment = dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], url)
+        self._reach = Reach.from_json(config)
+        self._send = send
+        self._directory: Directory | None = None  # There is one only during a call.
+        self._ids = itertools.count(1)  # Never reused, so a late message finds no stream of a later call.
+        self._streams: dict[int, Stream] = {}
+        self._clients: dict[asyncio.Task[None], socket.socket] = {}
+        self._loop = asyncio.new_event_loop()
+        self._loop.run_until_complete(self._start())
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def open(self) -> None:
+        """The import is over, and a call begins."""
+        asyncio.run_coroutine_threadsafe(self._open(), self._loop).result()
+
+    def receive(self, payload: bytes) -> None:
+        self._loop.call_soon_threadsafe(self._deliver, *unpack(payload))
+
+    def close(self) -> None:
+        """The call's processes are dead. Forward what they had written, and send nothing after that."""
+        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
+
+    async def _start(self) -> None:
+        self._proxy = Listener(PROXY_ADDRESS, self._take_proxy_client)
+        self._dns = socket.socket(type=socket.SOCK_DGRAM)
+        self._dns.bind(DNS_ADDRESS)
+        self._dns.setblocking(False)
+        self._loop.add_reader(self._dns, self._answer_query)
+
+    async def _open(self) -> None:
+        await self._drop_clients()
+        self._directory = Directory(self._reach, self._take_direct_client)
+
+    async def _close(self) -> None:
+        if self._directory:
+            self._directory.close()
+            self._directory = None
+        streams = list(self._streams.values())
+        for stream in streams:
+            stream.add_credit(FLUSH_BYTES // len(streams))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FLUSH_SECONDS):
+                for stream in streams:
+                    await stream.sent_all.wait()
+        await self._drop_clients()
+        self._streams.clear()
+
+    async def _drop_clients(self) -> None:
+        self._proxy.accept_waiting()
+        for task in self._clients:
+            task.cancel()
+        await asyncio.gather(*self._clients, return_exceptions=True)
+
+    def _deliver(self, op: Op, stream_id: int, data: bytes) -> None:
+        if stream := self._streams.get(stream_id):
+            stream.deliver(op, data)
+
+    def _answer_query(self) -> None:
+        with suppress(OSError):
+            query, client = self._dns.recvfrom(512)
+            if response := dns.answer(query, self._look_up):
+                self._dns.sendto(response, client)
+
+    def _look_up(self, name: str) -> IPv4Address | None:
+        with suppress(ValueError):
+            host = Host(Host.parse(name).name)
+            if self._directory and host.name != socket.gethostname() and not self._turn_away(host):
+                return self._directory.address_of(host.name)
+        return None
+
+    def _turn_away(self, host: Host) -> str | None:
+        if refusal := self._reach.refusal(host):
+            self._send(pack(Op.TURNED_AWAY, 0, str(host).encode()))
+        return refusal
+
+    def _take_direct_client(self, client: socket.socket, host: Host) -> None:
+        self._serve(client, lambda: self._carry(self._open_stream(host), client))
+
+    def _take_proxy_client(self, client: socket.socket) -> None:
+        self._serve(client, lambda: self._be_proxy(client))
+
+    def _serve(self, client: socket.socket, begin: Callable[[], Coroutine[None, None, None]]) -> None:
+        if len(self._clients) >= _MAX_CLIENTS:
+            client.close()
+            return
+        task = self._loop.create_task(begin())
+        self._clients[task] = client
+        task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._clients.pop(task).close()
+        with suppress(asyncio.CancelledError, OSError):  # The call ended, or the client hung up.
+            task.result()
+
+    def _open_stream(self, host: Host) -> Stream:
+        stream = Stream(next(self._ids), self._send)
+        self._streams[stream.id] = stream
+        stream.send(Op.OPEN, str(host).encode())
+        return stream
+
+    async def _carry(self, stream: Stream, client: socket.socket) -> None:
+        try:
+            await stream.carry(client)
+        finally:
+            del self._streams[stream.id]
+
+    async def _be_proxy(self, client: socket.socket) -> None:
+        received = b""
+        while proxy.END_OF_HEAD not in received:
+            if not (more := await self._loop.sock_recv(client, proxy.MAX_HEAD_BYTES - len(received))):
+                return None
+            received += more
+        head, _, body = received.partition(proxy.END_OF_HEAD)
+        try:
+            request = proxy.parse_request(head)
+        except ValueError as error:
+            return await self._refuse(client, f"400 {error}")
+        if not self._directory:
+            return await self._refuse(client, _CLOSED)
+        host = self._directory.meant_by(request.host)
+        if refusal := self._turn_away(host):
+            return await self._refuse(client, f"403 {refusal}")
+
+        stream = self._open_stream(host)
+        try:
+            if not request.at_once and (refusal := await stream.refusal()):
+                return await self._refuse(client, refusal)
+            if request.head:
+                return await stream.carry(client, request.head + body, proxy.ResponseEditor())
+            with suppress(OSError):  # `carry` tells the gate.
+                await self._loop.sock_sendall(client, proxy.ESTABLISHED)
+            return await stream.carry(client, body)
+        finally:
+            del self._streams[stream.id]
+
+    async def _refuse(self, client: socket.socket, status_and_reason: str) -> None:
+        await self._loop.sock_sendall(client, proxy.error_response(status_and_reason))
+        client.shutdown(socket.SHUT_WR)
+        while await self._loop.sock_recv(client, proxy.MAX_HEAD_BYTES):
+            pass  # Closing on a client that is still uploading would lose it the response.

@@ -1,0 +1,176 @@
+"""Decides and carries the connections of one call.
+
+All that the relay says is untrusted. The gate's thread starts with the relay's first message, so a
+call that connects to nothing costs nothing, and it ends before the call's result is reported.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+
+from toolcell_proto.calls import Call, CallResult
+from toolcell_proto.hosts import Host
+from toolcell_proto.settings import Settings
+from toolcell_proto.spans import Attributes, SpanName
+from toolcell_runner.frames import FrameError
+from toolcell_runner.network.tunnel import FLUSH_BYTES, MAX_CONNECTIONS, WINDOW_BYTES, Op, Stream, unpack
+from toolcell_workers.attempt import Attempt
+from toolcell_workers.network.dialer import Dialer, RefusedError, describe_failure
+from toolcell_workers.network.plan import reach_of
+
+MAX_SPANS = 1000
+_MAX_NOTES = 5
+_MAX_HELD_BYTES = MAX_CONNECTIONS * WINDOW_BYTES + FLUSH_BYTES
+_MESSAGE_COST_BYTES = 256  # What a queued message takes beyond its payload.
+_FLUSH_SECONDS = 2
+
+
+class Gate:
+    def __init__(
+        self, call: Call, attempt: Attempt, settings: Settings, send: Callable[[bytes], None]
+    ) -> None:
+        self._reach = reach_of(call, settings)
+        self._dialer = Dialer(settings, self._begin_effect)
+        self._attempt = attempt
+        self._send_to_relay = send
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread: threading.Thread | None = None
+        self._closed = False
+        self._streams: dict[int, tuple[Stream, asyncio.Task[None]]] = {}
+        self._notes: dict[str, None] = {}
+        self._span_count = 0
+        self._effect_begun = False
+        # Each counter has one writer: the call's thread, and the gate's.
+        self._queued_bytes = 0
+        self._handled_bytes = 0
+        self._overrun = False
+
+    def receive(self, payload: bytes) -> None:
+        """Never blocks. Raises FrameError if the relay has broken the protocol."""
+        op, stream_id, data = unpack(payload)
+        if self._closed:
+            return
+        self._queued_bytes += len(data) + _MESSAGE_COST_BYTES
+        if self._overrun or self._queued_bytes - self._handled_bytes > 2 * _MAX_HELD_BYTES:
+            raise FrameError("more network data than was allowed")
+        if not self._loop:
+            self._loop = asyncio.new_event_loop()
+            self._thread = threading.Thread(target=self._loop.run_forever, name="gate", daemon=True)
+            self._thread.start()
+        self._loop.call_soon_threadsafe(self._handle, op, stream_id, data)
+
+    def close(self) -> None:
+        """Deliver what the tool had sent, then end every connection."""
+        was_closed, self._closed = self._closed, True
+        if self._loop and self._thread and not was_closed:
+            asyncio.run_coroutine_threadsafe(self._finish(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def explain(self, result: CallResult) -> CallResult:
+        """Add what the gate refused, which a tool may have caught, or seen only as a broken connection."""
+        stderr = result.stderr + "".join(f"[toolcell] {note}\n" for note in self._notes)
+        error = result.error
+        if error and (untold := [note for note in self._notes if note not in error.message]):
+            error = error.model_copy(update={"message": "\n".join([error.message, *untold])})
+        return result.model_copy(update={"stderr": stderr, "error": error}) if self._notes else result
+
+    def _handle(self, op: Op, stream_id: int, data: bytes) -> None:
+        self._handled_bytes += len(data) + _MESSAGE_COST_BYTES
+        if self._overrun:
+            return
+        if stream_id in self._streams:
+            stream = self._streams[stream_id][0]
+            stream.deliver(op, data)
+            if len(stream.inbox) > WINDOW_BYTES:
+                self._overrun = sum(len(each.inbox) for each, _ in self._streams.values()) > _MAX_HELD_BYTES
+        elif op in (Op.OPEN, Op.TURNED_AWAY):
+            self._consider(Stream(stream_id, self._send), data.decode(errors="replace"), wanted=op is Op.OPEN)
+
+    def _consider(self, stream: Stream, text: str, wanted: bool) -> None:
+        try:
+            host = Host.parse(text)
+            if host.is_pattern or (wanted and not host.port):
+                raise ValueError
+        except ValueError:
+            return stream.send(Op.REFUSED, b"400 That is not a host and a port")
+        refusal = self._reach.refusal(host)
+        if wanted and not refusal and len(self._streams) >= MAX_CONNECTIONS:
+            refusal = f"A call may have at most {MAX_CONNECTIONS} connections open at once"
+        if refusal and (wanted or refusal not in self._notes):  # A resolver asks several times.
+            with self._span(host) as attributes:
+                self._refuse(stream, attributes, "denied", refusal)
+        elif wanted:
+            self._streams[stream.id] = (stream, asyncio.create_task(self._connect(stream, host)))
+        return None
+
+    async def _connect(self, stream: Stream, host: Host) -> None:
+        with self._span(host) as attributes, suppress(asyncio.CancelledError):
+            try:
+                with await self._dialer.dial(host, attributes) as connection:
+                    stream.send(Op.OPENED)
+                    await stream.carry(connection)
+            except RefusedError as refusal:
+                self._refuse(stream, attributes, "denied", str(refusal))
+            except OSError as error:
+                self._refuse(
+                    stream, attributes, "unreachable", f"Cannot reach {host}: {describe_failure(error)}"
+                )
+            finally:
+                del self._streams[stream.id]
+                # As the tool sees them: what the gate's end received, the tool sent.
+                attributes["toolcell.bytes_sent"] = stream.received_bytes
+                attributes["toolcell.bytes_received"] = stream.sent_bytes
+
+    def _refuse(self, stream: Stream, attributes: Attributes, kind: str, reason: str) -> None:
+        attributes["error.type"] = kind
+        self._note(reason)
+        stream.send(Op.REFUSED, f"{403 if kind == 'denied' else 502} {reason}".encode())
+
+    def _note(self, text: str) -> None:
+        if len(self._notes) < _MAX_NOTES:
+            self._notes[text] = None
+
+    def _begin_effect(self) -> None:
+        """It blocks the gate's thread, so that `close` cannot return while the ledger is being written."""
+        if not self._effect_begun:
+            with suppress(Exception):  # If the ledger cannot be told, the connection must not open.
+                self._effect_begun = self._attempt.begin_effect()
+        if not self._effect_begun or self._attempt.stopped:
+            raise RefusedError(
+                "The call has been stopped or has lost its lease, so it may open no connection"
+            )
+
+    async def _finish(self) -> None:
+        await asyncio.sleep(0)  # So that every task has begun, and will record its span.
+        tasks = {task: stream for stream, task in self._streams.values()}
+        flushing = [task for task, stream in tasks.items() if stream.inbox]
+        for stream in tasks.values():
+            stream.deliver(Op.RESET)
+        if flushing and not self._attempt.stopped:
+            await asyncio.wait(flushing, timeout=_FLUSH_SECONDS)
+        if any(stream.inbox for stream, _ in self._streams.values()):
+            self._note("The tool ended before a server had taken all that it sent, and the rest was dropped")
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _span(self, host: Host) -> AbstractContextManager[Attributes]:
+        self._span_count += 1
+        return _connect_span(self._attempt, host) if self._span_count <= MAX_SPANS else nullcontext({})
+
+    def _send(self, payload: bytes) -> None:
+        if not self._closed:
+            with suppress(OSError):  # The call's thread notices that the sandbox is gone.
+                self._send_to_relay(payload)
+
+
+@contextmanager
+def _connect_span(attempt: Attempt, host: Host) -> Iterator[Attributes]:
+    with attempt.span(SpanName.CONNECT) as attributes:
+        attributes["server.address"] = host.name
+        if host.port:
+            attributes["server.port"] = host.port
+        yield attributes
