@@ -19,6 +19,8 @@ from pydantic import (
 from pydantic_core import ErrorDetails, from_json
 
 from toolcell_proto.errors import UsageError
+from toolcell_proto.grants import parse_grants
+from toolcell_proto.hosts import Host
 from toolcell_proto.limits import MB
 
 MAX_FILE_BYTES = 1 * MB
@@ -37,6 +39,17 @@ def _binary_units(value: object) -> object:
     return re.sub(r"(?i)([kmgt])b?$", r"\1iB", value.strip()) if isinstance(value, str) else value
 
 
+def _check_hosts(hosts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(str(Host.parse(host)) for host in hosts)
+
+
+def _check_grants(grants: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        return parse_grants(grants)
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+
+
 def _absolute(path: Path) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path raises for an unknown ~user)
 
@@ -52,7 +65,7 @@ class _Section(BaseModel):
 class Ceiling(_Section):
     """The most that a tenant's callers can grant, and that its tools can ask for."""
 
-    allow: CommaSeparated = ("network", "filesystem", "scope:*")
+    allow: Annotated[CommaSeparated, AfterValidator(_check_grants)] = ("network", "filesystem", "scope:*")
     """Secrets are not among these: only the default tenant has them unless the operator says so."""
     timeout_seconds: float = Field(default=3600, gt=0)
     memory: Size = ByteSize(4096 * MB)
@@ -89,13 +102,20 @@ class Settings(_Section):
     pool_memory: Size = ByteSize(2048 * MB)
     """What a worker's idle sandboxes may hold between them."""
     idle_seconds: float = Field(default=600, gt=0)
-    private_hosts: CommaSeparated = ()
+    private_hosts: Annotated[CommaSeparated, AfterValidator(_check_hosts)] = ()
+    trust_proxy: bool = False
+    """The upstream proxy resolves names and refuses private addresses itself."""
     ceiling: Ceiling = Ceiling()
     tenants: dict[str, Ceiling] = Field(default_factory=dict)
 
     api_tokens: dict[str, SecretStr] = Field(default_factory=dict)
     """The HTTP API's token for each tenant."""
     jaeger_url: str | None = None
+
+    redis_image: str = "redis:8-alpine"
+    """For the embedded stack, where no Redis is on the path."""
+    jaeger_image: str = "jaegertracing/jaeger:2.20.0"
+    """For `toolcell up`, if the engine has it."""
 
     @property
     def store_url(self) -> str:
@@ -178,7 +198,7 @@ def _describe(fault: ErrorDetails, origins: Mapping[tuple[str, ...], str], path:
     whole = origins.get(keys)
     place = whole or f"`{'.'.join(keys)}` in {variable or path}"
     if fault["type"] != "extra_forbidden":
-        return f"{place} is invalid. {fault['msg'].removeprefix('Value error, ')}."
+        return f"{place} is invalid. {fault['msg'].removeprefix('Value error, ').rstrip('.')}."
     from difflib import get_close_matches
 
     known = list((Ceiling if keys[1:] else Settings).model_fields)

@@ -1,0 +1,116 @@
+"""The stack that `toolcell up` keeps in the background: Redis, Jaeger, and roles that serve every client."""
+
+import fcntl
+import os
+import signal
+import time
+from contextlib import ExitStack, suppress
+
+from pydantic import SecretStr
+
+from toolcell.stack.keeper import READY
+from toolcell.stack.private_redis import join_redis
+from toolcell.stack.processes import hold, is_held, report, start_module
+from toolcell.stack.role_process import RoleProcess
+from toolcell_proto.errors import ToolcellError, UnavailableError, UsageError
+from toolcell_proto.message import Message
+from toolcell_proto.settings import Settings, load_settings
+
+ROLES = ("worker", "orchestrator")
+
+_RESTART_SECONDS = 1
+
+
+class Background(Message):
+    pid: int
+    jaeger_url: str | None
+    without_jaeger: str | None
+    """Why there is no Jaeger."""
+
+
+def find_background(settings: Settings) -> Background | None:
+    """The stack, from when its roles serve until it is told to stop."""
+    folder = settings.folder("stack")
+    if is_held(folder / "up.lock"):
+        with suppress(FileNotFoundError):
+            return Background.model_validate_json((folder / "up.json").read_bytes())
+    return None
+
+
+def start_background(settings: Settings) -> Background:
+    if settings.redis_url:
+        raise UsageError(
+            "`toolcell up` runs the embedded stack, and TOOLCELL_REDIS_URL names another Redis. "
+            "Unset it, or attach roles to that Redis with `toolcell worker` and `toolcell orchestrator`."
+        )
+    folder, log = settings.folder("stack"), settings.folder("logs") / "up.log"
+    with hold(folder / "up-gate.lock", fcntl.LOCK_EX):
+        if running := find_background(settings):
+            return running
+        with hold(folder / "up.lock", fcntl.LOCK_EX) as alive:  # Waits for one that is stopping.
+            (folder / "up.json").unlink(missing_ok=True)
+            process = start_module("toolcell.stack.background", log=log, locks=[alive])
+        assert process.stdin and process.stdout
+        with process.stdin, process.stdout:
+            try:
+                answer = process.stdout.read().decode()
+            except KeyboardInterrupt:
+                process.terminate()
+                raise
+    if running := find_background(settings):
+        return running
+    raise UnavailableError(answer or f"The stack did not start. See {log}.")
+
+
+def stop_background(settings: Settings) -> bool:
+    """Let its roles drain, and wait until they have. False if it was not running."""
+    folder = settings.folder("stack")
+    with hold(folder / "up-gate.lock", fcntl.LOCK_EX):
+        if running := find_background(settings):
+            os.kill(running.pid, signal.SIGTERM)
+        hold(folder / "up.lock", fcntl.LOCK_SH).close()
+    return running is not None
+
+
+def _serve(settings: Settings, held: ExitStack) -> None:
+    from toolcell.stack.jaeger import start_jaeger
+
+    url, use = join_redis(settings)
+    held.enter_context(use)
+    jaeger = start_jaeger(settings, held)
+    settings = settings.model_copy(update={"redis_url": SecretStr(url)})
+    env = jaeger.env | dict(os.environ)
+    roles = {name: RoleProcess(name, "", settings, env) for name in ROLES}
+    held.callback(_drain, roles)
+    for role in roles.values():
+        role.wait_until_ready()
+
+    record = settings.folder("stack") / "up.json"
+    draft = record.with_suffix(".new")
+    draft.write_text(
+        Background(pid=os.getpid(), jaeger_url=jaeger.url, without_jaeger=jaeger.absence).model_dump_json()
+    )
+    draft.replace(record)
+    held.callback(record.unlink, missing_ok=True)
+    report(READY)
+    while record.parent.exists():  # With its home deleted, nothing could stop it any more.
+        time.sleep(_RESTART_SECONDS)
+        for name, role in roles.items():
+            if role.ended.is_set():
+                roles[name] = RoleProcess(name, "", settings, env)
+
+
+def _drain(roles: dict[str, RoleProcess]) -> None:
+    for role in roles.values():
+        role.stop()
+    for role in roles.values():
+        role.ended.wait()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        try:
+            _serve(load_settings(), stack)
+        except ToolcellError as error:
+            report(str(error))

@@ -1,0 +1,100 @@
+"""Finds the stack that a client works with, and starts what is missing from it."""
+
+import fcntl
+import os
+import threading
+from typing import IO
+
+from pydantic import SecretStr
+
+from toolcell.stack.background import find_background
+from toolcell.stack.private_redis import join_redis
+from toolcell.stack.role_process import RoleProcess
+from toolcell_proto.errors import UnavailableError
+from toolcell_proto.settings import Settings
+
+# Nobody waits for a departed client's calls, but the export of its last job's trace should finish.
+_DRAIN_SECONDS = 2
+
+
+class Stack:
+    """A Redis with roles that somebody else runs."""
+
+    site = ""
+
+    def __init__(self, redis_url: str, jaeger_url: str | None, use: IO[bytes] | None = None) -> None:
+        self.redis_url = redis_url
+        self.jaeger_url = jaeger_url
+        self._use = use
+        self._pid = os.getpid()
+
+    def ensure_roles(self, *names: str) -> None:
+        """Start those that are not running, all at once. Only a worker is waited for.
+
+        This is cheap to repeat, and a later call raises why an orchestrator could not start.
+        """
+
+    def close(self) -> None:
+        if self._use and not self._use.closed:
+            if os.getpid() == self._pid:  # Else a fork of this process would keep Redis running.
+                fcntl.flock(self._use, fcntl.LOCK_UN)
+            self._use.close()
+
+
+class _OwnStack(Stack):
+    """The private Redis, with roles that have this client's environment and take only its work."""
+
+    def __init__(self, settings: Settings, redis_url: str, use: IO[bytes]) -> None:
+        super().__init__(redis_url, settings.jaeger_url, use)
+        self.site = os.urandom(6).hex()
+        self._settings = settings.model_copy(
+            update={
+                "redis_url": SecretStr(redis_url),
+                "drain_seconds": min(settings.drain_seconds, _DRAIN_SECONDS),
+            }
+        )
+        self._roles: dict[str, RoleProcess] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def ensure_roles(self, *names: str) -> None:
+        for role in [self._running(name) for name in names]:
+            if not role.ready and (role.name == "worker" or role.ended.is_set()):
+                self._wait_for(role)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        if os.getpid() == self._pid:
+            for role in list(self._roles.values()):
+                role.stop()
+        super().close()
+
+    def _running(self, name: str) -> RoleProcess:
+        """The role, started if it never was or has died. One that could not start stays, for its error."""
+        with self._lock:
+            if self._closed:
+                raise UnavailableError("This client is closed. Make a new one.")
+            role = self._roles.get(name)
+            if role is None or (role.ready and role.ended.is_set()):
+                role = self._roles[name] = RoleProcess(name, self.site, self._settings)
+            return role
+
+    def _wait_for(self, role: RoleProcess) -> None:
+        try:
+            role.wait_until_ready()
+        except UnavailableError:
+            role.stop()
+            with self._lock:  # The next call tries again: the user may have started Docker by then.
+                if self._roles.get(role.name) is role:
+                    del self._roles[role.name]
+            raise
+
+
+def join_stack(settings: Settings) -> Stack:
+    if settings.redis_url:
+        return Stack(settings.redis_url.get_secret_value(), settings.jaeger_url)
+    url, use = join_redis(settings)
+    if background := find_background(settings):
+        return Stack(url, settings.jaeger_url or background.jaeger_url, use)
+    return _OwnStack(settings, url, use)

@@ -1,0 +1,117 @@
+"""The process that keeps the private Redis running for as long as anyone uses it.
+
+It is started with two locks held: `gate.lock`, which keeps other clients waiting until Redis answers,
+and `keeper.lock`, which tells them that the address in `url` is good.
+"""
+
+import fcntl
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from pathlib import Path
+from typing import IO
+
+from toolcell.stack.processes import Tethered, free_port, hold, open_private, report
+
+PROGRAMS = ("redis-server", "valkey-server")
+READY = "ready"
+
+_RESTART_SECONDS = 0.5
+_CONFIGURATION = """\
+bind {interface}
+port {port}
+requirepass {password}
+appendonly yes
+appendfsync always
+maxmemory-policy noeviction
+save ""
+# Plain commands, which any version of Redis or Valkey can read back.
+aof-use-rdb-preamble no
+"""
+
+
+def find_program() -> str | None:
+    return next(filter(None, map(shutil.which, PROGRAMS)), None)
+
+
+class PrivateRedis:
+    def __init__(self, folder: Path, log: Path, image: str) -> None:
+        self._data = folder / "redis"
+        self._log = log
+        self._image = image
+        self._port = free_port()
+        self._password = os.urandom(24).hex()
+        self.url = f"redis://:{self._password}@127.0.0.1:{self._port}/0"
+        self._data.mkdir(mode=0o700, exist_ok=True)
+
+    def start(self, data_lock: IO[bytes]) -> Tethered:
+        program = find_program()
+        # In a file, since a command line is public.
+        configuration = self._data / "redis.conf"
+        interface = "127.0.0.1" if program else "0.0.0.0"
+        with open_private(configuration, "wb") as file:
+            text = _CONFIGURATION.format(interface=interface, port=self._port, password=self._password)
+            file.write(text.encode())
+        command = [program, str(configuration), "--dir", str(self._data)] if program else self._in_docker()
+        return Tethered(command, self._log, [data_lock])
+
+    def answers(self) -> bool:
+        try:
+            with socket.create_connection(("127.0.0.1", self._port), timeout=5) as connection:
+                connection.sendall(f"AUTH {self._password}\r\nPING\r\n".encode())
+                with connection.makefile("rb") as replies:
+                    return replies.readline() + replies.readline() == b"+OK\r\n+PONG\r\n"
+        except OSError:
+            return False
+
+    def _in_docker(self) -> list[str]:
+        name = f"toolcell-redis-{zlib.crc32(bytes(self._data)):08x}"
+        # If only the `docker` command was killed, its container still has our data open.
+        subprocess.run(["docker", "rm", "--force", name], capture_output=True)
+        return [
+            *("docker", "run", "--rm", f"--name={name}", f"--user={os.getuid()}:{os.getgid()}"),
+            *("--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"),
+            *(f"--publish=127.0.0.1:{self._port}:{self._port}", f"--volume={self._data}:/data"),
+            *("--entrypoint=redis-server", self._image, "/data/redis.conf", "--dir", "/data"),
+        ]
+
+
+def keep(folder: Path, log: Path, image: str, gate_fd: int, keeper_fd: int) -> None:
+    if not find_program() and not shutil.which("docker"):
+        raise OSError("Neither redis-server, valkey-server nor docker is on the path.")
+    # Redis inherits this lock, so a second one cannot start on the data while the first is still ending.
+    data_lock = hold(folder / "data.lock", fcntl.LOCK_EX)
+    redis = PrivateRedis(folder, log, image)
+    server = redis.start(data_lock)
+    while not redis.answers():
+        if server.process.poll() is not None:
+            raise OSError(server.last_words())
+        time.sleep(0.002)
+    with open_private(folder / "url", "wb") as file:
+        file.write(redis.url.encode())
+    os.close(gate_fd)
+    report(READY)
+
+    # Once we have this lock, new clients wait on it until Redis has stopped, and then start another.
+    last_user: list[IO[bytes]] = []
+    unused = threading.Thread(target=lambda: last_user.append(hold(folder / "users.lock", fcntl.LOCK_EX)))
+    unused.start()
+    while unused.is_alive():
+        if server.process.poll() is not None:
+            server.stop()
+            server = redis.start(data_lock)
+        unused.join(_RESTART_SECONDS)
+    server.stop()
+    os.close(keeper_fd)
+
+
+if __name__ == "__main__":
+    try:
+        keep(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3], int(sys.argv[4]), int(sys.argv[5]))
+    except OSError as error:
+        report(str(error))

@@ -1,0 +1,76 @@
+"""Starts a role. This is the only code that knows both the orchestrator and the workers."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import ExitStack
+from typing import NoReturn
+
+from pydantic import SecretStr
+
+from toolcell.stack.keeper import READY
+from toolcell.stack.private_redis import join_redis
+from toolcell.stack.processes import report
+from toolcell_proto.errors import ToolcellError
+from toolcell_proto.role import RoleOptions
+from toolcell_proto.settings import Settings
+from toolcell_proto.telemetry import configure_logging
+
+_EXIT_SECONDS = 20  # How long after its drain an embedded role may take to end.
+
+
+def run_role(name: str, settings: Settings, options: RoleOptions) -> NoReturn:
+    """Serve until SIGTERM or SIGINT, then exit. With no Redis configured, the role joins the private one."""
+    _serve(name, settings, options)
+    os._exit(0)  # Python would wait for Celery's pool threads.
+
+
+def _serve(name: str, settings: Settings, options: RoleOptions) -> None:
+    configure_logging(name)
+    with ExitStack() as held:
+        if settings.redis_url is None:
+            url, use = join_redis(settings)
+            held.enter_context(use)
+            settings = settings.model_copy(update={"redis_url": SecretStr(url)})
+        if name == "worker":
+            from toolcell_workers.role import run_worker
+
+            run_worker(settings, options)
+        else:
+            from toolcell.role import run_orchestrator
+
+            run_orchestrator(settings, options)
+
+
+def _serve_parent(name: str, site: str) -> None:
+    """The other end of a `RoleProcess`. Settings come on standard input, which stays open as a lifeline."""
+    try:
+        settings = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_end_with_parent, args=[settings.drain_seconds], daemon=True).start()
+        _serve(name, settings, RoleOptions(site=site, on_ready=lambda: report(READY)))
+    except ToolcellError as error:
+        report(str(error))
+    except Exception:
+        traceback.print_exc()
+    finally:
+        _end_process_group()
+
+
+def _end_with_parent(drain_seconds: float) -> None:
+    sys.stdin.buffer.read(1)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(drain_seconds + _EXIT_SECONDS)
+    _end_process_group()
+
+
+def _end_process_group() -> None:
+    """End at once, and take along whatever the role had started, such as a download of wheels."""
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _serve_parent(*sys.argv[1:])

@@ -1,0 +1,60 @@
+"""A worker or an orchestrator that lives as long as the process that started it."""
+
+import pickle
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+
+from toolcell.stack.keeper import READY
+from toolcell.stack.private_redis import use_redis
+from toolcell.stack.processes import start_module
+from toolcell_proto.errors import UnavailableError
+from toolcell_proto.settings import Settings
+
+MAX_START_SECONDS = 120
+
+
+class RoleProcess:
+    def __init__(
+        self, name: str, site: str, settings: Settings, env: Mapping[str, str] | None = None
+    ) -> None:
+        self.name = name
+        self._log = settings.folder("logs") / f"{name}.log"
+        self._answer = ""
+        self._answered = threading.Event()
+        self.ended = threading.Event()
+        # The role has its own hold on Redis, which it needs in order to hand back its work.
+        with use_redis(settings) as use:
+            self._process = start_module(
+                "toolcell.stack.launch", name, site, log=self._log, locks=[use], env=env
+            )
+        self._send(pickle.dumps(settings))
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def ready(self) -> bool:
+        return self._answer == READY
+
+    def wait_until_ready(self) -> None:
+        self._answered.wait(MAX_START_SECONDS)
+        if not self.ready:
+            raise UnavailableError(self._answer or f"The {self.name} did not start. See {self._log}.")
+
+    def stop(self) -> None:
+        """Ask it to drain and end. Closing the lifeline would not do, if a fork of ours has a copy."""
+        self._send(b".")
+
+    def _send(self, data: bytes) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError, ValueError):  # It has ended.
+            self._process.stdin.write(data)
+
+    def _watch(self) -> None:
+        assert self._process.stdin and self._process.stdout
+        with self._process.stdin, self._process.stdout as answers:
+            self._answer = answers.read().decode()
+            if not self.ready:
+                self.ended.set()
+            self._answered.set()
+            self._process.wait()
+        self.ended.set()
