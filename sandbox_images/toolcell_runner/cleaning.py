@@ -1,6 +1,7 @@
 """Deleting what a tool left, however deep or oddly named. No process of the tool may be alive."""
 
 import os
+from pathlib import Path
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -26,7 +27,7 @@ def empty_folder(path: str | bytes) -> None:
 
 def remove_tree(path: str | bytes) -> None:
     empty_folder(path)
-    os.rmdir(path)
+    Path(os.fsdecode(path)).rmdir()
 
 
 def _unlink_files(folder: int) -> list[str]:

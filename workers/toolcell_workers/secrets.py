@@ -35,7 +35,7 @@ class Secrets:
 
     def redact(self, value: Value) -> Value:
         """A copy of text, JSON data or a message, with every exact match replaced."""
-        return self._redact(value, self._pattern) if self._pattern else value  # type: ignore[no-any-return]
+        return self._redact(value, self._pattern) if self._pattern else value
 
     def split_unfinished(self, text: str) -> tuple[str, str]:
         """Split text that will be continued, before any ending that could grow into a secret."""

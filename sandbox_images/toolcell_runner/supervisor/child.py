@@ -7,7 +7,7 @@ import socket
 from toolcell_proto.limits import MAX_RESULT_BYTES
 from toolcell_runner.frames import COUNT, Frame, FrameError, FrameReader, FrameTooLargeError, Kind, encode
 from toolcell_runner.supervisor.prints import PrintPipe
-from toolcell_runner.supervisor.template import Template
+from toolcell_runner.supervisor.template import Template, as_tool
 from toolcell_runner.supervisor.watch import Watch
 
 
@@ -21,7 +21,8 @@ class Child:
         self._reader = FrameReader(MAX_RESULT_BYTES)
         self._spans: list[Frame] = []
         self._unsent = memoryview(b"")
-        self._pipes = (PrintPipe(Kind.STDOUT), PrintPipe(Kind.STDERR))
+        with as_tool():  # Or it could not open /dev/stdout and /dev/stderr.
+            self._pipes = (PrintPipe(Kind.STDOUT), PrintPipe(Kind.STDERR))
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
 

@@ -6,24 +6,23 @@ memory and disk. The tool's own limit is held by watching this gauge.
 
 import os
 from collections.abc import Sequence
-
-_CGROUP_V2 = "/sys/fs/cgroup"
-_CGROUP_V1 = "/sys/fs/cgroup/memory"
+from pathlib import Path
 
 
 class MemoryGauge:
-    def __init__(self, mounts: Sequence[str], root: str = "") -> None:
+    def __init__(self, mounts: Sequence[str], root: Path = Path("/")) -> None:
         self._mounts = mounts
         self._unit = 1
-        self._events: str | None
-        if os.path.exists(f"{root}{_CGROUP_V2}/memory.events"):
-            self._statistics, self._private, self._shared = f"{root}{_CGROUP_V2}/memory.stat", "anon", "shmem"
-            self._events = f"{root}{_CGROUP_V2}/memory.events"
-        elif os.path.exists(f"{root}{_CGROUP_V1}/memory.oom_control"):
-            self._statistics, self._private, self._shared = f"{root}{_CGROUP_V1}/memory.stat", "rss", "shmem"
-            self._events = f"{root}{_CGROUP_V1}/memory.oom_control"
+        self._events: Path | None
+        version_2, version_1 = root / "sys/fs/cgroup", root / "sys/fs/cgroup/memory"
+        if (version_2 / "memory.events").exists():
+            self._statistics, self._private, self._shared = version_2 / "memory.stat", "anon", "shmem"
+            self._events = version_2 / "memory.events"
+        elif (version_1 / "memory.oom_control").exists():
+            self._statistics, self._private, self._shared = version_1 / "memory.stat", "rss", "shmem"
+            self._events = version_1 / "memory.oom_control"
         else:  # Under gVisor, the machine that /proc describes is the sandbox.
-            self._statistics, self._private, self._shared = f"{root}/proc/meminfo", "AnonPages:", "Shmem:"
+            self._statistics, self._private, self._shared = root / "proc/meminfo", "AnonPages:", "Shmem:"
             self._events, self._unit = None, 1024
 
     def used_bytes(self) -> int:
@@ -39,6 +38,6 @@ class MemoryGauge:
         return self._events is not None and _read_counters(self._events)["oom_kill"] > 0
 
 
-def _read_counters(path: str) -> dict[str, int]:
-    with open(path) as file:
+def _read_counters(path: Path) -> dict[str, int]:
+    with path.open() as file:
         return {words[0]: int(words[1]) for words in map(str.split, file)}

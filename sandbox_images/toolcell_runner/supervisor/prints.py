@@ -13,7 +13,6 @@ class PrintPipe:
         self._room = MAX_PRINT_BYTES
         self.dropped_bytes = 0
         self.descriptor, self.write_end = os.pipe()
-        os.fchmod(self.write_end, 0o622)  # So that the tool's user can open /dev/stdout and /dev/stderr.
 
     def read(self) -> bool:
         """Take in what has been printed. False once nobody can print any more."""

@@ -5,7 +5,9 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from toolcell_runner.frames import FrameReader, Kind, encode
 from toolcell_runner.layout import TEMPLATE_UID, TOOL_UID
@@ -64,7 +66,8 @@ class Template:
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:  # Orphans become pid 1's.
                 pass
-        return {int(name) for name in os.listdir("/proc") if name.isdigit()} == {1, self._pid}
+        names = os.listdir("/proc")  # noqa: PTH208  (A Path for each entry would cost more than the sweep.)
+        return set(filter(str.isdigit, names)) == {"1", str(self._pid)}
 
     def _read_scheduling(self) -> object:
         """All that the kernel lets a child change in the template, and so in later children."""
@@ -85,12 +88,19 @@ class Template:
         return self.alive
 
 
+@contextmanager
+def as_tool() -> Iterator[None]:
+    os.seteuid(TOOL_UID)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+
+
 def _kill_as_tool() -> None:
     # One call that no fork can outrun. It misses the template, whose real and saved user are its own.
-    os.seteuid(TOOL_UID)
-    with suppress(ProcessLookupError, PermissionError):
+    with as_tool(), suppress(ProcessLookupError, PermissionError):
         os.kill(-1, signal.SIGKILL)
-    os.seteuid(0)
 
 
 def _become_template(supervisor: socket.socket) -> None:
@@ -99,8 +109,7 @@ def _become_template(supervisor: socket.socket) -> None:
         os.dup2(null, 0)
         os.dup2(null, 1)
         # The kernel is to take a tool's process, not the supervisor, when memory runs out.
-        with open("/proc/self/oom_score_adj", "w") as score:
-            score.write("1000")
+        Path("/proc/self/oom_score_adj").write_text("1000")
         os.nice(5)  # However many processes a tool starts, the supervisor gets its turn.
         os.setgroups([])
         os.setresgid(TOOL_UID, TOOL_UID, TOOL_UID)

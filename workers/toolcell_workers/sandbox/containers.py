@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from docker.errors import APIError
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_fixed
@@ -25,6 +25,8 @@ HEARTBEAT_SECONDS = 5
 ABANDONED_SECONDS = 30
 _STARTS_AT_ONCE = 4  # More only makes the engine slower at each.
 _CONFLICT = 409
+
+Reply = TypeVar("Reply")
 
 
 @dataclass(eq=False)
@@ -58,7 +60,7 @@ class Containers:
         # The name is chosen first, so a request that timed out can be repeated without making a twin.
         name = f"toolcell-sandbox-{os.urandom(8).hex()}"
         config = container_config(image, shape, self._worker_id, self._settings, self._info)
-        container = None
+        container: Container | None = None
         with self._starting:
             self._own(name, None)
             try:
@@ -96,8 +98,9 @@ class Containers:
         try:
             with suppress(APIError):
                 self._docker.wait(container.name, timeout=REQUEST_SECONDS, condition="removed")
-            now = time.time()
-            return any(self._docker.events(f"{container.started_at:.3f}", f"{now:.3f}", filters, decode=True))
+            return any(
+                self._docker.events(int(container.started_at), int(time.time()) + 1, filters, decode=True)
+            )
         except ENGINE_ERRORS as error:
             raise UnavailableError(f"Docker stopped answering while the tool ran: {error}") from error
 
@@ -135,7 +138,7 @@ class Containers:
 
     def _create(self, name: str, config: dict[str, Any]) -> None:
         try:
-            self._docker.create_container_from_config(config, name)
+            self._docker.create_container_from_config(config, name)  # type: ignore[no-untyped-call]
         except APIError as error:
             if error.status_code != _CONFLICT:  # An earlier try got through after all.
                 raise
@@ -172,7 +175,7 @@ def _hang_up(container: Container) -> None:
     container.attachment._response.close()
 
 
-def _patiently(request: Callable[..., Any], *arguments: object) -> Any:
+def _patiently(request: Callable[..., Reply], *arguments: object) -> Reply:
     """Repeat a request that the engine did not answer. One that it refused is not repeated."""
     unanswered = retry_if_exception(
         lambda error: isinstance(error, OSError) and not isinstance(error, APIError)

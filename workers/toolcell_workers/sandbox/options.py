@@ -76,7 +76,7 @@ def container_config(
         "Cmd": [],
         "User": "0:0",  # Only the supervisor stays so, to change user and to clean up.
         "WorkingDir": "/",
-        "Hostname": "sandbox",
+        "Hostname": "localhost",  # The one name that resolves.
         # Or numerical libraries would start a thread for each of the host's cores.
         "Env": [f"{library}_THREADS={threads}" for library in ("OMP_NUM", "OPENBLAS_NUM", "POLARS_MAX")],
         "Healthcheck": {"Test": ["NONE"]},  # An image's own check would run as root beside the tool.

@@ -15,8 +15,10 @@ _RECOVERY_SECONDS = 0.01  # About how long a sandbox takes to have its next chil
 
 
 class Poolable(Protocol):
-    memory_bytes: int
     workspace_id: str | None
+
+    @property
+    def memory_bytes(self) -> int: ...
 
     def discard(self) -> None: ...
 
