@@ -142,7 +142,7 @@ class Run(AbstractContextManager["Run"]):
         for event in self:
             if isinstance(event, ApprovalRequested) and not self.job.inner.on_approval and self.job.pending:
                 log.warning(
-                    "%s needs approval. Pass on_approval=, or run: toolcell approve %s",
+                    "%s waits for on_approval= or `toolcell approve %s`.",
                     event.name,
                     event.call_id,
                 )

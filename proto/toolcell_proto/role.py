@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from toolcell_proto.errors import ToolcellError, UnavailableError
 from toolcell_proto.ledger.lease import Lease
-from toolcell_proto.ledger.link import BlockingLink, check_reachable
+from toolcell_proto.ledger.link import BlockingLink, identify
 from toolcell_proto.ledger.membership import Membership
 from toolcell_proto.ledger.status import RoleStatus
 from toolcell_proto.settings import Settings
@@ -40,7 +40,7 @@ class Role:
         if settings.redis_url is None:
             raise UnavailableError("A role needs a Redis. Set TOOLCELL_REDIS_URL, or use `toolcell up`.")
         url = settings.redis_url.get_secret_value()
-        check_reachable(url)
+        self.ledger_id = identify(url)
         self.id = f"{name}-{os.urandom(6).hex()}"
         self._status = RoleStatus(
             id=self.id, name=name, host=socket.gethostname(), queues=queues, slots=slots

@@ -24,7 +24,7 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
     # Tools wait on the network as often as they compute, so there are more slots than cores.
     slots = options.concurrency or max(8, 2 * (os.cpu_count() or 1))
     role = Role("worker", settings, options, queues, slots)
-    store = FileStore(settings.store_url)
+    store = FileStore(settings.store_url, role.ledger_id)
 
     def live_workers() -> set[str]:
         return {role.id} | {other.id for other in role.membership.status().roles}
@@ -37,7 +37,7 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
 
     with (
         closing(Telemetry("worker")) as telemetry,
-        closing(Executor(settings, role.id, role.membership.fetch_bundle)) as executor,
+        closing(Executor(settings, store, role.id, role.membership.fetch_bundle)) as executor,
     ):
         tasks = Tasks(settings, executor, store, telemetry)
         role.serve("call", Lease, tasks.run_call)

@@ -29,7 +29,7 @@ class Tasks:
     def run_call(self, lease: Lease) -> None:
         if (payload := lease.payload()) is None:
             return
-        call = Call.model_validate_json(payload)
+        call = policy.fit_to_ceiling(Call.model_validate_json(payload), self._settings)
         attempt = Attempt(lease, idempotent=call.tool.idempotent and not call.tool.permissions.destructive)
         with log_context(job_id=call.job_id, call_id=call.id, trace_id=call.trace.trace_id):
             result = self._execute(call, attempt)

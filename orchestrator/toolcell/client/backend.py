@@ -2,23 +2,21 @@
 
 import hashlib
 import os
-import re
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from pydantic_core import PydanticSerializationError, from_json, to_json
+from pydantic_core import to_json
 
+from toolcell.client.checks import check_label
 from toolcell.stack import Stack, join_stack
 from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
-from toolcell_proto.errors import NotFoundError, UsageError
 from toolcell_proto.ledger.desk import Desk
-from toolcell_proto.ledger.link import Link, check_reachable
+from toolcell_proto.ledger.link import Link, identify
 from toolcell_proto.ledger.script import MissingBundleError
-from toolcell_proto.limits import MAX_CONTEXT_BYTES, MAX_KEY_LENGTH, MB
 from toolcell_proto.settings import Settings, load_settings
 from toolcell_proto.store import FileStore
 
@@ -28,7 +26,6 @@ OnWaiting = Callable[[str], None]
 
 POLL_SECONDS = 0.5  # Results wake their readers at once. This is only how often a reader asks why none came.
 _UNKEYED_KEEP_SECONDS = 120  # Long enough for the caller to reconnect after a restart of Redis.
-_ID = re.compile("[0-9a-f]{20}")
 
 
 @dataclass(frozen=True)
@@ -112,33 +109,7 @@ def connect(
     with ExitStack() as on_failure:
         stack = join_stack(settings)
         on_failure.callback(stack.close)
-        check_reachable(stack.redis_url)
+        store = FileStore(settings.store_url, identify(stack.redis_url))
         desk = Desk(link_type(stack.redis_url), settings.tenant if tenant is None else tenant, stack.site)
         on_failure.pop_all()
-    return Backend(settings, stack, desk, FileStore(settings.store_url), on_waiting)
-
-
-def check_id(noun: str, id: str) -> str:
-    if not _ID.fullmatch(id):
-        raise NotFoundError(f"There is no {noun} {id[:40]!r}: an id is 20 hexadecimal digits.")
-    return id
-
-
-def check_label(noun: str, label: str) -> str:
-    if not (isinstance(label, str) and 0 < len(label) <= MAX_KEY_LENGTH and label.isprintable()):
-        raise UsageError(f"A {noun} is a line of text of 1 to {MAX_KEY_LENGTH} characters.")
-    return label
-
-
-def check_context(context: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The caller's values as a tool will see them."""
-    if not context:
-        return {}
-    try:
-        text = to_json(dict(context))
-        values: dict[str, Any] = from_json(text)
-    except (PydanticSerializationError, TypeError, ValueError) as error:
-        raise UsageError(f"The context must be a mapping that JSON can hold: {error}") from None
-    if len(text) > MAX_CONTEXT_BYTES:
-        raise UsageError(f"The context is over {MAX_CONTEXT_BYTES // MB} MB. Pass large data as files.")
-    return values
+    return Backend(settings, stack, desk, store, on_waiting)

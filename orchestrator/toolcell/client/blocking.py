@@ -52,6 +52,7 @@ class Job(Facade[AsyncJob]):
     approve = blocking(AsyncJob.approve)
     deny = blocking(AsyncJob.deny)
     cancel = blocking(AsyncJob.cancel)
+    resume = blocking(AsyncJob.resume)
 
     @property
     def id(self) -> str:

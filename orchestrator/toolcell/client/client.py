@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from toolcell.client.backend import Archive, Backend, OnWaiting, check_context, check_id, check_label, connect
+from toolcell.client.backend import Archive, Backend, OnWaiting, connect
+from toolcell.client.checks import check_context, check_id, check_label, check_prompt
 from toolcell.client.job import AsyncJob, OnApproval
 from toolcell.client.toolset import AsyncToolset, HasId
 from toolcell.client.workspace import AsyncWorkspace
@@ -20,7 +21,6 @@ from toolcell_proto.jobs import JobSpec, JobStatus
 from toolcell_proto.ledger.desk import Desk
 from toolcell_proto.ledger.link import AsyncLink
 from toolcell_proto.ledger.status import StackStatus
-from toolcell_proto.limits import MAX_PROMPT_BYTES, MB
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.settings import Settings
 from toolcell_proto.store import Files, upload
@@ -155,7 +155,7 @@ class AsyncClient:
             earlier = await self._desk.read_spec(
                 check_id("job", after if isinstance(after, str) else after.id)
             )
-        _check_prompt(prompt)
+        check_prompt(prompt)
         if self.backend.runs_jobs:
             await self.backend.start_roles("orchestrator", "worker")
         agent_spec, archives = await agent.resolve(self)
@@ -215,14 +215,3 @@ class AsyncClient:
         return (
             await self._desk.link.offload(partial(upload, self.backend.store, files, base)) if files else base
         )
-
-
-def _check_prompt(prompt: str) -> None:
-    if not isinstance(prompt, str) or not prompt.strip():
-        raise UsageError("The prompt must be some text.")
-    try:
-        size = len(prompt.encode())
-    except UnicodeEncodeError as error:
-        raise UsageError(f"The prompt is not valid Unicode at character {error.start + 1}.") from None
-    if size > MAX_PROMPT_BYTES:
-        raise UsageError(f"The prompt is over {MAX_PROMPT_BYTES // MB} MB. Pass large data as files.")

@@ -33,7 +33,7 @@ class AsyncJob:
         output_type: Any = None,
         on_approval: OnApproval | None = None,
     ) -> None:
-        self._backend = backend
+        self.backend = backend
         self._desk = backend.desk
         self._output_type = output_type
         self.on_approval = on_approval
@@ -47,7 +47,7 @@ class AsyncJob:
 
     @property
     def files(self) -> AsyncWorkspace:
-        return AsyncWorkspace(self._backend, self.id)
+        return AsyncWorkspace(self.backend, self.id)
 
     async def state(self) -> JobState:
         """The status, the wait and the pending approvals, all of one moment."""
@@ -83,7 +83,7 @@ class AsyncJob:
         cursor = _cursor(after)
         deadline = None if timeout is None else time.monotonic() + timeout
         # Someone who shows progress wants to hear soon why there is none; a server's many streams do not.
-        attentive = self._backend.on_waiting or self._backend.stack.site
+        attentive = self.backend.on_waiting or self.backend.stack.site
         poll_seconds = POLL_SECONDS if attentive else _IDLE_POLL_SECONDS
         wait_seconds = 0.0
         while True:
@@ -104,7 +104,7 @@ class AsyncJob:
                     raise TimeoutError(f"Job {self.id} is {await self.waiting() or 'still running'}.")
 
     async def result(self, timeout: float | None = None) -> JobResult:
-        """Wait for the job to finish. After `timeout` seconds this raises TimeoutError, and the job goes on."""
+        """Wait for the end. After `timeout` seconds this raises TimeoutError, and the job goes on."""
         if not self.summary.status.finished:
             state = await self.state()
             if not state.summary.status.finished:
@@ -127,15 +127,23 @@ class AsyncJob:
         """End the job and its running tools. A job that has finished stays as it is."""
         await self._desk.cancel_job(self.id)
 
+    async def resume(self) -> None:
+        """Run the job on this client's embedded stack, if the one that it was submitted to has ended.
+
+        Waiting for its events or its result does this too.
+        """
+        if self.backend.stack.site and await self._desk.adopt_job(self.id):
+            await self.backend.start_roles("orchestrator", "worker")
+
     async def _is_over(self, cursor: str) -> bool:
         """Look into a silence: the job may have ended before `cursor`, or have lost its embedded stack."""
         state = await self.state()
         if state.summary.status.finished:
             return not await self._desk.read_events(self.id, cursor)
-        if self._backend.on_waiting:
-            self._backend.on_waiting(str(state.waiting or ""))
-        if self._backend.stack.site and not state.pending and await self._desk.adopt_job(self.id):
-            await self._backend.start_roles("worker", "orchestrator")
+        if self.backend.on_waiting:
+            self.backend.on_waiting(str(state.waiting or ""))
+        if not state.pending:
+            await self.resume()
         return False
 
     async def _ask(self, request: ApprovalRequested) -> None:

@@ -7,7 +7,8 @@ from typing import Any, Protocol, Self
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from toolcell.client.backend import Archive, Backend, check_context
+from toolcell.client.backend import Archive, Backend
+from toolcell.client.checks import check_context
 from toolcell.models.names import ToolNames
 from toolcell.models.specs import suggest
 from toolcell_proto.calls import Call, CallResult, ErrorKind

@@ -74,7 +74,7 @@ class Desk:
         await self._run("submit_work", work.model_dump_json(), id=work.id, bundle=bundle, work=fields)
 
     async def wait_for_result(self, id: str, seconds: float, *, last_reader: bool) -> CallResult | None:
-        # Moving the one item onto its own list reads it without taking it from other readers, or from a retry.
+        # Moving the one item onto its own list reads it, and leaves it for other readers or a retry.
         name = key("result", id)
         text = await self.link.send(("BLMOVE", name, name, "LEFT", "LEFT", seconds))
         if text and last_reader and len(text) > 16_384:

@@ -5,6 +5,7 @@ so `run_now` finishes them with no event loop; an `AsyncLink` suspends them as u
 """
 
 import asyncio
+import os
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
@@ -15,7 +16,7 @@ import redis.retry
 from redis.backoff import ExponentialWithJitterBackoff
 
 from toolcell_proto.errors import UsageError
-from toolcell_proto.ledger.script import Command, explain, source
+from toolcell_proto.ledger.script import Command, explain, key, source
 
 T = TypeVar("T")
 
@@ -91,13 +92,14 @@ class AsyncLink:
         await self._redis.aclose()
 
 
-def check_reachable(url: str) -> None:
-    """Fail at once on a wrong address or password, where a link would retry for a minute."""
+def identify(url: str) -> str:
+    """The ledger's own id. A wrong address or password fails at once here, where a link would retry."""
+    while_loading = redis.retry.Retry(_BACKOFF, _RETRIES, (redis.exceptions.BusyLoadingError,))
     try:
-        with redis.Redis.from_pool(_pool(redis.ConnectionPool, url)) as connection:
-            connection.ping()
-    except redis.exceptions.BusyLoadingError:
-        pass
+        with redis.Redis.from_pool(_pool(redis.ConnectionPool, url, retry=while_loading)) as connection:
+            while not (found := connection.get(key("id"))):
+                connection.set(key("id"), os.urandom(8).hex(), nx=True)
+            return found.decode()
     except redis.RedisError as error:
         raise explain(error, url) from None
 

@@ -55,7 +55,7 @@ class StepLease(Lease):
         return bool(allowed)
 
     def postpone(self, seconds: float, reason: str, *events: Event, pause_model: bool = False) -> None:
-        """End the step, to come again with one more in `failures`. `pause_model` holds all jobs of its model."""
+        """End the step, to come again with one more in `failures`. `pause_model` holds other jobs too."""
         self.delayed = True
         encoded = [encode_event(event) for event in events]
         self._run("postpone", seconds=seconds, reason=reason, events=encoded, pause_model=pause_model)

@@ -1,0 +1,3 @@
+from toolcell.cli import main
+
+main()

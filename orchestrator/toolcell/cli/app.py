@@ -1,0 +1,43 @@
+from importlib import import_module
+
+import typer
+
+# By module, in the order that help lists them.
+_COMMANDS = {
+    "run": ("run", "submit", "watch"),
+    "tools": ("call", "tools"),
+    "jobs": ("jobs", "status", "approve", "deny", "cancel"),
+    "files": ("files",),
+    "trace": ("trace",),
+    "roles": ("worker", "orchestrator", "health"),
+    "serve": ("serve",),
+    "mcp": ("mcp",),
+    "stack": ("up", "down", "doctor", "build_base"),
+    "demo": ("demo",),
+}
+
+_HELP = """Run an AI model's tool calls in Docker sandboxes, from a queue, with one trace per job.
+
+\b
+Examples:
+  toolcell demo
+  toolcell run "What is 15 + 27?" --tools tools.py --model google:gemini-3.8-flash
+"""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help=_HELP,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for module, names in _COMMANDS.items():
+        for name in names:
+            try:  # INTERIM
+                app.command()(getattr(import_module(f"toolcell.cli.{module}"), name))
+            except ModuleNotFoundError:
+                pass
+    return app

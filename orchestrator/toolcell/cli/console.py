@@ -1,0 +1,95 @@
+"""Output. Results go to stdout and commentary to stderr, and no text of either can steer a terminal."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from toolcell_proto.terminal import inert
+
+if TYPE_CHECKING:
+    from rich.status import Status
+
+
+class _Progress:
+    """What is being waited for: a spinner at a terminal, and elsewhere a line whenever it changes."""
+
+    def __init__(self) -> None:
+        self._spinner: Status | None = None
+        self._shown = ""
+        self.mid_line = False
+
+    def show(self, message: str) -> None:
+        if self.mid_line:
+            return
+        if sys.stderr.isatty():
+            self._spin(message or "working")
+        elif message and message != self._shown:
+            typer.echo(inert(message), err=True)
+        self._shown = message
+
+    def clear(self) -> None:
+        if self._spinner:
+            self._spinner.stop()
+            self._spinner = None
+
+    def _spin(self, message: str) -> None:
+        from rich.console import Console
+        from rich.text import Text
+
+        text = Text(inert(message), style="dim")
+        if self._spinner:
+            self._spinner.update(text)
+        else:
+            self._spinner = Console(stderr=True).status(text)
+            self._spinner.start()
+
+
+progress = _Progress()
+
+
+def write(text: str) -> None:
+    """Part of a result, with no newline added."""
+    if text:
+        progress.clear()
+        typer.echo(inert(text), nl=False)
+        progress.mid_line = not text.endswith("\n")
+
+
+def end_line() -> None:
+    progress.clear()
+    if progress.mid_line:
+        write("\n")
+
+
+def show(text: str = "") -> None:
+    end_line()
+    write(text + "\n")
+
+
+def note(text: str, color: str | None = None, *, dim: bool = False) -> None:
+    end_line()
+    typer.secho(inert(text), err=True, fg=color, dim=dim or None)
+
+
+def show_json(value: Any) -> None:
+    show(as_json(value, ascii_only=True))
+
+
+def as_json(value: Any, *, ascii_only: bool = False) -> str:
+    """JSON on one line. Messages may be anywhere in the value."""
+    return json.dumps(value, ensure_ascii=ascii_only, default=lambda message: message.model_dump(mode="json"))
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [list(headings), *([one_line(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        show("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def one_line(text: str, limit: int = 100) -> str:
+    line = inert(" ".join(text[: 4 * limit].split()))
+    return line if len(line) <= limit and len(text) <= 4 * limit else f"{line[: limit - 1]}…"

@@ -1,0 +1,102 @@
+"""Showing a job as it runs, and asking for its approvals."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from toolcell.cli import console
+from toolcell_proto import events
+from toolcell_proto.grants import needed_grants
+from toolcell_proto.jobs import JobResult
+
+if TYPE_CHECKING:
+    from toolcell.client.blocking import Job
+    from toolcell.client.job import OnApproval
+
+
+def approval_prompt() -> "OnApproval | None":
+    return _ask if sys.stdin.isatty() else None
+
+
+def follow(job: "Job", *, after: str | None = None, json: bool = False, stay: bool = True) -> bool:
+    """Show events until the job finishes. Without `stay`, return False at an approval that nobody can give."""
+    for event in job.events(after):
+        if json:
+            console.show_json(event)
+        else:
+            _show_event(event)
+        if isinstance(event, events.ApprovalRequested) and not job.inner.on_approval:
+            pending = job.pending
+            if pending and pending[-1].call_id == event.call_id:
+                explain_approvals(pending)
+                if not stay:
+                    return False
+    return True
+
+
+def explain_approvals(pending: list[events.ApprovalRequested]) -> None:
+    for request in pending:
+        console.note(f"{describe_request(request)}\n  toolcell approve {request.call_id}", color="yellow")
+        console.note(f"  toolcell deny {request.call_id} --reason TEXT", color="yellow")
+
+
+def describe_request(request: events.ApprovalRequested) -> str:
+    """The arguments are never cut: a person must see all that they agree to."""
+    grants = ", ".join(needed_grants(request.permissions))
+    call = f"{request.name}({console.as_json(request.arguments)})"
+    return f"Approval needed: {call}\n  {request.reason}" + (f" It can use: {grants}." if grants else "")
+
+
+def conclude(job: "Job", out: Path | None, *, json: bool = False) -> None:
+    """Save the workspace, say how the job ended, and exit accordingly."""
+    from toolcell.trace.link import jaeger_link
+
+    result = job.result()
+    if out:
+        console.note(f"Saved {len(job.files.download(out))} files in {out}.", dim=True)
+    if json:
+        console.show_json(result_record(result))
+    if not result.ok:
+        console.note(f"The job ended with {result.finish_reason}. {result.error or ''}".strip(), color="red")
+    trace = jaeger_link(job.inner.backend.settings, job.trace_id) or job.trace_id
+    console.note(f"job {job.id}, {result.usage.total_tokens} tokens, trace {trace}", dim=True)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def result_record(result: JobResult) -> dict[str, object]:
+    return {"ok": result.ok, **result.model_dump(mode="json")}
+
+
+def _ask(request: events.ApprovalRequested) -> bool | str:
+    console.note(describe_request(request), color="yellow")
+    if typer.confirm("Run it?", default=False, err=True):
+        return True
+    reason: str = typer.prompt("Reason for the model", default="", show_default=False, err=True)
+    return reason or False
+
+
+def _show_event(event: events.Event) -> None:
+    match event:
+        case events.Text():
+            console.write(event.text)
+        case events.StepFinished():
+            console.end_line()
+        case events.StepRestarted():
+            console.note("The model's reply was cut off, and starts again.", color="yellow")
+        case events.StepRetried():
+            console.note(f"Asking again in {event.delay_seconds:.1f} s: {event.error}", color="yellow")
+        case events.ToolCalled():
+            console.note(console.one_line(f"> {event.name}({console.as_json(event.arguments)})", 200), "cyan")
+        case events.ToolOutput():
+            console.note("\n".join(f"  | {line}" for line in event.text.splitlines()), dim=True)
+        case events.ToolRetried():
+            console.note(f"  {event.name}: attempt {event.attempt} ended with {event.error.kind}", "yellow")
+        case events.ToolFinished(result=result):
+            outcome = f"{result.error.kind}: {result.error.message}" if result.error else result.for_model()
+            console.note(console.one_line(f"< {event.name}: {outcome}", 200), "green" if result.ok else "red")
+        case events.ApprovalDecided():
+            console.note(
+                f"  {event.name}: {'approved' if event.approved else 'denied'} by {event.by}", dim=True
+            )

@@ -1,0 +1,209 @@
+"""Commands that look at queued jobs and act on them."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from toolcell.cli import console
+from toolcell.cli.options import Json, note_if_nothing_runs, open_client
+from toolcell_proto.errors import UsageError
+
+if TYPE_CHECKING:
+    from toolcell.client.blocking import Client, Job
+
+AnyJob = Annotated[str | None, Argument(metavar="[JOB]", help="A job's id.", show_default=False)]
+Target = Annotated[
+    str,
+    Argument(
+        metavar="CALL", help="A call's id, or the id of a job with one call waiting.", show_default=False
+    ),
+]
+CallId = Annotated[str | None, Argument(hidden=True, metavar="")]
+All = Annotated[bool, Option("--all", help="Decide every call that the job has waiting.")]
+
+
+def jobs(
+    group: Annotated[str | None, Option(metavar="NAME", help="Only this group.")] = None,
+    status: Annotated[
+        str | None, Option("--status", help="queued, running, waiting, succeeded, failed or cancelled.")
+    ] = None,
+    limit: Annotated[int | None, Option(min=1, metavar="N", help="How many. A table shows 50.")] = None,
+    export: Annotated[
+        Path | None, Option(metavar="FILE", help="Write results as JSON Lines, or - to print.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List jobs, newest first, or export their results.
+
+    \b
+    Examples:
+      toolcell jobs --status waiting
+      toolcell jobs --group sums --export results.jsonl
+    """
+    with open_client() as client:
+        shown = limit or (None if export or json else 50)
+        found = client.jobs(group=group, status=status, limit=shown)
+        if export:
+            from toolcell.cli.bulk import export_results
+
+            export_results(found, export)
+        elif json:
+            console.show_json([job.summary for job in found])
+        elif found:
+            summaries = (job.summary for job in found)
+            rows = (
+                (s.id, s.status, _age(s.created), s.group or "", console.one_line(s.title, 60))
+                for s in summaries
+            )
+            console.show_table(("JOB", "STATUS", "AGE", "GROUP", "PROMPT"), rows)
+            if len(found) == shown and not limit:
+                console.note(f"These are the newest {shown}; --limit shows more.", dim=True)
+        else:
+            console.note("There are no such jobs." if group or status else "There are no jobs.")
+
+
+def status(job: AnyJob = None, json: Json = False) -> None:
+    """Say why a job waits, or show the roles, their sandboxes and the queues.
+
+    \b
+    Examples:
+      toolcell status
+      toolcell status 5f0c9a1e7b2d4c6a8e10
+    """
+    with open_client() as client:
+        if job:
+            _show_job(client.job(job), json)
+        else:
+            _show_stack(client, json)
+
+
+def approve(call: Target, call_id: CallId = None, all: All = False, json: Json = False) -> None:
+    """Let a waiting call run.
+
+    \b
+    Example:
+      toolcell approve 5f0c9a1e7b2d4c6a8e10.1.0
+    """
+    _decide(call, call_id, all, json, approved=True)
+
+
+def deny(
+    call: Target,
+    call_id: CallId = None,
+    reason: Annotated[str | None, Option(metavar="TEXT", help="Told to the model.")] = None,
+    all: All = False,
+    json: Json = False,
+) -> None:
+    """Refuse a waiting call. The model is told, and the job goes on.
+
+    \b
+    Example:
+      toolcell deny 5f0c9a1e7b2d4c6a8e10.1.0 --reason "Keep that file."
+    """
+    _decide(call, call_id, all, json, approved=False, reason=reason)
+
+
+def cancel(
+    job: AnyJob = None,
+    group: Annotated[str | None, Option(metavar="NAME", help="Cancel a whole group.")] = None,
+    json: Json = False,
+) -> None:
+    """End a job and its running tools.
+
+    \b
+    Example:
+      toolcell cancel 5f0c9a1e7b2d4c6a8e10
+    """
+    if bool(job) == bool(group):
+        raise UsageError("Give either a job's id or --group NAME.")
+    with open_client() as client:
+        found = [client.job(job)] if job else client.jobs(group=group)
+        for each in found:
+            each.cancel()
+        statuses = [{"id": each.id, "status": each.status} for each in found]
+    if json:
+        console.show_json(statuses[0] if job else statuses)
+    else:
+        console.show_table(("JOB", "STATUS"), (tuple(row.values()) for row in statuses))
+
+
+def _decide(
+    target: str, call_id: str | None, every: bool, json: bool, *, approved: bool, reason: str | None = None
+) -> None:
+    from toolcell.cli.follow import explain_approvals
+
+    with open_client() as client:
+        job = client.job(target.partition(".")[0])
+        named = call_id or ("." in target and target)
+        call_ids = [named] if named else [request.call_id for request in job.pending]
+        if not call_ids:
+            raise UsageError(f"Job {job.id} is {job.status}, with no call waiting for a decision.")
+        if len(call_ids) > 1 and not every:
+            explain_approvals(job.pending)
+            raise UsageError(f"{len(call_ids)} calls are waiting. Name one, or pass --all.")
+        for each in call_ids:
+            job.approve(each) if approved else job.deny(each, reason)
+        pending = job.pending
+        if json:
+            console.show_json({"job_id": job.id, "approved": approved, "calls": call_ids, "pending": pending})
+        else:
+            console.show(f"{'Approved' if approved else 'Denied'} {', '.join(call_ids)}.")
+        explain_approvals(pending)
+        if not pending and not client.status().roles:
+            note_if_nothing_runs(client, job.id)
+
+
+def _show_job(job: "Job", json: bool) -> None:
+    from toolcell.cli.follow import explain_approvals
+
+    state = job.state()
+    if json:
+        console.show_json(
+            {**state.summary.model_dump(mode="json"), "waiting": state.waiting, "pending": state.pending}
+        )
+        return
+    console.show(f"{job.id}: {state.summary.status}")
+    if state.waiting:
+        console.show(f"{state.waiting}, for {_age(state.waiting.since)}")
+    if state.summary.status.finished and not (result := job.result()).ok:
+        console.show(f"{result.finish_reason}: {result.error or ''}")
+    explain_approvals(list(state.pending))
+
+
+def _show_stack(client: "Client", json: bool) -> None:
+    stack = client.status()
+    if json:
+        console.show_json(stack)
+        return
+    if stack.roles:
+        console.show_table(
+            ("ROLE", "HOST", "BUSY", "SANDBOXES", "TOOLSETS", "QUEUES"),
+            (
+                (
+                    r.id,
+                    r.host,
+                    f"{r.busy}/{r.slots}",
+                    sum(r.sandboxes.values()),
+                    len(r.sandboxes),
+                    " ".join(r.queues),
+                )
+                for r in stack.roles
+            ),
+        )
+    else:
+        console.show("No worker or orchestrator is running. `toolcell up` starts one of each.")
+    console.show()
+    rows = ((q.name, q.depth, f"{q.oldest_seconds:.0f} s" if q.depth else "") for q in stack.queues)
+    console.show_table(("QUEUE", "WAITING", "OLDEST"), rows)
+
+
+def _age(since: datetime) -> str:
+    seconds = max(0, (datetime.now(UTC) - since).total_seconds())
+    unit, size = next(
+        each
+        for each in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+        if seconds >= each[1] or each[1] == 1
+    )
+    return f"{seconds // size:.0f} {unit}"

@@ -1,0 +1,108 @@
+"""Commands that use tools with no model."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from toolcell.cli import console
+from toolcell.cli.options import (
+    TOOLS_HELP,
+    Allow,
+    Files,
+    Image,
+    Isolation,
+    Json,
+    Out,
+    Packages,
+    load_tools,
+    open_client,
+)
+
+if TYPE_CHECKING:
+    from toolcell_proto.calls import CallResult
+    from toolcell_proto.tools import ToolSpec
+
+ToolsPath = Annotated[str, Argument(metavar="PATH", help=TOOLS_HELP, show_default=False)]
+
+
+def call(
+    path: ToolsPath,
+    tool: Annotated[str, Argument(metavar="TOOL", help="The tool's name.", show_default=False)],
+    arguments: Annotated[str, Argument(metavar="JSON", help="Its arguments, or - to read them.")] = "{}",
+    allow: Allow = None,
+    approved: Annotated[bool, Option("--approved", help="Agree to a tool that asks for approval.")] = False,
+    key: Annotated[str | None, Option(help="Run once: the same key again gives the first result.")] = None,
+    files: Files = None,
+    out: Out = None,
+    packages: Packages = None,
+    image: Image = None,
+    isolation: Isolation = "process",
+    json: Json = False,
+) -> None:
+    """Run one tool in a sandbox.
+
+    \b
+    Example:
+      toolcell call tools.py sum_numbers '{"a": 15, "b": 27}'
+    """
+    if arguments == "-":
+        arguments = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    with open_client() as client:
+        toolset = load_tools(client, path, allow, packages, image, isolation)
+        workspace = client.workspace(files or ()) if files or out else None
+        result = toolset.call(tool, arguments, workspace=workspace, key=key, approved=approved)
+        if json:
+            console.show_json({"ok": result.ok, **result.model_dump(mode="json")})
+        else:
+            _show_result(result)
+        if workspace and out:
+            workspace.download(out)
+    raise Exit(0 if result.ok else 1)
+
+
+def tools(path: ToolsPath, packages: Packages = None, image: Image = None, json: Json = False) -> None:
+    """List tools, their arguments and the permissions that each asks for.
+
+    \b
+    Example:
+      toolcell tools tools.py
+    """
+    with open_client() as client:
+        found = load_tools(client, path, packages=packages, image=image).tools
+    if json:
+        console.show_json(found)
+    else:
+        console.show("\n\n".join(map(_describe, found)))
+
+
+def _show_result(result: "CallResult") -> None:
+    for printed in filter(None, (result.stdout, result.stderr)):
+        console.note(printed.removesuffix("\n"), dim=True)
+    for file in result.files:
+        console.note(f"{file.change}: {file.path}", dim=True)
+    if not (error := result.error):
+        console.show(result.for_model().removesuffix("\n"))
+        return
+    console.note(f"{error.code or error.kind}: {error.message}", color="red")
+    if error.details is not None:
+        console.note(error.details if isinstance(error.details, str) else console.as_json(error.details))
+    if error.may_have_run:
+        console.note("The call may have had an effect. Check before repeating it.", color="yellow")
+
+
+def _describe(tool: "ToolSpec") -> str:
+    from toolcell_proto.grants import allow_flag, needed_grants
+
+    asks = [allow_flag(grant) for grant in needed_grants(tool.permissions)]
+    if tool.permissions.filesystem:
+        asks.append("to read the workspace" if tool.permissions.filesystem == "read" else "the workspace")
+    if tool.permissions.asks_by_default:
+        asks.append("approval (destructive)" if tool.permissions.destructive else "approval")
+    # Each part is held to one line, so that a description cannot pose as the line of permissions.
+    lines = (
+        console.one_line(tool.description, 300),
+        f"arguments: {console.as_json(tool.parameters)}",
+        f"asks for: {', '.join(asks) or 'nothing'}",
+    )
+    return "\n  ".join(filter(None, (tool.name, *lines)))
