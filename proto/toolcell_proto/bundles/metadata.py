@@ -1,6 +1,6 @@
 """The dependencies that a toolset's files declare in PEP 723 comment blocks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from toolcell_proto.bundles.python import with_imported
 from toolcell_proto.errors import LoadError
@@ -26,6 +26,13 @@ def read_requirements(
     return tuple(sorted(dependencies)), ",".join(sorted(pythons)) or None
 
 
+def check_requirements(packages: Iterable[str]) -> list[str]:
+    """Each in its usual spelling, so that equal needs share an image. Raises ValueError."""
+    from packaging.requirements import Requirement
+
+    return [str(Requirement(text)) for text in packages]
+
+
 def _find_block(path: str, source: bytes) -> str:
     lines = [line.rstrip() for line in source.decode("utf-8-sig", "replace").splitlines()]
     if _OPENING not in lines:
@@ -47,7 +54,6 @@ def _parse_block(path: str, block: str) -> tuple[list[str], list[str]]:
     # Imported late: most tool files have no block, and `toolcell call` must start quickly.
     import tomllib
 
-    from packaging.requirements import Requirement
     from packaging.specifiers import SpecifierSet
 
     try:
@@ -55,7 +61,7 @@ def _parse_block(path: str, block: str) -> tuple[list[str], list[str]]:
         packages, python = table.get("dependencies", []), table.get("requires-python", "")
         if not isinstance(packages, list) or not all(isinstance(text, str) for text in [*packages, python]):
             raise ValueError("dependencies must be a list of strings, and requires-python a string")
-        return [str(Requirement(text)) for text in packages], [str(part) for part in SpecifierSet(python)]
+        return check_requirements(packages), [str(part) for part in SpecifierSet(python)]
     except (ValueError, RecursionError) as error:
         raise LoadError(
             f"In {path}, the `{_OPENING}` block is not valid. "

@@ -1,20 +1,22 @@
 """One version of a workspace: its entries, and where their content is."""
 
 import json
+import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from toolcell_proto.errors import UnavailableError, UsageError
+from toolcell_proto.errors import NotFoundError, UnavailableError, UsageError
 from toolcell_proto.limits import MB
 from toolcell_proto.store.chunks import Location, read_chunks
 from toolcell_proto.store.objects import FileStore, sha256
-from toolcell_proto.store.paths import parents
+from toolcell_proto.store.paths import as_text, parents
 
 MAX_ENTRIES = 100_000
 MAX_PATHS_BYTES = 16 * MB  # Of all paths and links' targets together.
 
 _FORMAT = 1
+_MAX_STEPS = 1000  # In following a path, whose links may form a loop.
 
 
 class Entry(NamedTuple):
@@ -37,6 +39,21 @@ class Manifest(NamedTuple):
     """By path. Whatever is above an entry is a folder, and has an entry too."""
     locations: Mapping[str, Location]
     """By chunk digest."""
+
+    def find_file(self, path: str) -> Entry:
+        """The file at the path, or at the path that `as_text` spells so. Links are followed."""
+        actual = path if path in self.entries else next((p for p in self.entries if as_text(p) == path), path)
+        reached, names = "", actual.split("/")
+        for _ in range(_MAX_STEPS):
+            reached = posixpath.normpath(posixpath.join(reached, names.pop(0)))
+            entry = self.entries.get(reached, FOLDER)
+            if entry.kind == "link":
+                reached, names = posixpath.dirname(reached), [*entry.target.split("/"), *names]
+            elif not names:
+                break
+        if entry.kind != "file" or names:
+            raise NotFoundError(f"The workspace has no file {path!r}.")
+        return entry
 
     def contents(self, store: FileStore, paths: Iterable[str]) -> Iterator[tuple[str, Iterator[memoryview]]]:
         """Each path with its chunks, in the order that is quickest to read. Use up each before the next."""

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 HOUR_SECONDS = 3600
 
-_PREFIX = "workspaces"
 _NAME = re.compile(r"(\d+)-[0-9a-f]{64}(\.\w+)?")
 
 
@@ -40,8 +39,10 @@ def written_before(name: str, moment: float) -> bool:
 class FileStore:
     """Safe from many threads. Nothing is imported, made or contacted before the first use."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, ledger_id: str = "default") -> None:
         self._url = url
+        # Two ledgers may share a store, and neither may collect what the other points to.
+        self._prefix = f"workspaces-{ledger_id}"
         self._folder: Path | None = None
         if url.startswith("file://"):
             self._folder = Path(unquote(urlsplit(url).path))
@@ -65,26 +66,26 @@ class FileStore:
         with self._explained():
             backend = self._backend
             if self._folder:
-                _write_durably(self._folder / _PREFIX / name, data)
+                _write_durably(self._folder / self._prefix / name, data)
             else:
-                backend.put(f"{_PREFIX}/{name}", data, use_multipart=False)
+                backend.put(f"{self._prefix}/{name}", data, use_multipart=False)
 
     def get(self, name: str) -> bytes:
         with self._explained():
-            return bytes(self._backend.get(f"{_PREFIX}/{name}").bytes())
+            return bytes(self._backend.get(f"{self._prefix}/{name}").bytes())
 
     def get_range(self, name: str, start: int, end: int) -> memoryview:
         with self._explained():
-            return memoryview(self._backend.get_range(f"{_PREFIX}/{name}", start=start, end=end))
+            return memoryview(self._backend.get_range(f"{self._prefix}/{name}", start=start, end=end))
 
     def names(self) -> Iterator[str]:
         with self._explained():
-            for page in self._backend.list(_PREFIX, chunk_size=1000):
-                yield from (item["path"].removeprefix(f"{_PREFIX}/") for item in page)
+            for page in self._backend.list(self._prefix, chunk_size=1000):
+                yield from (item["path"].removeprefix(f"{self._prefix}/") for item in page)
 
     def delete(self, names: Sequence[str]) -> None:
         with self._explained():
-            self._backend.delete([f"{_PREFIX}/{name}" for name in names])
+            self._backend.delete([f"{self._prefix}/{name}" for name in names])
 
     def damaged(self) -> UnavailableError:
         return UnavailableError(f"The file store at {self} holds damaged content. Restore it from a backup.")

@@ -8,7 +8,8 @@
   looks the same in every sandbox.
 """
 
-# ruff: noqa: PTH  (Paths are bytes here, since a name need not be text.)
+# Paths are bytes here, since a name need not be text.
+# ruff: noqa: PTH101, PTH102, PTH108, PTH115, PTH123, PTH208, PTH211
 
 import os
 import stat
@@ -27,10 +28,9 @@ _Stamp = tuple[int, ...]
 
 
 class Workspace:
-    def __init__(self, root: str, send: Callable[[bytes], None], tool_uid: int = TOOL_UID) -> None:
+    def __init__(self, root: str, send: Callable[[bytes], None]) -> None:
         self._root = os.fsencode(root) + b"/"
         self._out = RecordWriter(send)
-        self._tool_uid = tool_uid
         self._activity: Activity | None = None
         """None for a tool that may only read: the files then stay the supervisor's own."""
         self._stamps: dict[bytes, _Stamp] = {}
@@ -98,7 +98,7 @@ class Workspace:
         if not stat.S_ISLNK(mode):
             os.chmod(place, 0o755 if mode & stat.S_IXUSR or stat.S_ISDIR(mode) else 0o644)
         if self._activity:
-            os.lchown(place, self._tool_uid, self._tool_uid)
+            os.lchown(place, TOOL_UID, TOOL_UID)
             if stat.S_ISDIR(mode):
                 self._activity.watch(place, path + b"/")
         self._stamps[path] = _stamp(os.lstat(place))

@@ -1,12 +1,10 @@
 """What one sandbox holds of a workspace, so that only differences travel."""
 
 from collections.abc import Iterator, Mapping
-from functools import cache
 from itertools import chain
 from typing import Protocol
 
 from toolcell_proto.calls import Call, FileChange
-from toolcell_proto.settings import Settings
 from toolcell_proto.store import FileStore
 from toolcell_proto.store.chunks import ChunkWriter
 from toolcell_proto.store.manifest import EMPTY, Entry, Manifest, load_manifest, save_manifest
@@ -21,8 +19,6 @@ from toolcell_workers.workspace.report import (
     read_removed,
 )
 
-_open_store = cache(FileStore)  # One pool of connections for all of a worker's sandboxes.
-
 
 class Channel(Protocol):
     def send(self, payload: bytes) -> None: ...
@@ -33,9 +29,9 @@ class Channel(Protocol):
 class WorkspaceMirror:
     """After an exception, what the sandbox holds is unknown, and it must be destroyed."""
 
-    def __init__(self, settings: Settings, channel: Channel) -> None:
+    def __init__(self, store: FileStore, channel: Channel) -> None:
         self.size_bytes = 0
-        self._store = _open_store(settings.store_url)
+        self._store = store
         self._channel = channel
         self._out = RecordWriter(channel.send)
         self._workspace_id: str | None = None

@@ -1,0 +1,72 @@
+"""Ready-made tools with which a model runs code and works on the job's files."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.resources import files
+
+from toolcell.coding.toolset.limits import LIMITS
+from toolcell_proto.bundles import pack_files
+from toolcell_proto.bundles.metadata import check_requirements
+from toolcell_proto.errors import UsageError
+from toolcell_proto.tools import ToolsetSource
+
+_MODULES = {
+    "beautifulsoup4": "bs4",
+    "matplotlib": "matplotlib.pyplot",
+    "opencv_python_headless": "cv2",
+    "pillow": "PIL.Image",
+    "python_docx": "docx",
+    "pyyaml": "yaml",
+    "scikit_image": "skimage",
+    "scikit_learn": "sklearn",
+}
+
+
+@dataclass(frozen=True)
+class CodeTools:
+    packages: tuple[str, ...]
+    image: str | None
+    timeout: float
+    memory: int | str
+    disk: int | str
+
+    def pack(self) -> tuple[ToolsetSource, bytes]:
+        folder = files("toolcell.coding.toolset")
+        sources = {file.name: file.read_bytes() for file in folder.iterdir() if file.name.endswith(".py")}
+        limits = {"timeout": self.timeout, "memory": self.memory, "disk": self.disk}
+        sources["limits.py"] = f"LIMITS = {limits!r}\nPACKAGES = {self.packages!r}\n".encode()
+        # Never run. A sandbox imports ahead whatever its toolset's files import.
+        sources["ahead.py"] = "".join(f"import {_module_of(package)}\n" for package in self.packages).encode()
+        source, archive = pack_files("code", sources, image=self.image)
+        return source.model_copy(update={"dependencies": self.packages}), archive
+
+
+def code_tools(
+    packages: Iterable[str] = (),
+    *,
+    image: str | None = None,
+    timeout: float = LIMITS["timeout"],
+    memory: int | str = LIMITS["memory"],
+    disk: int | str = LIMITS["disk"],
+) -> CodeTools:
+    """Tools to run Python and shell commands, and to read, write, edit and list files. None has a network.
+
+    Args:
+        packages: What the code can import, such as `["pandas", "matplotlib>=3.9"]`.
+        image: An image that has other programs, within the operator's list.
+        timeout: Seconds for one call.
+        memory: For one call.
+        disk: The most that the workspace may hold.
+    """
+    try:
+        requirements = check_requirements([packages] if isinstance(packages, str) else packages)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f'Name packages as pip would, such as "pandas>=2".\n{error}') from None
+    return CodeTools(tuple(sorted(set(requirements))), image, timeout, memory, disk)
+
+
+def _module_of(requirement: str) -> str:
+    """A guess. Where it is wrong, the code pays for that import in each call."""
+    name = re.split(r"[^\w.-]", requirement)[0].lower().replace("-", "_")
+    return _MODULES.get(name, name)

@@ -1,0 +1,1 @@
+"""An ordinary toolset. `CodeTools.pack` ships this folder to a sandbox as source."""
