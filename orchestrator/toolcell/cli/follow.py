@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from toolcell.cli import console
+from toolcell.trace.link import trace_url
 from toolcell_proto import events
 from toolcell_proto.grants import needed_grants
 from toolcell_proto.jobs import JobResult
@@ -21,7 +22,7 @@ def approval_prompt() -> "OnApproval | None":
 
 
 def follow(job: "Job", *, after: str | None = None, json: bool = False, stay: bool = True) -> bool:
-    """Show events until the job finishes. Without `stay`, return False at an approval that nobody can give."""
+    """Show events to the last. Without `stay`, return False at an approval that nobody here can give."""
     for event in job.events(after):
         if json:
             console.show_json(event)
@@ -51,8 +52,6 @@ def describe_request(request: events.ApprovalRequested) -> str:
 
 def conclude(job: "Job", out: Path | None, *, json: bool = False) -> None:
     """Save the workspace, say how the job ended, and exit accordingly."""
-    from toolcell.trace.link import jaeger_link
-
     result = job.result()
     if out:
         console.note(f"Saved {len(job.files.download(out))} files in {out}.", dim=True)
@@ -60,7 +59,12 @@ def conclude(job: "Job", out: Path | None, *, json: bool = False) -> None:
         console.show_json(result_record(result))
     if not result.ok:
         console.note(f"The job ended with {result.finish_reason}. {result.error or ''}".strip(), color="red")
-    trace = jaeger_link(job.inner.backend.settings, job.trace_id) or job.trace_id
+    jaeger = job.inner.backend.stack.jaeger_url
+    trace = (
+        trace_url(job.inner.backend.settings.model_copy(update={"jaeger_url": jaeger}), job.trace_id)
+        if jaeger
+        else job.trace_id
+    )
     console.note(f"job {job.id}, {result.usage.total_tokens} tokens, trace {trace}", dim=True)
     raise typer.Exit(0 if result.ok else 1)
 

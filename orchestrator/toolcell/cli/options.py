@@ -22,7 +22,7 @@ Allow = Annotated[
     Option(metavar="GRANT", help="network, network:HOST[:PORT], secret:NAME, scope:NAME or filesystem."),
 ]
 Packages = Annotated[
-    list[str] | None, Option("--with", metavar="PACKAGE", help="A package for `code` or an MCP server.")
+    list[str] | None, Option("--package", metavar="PACKAGE", help="A package for `code` or an MCP server.")
 ]
 Image = Annotated[str | None, Option(metavar="NAME", help="The image to build the sandbox on.")]
 Isolation = Annotated[
@@ -58,10 +58,9 @@ def load_tools(
     if name == "code":
         from toolcell.coding import code_tools
 
-        code = code_tools(packages=packages)
-        source, archive = code.pack()
+        source, archive = code_tools(packages=packages).pack()
         source = source.model_copy(update={"image": image, "isolation": isolation})
-        return client.load_bundle(source, archive, allow=(*code.allow, *allow))
+        return client.load_bundle(source, archive, allow=allow)
     if name.startswith("mcp:"):
         return client.load_mcp(name.removeprefix("mcp:"), dependencies=packages, image=image, allow=allow)
     return client.load(name, allow=allow, image=image, isolation=isolation)

@@ -12,7 +12,7 @@ from toolcell.client.backend import Archive, Backend, OnWaiting, connect
 from toolcell.client.checks import check_context, check_id, check_label, check_prompt
 from toolcell.client.job import AsyncJob, OnApproval
 from toolcell.client.toolset import AsyncToolset, HasId
-from toolcell.client.workspace import AsyncWorkspace
+from toolcell.client.workspace import AsyncWorkspace, Workspace
 from toolcell_proto.bundles import pack, pack_files
 from toolcell_proto.calls import ErrorKind, Load
 from toolcell_proto.errors import LoadError, NotFoundError, UnavailableError, UsageError
@@ -23,7 +23,7 @@ from toolcell_proto.ledger.link import AsyncLink
 from toolcell_proto.ledger.status import StackStatus
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.settings import Settings
-from toolcell_proto.store import Files, upload
+from toolcell_proto.store import Files, rebase, upload
 from toolcell_proto.telemetry import caller_context
 from toolcell_proto.tools import Isolation, McpServer, ToolsetSource, ToolsetSpec
 
@@ -139,7 +139,7 @@ class AsyncClient:
         agent: "Agent",
         prompt: str,
         *,
-        files: Files = (),
+        files: Files | AsyncWorkspace | Workspace = (),
         context: Mapping[str, Any] | None = None,
         after: HasId | str | None = None,
         key: str | None = None,
@@ -171,7 +171,11 @@ class AsyncClient:
             conversation_id=earlier.conversation_id if earlier else id,
             trace=caller_context(),
         )
-        manifest = await self._upload(files, await self._desk.workspace_head(earlier.id) if earlier else None)
+        manifest = await self._desk.workspace_head(earlier.id) if earlier else None
+        if isinstance(files, AsyncWorkspace | Workspace):
+            manifest = await self._overlay(await self._desk.workspace_head(files.id), manifest)
+        else:
+            manifest = await self._upload(files, manifest)
         summary = await self.backend.with_bundles(archives, partial(self._desk.submit_job, spec, manifest))
         return AsyncJob(self.backend, summary, agent.output_type, on_approval or agent.on_approval)
 
@@ -210,6 +214,11 @@ class AsyncClient:
     @property
     def _desk(self) -> Desk:
         return self.backend.desk
+
+    async def _overlay(self, top: str | None, base: str | None) -> str | None:
+        if not (top and base):
+            return top or base
+        return await self._desk.link.offload(partial(rebase, self.backend.store, None, top, base))
 
     async def _upload(self, files: Files, base: str | None) -> str | None:
         return (

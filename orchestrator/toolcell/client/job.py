@@ -83,8 +83,7 @@ class AsyncJob:
         cursor = _cursor(after)
         deadline = None if timeout is None else time.monotonic() + timeout
         # Someone who shows progress wants to hear soon why there is none; a server's many streams do not.
-        attentive = self.backend.on_waiting or self.backend.stack.site
-        poll_seconds = POLL_SECONDS if attentive else _IDLE_POLL_SECONDS
+        longest_poll = POLL_SECONDS if self.backend.on_waiting else _IDLE_POLL_SECONDS
         wait_seconds = 0.0
         while True:
             events = await self._desk.read_events(self.id, cursor, wait_seconds)
@@ -97,9 +96,9 @@ class AsyncJob:
                     await self._ask(event)
             if not events and await self._is_over(cursor):
                 return
-            wait_seconds = poll_seconds
+            wait_seconds = min(longest_poll, max(POLL_SECONDS, 2 * wait_seconds))
             if deadline is not None:
-                wait_seconds = min(poll_seconds, deadline - time.monotonic())
+                wait_seconds = min(wait_seconds, deadline - time.monotonic())
                 if wait_seconds <= 0:
                     raise TimeoutError(f"Job {self.id} is {await self.waiting() or 'still running'}.")
 
