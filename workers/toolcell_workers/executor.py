@@ -13,6 +13,7 @@ from toolcell_proto.errors import ToolcellError, UnavailableError, UsageError
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.settings import Settings
 from toolcell_proto.spans import SpanName
+from toolcell_proto.store import FileStore
 from toolcell_proto.tools import ToolSpec
 from toolcell_runner.frames import FrameError
 from toolcell_runner.layout import SCRATCH, WORKSPACE
@@ -34,11 +35,13 @@ _MAX_STALE_SANDBOXES = 100  # When Docker restarts, every idle one is stale.
 
 
 class Executor:
-    def __init__(self, settings: Settings, worker_id: str, fetch_bundle: Callable[[str, str], bytes]) -> None:
+    def __init__(
+        self, settings: Settings, store: FileStore, worker_id: str, fetch_bundle: Callable[[str, str], bytes]
+    ) -> None:
         self._settings = settings
         self._images = Images(connect_docker(), settings)
         self._containers = Containers(settings, worker_id)
-        self._supply = Supply(settings, self._containers, self._images, fetch_bundle)
+        self._supply = Supply(settings, store, self._containers, self._images, fetch_bundle)
 
     def describe(self, load: Load, attempt: Attempt) -> tuple[ToolSpec, ...]:
         """Import a toolset with no permission at all. Its sandbox stays warm for the tools that need none."""

@@ -22,7 +22,7 @@ from toolcell_runner.supervisor.template import DoubtError, Template
 from toolcell_runner.supervisor.watch import Watch
 
 if TYPE_CHECKING:
-    from toolcell_runner.network import Relay
+    from toolcell_runner.network.relay import Relay
     from toolcell_runner.workspace import Workspace
 
 _GAUGE_SECONDS = 0.01
@@ -175,7 +175,7 @@ class Supervisor:
             self._workspace = Workspace(WORKSPACE, self._link.send_workspace)
             self._gauge = MemoryGauge([SCRATCH, SHARED_MEMORY, TOOLSET, WORKSPACE])
         if setup["relay"] is not None:
-            from toolcell_runner.network import Relay
+            from toolcell_runner.network.relay import Relay
 
             self._relay = Relay(setup["relay"], self._link.send_network)
             setup["environment"] |= self._relay.environment

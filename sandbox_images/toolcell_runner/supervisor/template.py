@@ -99,6 +99,7 @@ def as_tool() -> Iterator[None]:
 
 def _kill_as_tool() -> None:
     # One call that no fork can outrun. It misses the template, whose real and saved user are its own.
+    # When it finds nobody, Linux reports success and gVisor an error.
     with as_tool(), suppress(ProcessLookupError, PermissionError):
         os.kill(-1, signal.SIGKILL)
 
@@ -111,6 +112,10 @@ def _become_template(supervisor: socket.socket) -> None:
         # The kernel is to take a tool's process, not the supervisor, when memory runs out.
         Path("/proc/self/oom_score_adj").write_text("1000")
         os.nice(5)  # However many processes a tool starts, the supervisor gets its turn.
+        if "Seccomp:\t2" not in Path("/proc/self/status").read_text():
+            from toolcell_runner.supervisor.ipc import refuse_ipc_objects
+
+            refuse_ipc_objects()
         os.setgroups([])
         os.setresgid(TOOL_UID, TOOL_UID, TOOL_UID)
         os.setresuid(TEMPLATE_UID, TEMPLATE_UID, TOOL_UID)

@@ -37,6 +37,10 @@ def serve(supervisor: socket.socket, runner: str, packages: str) -> NoReturn:
         PYTHONPATH=f"{runner}:{packages}",
     )
     site.addsitedir(packages)
+    if setup["relay"] is not None:
+        from toolcell_runner.network.sockets import route_sockets
+
+        route_sockets(setup["relay"])
     install_toolcell_module()
     warm_up(Path(TOOLSET))
     import_dependencies(Path(TOOLSET))

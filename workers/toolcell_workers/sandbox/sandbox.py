@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from toolcell_proto.calls import CallResult
 from toolcell_proto.limits import MB
-from toolcell_proto.settings import Settings
+from toolcell_proto.store import FileStore
 from toolcell_proto.tools import ToolsetSource
 from toolcell_runner.frames import COUNT, SECONDS, Frame, FrameError, Kind
 from toolcell_runner.layout import MIN_IMPORT_SECONDS
@@ -52,14 +52,12 @@ class Request:
 
 
 class Sandbox:
-    def __init__(
-        self, containers: Containers, container: Container, shape: Shape, settings: Settings
-    ) -> None:
+    def __init__(self, containers: Containers, container: Container, shape: Shape, store: FileStore) -> None:
         self.reusable = True
         self.workspace_id: str | None = None
         self.tool_spans = b""
         """What the latest call said of its own spans."""
-        self.mirror = WorkspaceMirror(settings, self) if shape.has_workspace else None
+        self.mirror = WorkspaceMirror(store, self) if shape.has_workspace else None
         self._containers = containers
         self._container = container
         self._stream = container.stream

@@ -10,6 +10,7 @@ from toolcell_proto.errors import UnavailableError
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.settings import Settings
 from toolcell_proto.spans import SpanName
+from toolcell_proto.store import FileStore
 from toolcell_proto.tools import ToolsetSource
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.images import Images
@@ -39,11 +40,13 @@ class Supply:
     def __init__(
         self,
         settings: Settings,
+        store: FileStore,
         containers: Containers,
         images: Images,
         fetch_bundle: Callable[[str, str], bytes],
     ) -> None:
         self._settings = settings
+        self._store = store
         self._containers = containers
         self._images = images
         self._fetch_bundle = fetch_bundle
@@ -91,7 +94,7 @@ class Supply:
         bundle = self._fetch_bundle(key.tenant, toolset.bundle)
         container = self._blank.take(image, key.shape) or self._containers.start(image, key.shape)
         try:
-            sandbox = Sandbox(self._containers, container, key.shape, self._settings)
+            sandbox = Sandbox(self._containers, container, key.shape, self._store)
             sandbox.set_up(toolset, bundle, self._settings.load_seconds)
         except BaseException:
             self._containers.discard(container)
