@@ -14,6 +14,9 @@ from typing import Any, NoReturn
 from toolcell_proto import errors
 from toolcell_runner import authoring
 
+# Made at once, for `from toolcell import *`.
+_USUAL_NAMES = ("Agent", "AsyncClient", "Client", "ScriptedModel", "code_tools", "hosted_tool")
+
 
 class HostOnlyError(errors.UsageError):
     """Sandboxed code tried to run an agent or to use a client."""
@@ -58,6 +61,8 @@ class _Importer:
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update({name: getattr(authoring, name) for name in authoring.__all__})
         vars(module).update({name: value for name, value in vars(errors).items() if isinstance(value, type)})
+        for name in _USUAL_NAMES:
+            getattr(module, name)
 
 
 def install_toolcell_module() -> None:

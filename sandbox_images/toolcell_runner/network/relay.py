@@ -91,7 +91,7 @@ class Relay:
     def _look_up(self, name: str) -> IPv4Address | None:
         with suppress(ValueError):
             host = Host(Host.parse(name).name)
-            if self._directory and host.name != socket.gethostname() and not self._turn_away(host):
+            if self._directory and not self._turn_away(host):
                 return self._directory.address_of(host.name)
         return None
 
