@@ -1,0 +1,183 @@
+"""Whatever roles, people and the clock do, in any order, the ledger keeps promises 5 and 6."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from tests.support.ledger import HandLedger, commit_answer, commit_calls, make_call
+from toolcell_proto.calls import CallError, CallResult, ErrorKind
+from toolcell_proto.events import ApprovalDecided
+from toolcell_proto.ledger.script import key
+
+choices = st.integers(0, 20)
+
+
+def pick(items, choice):
+    return items[choice % len(items)]
+
+
+class Histories(RuleBasedStateMachine):
+    def __init__(self, server):
+        super().__init__()
+        self.ledger = HandLedger(server, max_lost_workers=3)
+        self.desk = self.ledger.desk()
+        self.roles = [self.ledger.worker(2), self.ledger.worker(1), self.ledger.orchestrator(2)]
+        self.jobs, self.direct = [], []
+        self.steps, self.calls = [], []  # Leases, kept after they are lost, as a frozen role would keep them.
+        self.effects, self.accepted, self.step_numbers = Counter(), Counter(), Counter()
+
+    def receive(self):
+        for role in self.roles:
+            (self.steps if "steps" in role.status.queues else self.calls).extend(role.take())
+
+    @rule()
+    def submit_job(self):
+        self.jobs.append(self.ledger.submit_job())
+
+    @rule(tool=st.sampled_from("ab"))
+    def submit_call(self, tool):
+        self.direct.append(self.ledger.submit_call(tool=tool))
+
+    @precondition(lambda self: self.direct and self.jobs)
+    @rule(choice=choices)
+    def submit_again(self, choice):
+        self.ledger.submit_call(id=pick(self.direct, choice))
+        self.ledger.submit_job(id=pick(self.jobs, choice))
+
+    @precondition(lambda self: self.steps)
+    @rule(choice=choices, calls=st.integers(0, 3), ask=st.booleans(), keep=st.booleans())
+    def take_a_step(self, choice, calls, ask, keep):
+        lease = pick(self.steps, choice)
+        self.step(lease, calls, ask)
+        if not keep:
+            self.steps.remove(lease)
+
+    def step(self, lease, calls=0, ask=False):
+        if not (record := lease.read()):
+            return
+        called = [event.call_id for event in record.turn if event.type == "tool_call"]
+        answered = [event.call_id for event in record.turn if event.type == "tool_result"]
+        if record.finished:
+            lease.release()
+        elif unanswered := [id for id in called if id not in answered]:
+            lease.commit(calls=[make_call(id, job_id=lease.id) for id in unanswered])
+        elif calls:
+            self.step_numbers[lease.id] += 1
+            commit_calls(lease, self.step_numbers[lease.id], calls, ask=ask)
+        else:
+            commit_answer(lease)
+
+    @precondition(lambda self: self.calls)
+    @rule(choice=choices)
+    def begin_an_effect(self, choice):
+        lease = pick(self.calls, choice)
+        if not hasattr(lease, "began") and lease.begin_effect(once=True):
+            lease.began = True
+            self.effects[lease.id] += 1
+
+    @precondition(lambda self: self.calls)
+    @rule(choice=choices, keep=st.booleans())
+    def finish_a_call(self, choice, keep):
+        lease = pick(self.calls, choice)
+        self.accepted[lease.id] += lease.finish(CallResult())
+        if not keep:
+            self.calls.remove(lease)
+
+    @precondition(lambda self: self.calls)
+    @rule(choice=choices)
+    def retry_a_safe_call(self, choice):
+        if not hasattr(lease := pick(self.calls, choice), "began"):
+            lease.retry(CallError(kind=ErrorKind.TIMEOUT, message="Slow."), 1000, [])
+
+    @precondition(lambda self: self.jobs)
+    @rule(choice=choices)
+    def cancel(self, choice):
+        self.desk.cancel_job(pick(self.jobs, choice))
+
+    @precondition(lambda self: self.jobs)
+    @rule(choice=choices)
+    def approve_one(self, choice):
+        job = pick(self.jobs, choice)
+        self.approve(job, self.desk.read_job(job).pending[:1])
+
+    def approve(self, job, requests):
+        for request in requests:
+            decision = ApprovalDecided(
+                call_id=request.call_id, name="work", arguments={}, approved=True, by="me"
+            )
+            self.desk.decide(job, decision)
+
+    @rule(choice=choices, graceful=st.booleans())
+    def lose_a_role_and_see_it_return(self, choice, graceful):
+        role = pick(self.roles, choice)
+        if graceful:
+            role.membership.leave(role.id)
+        else:
+            self.ledger.make_due("roles", role.id)
+            pick(self.roles, choice + 1).beat()
+        role.beat()
+
+    @rule(choice=choices)
+    def let_time_pass_with_one_role_renewing(self, choice):
+        self.ledger.make_due("leases")
+        self.ledger.make_due("delayed")
+        pick(self.roles, choice).beat()
+
+    @invariant()
+    def nothing_happens_twice(self):
+        self.receive()
+        assert max(self.effects.values(), default=0) <= 1
+        assert max(self.accepted.values(), default=0) <= 1
+
+    @invariant()
+    def no_slot_is_idle_while_work_waits(self):
+        status = self.desk.status()
+        waiting = {queue.name for queue in status.queues if queue.depth}
+        for role in status.roles:
+            assert role.busy <= role.slots + 1
+            assert role.busy >= role.slots or not waiting & set(role.queues)
+
+    def teardown(self):
+        try:
+            self.finish_everything()
+            for job in self.jobs:
+                events = self.ledger.events(job)
+                assert [event.type for event in events].index("finish") == len(events) - 1
+                called = [event.call_id for event in events if event.type == "tool_call"]
+                assert sorted(event.call_id for event in events if event.type == "tool_result") == sorted(
+                    called
+                )
+            assert sum(self.desk.count_jobs(None).values()) == len(self.jobs)
+            assert all(self.ledger.redis.llen(key("result", id)) == 1 for id in self.direct)
+            for pattern in ("work:*", "lane*", "tenants:*", "held:*", "leases", "delayed", "wanted", "pins"):
+                assert self.ledger.redis.keys(key(pattern)) == []
+        finally:
+            self.ledger.close()
+
+    def finish_everything(self):
+        for _ in range(100):
+            self.ledger.make_due("delayed")
+            self.roles[0].beat()
+            for job in self.jobs:
+                self.approve(job, self.desk.read_job(job).pending)
+            self.receive()
+            if not (self.steps or self.calls):
+                return
+            while self.steps:
+                self.step(self.steps.pop())
+            while self.calls:
+                self.calls.pop().finish(CallResult())
+
+
+def test_no_job_is_lost_each_call_has_one_result_and_no_effect_repeats(redis_server):
+    run_state_machine_as_test(
+        lambda: Histories(redis_server), settings=settings(max_examples=60, stateful_step_count=60)
+    )

@@ -1,0 +1,173 @@
+import pytest
+
+from tests.support.ledger import BUNDLE, commit_answer, commit_calls
+from toolcell import NotFoundError, UnavailableError
+from toolcell_proto.calls import CallError, CallResult, ErrorKind
+from toolcell_proto.events import Text
+from toolcell_proto.ledger.script import key
+
+
+def lose(ledger, worker, sweeper):
+    ledger.make_due("roles", worker.id)
+    sweeper.beat()
+
+
+def test_a_lost_workers_call_runs_again_and_its_late_result_is_refused(ledger):
+    first = ledger.worker()
+    id = ledger.submit_call()
+    [stale], second = first.take(), ledger.worker()
+    lose(ledger, first, second)
+    [fresh] = second.take()
+
+    assert fresh.attempt == 2
+    assert not stale.begin_effect(once=True)
+    assert not stale.finish(CallResult(output="stale"))
+    assert fresh.finish(CallResult(output="fresh"))
+    assert ledger.result(id).output == "fresh"
+
+
+def test_a_call_that_began_an_effect_is_not_run_again(ledger):
+    first = ledger.worker()
+    id = ledger.submit_call()
+    assert first.take()[0].begin_effect(once=True)
+    second = ledger.worker()
+    lose(ledger, first, second)
+
+    assert second.take() == []
+    assert (ledger.result(id).error.kind, ledger.result(id).error.may_have_run) == ("outcome_unknown", True)
+
+
+def test_a_message_that_vanishes_is_sent_again_but_a_backlog_is_not(ledger):
+    worker = ledger.worker()
+    ids = [ledger.submit_call() for _ in range(3)]
+    ledger.redis.delete(key("inbox", worker.id))
+    ledger.make_due("leases")
+    worker.beat()
+
+    assert [call.id for call in worker.finish_all()] == ids
+
+
+def test_a_renewed_lease_does_not_expire(ledger):
+    worker = ledger.worker()
+    ledger.submit_call()
+    [lease] = worker.take()
+    ledger.make_due("leases")
+
+    assert not worker.beat().lost
+    assert worker.take() == []
+    assert lease.finish(CallResult())
+
+
+def test_leases_do_not_expire_straight_after_redis_was_away(ledger):
+    running, sweeper = ledger.worker(), ledger.orchestrator()
+    ledger.submit_call()
+    [lease] = running.take()
+    ledger.make_due("leases")
+    ledger.redis.set(key("swept"), 0)
+    sweeper.beat()
+
+    assert lease.finish(CallResult())
+
+
+def test_a_call_that_keeps_killing_workers_is_given_up(ledger):
+    id, sweeper = ledger.submit_call(), ledger.orchestrator()
+    for _ in range(ledger.settings.max_lost_workers):
+        assert ledger.result(id) is None
+        lose(ledger, ledger.worker(), sweeper)
+
+    assert ledger.result(id).error.kind == "crashed"
+    assert ledger.result(id).attempts == ledger.settings.max_lost_workers
+
+
+def test_a_retry_waits_in_the_ledger_and_runs_once_however_long_its_backoff(ledger):
+    worker = ledger.worker()
+    id = ledger.submit_call()
+    worker.take()[0].retry(CallError(kind=ErrorKind.TIMEOUT, message="Slow."), 100_000, [])
+    ledger.make_due("leases")
+    worker.beat()
+    assert worker.take() == []
+    assert "backoff after attempt 1" in ledger.desk().inspect_work(id).waiting.reason
+
+    ledger.make_due("delayed")
+    worker.beat()
+    worker.beat()
+    assert [(lease.attempt, lease.failures) for lease in worker.take()] == [(2, 1)]
+
+
+def test_a_call_whose_caller_has_gone_does_not_run_later(ledger):
+    id = ledger.submit_call()
+    ledger.make_due("wanted")
+    ledger.orchestrator()
+
+    assert ledger.worker().take() == []
+    assert ledger.desk().inspect_work(id) is None
+
+
+def test_events_sent_twice_after_a_broken_connection_are_shown_once(ledger):
+    orchestrator, job = ledger.orchestrator(), ledger.submit_job()
+    [lease] = orchestrator.take()
+    for _ in range(2):
+        lease._batches = iter([1])
+        lease.emit(Text(step=1, text="Hello"))
+
+    assert [event.type for event in ledger.events(job)] == ["started", "text"]
+
+
+def test_a_workspace_lands_with_the_result_on_top_of_what_others_wrote(ledger):
+    worker = ledger.worker(slots=2)
+    ledger.desk().create_workspace("files", "base")
+    for _ in range(2):
+        ledger.submit_call(workspace_id="files")
+    first, second = worker.take()
+
+    assert first.finish(CallResult(), workspace="base+1", rebase=pytest.fail)
+    assert second.finish(CallResult(), workspace="base+2", rebase=lambda head: f"{head}+2")
+    assert ledger.desk().workspace_head("files") == "base+1+2"
+
+
+def test_finished_jobs_expire_whole_and_unfinished_ones_keep_their_code(ledger):
+    orchestrator = ledger.orchestrator(slots=2)
+    finished, unfinished = ledger.submit_job(group="batch"), ledger.submit_job()
+    done, parked = orchestrator.take()
+    commit_answer(done)
+    commit_calls(parked, 1, 1, ask=True)
+    ledger.make_due("expiring")
+    orchestrator.beat()
+
+    assert ledger.redis.keys(f"*{finished}*") == ledger.redis.keys("*batch*") == []
+    assert [job.id for job in ledger.desk().list_jobs(None, None, None, 10)] == [unfinished]
+    assert orchestrator.membership.fetch_bundle("default", BUNDLE) == b"code"
+    assert all(ledger.redis.ttl(name) == -1 for name in ledger.redis.keys(f"*{unfinished}*"))
+
+    ledger.desk().cancel_job(unfinished)
+    ledger.make_due("expiring")
+    orchestrator.beat()
+    assert ledger.redis.keys("*bundle*") == []
+
+
+def test_another_tenant_finds_nothing_of_a_job(ledger):
+    job, other = ledger.submit_job("owner"), ledger.desk("other")
+    for ask in (other.read_job, other.read_spec, other.read_result, other.cancel_job, other.workspace_head):
+        with pytest.raises(NotFoundError):
+            ask(job)
+    assert other.list_jobs(None, None, None, 10) == []
+
+
+def test_new_work_is_refused_near_the_memory_limit_while_accepted_work_finishes(ledger):
+    worker = ledger.worker()
+    id = ledger.submit_call()
+    ledger.redis.set("ballast", b"x" * 20_000_000)
+    ledger.redis.config_set("maxmemory", int(ledger.redis.info("memory")["used_memory"] * 1.15))
+    try:
+        for submit in (ledger.submit_call, ledger.submit_job):
+            with pytest.raises(UnavailableError, match="near its memory limit"):
+                submit()
+        worker.beat()
+        worker.finish_all()
+        assert ledger.result(id).ok
+    finally:
+        ledger.redis.config_set("maxmemory", 0)
+
+
+def test_a_redis_that_could_lose_writes_is_noticed(ledger):
+    assert ledger.worker().membership.durability_faults() == ["appendfsync is no and should be always"]

@@ -1,0 +1,159 @@
+"""The ledger on a real Redis, with roles that the test moves by hand and a clock that it can push."""
+
+import itertools
+import json
+
+from toolcell_proto.calls import Call, CallResult
+from toolcell_proto.events import ApprovalRequested, Finished, StepFinished, ToolCalled
+from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec, ModelSpec
+from toolcell_proto.ledger.desk import Desk
+from toolcell_proto.ledger.link import BlockingLink, run_now
+from toolcell_proto.ledger.membership import Membership
+from toolcell_proto.ledger.script import key
+from toolcell_proto.ledger.status import RoleStatus
+from toolcell_proto.ledger.step_lease import StepLease
+from toolcell_proto.permissions import Permissions
+from toolcell_proto.routing import CALL_QUEUES, STEP_QUEUE
+from toolcell_proto.settings import Settings
+from toolcell_proto.spans import TraceContext
+from toolcell_proto.tools import ToolsetSource, ToolsetSpec, ToolSpec
+
+BUNDLE = "b" * 64
+
+
+class BlockingDesk:
+    def __init__(self, desk):
+        self._desk = desk
+
+    def __getattr__(self, name):
+        return lambda *args, **kwargs: run_now(getattr(self._desk, name)(*args, **kwargs))
+
+
+class HandRole:
+    def __init__(self, ledger, id, queues, slots, site):
+        self._ledger = ledger
+        self.status = RoleStatus(id=id, name="role", host="here", queues=queues, slots=slots)
+        self.membership = Membership(ledger.link, ledger.settings, site)
+        self.membership.beat_seconds = 600  # A slow machine must not make the role look stale.
+        self.id, self.leases = id, []
+        self.beat()
+
+    def beat(self, **changes):
+        self.status = self.status.model_copy(update=changes)
+        beat = self.membership.beat(self.status, self.leases)
+        self._ledger.redis.delete(key("grace"))
+        return beat
+
+    def take(self):
+        """The leases that have arrived in the role's Celery queue."""
+        messages = self._ledger.redis.rpop(key("inbox", self.id), 1000) or []
+        tickets = [json.loads(json.loads(message)["body"])[0][0] for message in messages]
+        taken = [StepLease(self._ledger.link, ticket) for ticket in tickets]
+        self.leases += taken
+        return taken
+
+    def finish_all(self):
+        """Give a result to each call as it arrives, and return them in that order."""
+        calls = []
+        while taken := self.take():
+            for lease in taken:
+                calls.append(Call.model_validate_json(lease.payload()))
+                lease.finish(CallResult(output=lease.id))
+        return calls
+
+
+class HandLedger:
+    def __init__(self, server, **settings):
+        server.connection.flushall()
+        self.redis, self.link = server.connection, BlockingLink(server.url)
+        self.settings = Settings(lease_seconds=3600, **settings)
+        self._numbers = itertools.count(1)
+
+    def desk(self, tenant="default", site=""):
+        return BlockingDesk(Desk(self.link, tenant, site))
+
+    def worker(self, slots=1, queues=CALL_QUEUES, site=""):
+        return HandRole(self, f"worker-{next(self._numbers)}", queues, slots, site)
+
+    def orchestrator(self, slots=1, site=""):
+        return HandRole(self, f"orchestrator-{next(self._numbers)}", (STEP_QUEUE,), slots, site)
+
+    def new_id(self):
+        return f"{next(self._numbers):020x}"
+
+    def submit_call(self, tenant="default", site="", id=None, **options):
+        call = make_call(id or self.new_id(), tenant, **options)
+        self.desk(tenant).store_bundle(BUNDLE, b"code")
+        self.desk(tenant, site).submit_work(call, 600)
+        return call.id
+
+    def submit_job(self, tenant="default", site="", model="scripted:script", id=None, **fields):
+        id = id or self.new_id()
+        toolset = ToolsetSpec(source=ToolsetSource(name="tools", bundle=BUNDLE), tools=())
+        agent = AgentSpec(model=ModelSpec(name=model), toolsets=(toolset,))
+        spec = JobSpec(
+            id=id,
+            tenant=tenant,
+            agent=agent,
+            prompt="Go.",
+            conversation_id=id,
+            trace=TraceContext.new(),
+            **fields,
+        )
+        self.desk(tenant).store_bundle(BUNDLE, b"code")
+        return self.desk(tenant, site).submit_job(spec, None).id
+
+    def result(self, id):
+        return (
+            self.desk().wait_for_result(id, 0.01, last_reader=False)
+            if self.redis.exists(key("result", id))
+            else None
+        )
+
+    def events(self, job, tenant="default"):
+        return self.desk(tenant).read_events(job, "0-0")
+
+    def make_due(self, name, *members):
+        """Move members of one of the ledger's timetables, or all of them, into the past."""
+        if members := members or self.redis.zrange(key(name), 0, -1):
+            self.redis.zadd(key(name), dict.fromkeys(members, 0), xx=True)
+
+    def close(self):
+        run_now(self.link.close())
+
+
+def make_call(
+    id, tenant="default", tool="work", toolset="tools", job_id=None, workspace_id=None, **permissions
+):
+    return Call(
+        id=id,
+        tenant=tenant,
+        job_id=job_id,
+        toolset=ToolsetSource(name=toolset, bundle=BUNDLE),
+        tool=ToolSpec(name=tool, permissions=Permissions(**permissions)),
+        arguments="{}",
+        workspace_id=workspace_id,
+        trace=TraceContext.new(),
+    )
+
+
+def commit_calls(lease, step, count, *, ask=False):
+    """Record a reply with `count` calls, which start at once or, with `ask`, wait for approval."""
+    ids = [f"{lease.id}.{step}.{position}" for position in range(count)]
+    events = [StepFinished(step=step), *(ToolCalled(call_id=id, name="work", arguments={}) for id in ids)]
+    if ask:
+        events += [
+            ApprovalRequested(
+                call_id=id, name="work", arguments={}, reason="Asked.", permissions=Permissions()
+            )
+            for id in ids
+        ]
+    calls = [] if ask else [make_call(id, job_id=lease.id) for id in ids]
+    return lease.commit(events, [b'{"step":%d}' % step], calls) and ids
+
+
+def commit_answer(lease, text="Done."):
+    finished = Finished(result=JobResult(finish_reason=FinishReason.STOP, text=text))
+    recorded = lease.commit([StepFinished(step=99, text=text), finished], [b'{"answer":true}'])
+    lease.release()
+    return recorded
