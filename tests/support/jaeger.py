@@ -1,9 +1,7 @@
 """A real Jaeger on loopback, and its traces read back as trees."""
 
 import json
-import shutil
-import subprocess
-import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,16 +9,9 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 from tests.support.components import free_port, missing
-
-IMAGE = "jaegertracing/jaeger:2.23.0"
-UNUSED_LISTENERS = (
-    "admin.http.host-port",
-    "collector.http-server.host-port",
-    "http-server.host-port",
-    "processor.jaeger-binary.server-host-port",
-    "processor.jaeger-compact.server-host-port",
-    "processor.zipkin-compact.server-host-port",
-)
+from toolcell.stack.jaeger import PROGRAM, jaeger_command
+from toolcell.stack.processes import Tethered
+from toolcell_proto.settings import Settings
 
 _open = build_opener(ProxyHandler({})).open
 
@@ -107,55 +98,19 @@ class Jaeger:
 
 @contextmanager
 def running_jaeger():
-    """Jaeger 2 where Docker has its image, and otherwise the program that set-up installs."""
-    ui, intake = free_port(), free_port()
-    with _container(ui, intake) if _image_is_present() else _program(ui, intake) as exporter_env:
-        jaeger = Jaeger(f"http://127.0.0.1:{ui}", exporter_env)
-        _wait_for(jaeger.url)
-        yield jaeger
-
-
-@contextmanager
-def _container(ui, intake):
-    ports = [f"--publish=127.0.0.1:{ui}:16686", f"--publish=127.0.0.1:{intake}:4318"]
-    container = subprocess.check_output(["docker", "run", "--detach", *ports, IMAGE], text=True).strip()
-    try:
-        yield {
-            "OTEL_TRACES_EXPORTER": "otlp",
-            "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://127.0.0.1:{intake}/v1/traces",
-        }
-    finally:
-        subprocess.run(["docker", "rm", "--force", container], capture_output=True)
-
-
-@contextmanager
-def _program(ui, intake):
-    name = "jaeger-all-in-one"
-    program = shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
-    if not program:
-        missing(f"Jaeger needs the image {IMAGE} or the program {name}.")
-    ports = dict.fromkeys(UNUSED_LISTENERS, 0) | {
-        "collector.grpc-server.host-port": free_port(),
-        "collector.zipkin.host-port": intake,
-        "query.grpc-server.host-port": free_port(),
-        "query.http-server.host-port": ui,
-    }
-    flags = [f"--{listener}=127.0.0.1:{port}" for listener, port in ports.items()]
-    process = subprocess.Popen([program, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        # This release predates OTLP.
-        yield {
-            "OTEL_TRACES_EXPORTER": "zipkin_json",
-            "OTEL_EXPORTER_ZIPKIN_ENDPOINT": f"http://127.0.0.1:{intake}/api/v2/spans",
-        }
-    finally:
-        process.kill()
-        process.wait()
-
-
-def _image_is_present():
-    inspect = ["docker", "image", "inspect", IMAGE]
-    return shutil.which("docker") and subprocess.run(inspect, capture_output=True).returncode == 0
+    """The Jaeger that `toolcell up` would start: from its image if Docker has that, or else its program."""
+    image, port = Settings().jaeger_image, free_port()
+    command, exporter_env = jaeger_command(image, port, free_port()) or missing(
+        f"Jaeger needs the image {image}, or {PROGRAM} on the path."
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        process = Tethered(command, Path(folder, "jaeger.log"))
+        try:
+            jaeger = Jaeger(f"http://127.0.0.1:{port}", exporter_env)
+            _wait_for(jaeger.url)
+            yield jaeger
+        finally:
+            process.stop()
 
 
 def _wait_for(url):

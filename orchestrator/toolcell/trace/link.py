@@ -1,7 +1,5 @@
-from toolcell_proto.settings import Settings
-
-DEFAULT_JAEGER_URL = "http://localhost:16686"
+DEFAULT_JAEGER_URL = "http://localhost:16686"  # Beside the port to which roles export by default.
 
 
-def trace_url(settings: Settings, trace_id: str) -> str:
-    return f"{(settings.jaeger_url or DEFAULT_JAEGER_URL).removesuffix('/')}/trace/{trace_id}"
+def trace_url(jaeger_url: str | None, trace_id: str) -> str:
+    return f"{(jaeger_url or DEFAULT_JAEGER_URL).removesuffix('/')}/trace/{trace_id}"

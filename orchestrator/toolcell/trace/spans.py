@@ -16,6 +16,7 @@ from toolcell_proto.events import (
     Finished,
     Started,
     StepFinished,
+    StepRetried,
     StepStarted,
     ToolCalled,
     ToolFinished,
@@ -27,6 +28,8 @@ from toolcell_proto.telemetry import as_content, tool_span
 
 RUNNING = "toolcell.running"
 """The attribute of a span that has not ended. Its end is the time at which it was read."""
+REPEATED = "toolcell.repeated"
+"""The attribute of a request that was made again, because the orchestrator that first made it was lost."""
 
 Kind = TypeVar("Kind", bound=Event)
 
@@ -88,20 +91,23 @@ class _History:
     def steps(self) -> Iterator[Span]:
         """Each step's wait for an orchestrator, and its requests to the model."""
         due: Event | None = None
-        begun: StepStarted | None = None
+        begun: Event | None = None
         unanswered: set[str] = set()
         for event in self._events:
             if isinstance(event, StepStarted):
-                if begun:  # It is being repeated, so the orchestrator that began it is gone.
-                    yield self._chat(begun, event, error="interrupted")
-                elif due:
+                if due:
                     yield self._between(SpanName.QUEUE_WAIT, self._spec.trace, due, event)
                 due, begun = None, event
-            elif isinstance(event, StepFinished):
-                yield from event.spans
-                begun = None
+            elif isinstance(event, StepRetried | StepFinished):
+                for span in event.spans:
+                    if begun and REPEATED in span.attributes:
+                        lost = self._chat(begun, event, error="interrupted")
+                        yield lost.model_copy(update={"end_ns": max(lost.start_ns, span.start_ns)})
+                    yield span
+                due, begun = (None, event) if isinstance(event, StepRetried) else (event, None)
             elif isinstance(event, ToolCalled):
                 unanswered.add(event.call_id)
+                due = None
             elif isinstance(event, ToolFinished):
                 unanswered.discard(event.call_id)
                 due = None if unanswered else event
@@ -144,8 +150,8 @@ class _History:
                 error=ErrorKind.DENIED.value if decision and not decision.approved else None,
             )
 
-    def _chat(self, start: StepStarted, end: Event | None, error: str | None = None) -> Span:
-        """A request that left no span of its own, as it has not been answered."""
+    def _chat(self, start: Event, end: Event | None, error: str | None = None) -> Span:
+        """A request that left no span of its own, as it is under way or its orchestrator was lost."""
         attributes: Attributes = {
             "gen_ai.operation.name": SpanName.CHAT.value,
             "gen_ai.request.model": self._model,

@@ -24,11 +24,17 @@ CAPACITY = 100_000
 class Telemetry:
     def __init__(self, role: str) -> None:
         self.captures_content = environment.captures_content()
-        self._spans = [_span_outbox(role, to) for to in environment.destinations("traces")]
+        self._destinations = environment.destinations("traces")
+        self._spans = [_span_outbox(role, to) for to in self._destinations]
         self._queue_readers: list[Callable[[], Sequence[QueueStatus]]] = []
         self._meterings = [
             _Metering(role, to, self._read_queues) for to in environment.destinations("metrics")
         ]
+
+    @property
+    def collects(self) -> bool:
+        """Whether spans would go anywhere now. This may try a connection, so a call should not ask."""
+        return any(destination.is_open() for destination in self._destinations)
 
     def export(self, trace: TraceContext, spans: Iterable[Span]) -> None:
         if self._spans:

@@ -10,6 +10,7 @@ from operator import itemgetter
 
 from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import (
     NonRecordingSpan,
@@ -58,7 +59,7 @@ class SpanSender:
         if trace.sampled is not None:
             caller = SpanContext(trace_id, int(trace.span_id, 16), True, TraceFlags(trace.sampled))
             parent = set_span_in_context(NonRecordingSpan(caller))
-        return self._sampler.should_sample(parent, trace_id, "").decision.is_sampled()
+        return self._sampler.should_sample(parent, trace_id, "").decision is Decision.RECORD_AND_SAMPLE
 
     def _convert(self, trace_id: int, span: Span) -> ReadableSpan:
         attributes = span.attributes | {"error.type": span.error} if span.error else span.attributes

@@ -1,0 +1,27 @@
+from toolcell.cli import console
+from toolcell.cli.options import JobId, Json, open_client
+
+
+def trace(job_id: JobId, json: Json = False) -> None:
+    """Draw where a job's time went, and link to its trace. The job may still be running.
+
+    \b
+    Example:
+      toolcell trace 3f9c2a71be04d85c6a10
+    """
+    from rich.console import Console
+
+    from toolcell.trace import trace_url, whole_trace
+    from toolcell.trace.waterfall import waterfall
+
+    with open_client(runs_jobs=False) as client:
+        job = client.job(job_id)
+        spans = whole_trace(job.spec(), job.history())
+        url = trace_url(client.inner.backend.stack.jaeger_url, job.trace_id)
+    if json:
+        console.show_json({"job_id": job.id, "trace_id": job.trace_id, "url": url, "spans": spans})
+        return
+    screen = Console()
+    for line in waterfall(spans, screen.width):
+        screen.print(line, soft_wrap=True)
+    console.show(f"\nIn Jaeger{'' if job.summary.finished else ', once the job has finished'}: {url}")

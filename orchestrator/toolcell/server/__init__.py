@@ -1,0 +1,1 @@
+"""`toolcell serve`: the client over HTTP, and a page for people."""

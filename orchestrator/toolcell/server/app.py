@@ -1,0 +1,71 @@
+"""The ASGI application."""
+
+import asyncio
+from importlib.metadata import version
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from toolcell.client.client import AsyncClient
+from toolcell.server import files, jobs, toolsets
+from toolcell.server.gate import PAGE_PREFIX, Gate
+from toolcell.server.limits import MAX_JSON_BYTES
+from toolcell.server.problems import Problem, explain_error, explain_invalid_request, problem
+from toolcell.server.routing import Client, new_router
+from toolcell.server.tokens import Tokens
+from toolcell.server.views import RoleView, StatusView
+from toolcell_proto.errors import ToolcellError
+
+_PAGE = Path(__file__).with_name("page")
+_HEALTH_SECONDS = 3
+
+router = new_router("status")
+
+
+@router.get("/status")
+async def read_status(client: Client) -> StatusView:
+    """The roles and queues, which all tenants share."""
+    status = await client.status()
+    roles = [RoleView.of(role) for role in sorted(status.roles, key=lambda role: (role.name, role.id))]
+    return StatusView(tenant=client.backend.desk.tenant, roles=roles, queues=status.queues)
+
+
+async def check_health(request: Request) -> JSONResponse:
+    """Whether the server can reach Redis. It needs no token, and so tells nothing more."""
+    try:
+        async with asyncio.timeout(_HEALTH_SECONDS):
+            await request.app.state.client.status()
+    except (TimeoutError, ToolcellError):
+        return problem(503, "Redis does not answer.")
+    return JSONResponse({"status": "ok"})
+
+
+async def _show_page() -> FileResponse:
+    return FileResponse(_PAGE / "index.html")
+
+
+def create_app(client: AsyncClient, tokens: Tokens) -> ASGIApp:
+    app = FastAPI(
+        title="toolcell",
+        summary="Run a model's tool calls in sandboxes, from a queue.",
+        version=version("toolcell"),
+        docs_url=None,  # Those pages load their scripts from elsewhere.
+        redoc_url=None,
+        redirect_slashes=False,
+        max_body_size=MAX_JSON_BYTES,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers={ToolcellError: explain_error, RequestValidationError: explain_invalid_request},
+    )
+    app.state.client = client
+    documented = Security(HTTPBearer(auto_error=False))  # The gate does the checking.
+    for part in (toolsets.router, files.router, jobs.router, router):
+        app.include_router(part, dependencies=[documented])
+    app.get("/health", tags=["status"], responses={503: {"model": Problem}})(check_health)
+    app.get("/", include_in_schema=False)(_show_page)
+    app.mount(PAGE_PREFIX, StaticFiles(directory=_PAGE))
+    return Gate(app, tokens)

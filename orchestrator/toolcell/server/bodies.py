@@ -1,0 +1,92 @@
+"""What requests hold. No field names a host's path, a key or an endpoint, and unknown fields are refused."""
+
+from typing import Any
+
+from fastapi import UploadFile
+from pydantic import BaseModel, ConfigDict, Field
+
+from toolcell.models.script import ScriptedModel
+from toolcell_proto.jobs import ApprovalRule
+from toolcell_proto.tools import Isolation
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class NewToolset(_Body):
+    file: UploadFile
+    """A .py file, or a zip, tar or tar.gz of a folder."""
+    allow: list[str] = Field([], max_length=1000)
+    """Grants, such as `network:api.example.com`. The tenant's ceiling still holds."""
+    image: str | None = Field(None, max_length=512)
+    """One of the images that the operator allows."""
+    isolation: Isolation = "process"
+    preload: bool = False
+
+
+class NewCall(_Body):
+    tool: str
+    arguments: dict[str, Any] | str = {}
+    """An object, or a model's JSON text."""
+    workspace: str | None = None
+    """The id of a workspace, for a tool that uses files."""
+    context: dict[str, Any] = {}
+    approved: bool = Field(False, strict=True)
+    """A person has agreed, for a tool that asks for that."""
+
+
+class ScriptedCall(_Body):
+    tool: str
+    arguments: dict[str, Any] | str = {}
+
+
+class Script(_Body):
+    """A model that needs no key, for tests. It gives one step for each request."""
+
+    steps: list[list[str | ScriptedCall]] = Field(min_length=1)
+    delay: float = Field(0, ge=0, le=60)
+    """The seconds that each reply takes."""
+
+    def as_model(self) -> ScriptedModel:
+        steps = (
+            [part if isinstance(part, str) else (part.tool, part.arguments) for part in step]
+            for step in self.steps
+        )
+        return ScriptedModel(*steps, delay=self.delay)
+
+
+class CodeTools(_Body):
+    packages: list[str] = []
+
+
+class NewJob(_Body):
+    prompt: str = Field(min_length=1)
+    model: str | Script | None = Field(None, examples=["google:gemini-3.8-flash"])
+    """Left out, it is the server's TOOLCELL_MODEL."""
+    name: str = Field("agent", max_length=100)
+    """The agent's name in traces."""
+    instructions: str | None = None
+    toolsets: list[str] = Field([], max_length=100)
+    """The ids of uploaded toolsets."""
+    hosted_tools: list[str] = Field([], max_length=100)
+    code_tools: CodeTools | None = None
+    """Adds the tools with which the model runs code."""
+    max_steps: int = Field(20, ge=1, le=10**6)
+    max_tokens: int | None = Field(None, ge=1, le=10**15)
+    tool_choice: str = "auto"
+    approval: dict[str, ApprovalRule] = {}
+    output_schema: dict[str, Any] | None = None
+    settings: dict[str, Any] = {}
+    """For the model, such as `temperature`."""
+    workspace: str | None = None
+    """The id of a workspace. The job starts with a copy of its files."""
+    context: dict[str, Any] = {}
+    after: str | None = None
+    """A finished job, whose messages and files this one continues."""
+    group: str | None = None
+
+
+class Denial(_Body):
+    reason: str | None = Field(None, max_length=2000)
+    """The model is told this."""

@@ -1,0 +1,73 @@
+"""Files going in, and coming out."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
+from urllib.parse import quote
+
+from fastapi import UploadFile
+from fastapi.responses import StreamingResponse
+
+from toolcell.client.workspace import AsyncWorkspace
+from toolcell.server.limits import MAX_FILES_PER_UPLOAD, MAX_FILES_UPLOAD_BYTES
+from toolcell.server.routing import Client, Job, new_router
+from toolcell.server.views import WorkspaceView
+from toolcell_proto.errors import UsageError
+
+router = new_router("files")
+
+
+class Download(StreamingResponse):
+    # Whatever the name or the content says: a tool's HTML must never become a page of this origin.
+    media_type = "application/octet-stream"
+
+
+_DOWNLOAD: dict[str, Any] = {"response_class": Download, "response_description": "The file's bytes."}
+
+
+@router.post(
+    "/workspaces",
+    status_code=201,
+    max_body_size=MAX_FILES_UPLOAD_BYTES,
+    form_limits={"max_files": MAX_FILES_PER_UPLOAD},
+)
+async def upload_files(client: Client, files: list[UploadFile] | None = None) -> WorkspaceView:
+    """Make a workspace for calls and jobs. Each part's file name is its path in the workspace."""
+    by_path = {file.filename or "": file.file for file in files or ()}
+    if len(by_path) < len(files or ()):
+        raise UsageError("Two of the files have the same name. Rename one, or put a folder before its name.")
+    return await WorkspaceView.of(await client.workspace(by_path))
+
+
+@router.get("/workspaces/{workspace_id}/files")
+async def list_workspace_files(workspace_id: str, client: Client) -> WorkspaceView:
+    return await WorkspaceView.of(await client.workspace(id=workspace_id))
+
+
+@router.get("/workspaces/{workspace_id}/files/{path:path}", **_DOWNLOAD)
+async def download_workspace_file(workspace_id: str, path: str, client: Client) -> Download:
+    return await _download(await client.workspace(id=workspace_id), path)
+
+
+@router.get("/jobs/{job_id}/files")
+async def list_job_files(job: Job) -> WorkspaceView:
+    return await WorkspaceView.of(job.files)
+
+
+@router.get("/jobs/{job_id}/files/{path:path}", **_DOWNLOAD)
+async def download_job_file(job: Job, path: str) -> Download:
+    return await _download(job.files, path)
+
+
+async def _download(workspace: AsyncWorkspace, path: str) -> Download:
+    pieces = workspace.stream(path)
+    first = await anext(pieces, b"")  # So that a missing file is known before the status is sent.
+
+    async def content() -> AsyncIterator[bytes]:
+        async with aclosing(pieces):
+            yield first
+            async for piece in pieces:
+                yield piece
+
+    name = quote(path.rpartition("/")[2], safe="")
+    return Download(content(), headers={"Content-Disposition": f"attachment; filename*=UTF-8''{name}"})

@@ -1,0 +1,146 @@
+"""Submitting jobs, following them and deciding their calls."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Annotated, Any
+
+from fastapi import Depends, Header, HTTPException, Query
+from fastapi.sse import EventSourceResponse, ServerSentEvent
+
+from toolcell.agent import Agent, hosted_tool
+from toolcell.client.client import AsyncClient
+from toolcell.client.job import AsyncJob
+from toolcell.coding import code_tools
+from toolcell.server.bodies import Denial, NewJob, Script
+from toolcell.server.limits import MAX_JOBS_PER_PAGE
+from toolcell.server.routing import Client, IdempotencyKey, Job, new_router
+from toolcell.server.views import JobPage, JobView
+from toolcell.trace import trace_url
+from toolcell_proto.errors import UsageError
+from toolcell_proto.jobs import JobStatus
+
+router = new_router("jobs")
+
+_EVENT_ID = r"^[0-9]{1,15}-[0-9]{1,15}$"
+
+
+@router.post("/jobs", status_code=201)
+async def submit_job(body: NewJob, client: Client, key: IdempotencyKey = None) -> JobView:
+    """Queue a job. Once this answers, the job is safe in the ledger."""
+    job = await client.submit(
+        await _agent(body, client),
+        body.prompt,
+        files=() if body.workspace is None else await client.workspace(id=body.workspace),
+        context=body.context,
+        after=body.after,
+        key=key,
+        group=body.group,
+    )
+    return await _view(job, client)
+
+
+@router.get("/jobs")
+async def list_jobs(
+    client: Client,
+    status: JobStatus | None = None,
+    group: str | None = None,
+    before: Annotated[str | None, Query(description="The `next` of the previous page.")] = None,
+    limit: Annotated[int, Query(ge=1, le=MAX_JOBS_PER_PAGE)] = 50,
+) -> JobPage:
+    """Newest first."""
+    jobs = await client.jobs(status=status, group=group or None, before=before or None, limit=limit + 1)
+    return JobPage(
+        jobs=[job.summary for job in jobs[:limit]], next=jobs[limit - 1].id if len(jobs) > limit else None
+    )
+
+
+@router.get("/jobs/{job_id}")
+async def read_job(
+    job: Job,
+    client: Client,
+    messages: Annotated[bool, Query(description="Whether the result holds the whole conversation.")] = False,
+) -> JobView:
+    return await _view(job, client, messages)
+
+
+async def _resume_point(
+    job: Job,
+    after: Annotated[str | None, Query(pattern=_EVENT_ID, description="Begin after this event.")] = None,
+    last_event_id: Annotated[str | None, Header(pattern=_EVENT_ID, description="Overrides `after`.")] = None,
+) -> str | None:
+    cursor = last_event_id or after
+    if cursor and job.summary.status.finished and cursor == (await job.state()).last_event_id:
+        raise HTTPException(204)  # The only answer that stops an EventSource from reconnecting.
+    return cursor
+
+
+@router.get(
+    "/jobs/{job_id}/events",
+    response_class=EventSourceResponse,
+    responses={204: {"description": "The job has finished, and the caller has had its last event."}},
+)
+async def stream_events(
+    job: Job, cursor: Annotated[str | None, Depends(_resume_point)]
+) -> AsyncIterator[ServerSentEvent]:
+    """Each event as JSON with an `id` and a `type`, from the first to `finish`."""
+    async with aclosing(job.events(cursor)) as events:
+        async for event in events:
+            yield ServerSentEvent(id=event.id, data=event)
+
+
+@router.post("/jobs/{job_id}/cancel")
+async def cancel_job(job: Job, client: Client) -> JobView:
+    """End the job and its running tools. A job that has finished stays as it is."""
+    await job.cancel()
+    return await _view(job, client)
+
+
+@router.post("/jobs/{job_id}/calls/{call_id}/approve")
+async def approve_call(job: Job, call_id: str, client: Client) -> JobView:
+    await job.approve(call_id, by=_decider(client))
+    return await _view(job, client)
+
+
+@router.post("/jobs/{job_id}/calls/{call_id}/deny")
+async def deny_call(job: Job, call_id: str, client: Client, body: Denial | None = None) -> JobView:
+    await job.deny(call_id, body.reason if body else None, by=_decider(client))
+    return await _view(job, client)
+
+
+async def _agent(body: NewJob, client: AsyncClient) -> Agent:
+    model = body.model.as_model() if isinstance(body.model, Script) else body.model
+    if not (model := model or client.backend.settings.model):
+        raise UsageError('Name a model, such as "google:gemini-3.8-flash". The server has no TOOLCELL_MODEL.')
+    tools: list[Any] = [await client.toolset(id) for id in body.toolsets]
+    tools += map(hosted_tool, body.hosted_tools)
+    if body.code_tools:
+        tools.append(code_tools(body.code_tools.packages))
+    return Agent(
+        model,
+        name=body.name,
+        instructions=body.instructions,
+        tools=tools,
+        max_steps=body.max_steps,
+        max_tokens=body.max_tokens,
+        tool_choice=body.tool_choice,
+        approval=body.approval,
+        output_type=body.output_schema,
+        settings=body.settings,
+    )
+
+
+async def _view(job: AsyncJob, client: AsyncClient, messages: bool = False) -> JobView:
+    state = await job.state()
+    result = await job.result() if state.summary.status.finished else None
+    return JobView(
+        **dict(state.summary),
+        waiting=state.waiting,
+        pending=state.pending,
+        result=result if messages or not result else result.model_copy(update={"messages": ()}),
+        trace_url=trace_url(client.backend.stack.jaeger_url, job.trace_id),
+    )
+
+
+def _decider(client: AsyncClient) -> str:
+    """A token proves a tenant and not a person, so the record claims no more."""
+    return f"{client.backend.desk.tenant} (HTTP)"

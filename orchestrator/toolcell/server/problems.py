@@ -1,0 +1,53 @@
+"""Errors as responses: each has a status, and one sentence for a person."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+
+from toolcell_proto.errors import NotFoundError, ToolcellError, UsageError
+
+_SHOWN_FAULTS = 5
+_MEANINGS = {
+    400: "The request cannot work, for the reason given.",
+    401: "The token is missing or unknown.",
+    404: "The tenant has no such job, toolset, workspace or file.",
+    422: "A parameter or the body does not fit the schema.",
+    429: "The tenant has too many open requests.",
+    503: "Redis, Docker, the store or a role is missing or broken.",
+}
+
+
+class Problem(BaseModel):
+    detail: str
+
+
+DOCUMENTED: dict[int | str, dict[str, Any]] = {
+    status: {
+        "description": meaning,
+        # Spelt out, or a download or a stream would lend its own media type to its errors.
+        "content": {"application/json": {"schema": Problem.model_json_schema()}},
+    }
+    for status, meaning in _MEANINGS.items()
+}
+DOCUMENTED[413] = {"description": "The body is over the limit."}
+
+
+def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    return JSONResponse({"detail": detail}, status, headers)
+
+
+async def explain_error(_: Request, error: ToolcellError) -> JSONResponse:
+    status = 404 if isinstance(error, NotFoundError) else 400 if isinstance(error, UsageError) else 503
+    return problem(status, str(error))
+
+
+async def explain_invalid_request(_: Request, error: RequestValidationError) -> JSONResponse:
+    faults = (
+        f"{'.'.join(map(str, fault['loc']))[:200]}: {fault['msg']}."
+        for fault in error.errors()[:_SHOWN_FAULTS]
+    )
+    return problem(422, " ".join(faults))

@@ -1,0 +1,56 @@
+"""What the routes share: the tenant's client, the things that a path names, and how bodies are read."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, HTTPException, Request, Response
+from fastapi.routing import APIRoute
+
+from toolcell.client.client import AsyncClient
+from toolcell.client.job import AsyncJob
+from toolcell.loop.values import parse_json
+from toolcell.server.problems import DOCUMENTED
+
+
+async def _tenants_client(request: Request) -> AsyncClient:
+    """The one way from a route to the ledger, so a route cannot reach another tenant's work."""
+    client: AsyncClient = request.app.state.client
+    return client.for_tenant(request.scope["tenant"])
+
+
+Client = Annotated[AsyncClient, Depends(_tenants_client)]
+
+
+async def _named_job(job_id: str, client: Client) -> AsyncJob:
+    return await client.job(job_id)
+
+
+Job = Annotated[AsyncJob, Depends(_named_job)]
+IdempotencyKey = Annotated[
+    str | None,
+    Header(alias="Idempotency-Key", description="A repeat gives the first answer, and runs nothing again."),
+]
+
+
+class _StrictRequest(Request):
+    async def json(self) -> Any:
+        """Python's own parser admits NaN, lone surrogates and depths that the ledger could not read back."""
+        try:
+            return parse_json((await self.body()).decode("utf-8-sig"))
+        except ValueError as error:
+            reason = "not UTF-8" if isinstance(error, UnicodeError) else error
+            raise HTTPException(400, f"The body is {reason}.") from None
+
+
+class _StrictRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Any]:
+        handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
+
+        async def handle_strictly(request: Request) -> Response:
+            return await handle(_StrictRequest(request.scope, request.receive))
+
+        return handle_strictly
+
+
+def new_router(tag: str) -> APIRouter:
+    return APIRouter(prefix="/v1", tags=[tag], route_class=_StrictRoute, responses=DOCUMENTED)

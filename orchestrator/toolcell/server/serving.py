@@ -1,0 +1,79 @@
+"""The server process."""
+
+import asyncio
+import resource
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+import uvicorn
+
+from toolcell.client.client import AsyncClient
+from toolcell.server.app import create_app
+from toolcell.server.tokens import Tokens
+from toolcell_proto.errors import UsageError
+from toolcell_proto.settings import Settings
+
+_OPEN_FILES = 10_240  # A stream takes two, and the usual limit is 1,024 or less.
+
+
+def serve(settings: Settings, tokens: Tokens, host: str, port: int, on_ready: Callable[[int], None]) -> None:
+    """Serve until SIGINT or SIGTERM. `on_ready` is given the port."""
+    _allow_many_connections()
+    with _listen(host, port) as listener:
+        asyncio.run(_serve(settings, tokens, listener, on_ready))
+
+
+async def _serve(
+    settings: Settings, tokens: Tokens, listener: socket.socket, on_ready: Callable[[int], None]
+) -> None:
+    async with AsyncClient(settings=settings) as client:
+        await client.backend.start_roles("worker", "orchestrator")
+        config = uvicorn.Config(
+            create_app(client, tokens),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=round(settings.drain_seconds),
+        )
+        server = _Server(config)
+        # uvicorn hands a signal on once it has stopped, which by default would skip closing the client.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, server.handle_exit)
+        on_ready(listener.getsockname()[1])
+        await server.serve([listener])
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Calls under way may finish. Event streams would not, and their readers can resume elsewhere."""
+        for connection in list(self.server_state.connections):
+            if (scope := getattr(connection, "scope", None)) and scope["path"].endswith("/events"):
+                connection.transport.close()
+        await super().shutdown(sockets)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, TypeError) as error:  # TypeError is for a name that IDNA cannot encode.
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise UsageError(
+            f"Cannot listen on {host}:{port}: {reason}. Choose another --port or --host."
+        ) from None
+    # Connections inherit this. Without it, each response waits 40 ms between its headers and its body.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        with suppress(ValueError):
+            wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,45 @@
+"""Uploading tools, and calling them with no model."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import File
+
+from toolcell.server.bodies import NewCall, NewToolset
+from toolcell.server.limits import MAX_TOOLSET_UPLOAD_BYTES
+from toolcell.server.routing import Client, IdempotencyKey, new_router
+from toolcell.server.views import ToolsetView
+from toolcell_proto.bundles import pack_archive
+from toolcell_proto.calls import CallResult
+from toolcell_proto.tools import ToolsetSource
+
+router = new_router("toolsets")
+
+
+@router.post("/toolsets", status_code=201, max_body_size=MAX_TOOLSET_UPLOAD_BYTES)
+async def upload_toolset(body: Annotated[NewToolset, File()], client: Client) -> ToolsetView:
+    """Load tools in a sandbox. The same code with the same grants always gets the same id."""
+    source, archive = await asyncio.to_thread(_pack, body)
+    return ToolsetView.of(await client.load_bundle(source, archive, allow=body.allow))
+
+
+@router.get("/toolsets/{toolset_id}")
+async def read_toolset(toolset_id: str, client: Client) -> ToolsetView:
+    return ToolsetView.of(await client.toolset(toolset_id))
+
+
+@router.post("/toolsets/{toolset_id}/calls")
+async def call_tool(toolset_id: str, body: NewCall, client: Client, key: IdempotencyKey = None) -> CallResult:
+    """Run one tool and wait for it. A failed call is still a result: see its `error`."""
+    toolset = await client.toolset(toolset_id)
+    workspace = None if body.workspace is None else await client.workspace(id=body.workspace)
+    return await toolset.call(
+        body.tool, body.arguments, workspace=workspace, context=body.context, key=key, approved=body.approved
+    )
+
+
+def _pack(body: NewToolset) -> tuple[ToolsetSource, bytes]:
+    name = (body.file.filename or "").rpartition("/")[2] or "tools.py"
+    return pack_archive(
+        name, body.file.file.read(), image=body.image, isolation=body.isolation, preload=body.preload
+    )

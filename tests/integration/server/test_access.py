@@ -1,0 +1,74 @@
+"""These walk the OpenAPI document, so a new route is covered without a change here."""
+
+import pytest
+
+from tests.support.server import TOKENS
+
+
+@pytest.fixture(scope="module")
+def owned(acme):
+    """One of each thing that a path can name, all of them acme's."""
+    workspace = acme.upload_files({"plan.txt": b"private"})
+    job = acme.submit(("refund", {"order": 1}), "Done.", workspace=workspace, key="taken")
+    call = acme.wait_for(job, "pending")["pending"][0]["call_id"]
+    return {
+        "toolset_id": acme.shop,
+        "workspace_id": workspace,
+        "job_id": job,
+        "call_id": call,
+        "path": "plan.txt",
+    }
+
+
+@pytest.fixture(scope="module")
+def operations(acme):
+    paths = acme.http.get("/openapi.json").json()["paths"]
+    found = [(method, path) for path, methods in paths.items() for method in methods if path != "/health"]
+    assert len(found) >= 16
+    return found
+
+
+@pytest.mark.parametrize("authorization", [None, "Bearer", "Bearer unknown-token-for-tests", TOKENS["acme"]])
+def test_every_route_but_health_refuses_a_missing_or_unknown_token(server, operations, owned, authorization):
+    with server.http() as stranger:
+        stranger.headers.update({"Authorization": authorization} if authorization else {})
+        stranger.cookies["token"] = TOKENS["acme"]
+        for method, path in [*operations, ("get", "/openapi.json")]:
+            response = stranger.request(method, path.format(**owned), params={"token": TOKENS["acme"]})
+            assert response.status_code == 401, path
+        assert stranger.get("/health").json() == {"status": "ok"}
+
+
+def test_every_route_that_names_a_thing_refuses_another_tenants_token(acme, globex, operations, owned):
+    naming = [(method, path.format(**owned)) for method, path in operations if "{" in path]
+    for method, path in naming:
+        body = {"tool": "draw_lot"} if path.endswith("/calls") else None
+        assert globex.http.request(method, path, json=body).status_code == 404, path
+
+    assert acme.send("GET", f"/jobs/{owned['job_id']}")["status"] == "waiting"
+    for path in (path for method, path in naming if method == "get"):
+        with acme.http.stream("GET", path) as response:
+            assert response.status_code == 200, path
+
+
+def test_no_body_list_or_key_reaches_another_tenant(globex, owned):
+    job = {"prompt": "Go.", "model": {"steps": [["Hi."]]}}
+    for borrowed in (
+        {"toolsets": [owned["toolset_id"]]},
+        {"workspace": owned["workspace_id"]},
+        {"workspace": owned["job_id"]},
+        {"after": owned["job_id"]},
+    ):
+        globex.send("POST", "/jobs", 404, json=job | borrowed)
+    source = b"from toolcell import tool\n@tool\ndef one() -> int:\n    return 1\n"
+    toolset = globex.send("POST", "/toolsets", 201, files={"file": ("own.py", source)})["id"]
+    globex.send(
+        "POST", f"/toolsets/{toolset}/calls", 404, json={"tool": "one", "workspace": owned["workspace_id"]}
+    )
+
+    own = globex.send("POST", "/jobs", 201, json=job, headers={"Idempotency-Key": "taken"})["id"]
+    assert own != owned["job_id"]
+    assert [job["id"] for job in globex.send("GET", "/jobs")["jobs"]] == [own]
+    status = globex.send("GET", "/status")
+    assert status["tenant"] == "globex"
+    assert all(isinstance(role["sandboxes"], int) for role in status["roles"])
