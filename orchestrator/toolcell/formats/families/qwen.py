@@ -1,0 +1,80 @@
+"""Qwen3-Coder and Qwen3.5: `<function=NAME><parameter=KEY>VALUE</parameter></function>`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from toolcell.formats.families import llama
+from toolcell.formats.family import Family, Means, Rule
+from toolcell.formats.reply import Reply
+from toolcell.formats.scanner import Declined, Malformed, Markers, Reading, Scanner
+from toolcell.formats.tagged_values import read_label
+
+_PARAMETER = "<parameter="
+_AFTER_VALUE = (_PARAMETER, "</function>", "</tool_call>")
+_VALUE_ENDS = Markers("</parameter>", "\n" + _PARAMETER, "\n</function>")
+
+
+def _read_wrapper(scan: Scanner, reply: Reply) -> Reading[None]:
+    if not (yield from scan.sees("<function=")):
+        raise Declined
+    yield from scan.next_visible()
+
+
+def _read_function(scan: Scanner, reply: Reply) -> Reading[None]:
+    name = yield from read_label(scan, ">")
+    if (yield from scan.sees("{")):
+        raise Declined
+    schema = reply.schema(name)
+    arguments: dict[str, Any] = {}
+
+    def is_awaited(other: str) -> bool:
+        return other not in arguments and (schema.declares(other) or not reply.offers(name))
+
+    while (yield from scan.expect(*_AFTER_VALUE)) == _PARAMETER:
+        key = yield from read_label(scan, ">")
+        arguments[key] = None
+        text = yield from _read_value(scan, is_awaited)
+        arguments[key] = schema.child(key).convert(text, guess=schema.declares(key))
+    reply.call(name, arguments)
+    yield from scan.accept("</tool_call>")
+
+
+def _read_value(scan: Scanner, is_awaited: Callable[[str], bool]) -> Reading[str]:
+    """A value may quote any tag, and a model may forget `</parameter>`. What follows the tag decides."""
+    pieces = []
+    while True:
+        text, tag = yield from scan.until(_VALUE_ENDS)
+        pieces.append(text)
+        after_tag = scan.position
+        if tag == "</parameter>":
+            if (yield from scan.sees(*_AFTER_VALUE)):
+                return "".join(pieces).removeprefix("\n").removesuffix("\n")
+        elif (yield from _ends_call(scan) if tag == "\n</function>" else _opens(scan, is_awaited)):
+            scan.seek(after_tag - len(tag))
+            return "".join(pieces).removeprefix("\n")
+        scan.seek(after_tag)
+        pieces.append(tag)
+
+
+def _opens(scan: Scanner, is_awaited: Callable[[str], bool]) -> Reading[bool]:
+    try:
+        return is_awaited((yield from read_label(scan, ">")))
+    except Malformed:
+        return False
+
+
+def _ends_call(scan: Scanner) -> Reading[bool]:
+    if not (yield from scan.accept("</tool_call>")):
+        return False
+    return not (yield from scan.next_visible()) or bool((yield from scan.take("<tool_call>", "<|im_end|>")))
+
+
+CALLS = (Rule("<tool_call>", Means.CALL, _read_wrapper), Rule("<function=", Means.CALL, _read_function))
+
+FAMILY = Family(
+    name="qwen",
+    file_names=r"qwen[-_ ]?3[-_ ]?coder|qwen[-_ ]?3[._][5-9](?![0-9]*b)",
+    rules=CALLS,
+    borrowed=llama.TAGGED_CALLS,
+    inner_markers=(_PARAMETER, "</parameter>", "</function>"),
+)
