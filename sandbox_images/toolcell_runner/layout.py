@@ -10,8 +10,8 @@ WORKSPACE = "/workspace"
 SCRATCH = "/tmp"
 SHARED_MEMORY = "/dev/shm"
 
-MIN_IMPORT_SECONDS = 5
-"""A call waits this long, or its own timeout if that is longer, for the tool file to be executed."""
+IMPORT_SECONDS = 5
+"""How long executing the tool file may take before it starts to count against the call's timeout."""
 
 MAX_TOOL_SPANS = 200
 MAX_SPAN_ATTRIBUTES = 32

@@ -99,10 +99,12 @@ class Executor:
         shape = Shape(tool.memory_bytes, tool.disk_bytes, bool(tool.permissions.filesystem), network)
         key = SandboxKey.of(call.toolset, call.tenant, tool.permissions, shape)
         with self._supply.lend(key, call.toolset, attempt, call.workspace_id) as sandbox:
-            sandbox.reusable &= call.toolset.isolation == "process"
             gate = partial(Gate, call, attempt, self._settings, sandbox.send_network) if network else None
             invoke = partial(_invoke, sandbox, _request(call, secrets, attempt), gate, attempt)
-            return _with_workspace(sandbox, call, attempt, invoke) if sandbox.mirror else invoke()
+            result = _with_workspace(sandbox, call, attempt, invoke) if sandbox.mirror else invoke()
+            if call.toolset.isolation == "container":
+                self._supply.replace(key, sandbox)
+            return result
 
 
 def _in_a_live_sandbox(work: Callable[[], CallResult], attempt: Attempt) -> CallResult:

@@ -7,7 +7,7 @@ import threading
 
 from toolcell_runner.frames import Frame, FrameReader, Kind, encode
 
-SILENCE_SECONDS = 30
+SILENCE_SECONDS = 20
 
 
 class Link:

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, NoReturn
 from toolcell_proto.limits import MB
 from toolcell_runner.cleaning import empty_folder
 from toolcell_runner.frames import COUNT, SECONDS, Kind
-from toolcell_runner.layout import MIN_IMPORT_SECONDS, SCRATCH, SHARED_MEMORY, TOOLSET, WORKSPACE
+from toolcell_runner.layout import IMPORT_SECONDS, SCRATCH, SHARED_MEMORY, TOOLSET, WORKSPACE
 from toolcell_runner.supervisor.child import Child
-from toolcell_runner.supervisor.link import Link
+from toolcell_runner.supervisor.link import SILENCE_SECONDS, Link
 from toolcell_runner.supervisor.memory import MemoryGauge
 from toolcell_runner.supervisor.template import DoubtError, Template
 from toolcell_runner.supervisor.watch import Watch
@@ -61,7 +61,7 @@ class Supervisor:
     def _wait_for_template(self) -> bytes | None:
         while not self._template.ready:
             self._watch.turn(_GAUGE_SECONDS if self._memory_bytes < sys.maxsize else 1)
-            if self._gauge.used_bytes() > self._memory_bytes or self._gauge.kernel_has_killed():
+            if self._is_over_memory() or self._gauge.kernel_has_killed():
                 return b"out_of_memory "
             if not self._template.alive:
                 return b"crashed its process ended during the imports"
@@ -69,31 +69,38 @@ class Supervisor:
 
     def _serve_one_child(self) -> None:
         child = Child(self._template, self._watch, self._likely_tool)
-        self._wait(child, lambda: child.ready or self._call is not None, MIN_IMPORT_SECONDS)
-        if child.outcome:
+        self._wait(child, lambda: child.ready, time.monotonic() + IMPORT_SECONDS)
+        if child.outcome and self._call is None:
             self._template.sweep()  # The import has failed, which the next call will be told.
-        while self._call is None and self._template.alive:
-            self._watch.turn(60)
-        if self._call is None:
-            raise DoubtError("the template ended")
+        call = self._wait_for_call()
 
-        call, self._call = self._call, None
-        (seconds,) = SECONDS.unpack_from(call)
+        deadline = time.monotonic() + SECONDS.unpack_from(call)[0]
         self._likely_tool = call[SECONDS.size : call.index(b"\n", SECONDS.size)]
-        if not self._wait(child, lambda: child.ready, max(seconds, MIN_IMPORT_SECONDS)):
+        if not self._wait(child, lambda: child.ready, deadline):
             child.fail("timeout", "import")
         if not child.outcome:
             self._open_doors()
             child.begin(call[SECONDS.size :])
             del call
-            if not self._wait(child, lambda: False, seconds):
+            if not self._wait(child, lambda: False, deadline):
                 child.fail("timeout")
         self._finish(child)
 
-    def _wait(self, child: Child, until: Callable[[], bool], seconds: float) -> bool:
+    def _wait_for_call(self) -> bytes:
+        while self._call is None:
+            if not self._template.alive:
+                raise DoubtError("the template ended")
+            self._watch.turn(SILENCE_SECONDS)
+            # At each heartbeat, since a thread that the tool file started may be growing.
+            if self._call is None and self._is_over_memory():
+                raise DoubtError("an idle child outgrew its memory")
+        call, self._call = self._call, None
+        return call
+
+    def _wait(self, child: Child, until: Callable[[], bool], deadline: float) -> bool:
         """Watch the child until something is so, or it has an outcome. False if the time ran out."""
         now = time.monotonic()
-        deadline, next_gauge, next_prints = now + seconds, now + _GAUGE_SECONDS, now + _PRINT_SECONDS
+        next_gauge, next_prints = now + _GAUGE_SECONDS, now + _PRINT_SECONDS
         while not child.outcome and not until():
             if self._template.child_exit is not None or not self._template.alive:
                 self._explain_exit(child)
@@ -104,12 +111,15 @@ class Supervisor:
             now = time.monotonic()
             if now >= next_gauge:
                 next_gauge = now + _GAUGE_SECONDS
-                if self._gauge.used_bytes() > self._memory_bytes:
+                if self._is_over_memory():
                     child.fail("out_of_memory")
             if now >= next_prints and child.called:
                 next_prints = now + _PRINT_SECONDS
                 self._link.send(*child.take_prints())
         return True
+
+    def _is_over_memory(self) -> bool:
+        return self._gauge.used_bytes() > self._memory_bytes
 
     def _explain_exit(self, child: Child) -> None:
         self._watch.turn(0)  # A child that has answered may exit before its answer is read.

@@ -3,7 +3,7 @@
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -18,11 +18,14 @@ from toolcell_runner.frames import Kind
 from toolcell_runner.layout import TOOL_UID, TOOLSET
 from toolcell_runner.template import wire
 
+_REHEARSAL = b'-\n{"workspace": ".", "secrets": {}, "context": {}}\n{"number": 1, "text": "a"}'
+
 
 class Toolset:
     def __init__(self, modules: Sequence[str]) -> None:
         self._root = Path(TOOLSET)
         self._modules = modules
+        self._understudy = {"-": Tool(_understudy, {})}
         self.tools: dict[str, Tool] = {}
         self._problem = ""
 
@@ -34,21 +37,14 @@ class Toolset:
             except LoadError as error:
                 self._problem = str(error)
 
-    def answer(self, request: bytes) -> CallResult:
-        if self._problem:
-            return CallResult.failure(ErrorKind.EXCEPTION, self._problem)
-        name, context, arguments = request.decode().split("\n", 2)
-        return self._invoke(name, context, arguments) if name else self._describe()
+    def rehearse(self) -> None:
+        """Go through a call's motions. Most of a quick call is page faults, and this takes them early."""
+        _encode(_invoke(self._understudy, _REHEARSAL))
 
-    def _invoke(self, name: str, context: str, arguments: str) -> CallResult:
-        if name not in self.tools:
-            return CallResult.failure(ErrorKind.EXCEPTION, f"The toolset no longer defines {name}.")
-        fields = from_json(context)
-        os.chdir(fields["workspace"])
-        for secret, value in fields["secrets"].items():
-            os.environ[secret] = value
-        fields["workspace"] = Path(fields["workspace"])
-        return self.tools[name].invoke(arguments, ToolContext(**fields))
+    def answer(self, request: bytes) -> bytes:
+        if self._problem:
+            return _encode(CallResult.failure(ErrorKind.EXCEPTION, self._problem))
+        return _encode(self._describe() if request.startswith(b"\n") else _invoke(self.tools, request))
 
     def _describe(self) -> CallResult:
         try:
@@ -86,9 +82,10 @@ def _serve(toolset: Toolset, likely_tool: str, supervisor: socket.socket) -> Non
         spans = collect_spans()
     if os.getpid() != pid:
         return  # The tool forked, and both halves came back.
+    toolset.rehearse()
     wire.send(supervisor, Kind.READY)
 
-    result = toolset.answer(wire.receive(supervisor)[0])
+    answer = toolset.answer(wire.receive(supervisor)[0])
     if os.getpid() != pid:
         return
     for stream in (sys.stdout, sys.stderr):  # They are unbuffered, unless the tool has replaced them.
@@ -96,8 +93,28 @@ def _serve(toolset: Toolset, likely_tool: str, supervisor: socket.socket) -> Non
             stream.flush()
     if spans:
         wire.send(supervisor, Kind.SPANS, to_json(spans))
-    answer = {"output": result.output, "images": result.images, "error": result.error}
-    wire.send(supervisor, Kind.ANSWER, to_json(answer, inf_nan_mode="null"))
+    wire.send(supervisor, Kind.ANSWER, answer)
+
+
+def _invoke(tools: Mapping[str, Tool], request: bytes) -> CallResult:
+    name, context, arguments = request.decode().split("\n", 2)
+    if name not in tools:
+        return CallResult.failure(ErrorKind.EXCEPTION, f"The toolset no longer defines {name}.")
+    fields = from_json(context)
+    os.chdir(fields["workspace"])
+    os.environ.update(fields["secrets"])
+    fields["workspace"] = Path(fields["workspace"])
+    return tools[name].invoke(arguments, ToolContext(**fields))
+
+
+def _encode(result: CallResult) -> bytes:
+    return to_json(
+        {"output": result.output, "images": result.images, "error": result.error}, inf_nan_mode="null"
+    )
+
+
+def _understudy(number: float, text: str) -> dict[str, float]:
+    return {text: number}
 
 
 def _reseed() -> None:

@@ -10,6 +10,7 @@ import os
 import signal
 import site
 import socket
+import sys
 import tarfile
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,8 @@ from toolcell_runner.template import wire
 from toolcell_runner.template.child import Toolset, serve_one_call
 from toolcell_runner.template.dependencies import import_dependencies
 
+_REHEARSALS = 20  # Enough for the interpreter to specialise the code, which each child would otherwise do.
+
 
 def serve(supervisor: socket.socket, runner: str, packages: str) -> NoReturn:
     setup = json.loads(wire.receive(supervisor)[0])
@@ -30,11 +33,14 @@ def serve(supervisor: socket.socket, runner: str, packages: str) -> NoReturn:
     os.setresuid(TEMPLATE_UID, TOOL_UID, TEMPLATE_UID)
 
     os.chdir(TOOLSET)
+    del sys.argv[1:]
+    stand_in = str(Path(__file__).with_name("path"))
+    sys.path.append(stand_in)
     os.environ.update(
         setup["environment"],
         HOME=SCRATCH,
         PATH=f"{packages}/bin:{os.environ['PATH']}",
-        PYTHONPATH=f"{runner}:{packages}",
+        PYTHONPATH=f"{runner}:{packages}:{stand_in}",
     )
     site.addsitedir(packages)
     if setup["relay"] is not None:
@@ -45,6 +51,8 @@ def serve(supervisor: socket.socket, runner: str, packages: str) -> NoReturn:
     warm_up(Path(TOOLSET))
     import_dependencies(Path(TOOLSET))
     toolset = Toolset(setup["modules"])
+    for _ in range(_REHEARSALS):
+        toolset.rehearse()
     if setup["preload"]:
         toolset.load()
     _end_other_processes()

@@ -21,7 +21,7 @@ from toolcell_workers.sandbox.stream import Stream
 logger = logging.getLogger(__name__)
 
 REQUEST_SECONDS = 20
-HEARTBEAT_SECONDS = 5
+HEARTBEAT_SECONDS = 3
 ABANDONED_SECONDS = 30
 _STARTS_AT_ONCE = 4  # More only makes the engine slower at each.
 _CONFLICT = 409

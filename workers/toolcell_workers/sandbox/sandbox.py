@@ -9,7 +9,7 @@ from toolcell_proto.limits import MB
 from toolcell_proto.store import FileStore
 from toolcell_proto.tools import ToolsetSource
 from toolcell_runner.frames import COUNT, SECONDS, Frame, FrameError, Kind
-from toolcell_runner.layout import MIN_IMPORT_SECONDS
+from toolcell_runner.layout import IMPORT_SECONDS
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.network import Gate
 from toolcell_workers.sandbox import outcomes
@@ -19,7 +19,7 @@ from toolcell_workers.sandbox.prints import Prints
 from toolcell_workers.secrets import Secrets
 from toolcell_workers.workspace import WorkspaceMirror
 
-GRACE_SECONDS = 5
+GRACE_SECONDS = 3
 """How long after its own deadline a supervisor may take to say so."""
 _SYNC_SILENCE_SECONDS = 120
 _UNGAUGED_BYTES = 24 * MB  # An idle sandbox's child, its files, and the engine's process for it.
@@ -157,7 +157,7 @@ class Sandbox:
         return payload
 
     def _listen(self, seconds: float, prints: dict[Kind, Prints], gate: Gate | None) -> CallResult:
-        deadline = time.monotonic() + max(seconds, MIN_IMPORT_SECONDS) + seconds + GRACE_SECONDS
+        deadline = time.monotonic() + IMPORT_SECONDS + seconds + GRACE_SECONDS
         while True:
             kind, payload = self._receive(deadline)
             if kind is Kind.ANSWER:

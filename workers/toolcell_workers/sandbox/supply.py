@@ -66,9 +66,12 @@ class Supply:
             clean = True
         finally:
             attempt.on_stop(None)
-            if toolset.isolation == "container" and not attempt.stopped:
-                self._pool.start_ahead(key, _STARTED_AHEAD)
             self._pool.give_back(key, sandbox, reusable=clean and sandbox.reusable)
+
+    def replace(self, key: SandboxKey, sandbox: Sandbox) -> None:
+        """Never lend this borrowed sandbox again, and have others started before they are needed."""
+        sandbox.reusable = False
+        self._pool.start_ahead(key, _STARTED_AHEAD)
 
     def warm(self) -> dict[str, int]:
         held: Counter[str] = Counter()
