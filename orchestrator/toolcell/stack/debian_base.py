@@ -31,6 +31,7 @@ def build_debian_base(tag: str, extra_packages: Sequence[str] = (), mirror: str 
             *("mmdebstrap", "--variant=essential", f"--include={','.join([*PACKAGES, *extra_packages])}"),
             *(f"--dpkgopt=path-exclude={pattern}" for pattern in _UNREAD),
             "--dpkgopt=path-include=/usr/share/doc/*/copyright",
+            '--customize-hook=rm -rf "$1"/etc/apt/sources.list*',  # A mirror's URL may hold a password.
             *("--format=tar", "--", suite, "-", *([mirror] if mirror else sources)),
         ]
         built = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=archive, stderr=subprocess.PIPE)
@@ -42,7 +43,7 @@ def build_debian_base(tag: str, extra_packages: Sequence[str] = (), mirror: str 
             )
         archive.seek(0)
         try:
-            docker.api.import_image_from_stream(archive, repository=tag)
+            docker.api.import_image_from_data(archive, repository=tag)
             docker.images.get(tag)
         except ENGINE_ERRORS as error:
             raise UnavailableError(f"Docker could not import the base image: {error}") from error

@@ -1,0 +1,112 @@
+"""Checks of this machine, each of which says what it found or what to do."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Literal
+
+from docker import DockerClient
+
+from toolcell.client.blocking import Client
+from toolcell.stack.joining import join_stack
+from toolcell.stack.keeper import find_program
+from toolcell_proto.engine import ENGINE_ERRORS, base_image_name, connect_docker, find_image
+from toolcell_proto.errors import ToolcellError, UnavailableError
+from toolcell_proto.ledger.link import BlockingLink, identify
+from toolcell_proto.ledger.membership import Membership
+from toolcell_proto.message import Message
+from toolcell_proto.settings import Settings, load_settings
+
+_TOOL = '''\
+import platform
+from toolcell import tool
+
+@tool
+def python_version() -> str:
+    """Say which Python runs in the sandbox."""
+    return platform.python_version()
+'''
+
+
+class Finding(Message):
+    subject: str
+    verdict: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+class _Warning(Exception):
+    """Something that works, and may surprise."""
+
+
+def examine(on_waiting: Callable[[str], None]) -> Iterator[Finding]:
+    try:
+        settings = load_settings()
+    except ToolcellError as error:
+        yield Finding(subject="settings", verdict="failed", detail=str(error))
+        return
+    checks: dict[str, Callable[[Settings], str]] = {
+        "settings": _check_settings,
+        "docker": _check_docker,
+        "redis": _check_redis,
+    }
+    if settings.redis_url:
+        del checks["docker"]  # It is the workers that need one, and they may be elsewhere.
+    sound = True
+    for subject, check in checks.items():
+        yield (finding := _find(subject, check, settings))
+        sound &= finding.verdict != "failed"
+    if sound:
+        yield _find("sandbox", lambda settings: _call_a_tool(settings, on_waiting), settings)
+
+
+def _find(subject: str, check: Callable[[Settings], str], settings: Settings) -> Finding:
+    try:
+        return Finding(subject=subject, verdict="ok", detail=check(settings))
+    except _Warning as warning:
+        return Finding(subject=subject, verdict="warning", detail=str(warning))
+    except (ToolcellError, *ENGINE_ERRORS) as error:
+        return Finding(subject=subject, verdict="failed", detail=str(error))
+
+
+def _check_settings(settings: Settings) -> str:
+    return f"Set: {', '.join(sorted(settings.model_fields_set)) or 'nothing'}. Home: {settings.home}."
+
+
+def _check_docker(settings: Settings) -> str:
+    with closing(connect_docker()) as docker:
+        info = docker.info()
+        if settings.runtime and settings.runtime not in info["Runtimes"]:
+            known = ", ".join(info["Runtimes"])
+            raise UnavailableError(
+                f"TOOLCELL_RUNTIME is {settings.runtime}, and the engine has only {known}."
+            )
+        engine = f"Engine {info['ServerVersion']} on {info['Architecture']}"
+        return f"{engine}, {_describe_base(docker, settings)}"
+
+
+def _describe_base(docker: DockerClient, settings: Settings) -> str:
+    name = base_image_name(docker, settings.base_image)
+    return f"with the base image {name}." if find_image(docker, name) else f"which will pull {name}."
+
+
+def _check_redis(settings: Settings) -> str:
+    with closing(join_stack(settings)) as stack:
+        identify(stack.redis_url)  # Fails at once, where a link would retry.
+        with closing(BlockingLink(stack.redis_url)) as link:
+            if faults := Membership(link, settings, stack.site).durability_faults():
+                raise _Warning(f"It could lose accepted jobs: {'; '.join(faults)}.")
+    if settings.redis_url:
+        return "The one at TOOLCELL_REDIS_URL answers."
+    program = find_program() or f"the image {settings.redis_image}"
+    return f"Private, from {program}{'' if stack.site else ', kept running by `toolcell up`'}."
+
+
+def _call_a_tool(settings: Settings, on_waiting: Callable[[str], None]) -> str:
+    with tempfile.TemporaryDirectory() as folder, Client(settings=settings, on_waiting=on_waiting) as client:
+        path = Path(folder, "doctor.py")
+        path.write_text(_TOOL)
+        result = client.load(path).call("python_version", {})
+    if result.error:
+        raise UnavailableError(result.error.message)
+    return f"A call went through the queue and ran on Python {result.output}."
