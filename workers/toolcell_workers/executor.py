@@ -31,7 +31,7 @@ from toolcell_workers.secrets import Secrets
 
 logger = logging.getLogger(__name__)
 
-_MAX_STALE_SANDBOXES = 100  # When Docker restarts, every idle one is stale.
+_MAX_COLD_STARTS = 4
 
 
 class Executor:
@@ -108,7 +108,8 @@ class Executor:
 
 
 def _in_a_live_sandbox(work: Callable[[], CallResult], attempt: Attempt) -> CallResult:
-    for _ in range(_MAX_STALE_SANDBOXES):
+    # Only new sandboxes are counted: when Docker restarts, every idle one is stale.
+    while sum(span.name == SpanName.COLD_START for span in attempt.spans) < _MAX_COLD_STARTS:
         if attempt.stopped:
             return outcomes.cancelled()
         try:

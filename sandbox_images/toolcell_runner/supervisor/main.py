@@ -16,7 +16,7 @@ from toolcell_runner.cleaning import empty_folder
 from toolcell_runner.frames import COUNT, SECONDS, Kind
 from toolcell_runner.layout import IMPORT_SECONDS, SCRATCH, SHARED_MEMORY, TOOLSET, WORKSPACE
 from toolcell_runner.supervisor.child import Child
-from toolcell_runner.supervisor.link import SILENCE_SECONDS, Link
+from toolcell_runner.supervisor.link import Link
 from toolcell_runner.supervisor.memory import MemoryGauge
 from toolcell_runner.supervisor.template import DoubtError, Template
 from toolcell_runner.supervisor.watch import Watch
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from toolcell_runner.workspace import Workspace
 
 _GAUGE_SECONDS = 0.01
+_IDLE_GAUGE_SECONDS = 3
 _PRINT_SECONDS = 0.25
 _OWN_BYTES = 8 * MB  # The supervisor's memory, which is not the tool's to answer for.
 
@@ -60,7 +61,7 @@ class Supervisor:
 
     def _wait_for_template(self) -> bytes | None:
         while not self._template.ready:
-            self._watch.turn(_GAUGE_SECONDS if self._memory_bytes < sys.maxsize else 1)
+            self._watch.turn(_GAUGE_SECONDS if self._memory_bytes < sys.maxsize else _IDLE_GAUGE_SECONDS)
             if self._is_over_memory() or self._gauge.kernel_has_killed():
                 return b"out_of_memory "
             if not self._template.alive:
@@ -87,13 +88,15 @@ class Supervisor:
         self._finish(child)
 
     def _wait_for_call(self) -> bytes:
+        next_gauge = time.monotonic() + _IDLE_GAUGE_SECONDS
         while self._call is None:
             if not self._template.alive:
                 raise DoubtError("the template ended")
-            self._watch.turn(SILENCE_SECONDS)
-            # At each heartbeat, since a thread that the tool file started may be growing.
-            if self._call is None and self._is_over_memory():
-                raise DoubtError("an idle child outgrew its memory")
+            if time.monotonic() >= next_gauge:  # A thread that the tool file started may be growing.
+                next_gauge = time.monotonic() + _IDLE_GAUGE_SECONDS
+                if self._is_over_memory():
+                    raise DoubtError("an idle child outgrew its memory")
+            self._watch.turn(_IDLE_GAUGE_SECONDS)
         call, self._call = self._call, None
         return call
 

@@ -72,6 +72,7 @@ def serve_one_call(toolset: Toolset, likely_tool: str, channel: int, stdout: int
 
 def _serve(toolset: Toolset, likely_tool: str, supervisor: socket.socket) -> None:
     pid = os.getpid()
+    toolset.rehearse()
     toolset.load()
     if likely_tool in toolset.tools:
         toolset.tools[likely_tool].prepare()
@@ -82,7 +83,6 @@ def _serve(toolset: Toolset, likely_tool: str, supervisor: socket.socket) -> Non
         spans = collect_spans()
     if os.getpid() != pid:
         return  # The tool forked, and both halves came back.
-    toolset.rehearse()
     wire.send(supervisor, Kind.READY)
 
     answer = toolset.answer(wire.receive(supervisor)[0])

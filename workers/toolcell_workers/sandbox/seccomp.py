@@ -1,4 +1,4 @@
-"""The system calls that a sandbox may make. Any other fails as if the kernel did not have it.
+"""The system calls that a sandbox may make. Any other fails with an error.
 
 Left out on purpose: namespaces and mounts, modules, keyrings, BPF, io_uring, userfaultfd, perf, ptrace
 and its kin, System V and POSIX IPC objects (which outlive their process), and changes to the clock.
@@ -56,7 +56,9 @@ def seccomp_profile() -> str:
     plain = f"{_FILES}{_MEMORY}{_PROCESSES}{_SIGNALS_AND_TIME}{_WAITING}{_SOCKETS}".split()
     rules = [
         _allow(plain),
-        # clone3 hides its flags from a filter, so it is left out, and the C library falls back to this.
+        # clone3 hides its flags from a filter. The C library falls back to clone on this error and no other,
+        # and older engines ignore `defaultErrnoRet`.
+        {"names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": _ENOSYS},
         _allow(["clone"], {"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": _NEW_NAMESPACES, "valueTwo": 0}),
         # Other families, such as vsock, reach past the network namespace.
         *(_allow(["socket"], _equals(0, family)) for family in (_AF_UNIX, _AF_INET, _AF_INET6)),
