@@ -57,7 +57,7 @@ def check_output_schema(schema: dict[str, Any]) -> None:
         if "patternProperties" in part:
             raise UsageError("An output schema cannot use patternProperties. Use propertyNames instead.")
     try:
-        Draft202012Validator.check_schema(schema, format_checker=None)
+        Draft202012Validator.check_schema(schema)
     except exceptions.SchemaError as error:
         raise UsageError(f"The output schema is not valid at {error.json_path}: {error.message}") from None
 

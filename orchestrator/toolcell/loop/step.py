@@ -6,7 +6,6 @@ A step may be repeated, after a lost orchestrator or a passing fault. Until the 
 import logging
 import random
 import time
-from collections.abc import Iterator
 
 from toolcell.loop.chat_span import chat_span
 from toolcell.loop.checks import check_agent
@@ -21,7 +20,7 @@ from toolcell.models.history import History
 from toolcell.trace import job_spans
 from toolcell_proto.errors import UsageError
 from toolcell_proto.events import Event, Finished, StepRetried
-from toolcell_proto.jobs import FinishReason, JobSpec
+from toolcell_proto.jobs import FinishReason
 from toolcell_proto.ledger.step_lease import JobRecord, StepLease
 from toolcell_proto.settings import Settings
 from toolcell_proto.spans import Span
@@ -37,14 +36,10 @@ def run_step(lease: StepLease, settings: Settings, telemetry: Telemetry) -> None
     with log_context(job_id=job.id, trace_id=job.trace.trace_id):
         if record.finished or _Step(lease, record, settings, telemetry).run():
             # The lease outlasts the export, so the trace gets its root whichever process dies.
-            telemetry.export(job.trace, _spans(job, lease, telemetry.captures_content))
-            telemetry.flush()
+            if telemetry.collects:
+                telemetry.export(job.trace, job_spans(job, lease.all_events(), telemetry.captures_content))
+                telemetry.flush()
             lease.release()
-
-
-def _spans(job: JobSpec, lease: StepLease, with_content: bool) -> Iterator[Span]:
-    """Lazy, so that the events are not read where tracing is off."""
-    yield from job_spans(job, lease.all_events(), with_content)
 
 
 class _Step:

@@ -8,9 +8,8 @@ import asyncio
 import json
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import cache, lru_cache
 from pkgutil import resolve_name
 from typing import Any, cast
@@ -37,6 +36,7 @@ BATCH_SECONDS = 0.05
 
 _HOSTED_TOOLS = {"web_search": WebSearchTool, "web_fetch": WebFetchTool, "code_execution": CodeExecutionTool}
 _MALFORMED = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS")
+_COMBINATORS = ("anyOf", "oneOf", "allOf")
 _setting_up = threading.Lock()
 
 
@@ -75,18 +75,22 @@ class Exchange:
             ending, detail = _ending(response)
         except Exception as error:
             return classify(error, self._request)
-        self._history.add_reply(replace(response, parts=list(self._acceptable_parts(response))))
-        usage, called = response.usage, ending is Ending.COMPLETE and response.tool_calls
+        calls = [
+            RequestedCall(self._names.from_wire(call.tool_name), _argument_text(call))
+            for call in response.tool_calls
+        ]
+        self._mend_calls(response)
+        self._history.add_reply(response)
+        usage = response.usage
         return Reply(
             ending,
             text=response.text or "",
-            calls=[
-                RequestedCall(self._names.from_wire(call.tool_name), _argument_text(call))
-                for call in response.tool_calls
-            ],
+            calls=calls,
             usage=Usage(requests=1, input_tokens=usage.input_tokens, output_tokens=usage.output_tokens),
             detail=detail,
-            finish_reason="tool_call" if called else response.finish_reason or "stop",
+            finish_reason="tool_call"
+            if calls and ending is Ending.COMPLETE
+            else response.finish_reason or "stop",
             model=response.model_name,
             id=response.provider_response_id,
         )
@@ -140,7 +144,7 @@ class Exchange:
             ToolDefinition(
                 name=self._names.to_wire(tool.name),
                 description=tool.description,
-                parameters_json_schema={"properties": {}, **tool.parameters, "type": "object"},
+                parameters_json_schema=_as_object(tool.parameters),
                 strict=False,  # Strict mode would close free-form objects.
             )
             for tool in request.tools
@@ -151,16 +155,24 @@ class Exchange:
             instruction_parts=[ai.InstructionPart(request.instructions)] if request.instructions else [],
         )
 
-    def _acceptable_parts(self, response: ai.ModelResponse) -> Iterator[ai.ModelResponsePart]:
-        """The reply's parts, with names and ids that its provider will take back."""
+    def _mend_calls(self, response: ai.ModelResponse) -> None:
+        """Give the calls names and ids that their provider will take back."""
         seen: set[str] = set()
-        for part in response.parts:
-            if isinstance(part, ai.ToolCallPart):
-                is_usable = part.tool_call_id and part.tool_call_id not in seen
-                call_id = part.tool_call_id if is_usable else f"call_{uuid4().hex[:24]}"
-                seen.add(call_id)
-                part = replace(part, tool_name=self._names.to_wire(part.tool_name), tool_call_id=call_id)
-            yield part
+        for call in response.tool_calls:
+            call.tool_name = self._names.to_wire(call.tool_name)
+            if not call.tool_call_id or call.tool_call_id in seen:
+                call.tool_call_id = f"call_{uuid4().hex[:24]}"
+            seen.add(call.tool_call_id)
+
+
+def _as_object(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Providers want a plain object at the root. The sandbox still checks against the tool's own schema."""
+    branches = [branch for key in _COMBINATORS for branch in schema.get(key, ()) if isinstance(branch, dict)]
+    properties = {
+        name: value for part in [*branches, schema] for name, value in part.get("properties", {}).items()
+    }
+    plain = {key: value for key, value in schema.items() if key not in _COMBINATORS}
+    return {**plain, "type": "object", "properties": properties}
 
 
 def _delta(event: ai.ModelResponseStreamEvent, has_text: bool) -> Delta | None:

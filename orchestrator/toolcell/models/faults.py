@@ -57,6 +57,10 @@ def _describe(error: Exception, request: Request) -> str:
             if isinstance(error, exceptions.ModelAuthenticationError):
                 return f"{message} Check the orchestrator's key for this provider."
             return message
+        case exceptions.UserError() if "built-in tools at the same time" in str(error):
+            return (
+                "This model cannot use a hosted tool beside other tools. Use a later one, such as Gemini 3."
+            )
         case exceptions.ModelConnectionError():
             return f"{str(error).rstrip('.')}. Check that the orchestrator can reach the model's server."
         case ToolcellError() | exceptions.AgentRunError() | exceptions.UserError():

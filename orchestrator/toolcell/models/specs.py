@@ -1,5 +1,6 @@
 """The kinds of model, and what can be checked of a model's name and settings without importing an SDK."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -50,6 +51,12 @@ MODEL_SETTINGS: dict[str, type | tuple[type, ...]] = {
 }
 LOOP_SETTINGS = ("max_result_chars", "images")  # These shape the history, and no provider is sent them.
 
+_SETTING_WORDS = {
+    "thinking": ("minimal", "low", "medium", "high", "xhigh", "max"),
+    "cache": ("5m", "30m", "1h", "12h"),
+}
+# Gemini takes the name in its URL, where these would send the operator's key to another resource.
+_LEAVES_PATH = re.compile(r"\.\.|[^\w./@-]")
 _PROVIDER_BY_PREFIX = {"gemini": "google", "gpt": "openai", "claude": "anthropic"}
 
 
@@ -62,7 +69,7 @@ def to_model_spec(model: str | ModelSpec | HasSpec) -> ModelSpec:
     spec = ModelSpec(name=model.strip()) if isinstance(model, str) else getattr(model, "spec", model)
     if not isinstance(spec, ModelSpec):
         raise UsageError(
-            f'A model is a name such as "google:gemini-3.8-flash" or a ScriptedModel, not {type(model).__name__}.'
+            f'A model is a "PROVIDER:MODEL" name or a ScriptedModel, not {type(model).__name__}.'
         )
     kind_of(spec)
     return spec
@@ -70,6 +77,8 @@ def to_model_spec(model: str | ModelSpec | HasSpec) -> ModelSpec:
 
 def kind_of(spec: ModelSpec) -> Kind:
     provider, colon, _ = spec.name.partition(":")
+    if provider == "google" and _LEAVES_PATH.search(model_name(spec)):
+        raise UsageError(f"{model_name(spec)!r} cannot be a model's name at Google.")
     if provider in KINDS and model_name(spec):
         return KINDS[provider]
     guess = _PROVIDER_BY_PREFIX.get(provider.partition("-")[0].lower())
@@ -93,6 +102,8 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             )
         if not isinstance(value, MODEL_SETTINGS[name]):
             raise UsageError(f"The model setting {name!r} cannot be {value!r}.")
+        if isinstance(value, str) and value not in (words := _SETTING_WORDS[name]):
+            raise UsageError(f"The model setting {name!r} cannot be {value!r}. {suggest(value, words)}")
         if name in ("max_tokens", "timeout", "max_result_chars") and not settings[name] > 0:
             raise UsageError(f"The model setting {name!r} must be above zero.")
 

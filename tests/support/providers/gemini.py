@@ -29,7 +29,8 @@ def check(path, body, sent):
             signature = _bytes(calls[0].get("thoughtSignature", ""))
             require(signature in {*issued, PLACEHOLDER}, "A function call is missing its thought signature.")
             # The placeholder is for calls that another model made.
-            is_ours = any(f'"{calls[0]["functionCall"].get("id")}"' in reply for reply in sent)
+            call_id = json.dumps(calls[0]["functionCall"].get("id", "no id"))
+            is_ours = any(call_id in reply for reply in sent if "functionCall" in reply)
             require(not is_ours or signature in issued, "A thought signature was lost.")
     require(not asked, "A function call has no response.")
     require(body["contents"][-1]["role"] == "user", "The request must end with a user turn.")

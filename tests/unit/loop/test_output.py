@@ -1,0 +1,64 @@
+import json
+
+import pytest
+from pydantic import BaseModel, TypeAdapter
+
+from toolcell.loop import output
+from toolcell.loop.output import check_output_schema, output_from_call, output_from_text, output_tool
+from toolcell_proto.errors import UsageError
+
+
+class City(BaseModel):
+    name: str
+    suburbs: list["City"] = []
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [(int, 42), (list[City], [{"name": "Oslo"}]), (City, {"name": "Oslo", "suburbs": []})]
+)
+def test_an_answer_that_is_no_plain_object_is_wrapped_for_the_tool(kind, value):
+    schema = TypeAdapter(kind).json_schema()
+    parameters = output_tool(schema).parameters
+
+    assert parameters["required"] == ["result"] and parameters.get("$defs") == schema.get("$defs")
+    assert output_from_call(schema, json.dumps({"result": value})) == value
+    with pytest.raises(ValueError, match="not as the schema asks"):
+        output_from_call(schema, '{"result": "other"}')
+
+
+def test_an_answer_may_be_text_in_a_fence():
+    assert output_from_text({"type": "array"}, "```json\n[1]\n```\n") == [1]
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"items": {"$ref": "http://127.0.0.1:9/schema"}}, "Put that schema in its"),
+        ({"patternProperties": {"^a": {}}}, "patternProperties"),
+        ({"type": "number", "minimum": "one"}, r"not valid at \$.minimum"),
+    ],
+)
+def test_a_bad_schema_is_refused(schema, words):
+    with pytest.raises(UsageError, match=words):
+        check_output_schema(schema)
+
+
+def test_a_reference_to_nothing_is_the_callers_fault():
+    with pytest.raises(UsageError, match="does not define"):
+        output_from_text({"$ref": "#/$defs/Missing"}, "1")
+
+
+def test_a_pattern_that_backtracks_is_answered_at_once():
+    inner = {"$schema": "http://json-schema.org/draft-07/schema#", "pattern": "^(a+)+$"}
+
+    assert output_from_text({"items": inner}, '["aa"]') == ["aa"]
+    with pytest.raises(ValueError, match="does not match"):
+        output_from_text({"items": inner}, json.dumps(["a" * 60 + "!"]))
+
+
+def test_a_schema_that_doubles_at_each_level_is_stopped(monkeypatch):
+    monkeypatch.setattr(output, "MAX_VALIDATION_SECONDS", 0.05)
+    levels = {str(level): {"allOf": [{"$ref": f"#/$defs/{level + 1}"}] * 2} for level in range(40)}
+
+    with pytest.raises(UsageError, match="Simplify"):
+        output_from_text({"$ref": "#/$defs/0", "$defs": levels | {"40": {}}}, "1")

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+from toolcell.models.direct import Exchange
+from toolcell.models.exchange import Request
+from toolcell.models.history import History
+from toolcell_proto.jobs import ModelSpec
+
+
+@pytest.mark.parametrize(
+    ("model", "variables"),
+    [
+        ("google:keyless", "GOOGLE_API_KEY or GEMINI_API_KEY"),
+        ("openai:keyless", "OPENAI_API_KEY"),
+        ("openai-chat:keyless", "OPENAI_API_KEY"),
+        ("anthropic:keyless", "ANTHROPIC_API_KEY"),
+    ],
+)
+def test_a_missing_key_is_one_line_that_names_the_variable(model, variables, monkeypatch):
+    for name in [name for name in os.environ if name.endswith(("_API_KEY", "_BASE_URL"))]:
+        monkeypatch.setenv(name, " ")
+
+    fault = Exchange(Request(ModelSpec(name=model)), History([])).outcome()
+
+    assert fault.message == f"{model}: This model needs a key. Set {variables} where the orchestrator runs."
+    assert not fault.passing
