@@ -12,7 +12,7 @@ from toolcell_proto.store.objects import FileStore, sha256
 CHUNK_BYTES = 4 * MB
 """Every writer cuts a file at the same places, so equal files have equal digests."""
 
-_PACKED_BELOW_BYTES = 1 * MB  # Smaller chunks share an object: 10,000 files are not 10,000 requests.
+_PACK_BYTES = 1 * MB  # Smaller chunks share an object: 10,000 files are not 10,000 requests.
 _IN_FLIGHT = 3
 
 
@@ -58,12 +58,12 @@ class ChunkWriter:
         return size, tuple(digests)
 
     def _queue(self, digest: str, chunk: bytes) -> None:
-        if len(chunk) >= _PACKED_BELOW_BYTES:
+        if len(chunk) >= _PACK_BYTES:
             self._write_behind({digest: chunk})
             return
         self._pack[digest] = chunk
         self._pack_bytes += len(chunk)
-        if self._pack_bytes >= CHUNK_BYTES:
+        if self._pack_bytes >= _PACK_BYTES:
             self._write_behind(self._pack)
             self._pack, self._pack_bytes = {}, 0
 
@@ -86,13 +86,11 @@ def read_chunks(
     """The chunks in order, each checked against its digest. Neighbours in an object take one request."""
 
     def read(name: str, run: list[str]) -> list[memoryview]:
-        places = [locations[digest] for digest in run]
-        start = min(place.offset for place in places)
-        data = store.get_range(name, start, max(place.offset + place.size for place in places))
-        chunks = [data[place.offset - start :][: place.size] for place in places]
-        if any(sha256(chunk) != digest for digest, chunk in dict(zip(run, chunks, strict=True)).items()):
+        data = store.get(name)
+        chunks = {digest: data[locations[digest].offset :][: locations[digest].size] for digest in run}
+        if any(sha256(chunk) != digest for digest, chunk in chunks.items()):
             raise store.damaged()
-        return chunks
+        return [chunks[digest] for digest in run]
 
     runs = [(name, list(run)) for name, run in groupby(digests, lambda digest: locations[digest].name)]
     if len(runs) == 1:

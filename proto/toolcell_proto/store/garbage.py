@@ -26,7 +26,7 @@ def collect_garbage(
     started = time.time()
     previous: dict[str, Any] = {"at": 0, "names": []}
     with suppress(MissingObjectError):
-        previous = json.loads(store.get(_CONDEMNED))
+        previous = json.loads(bytes(store.get(_CONDEMNED)))
     if started < previous["at"] + grace_seconds:
         return 0
 

@@ -81,7 +81,7 @@ def load_manifest(store: FileStore, digest: str | None) -> Manifest:
     data = store.get(digest)
     if not digest.endswith(sha256(data)):
         raise store.damaged()
-    record = json.loads(data)
+    record = json.loads(bytes(data))
     if record["format"] > _FORMAT:
         raise UnavailableError("A newer toolcell wrote this workspace. Upgrade toolcell here.")
     names = record["objects"]

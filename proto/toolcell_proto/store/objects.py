@@ -70,13 +70,9 @@ class FileStore:
             else:
                 backend.put(f"{self._prefix}/{name}", data, use_multipart=False)
 
-    def get(self, name: str) -> bytes:
+    def get(self, name: str) -> memoryview:
         with self._explained():
-            return bytes(self._backend.get(f"{self._prefix}/{name}").bytes())
-
-    def get_range(self, name: str, start: int, end: int) -> memoryview:
-        with self._explained():
-            return memoryview(self._backend.get_range(f"{self._prefix}/{name}", start=start, end=end))
+            return memoryview(self._backend.get(f"{self._prefix}/{name}").bytes())
 
     def names(self) -> Iterator[str]:
         with self._explained():

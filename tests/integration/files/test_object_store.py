@@ -1,0 +1,83 @@
+"""Against rclone's S3 server, on loopback."""
+
+import random
+import shutil
+import socket
+import subprocess
+import time
+
+import pytest
+
+from tests.support.components import free_port, missing
+from tests.support.stack import eventually
+from toolcell import UnavailableError
+from toolcell_proto.limits import MB
+from toolcell_proto.store import FileStore, collect_garbage, upload
+from toolcell_proto.store.manifest import load_manifest
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    if not (rclone := shutil.which("rclone")):
+        missing("rclone is not on the path.")
+    root, port = tmp_path_factory.mktemp("s3"), free_port()
+    (root / "bucket").mkdir()
+    options = ["--addr", f"127.0.0.1:{port}", "--auth-key", "tester,right", "--config", "", "--quiet"]
+
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with (
+        subprocess.Popen([rclone, "serve", "s3", *options, root]) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name, value in {
+            "AWS_ENDPOINT": f"http://127.0.0.1:{port}",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_ALLOW_HTTP": "true",
+            "AWS_ACCESS_KEY_ID": "tester",
+            "AWS_SECRET_ACCESS_KEY": "right",
+            "NO_PROXY": "127.0.0.1",
+        }.items():
+            patch.setenv(name, value)
+        try:
+            eventually(listens)
+            yield root / "bucket"
+        finally:
+            server.kill()
+
+
+def test_a_workspace_travels_through_a_bucket(bucket, start_stack, file_tools_path):
+    stack = start_stack(env={"TOOLCELL_STORE": "s3://bucket/files"}, orchestrators=0)
+    client, large = stack.client(), random.Random(0).randbytes(9 * MB)
+    workspace = client.workspace({"large": large, "small": b"abc"})
+
+    code = "Path('joined').write_bytes(Path('small').read_bytes() + Path('large').read_bytes())"
+    assert client.load(file_tools_path).call("writer", {"code": code}, workspace=workspace).error is None
+
+    assert (workspace.read("joined"), workspace.read("small")) == (b"abc" + large, b"abc")
+    assert sum(path.stat().st_size for path in (bucket / "files").rglob("*")) > 18 * MB
+    assert not (stack.folder / "home/store").exists()
+
+
+def test_a_buckets_unreferenced_content_is_collected(bucket, monkeypatch):
+    store = FileStore("s3://bucket/garbage")
+    dead, live = upload(store, {"a": b"dead"}), upload(store, {"a": b"live"})
+
+    deleted = []
+    for later in (time.time() + 3 * 3600, time.time() + 6 * 3600):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda later=later: later)
+            deleted.append(collect_garbage(store, lambda: [live], 3600))
+
+    assert deleted == [0, 2]
+    assert list(load_manifest(store, live).entries) == ["a"]
+    with pytest.raises(UnavailableError, match="not in the store at s3://bucket/garbage"):
+        load_manifest(store, dead)
+
+
+def test_a_wrong_key_gets_one_clear_error(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(UnavailableError, match=r"Cannot use the file store at s3://bucket/x \(.*403"):
+        upload(FileStore("s3://bucket/x"), {"a": b"a"})

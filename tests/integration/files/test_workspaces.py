@@ -1,0 +1,202 @@
+import asyncio
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.trees import ODD_TREE, make_tree, read_tree
+from toolcell import Agent, AsyncClient, Client, NotFoundError, ScriptedModel
+
+READ_ALL = "result = {str(path): path.read_text() for path in Path().rglob('*') if path.is_file()}"
+VANDALISE = "Path('kept').write_text('spoilt'); os.remove('d/inner'); os.rmdir('d'); Path('new').touch()\n"
+START = {"kept": "1", "d/inner": "2"}
+
+
+@pytest.fixture(scope="module")
+def tools(client, file_tools_path):
+    return client.load(file_tools_path)
+
+
+@pytest.fixture(scope="module")
+def run(tools):
+    def run(name, code, workspace=None):
+        result = tools.call(name, {"code": code}, workspace=workspace)
+        assert result.ok, result.error
+        return result
+
+    return run
+
+
+def stored(workspace):
+    return {path: workspace.read(path).decode() for path in workspace.list()}
+
+
+def test_any_file_survives_the_way_in_and_out(client, run, tmp_path):
+    workspace = client.workspace([make_tree(tmp_path / "in", ODD_TREE)])
+
+    result = run("writer", "os.system('in/run.sh'); os.rename('in', 'moved')", workspace)
+    workspace.download(tmp_path / "out")
+
+    assert result.stdout == "ran\n"
+    assert read_tree(tmp_path / "out/moved") == ODD_TREE
+    assert {file.path for file in result.files if file.change == "added"} == set(workspace.list())
+    assert workspace.read("moved/d/not utf-8 \\xff") == b"odder name"
+
+
+def test_a_result_lists_the_files_that_changed(client, run):
+    code = "Path('kept').write_text('123'); os.remove('d/inner'); Path('d/new').write_text('12')"
+    files = run("writer", code, client.workspace(START | {"same": "3"})).files
+    assert [(file.path, file.change, file.size) for file in files] == [
+        ("d/inner", "deleted", 0),
+        ("d/new", "added", 2),
+        ("kept", "modified", 3),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "kind"),
+    [
+        ("writer", "raise ValueError", "exception"),
+        ("writer", "raise ToolFailure('no')", "failed"),
+        ("writer", "os._exit(3)", "crashed"),
+        ("hasty_writer", "time.sleep(60)", "timeout"),
+        ("writer", "for name in 'ab': Path(name).touch(); os.truncate(name, 60 << 20)", "output_too_large"),
+    ],
+)
+def test_a_call_that_fails_leaves_the_workspace_as_it_was(client, tools, run, name, ending, kind):
+    workspace = client.workspace(START)
+
+    result = tools.call(name, {"code": VANDALISE + ending}, workspace=workspace)
+
+    assert (result.error.kind, result.files) == (kind, ())
+    assert stored(workspace) == run("writer", READ_ALL, workspace).output == START
+
+
+def test_a_full_disk_fails_inside_the_tool(client, tools):
+    code = "for number in range(99): Path(str(number)).write_bytes(bytes(1 << 20))"
+    error = tools.call("writer", {"code": code}, workspace=client.workspace()).error
+    assert (error.kind, "No space left" in error.model_dump_json()) == ("exception", True)
+
+
+def test_a_reader_cannot_write(client, run):
+    code = f"""{READ_ALL}
+for write in (
+    lambda: Path("kept").write_text(""), Path("new").touch, Path("d/new").touch, Path("kept").unlink,
+    lambda: os.chmod("kept", 0o666), lambda: os.utime("kept"), lambda: os.rename("d", "e"),
+):
+    try:
+        result["written"] = write()
+    except PermissionError:
+        pass
+"""
+    assert run("reader", code, client.workspace(START)).output == START
+
+
+def test_a_tool_that_did_not_ask_sees_no_workspace(client, run):
+    code = "result = os.listdir() + [str(path) for path in Path('/workspace').rglob('*')]"
+    assert run("outsider", code, client.workspace(START)).output == []
+
+
+@pytest.mark.parametrize("name", ["writer", "reader"])
+def test_one_workspace_leaves_no_trace_for_the_next(client, run, name):
+    leave = """
+for mark in (
+    lambda: Path("secret").write_text("s"), lambda: os.setxattr("kept", "user.mark", b"s"),
+    lambda: os.setxattr(".", "user.mark", b"s"), lambda: os.utime(".", (7, 7)), lambda: os.chmod(".", 0o777),
+):
+    try:
+        mark()
+    except OSError:
+        pass
+result = os.stat(".").st_mode
+"""
+    look = "result = [SEEN_AT_IMPORT, os.listdir(), os.listxattr('.'), os.stat('.').st_mode]"
+    mode = run(name, leave, client.workspace(START)).output
+    assert run(name, look, client.workspace({"own": ""})).output == [[], ["own"], [], mode]
+    assert run(name, look).output == [[], [], [], mode]
+
+
+def test_only_content_the_executable_bit_and_the_time_last(client, run):
+    workspace = client.workspace()
+    leave = """
+Path("a").write_text("1"); os.link("a", "b"); os.chmod("a", 0o4700); os.utime("a", (7, 7))
+os.mkfifo("pipe"); os.symlink("/proc/self/environ", "out"); os.symlink("/workspace/a", "in")
+"""
+    look = "result = [sorted(os.listdir()), os.readlink('in'), *(os.stat('b')[field] for field in (0, 3, 8))]"
+    run("writer", leave, workspace)
+    assert run("writer", look, workspace).output == [["a", "b", "in"], "a", 0o100755, 1, 7]
+
+
+def test_an_unchanged_file_stays_in_the_sandbox_and_a_mapped_write_is_seen(client, run):
+    workspace = client.workspace({"data": "1"})
+    look = "result = [Path('data').read_text(), os.stat('data').st_ino, os.stat('data').st_ctime_ns]"
+    assert run("writer", look, workspace).output == run("writer", look, workspace).output
+
+    run("writer", "import mmap; view = mmap.mmap(os.open('data', os.O_RDWR), 0); view[0] += 1", workspace)
+    assert workspace.read("data") == b"2"
+
+
+def test_two_writers_in_one_batch_both_land_and_a_later_reader_sees_them(client, tools):
+    batch = [("writer", {"code": f"open('log', 'a').write('{n}'); Path('{n}').touch()"}) for n in "ab"]
+    model = ScriptedModel([*batch, ("reader", {"code": READ_ALL})], "{{result}}")
+
+    job = client.submit(Agent(model, tools=[tools]), "Write.")
+
+    assert json.loads(job.result().text) == stored(job.files) == {"a": "", "b": "", "log": "ab"}
+
+
+def test_direct_calls_that_overlap_all_land(client, run):
+    workspace = client.workspace(START)
+    with ThreadPoolExecutor(2) as threads:
+        list(
+            threads.map(lambda n: run("writer", f"time.sleep(0.02); Path('{n}').touch()", workspace), "wxyz")
+        )
+    assert workspace.list() == ["d/inner", "kept", *"wxyz"]
+
+
+def test_a_follow_up_starts_from_the_earlier_files_and_does_not_change_them(client, tools):
+    agent = Agent(ScriptedModel(("writer", {"code": "open('log', 'a').write('x')"}), "Done."), tools=[tools])
+    first = client.submit(agent, "One.", files={"a": "1"})
+    first.result()
+    second = client.submit(agent, "Two.", files={"b": "2"}, after=first)
+    second.result()
+    assert stored(first.files) == {"a": "1", "log": "x"}
+    assert stored(second.files) == {"a": "1", "b": "2", "log": "xx"}
+
+
+def test_another_tenant_cannot_open_a_workspace(stack, client):
+    with pytest.raises(NotFoundError):
+        stack.client(tenant="stranger").workspace(id=client.workspace(START).id)
+
+
+def test_the_async_client_reads_files_too(stack, tmp_path):
+    async def use():
+        async with AsyncClient(settings=stack.settings()) as client:
+            workspace = await client.workspace({"a": b"1", "empty": b""})
+            assert await workspace.download(tmp_path) == await workspace.list() == ["a", "empty"]
+            assert [await workspace.read("./a"), await workspace.read("empty")] == [b"1", b""]
+            with pytest.raises(NotFoundError, match="no file 'b'"):
+                await workspace.read("b")
+
+    asyncio.run(use())
+
+
+def test_a_worker_that_cannot_see_the_store_says_so(stack, tools, tmp_path):
+    with Client(settings=stack.settings(store=str(tmp_path))) as elsewhere:
+        error = tools.call("reader", {"code": ""}, workspace=elsewhere.workspace(START)).error
+    assert (error.kind, "TOOLCELL_STORE" in error.message) == ("unavailable", True)
+
+
+def test_the_command_line_takes_files_in_and_out(stack, client, tmp_path):
+    binary = bytes(range(256))
+    job = client.submit(Agent(ScriptedModel("Hello.")), "Hi.", files={"a b": binary, "\x1b[2J": b""})
+
+    listed = stack.cli("files", job.id, "--out", tmp_path / "out").stdout
+    command = [sys.executable, "-m", "toolcell", "files", job.id, "a b"]
+
+    assert listed.split() == ["0", "\\x1b[2J", "256", "a", "b"]
+    assert read_tree(tmp_path / "out") == {"a b": binary, "\x1b[2J": b""}
+    assert subprocess.check_output(command, env=stack.env) == binary
+    assert json.loads(stack.cli("files", job.id, "--json").stdout)[1]["size"] == 256
