@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from toolcell.formats.family import Means, Rule
 from toolcell.formats.grammar import grammar_for
-from toolcell.formats.reply import BrokenCall, Reply, ToolCall, Tools
+from toolcell.formats.reply import Reply, ToolCall, Tools
 from toolcell.formats.scanner import Declined, Malformed, Reading, Scanner
 
 # A model that writes this many is stuck in a loop, and each costs far more than plain text does.
@@ -25,13 +25,13 @@ class Parsed:
     content: str
     """The text outside markup and reasoning, up to any broken call."""
     reasoning: str
-    broken: BrokenCall | None
-    """The first call that could not be read."""
+    problem: str | None
+    """Why a call could not be read, in words for the model."""
     format: str | None
 
     @property
     def malformed(self) -> bool:
-        return self.broken is not None
+        return self.problem is not None
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class StreamParser:
         if not reply.ended:
             raise ValueError("The reply may go on. Call close() before reading the result.")
         return Parsed(
-            reply.calls, reply.content.since(0), reply.reasoning.since(0), reply.broken, reply.format
+            reply.calls, reply.content.since(0), reply.reasoning.since(0), reply.problem, reply.format
         )
 
     @property

@@ -19,13 +19,6 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class BrokenCall:
-    reason: str
-    position: int
-    """How many whole calls came before it."""
-
-
 class Transcript:
     """Text that is given out as it comes, without the white space at its two ends."""
 
@@ -59,7 +52,7 @@ class Reply:
         self.content = Transcript()
         self.reasoning = Transcript()
         self.calls: list[ToolCall] = []
-        self.broken: BrokenCall | None = None
+        self.problem: str | None = None
         self.format: str | None = None
         self.in_reasoning = in_reasoning
         self.is_blank = True
@@ -103,7 +96,7 @@ class Reply:
         self.is_blank &= self.in_reasoning
 
     def reject(self, reason: str) -> None:
-        self.broken = self.broken or BrokenCall(reason, len(self.calls))
+        self.problem = self.problem or reason
         self.muted = True
 
     def take_last_word(self) -> str:
@@ -137,7 +130,7 @@ class Reply:
         if not self._has_reasoned:
             self.release()
             self.reasoning.add(self.content.since(0))
-            self.content, self.calls, self.broken = Transcript(), [], None
+            self.content, self.calls, self.problem = Transcript(), [], None
             self.last_call_at, self.is_blank, self.muted = 0, True, False
             self._has_reasoned = True
         self.end_reasoning()

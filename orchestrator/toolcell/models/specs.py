@@ -26,6 +26,7 @@ KINDS = {
     "ollama": Kind("toolcell.models.providers:ollama", "ollama"),
     "vllm": Kind("toolcell.models.providers:vllm", "vllm"),
     "llamacpp": Kind("toolcell.models.providers:llamacpp", "llama.cpp"),
+    "completion": Kind("toolcell.models.completion:build", "completion"),
     "scripted": Kind("toolcell.models.scripted:build", "scripted"),
 }
 

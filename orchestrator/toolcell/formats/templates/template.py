@@ -33,6 +33,7 @@ _RESULT = {"role": "tool", "content": "RESULT_TEXT"}
 class ChatTemplate:
     def __init__(self, source: str) -> None:
         self._render = compile_template(source)
+        self.is_usable = "USER_TEXT" in self._try(_USER)
         self._lists_tools = "TOOL_NAME" in self._try(_USER, tools=[_EXAMPLE])
         self._has_calls = "ARGUMENT_VALUE" in self._try(_USER, _CALL, _RESULT)
         self._has_results = self._has_calls and "RESULT_TEXT" in self._try(_USER, _CALL, _RESULT)
@@ -79,6 +80,18 @@ class ChatTemplate:
             turns = conversation.describe_tools(turns, offered, self._example)
         return self._render(messages=self._adapt(turns), **variables)
 
+    def opens_reasoning(self, prompt: str) -> bool:
+        """Whether a rendered prompt ends inside a block of reasoning."""
+        rules = grammar_for(self.format).rules
+        openers = tuple(marker for marker, found in rules.items() if found[0][0].means == Means.REASONING)
+        return prompt.rstrip().endswith(openers)
+
+    def skip_to_answer(self, prompt: str) -> str:
+        """The prompt, continued past any reasoning or header to where the text of an answer begins."""
+        before, answer, _ = self._reply_to_user(_ANSWER).partition("ANSWER_TEXT")
+        prompt += before if answer else ""
+        return prompt + "</think>" if self.opens_reasoning(prompt) else prompt
+
     def _adapt(self, messages: list[Message]) -> list[Message]:
         if not self._has_calls:
             messages = conversation.calls_as_text(messages)
@@ -112,13 +125,6 @@ class ChatTemplate:
         while not whole.startswith(prompt):  # A prompt may open reasoning that a past turn lacks.
             prompt = prompt[: max(prompt.rfind("<"), 0)]
         return whole[len(prompt) :]
-
-
-def opens_reasoning(prompt: str, format: str) -> bool:
-    """Whether a rendered prompt ends inside a block of reasoning."""
-    rules = grammar_for(format).rules
-    openers = tuple(marker for marker, found in rules.items() if found[0][0].means == Means.REASONING)
-    return prompt.rstrip().endswith(openers)
 
 
 @lru_cache(maxsize=32)
