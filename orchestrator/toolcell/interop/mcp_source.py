@@ -1,0 +1,95 @@
+"""What a worker needs to run someone's stdio MCP server. Nothing of the server is run here."""
+
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
+
+from pydantic import TypeAdapter, ValidationError
+
+from toolcell_proto.bundles import pack, pack_files
+from toolcell_proto.bundles.metadata import MAX_DEPENDENCIES, check_requirements
+from toolcell_proto.errors import UsageError
+from toolcell_proto.permissions import Permissions
+from toolcell_proto.settings import Size
+from toolcell_proto.tools import McpServer, ToolsetSource
+from toolcell_runner.layout import TOOLSET
+
+Command = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_PYTHONS = ("python", "python3")
+
+
+def pack_server(
+    command: Command,
+    dependencies: Iterable[str],
+    image: str | None,
+    permissions: Permissions,
+    timeout: float,
+    memory: int | str,
+) -> tuple[ToolsetSource, bytes]:
+    words = _split(command)
+    script, *arguments = words[1:] if words[0] in _PYTHONS and words[1:] else words
+    if _is_local_script(script):
+        source, archive = pack(Path(script), image=image)
+        words = ["python3", f"{TOOLSET}/{source.name}", *arguments]
+    else:
+        source, archive = pack_files(PurePosixPath(words[0]).name, {}, image=image)
+    try:
+        memory_bytes = TypeAdapter(Size).validate_python(memory)
+        server = McpServer(
+            command=tuple(words), permissions=permissions, timeout_seconds=timeout, memory_bytes=memory_bytes
+        )
+    except ValidationError as invalid:
+        raise UsageError(
+            "An MCP server takes options such as permissions=Permissions(), timeout=60 and memory='512MB'. "
+            f"{invalid.errors()[0]['msg']}."
+        ) from None
+    packages = _check_packages(dependencies, source.dependencies)
+    return source.model_copy(update={"mcp": server, "modules": (), "dependencies": packages}), archive
+
+
+def permissions_of(grants: Sequence[str]) -> Permissions:
+    """All that the grants name, for a server that cannot ask. A pattern, such as `secret:*`, names nothing."""
+
+    def targets(kind: str) -> list[str]:
+        return [grant.partition(":")[2] for grant in grants if grant.startswith(f"{kind}:")]
+
+    return Permissions(
+        network="network" in grants or targets("network"),
+        filesystem="filesystem" in grants,
+        secrets=[name for name in targets("secret") if "*" not in name],
+        scopes=[name for name in targets("scope") if "*" not in name],
+    )
+
+
+def _split(command: Command) -> list[str]:
+    try:
+        if isinstance(command, str):
+            words = shlex.split(command)
+        else:
+            words = list(map(os.fspath, [command] if isinstance(command, os.PathLike) else command))
+        if not (words and words[0]):
+            raise ValueError("it is empty")
+        if b"\0" in "".join(words).encode():
+            raise ValueError("it holds a NUL")
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"The MCP server's command cannot be used ({error}). Give one such as `mcp-server-time`."
+        ) from None
+    return words
+
+
+def _is_local_script(word: str) -> bool:
+    """A script that is not here, named by its whole path, is taken to be in the image."""
+    return word.endswith(".py") and (Path(word).exists() or not Path(word).is_absolute())
+
+
+def _check_packages(named: Iterable[str], declared: Sequence[str]) -> tuple[str, ...]:
+    try:
+        packages = {*check_requirements([named] if isinstance(named, str) else named), *declared}
+    except (TypeError, ValueError) as error:
+        raise UsageError(f'Name packages as pip would, such as "mcp-server-time>=2025".\n{error}') from None
+    if len(packages) > MAX_DEPENDENCIES:
+        raise UsageError(f"An MCP server may have at most {MAX_DEPENDENCIES} dependencies.")
+    return tuple(sorted(packages))

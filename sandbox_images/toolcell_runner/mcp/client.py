@@ -1,0 +1,64 @@
+"""The little of MCP that listing and calling tools needs, with or without the handshake of older versions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from toolcell_proto.limits import MAX_TOOLS
+from toolcell_runner.mcp.connection import Connection, ServerError
+
+_HANDSHAKE_VERSION = "2025-11-25"  # An older server answers with its own, in which tools are the same.
+_CLIENT = {"name": "toolcell", "version": "1"}
+_ENVELOPE = {
+    "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+    "io.modelcontextprotocol/clientInfo": _CLIENT,
+    "io.modelcontextprotocol/clientCapabilities": {},
+}
+_MAX_ROUNDS = 100
+
+
+class Client:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._envelope: dict[str, Any] = {}
+        # The handshake is tried first: a newer server refuses it politely, and an older one may die of less.
+        try:
+            connection.request(
+                "initialize",
+                {"protocolVersion": _HANDSHAKE_VERSION, "capabilities": {}, "clientInfo": _CLIENT},
+            )
+            connection.notify("notifications/initialized")
+        except ServerError as refusal:
+            self._envelope = {"_meta": _ENVELOPE}
+            try:
+                self._request("server/discover", {})
+            except ServerError:
+                raise refusal from None
+
+    def list_tools(self) -> list[Any]:
+        tools: list[Any] = []
+        position: dict[str, Any] = {}
+        for _ in range(MAX_TOOLS):
+            page = self._request("tools/list", position)
+            if not isinstance(page.get("tools"), list):
+                raise ServerError("The MCP server's answer to tools/list has no list of tools.")
+            tools += page["tools"]
+            if len(tools) > MAX_TOOLS:
+                break
+            if not page.get("nextCursor"):
+                return tools
+            position = {"cursor": page["nextCursor"]}
+        raise ServerError(f"The MCP server lists more than {MAX_TOOLS} tools, or pages of them.")
+
+    def call_tool(self, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        params = {"name": name, "arguments": arguments}
+        for _ in range(_MAX_ROUNDS):
+            result = self._request("tools/call", params)
+            if result.get("resultType") != "input_required":
+                return result
+            if result.get("inputRequests"):
+                break
+            params["requestState"] = result.get("requestState", "")  # It only wants to be asked again.
+        raise ServerError("The MCP server asked for a person, a model or a folder, and is given none.")
+
+    def _request(self, method: str, params: Mapping[str, Any]) -> dict[str, Any]:
+        return self._connection.request(method, {**params, **self._envelope})

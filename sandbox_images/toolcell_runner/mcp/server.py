@@ -1,0 +1,66 @@
+"""The child's answers when its toolset is an MCP server, which it starts at the first call."""
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+
+from pydantic_core import from_json
+
+from toolcell_proto.calls import CallResult, ErrorKind
+from toolcell_runner.authoring.results import clean_text, returned
+from toolcell_runner.layout import SCRATCH
+from toolcell_runner.mcp.client import Client
+from toolcell_runner.mcp.connection import Connection, ServerError
+from toolcell_runner.mcp.translation import read_result, read_tools
+
+_INVALID_PARAMS = -32602
+_PLACEHOLDER = "placeholder"
+
+
+class Server:
+    def __init__(self, command: Sequence[str], secret_names: Sequence[str]) -> None:
+        self._command = command
+        self._secret_names = secret_names
+        self._client: Client | None = None
+
+    def answer(self, request: bytes) -> CallResult:
+        name, context, arguments = request.decode().split("\n", 2)
+        try:
+            return self._call(name, context, arguments) if name else self._describe()
+        except ServerError as error:
+            is_callers = self._client and error.code == _INVALID_PARAMS
+            kind = ErrorKind.INVALID_ARGUMENTS if is_callers else ErrorKind.EXCEPTION
+            return CallResult.failure(kind, clean_text(str(error)))
+
+    def _call(self, name: str, context: str, arguments: str) -> CallResult:
+        try:
+            values = from_json(arguments.strip() or "{}", allow_inf_nan=False)
+        except ValueError as error:
+            return CallResult.failure(ErrorKind.INVALID_ARGUMENTS, f"The arguments are not JSON: {error}.")
+        if not isinstance(values, dict):
+            return CallResult.failure(ErrorKind.INVALID_ARGUMENTS, "The arguments must be a JSON object.")
+        if not self._client:
+            fields = from_json(context)
+            self._client = self._start(fields["workspace"], fields["secrets"])
+        return read_result(self._client.call_tool(name, values))
+
+    def _describe(self) -> CallResult:
+        # A load is given no secret, and many servers will not start while their variable is unset.
+        client = self._start(SCRATCH, dict.fromkeys(self._secret_names, _PLACEHOLDER))
+        return returned(read_tools(client.list_tools()))
+
+    def _start(self, folder: str, secrets: Mapping[str, str]) -> Client:
+        os.chdir(folder)
+        program, *words = self._command
+        if program == "python" and not shutil.which(program):
+            program = sys.executable  # An image need only have python3.
+        try:
+            connection = Connection([program, *words], {**os.environ, "PYTHONUNBUFFERED": "1", **secrets})
+        except OSError as error:
+            raise ServerError(
+                f"The sandbox cannot run {program}: {error.strerror}. A sandbox installs nothing itself, as "
+                "uvx and npx do. Name the server's Python package with --package, or dependencies=[...], and "
+                "give its own command; or name an image that has the program."
+            ) from None
+        return Client(connection)
