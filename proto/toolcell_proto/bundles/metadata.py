@@ -4,9 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from toolcell_proto.bundles.python import with_imported
 from toolcell_proto.errors import LoadError
+from toolcell_proto.limits import MB
 
 MAX_DEPENDENCIES = 200
 
+_SEARCHED_BYTES = 1 * MB
 _OPENING, _CLOSING = "# /// script", "# ///"
 
 
@@ -34,7 +36,7 @@ def check_requirements(packages: Iterable[str]) -> list[str]:
 
 
 def _find_block(path: str, source: bytes) -> str:
-    lines = [line.rstrip() for line in source.decode("utf-8-sig", "replace").splitlines()]
+    lines = [line.rstrip() for line in source[:_SEARCHED_BYTES].decode("utf-8-sig", "replace").splitlines()]
     if _OPENING not in lines:
         return ""
     start = lines.index(_OPENING) + 1

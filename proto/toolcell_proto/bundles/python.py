@@ -2,6 +2,7 @@
 
 import ast
 import re
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
@@ -9,6 +10,7 @@ from pathlib import PurePosixPath
 from toolcell_proto.limits import MB
 
 _MAX_PARSED_BYTES = 1 * MB  # A syntax tree takes a hundred times the memory of its source.
+_PARSING = threading.Lock()  # Two threads in `catch_warnings` could leave warnings off for good.
 _TEST_FILE = re.compile(r"(^|/)(tests?/|conftest\.py$|test_[^/]*$|[^/]*_test\.py$)")
 
 
@@ -60,7 +62,7 @@ def _parse(source: bytes) -> ast.Module | None:
     if len(source) > _MAX_PARSED_BYTES:
         return None
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _PARSING, warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None

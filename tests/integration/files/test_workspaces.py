@@ -3,9 +3,11 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
+from tests.support.components import missing
 from tests.support.trees import ODD_TREE, make_tree, read_tree
 from toolcell import Agent, AsyncClient, Client, NotFoundError, ScriptedModel
 
@@ -200,3 +202,28 @@ def test_the_command_line_takes_files_in_and_out(stack, client, tmp_path):
     assert read_tree(tmp_path / "out") == {"a b": binary, "\x1b[2J": b""}
     assert subprocess.check_output(command, env=stack.env) == binary
     assert json.loads(stack.cli("files", job.id, "--json").stdout)[1]["size"] == 256
+
+
+def test_files_follow_calls_from_container_to_container(client, file_tools_path):
+    tools, workspace = client.load(file_tools_path, isolation="container"), client.workspace(START)
+    tools.call("writer", {"code": VANDALISE}, workspace=workspace)
+    assert tools.call("writer", {"code": READ_ALL}, workspace=workspace).output == {
+        "kept": "spoilt",
+        "new": "",
+    }
+
+
+def test_writes_are_atomic_under_gvisor(engine, start_stack, file_tools_path, tmp_path):
+    if "runsc" not in engine.info()["Runtimes"]:
+        missing("Docker has no runtime named runsc.")
+    client = start_stack(env={"TOOLCELL_RUNTIME": "runsc"}, orchestrators=0).client()
+    workspace = client.workspace([make_tree(tmp_path / "in", ODD_TREE)])
+    call = partial(client.load(file_tools_path).call, "writer", workspace=workspace)
+    mapped_write = "import mmap; view = mmap.mmap(os.open('in/.hidden', os.O_RDWR), 0); view[0] -= 32\n"
+
+    assert call({"code": f"{mapped_write}os.rmdir('in/empty folder'); 1 / 0"}).error.kind == "exception"
+    assert [file.path for file in call({"code": mapped_write}).files] == ["in/.hidden"]
+    assert call({"code": "os.rename('in', 'moved')"}).ok
+
+    workspace.download(tmp_path / "out")
+    assert read_tree(tmp_path / "out/moved") == ODD_TREE | {".hidden": b"Hidden"}

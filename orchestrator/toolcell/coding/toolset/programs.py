@@ -98,7 +98,7 @@ def _await(process: int, stdout: _Output, stderr: _Output) -> dict[str, int | st
     os.close(stdout.inlet)
     os.close(stderr.inlet)
     streams = {stdout.outlet: stdout, stderr.outlet: stderr}
-    ended = False
+    ended = 0
     while not ended:
         # A background process can keep the streams open, so the program's own end is looked for too.
         ended, status = os.waitpid(process, os.WNOHANG if streams else 0)
@@ -128,7 +128,7 @@ def _be_script(code: str) -> NoReturn:
 def _execute(code: str, main: ModuleType) -> int:
     linecache.cache[_SCRIPT] = len(code), None, code.splitlines(keepends=True), _SCRIPT
     try:
-        statements = compile(code, _SCRIPT, "exec", ast.PyCF_ONLY_AST).body
+        statements = ast.parse(code, _SCRIPT).body
         last = [statements.pop()] if statements and isinstance(statements[-1], ast.Expr) else []
         exec(compile(ast.Module(statements, []), _SCRIPT, "exec"), vars(main))
         if last:
