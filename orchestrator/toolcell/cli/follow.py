@@ -87,6 +87,8 @@ def _show_event(event: events.Event) -> None:
             console.write(event.text)
         case events.StepFinished():
             console.end_line()
+            if event.correction:
+                console.note(console.one_line(f"The model is told: {event.correction}", 200), dim=True)
         case events.StepRestarted():
             console.note("The model's reply was cut off, and starts again.", color="yellow")
         case events.StepRetried():

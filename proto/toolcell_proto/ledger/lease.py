@@ -29,7 +29,9 @@ class Lease:
         self.job_id: str | None = ticket.get("job_id")
         self.attempt: int = ticket["attempt"]
         self.failures: int = ticket["failures"]
-        """Earlier attempts that ended in a retry, as against those whose role was lost."""
+        """Earlier attempts that ended in a retry."""
+        self.lost: int = ticket["lost"]
+        """Earlier attempts whose role was lost."""
         self.submitted_ns = int(ticket["submitted_us"]) * 1000
         self.queued_ns = int(ticket["queued_us"]) * 1000
         self.workspace: str | None = ticket.get("workspace") or None

@@ -65,6 +65,7 @@ local function assign(work, role)
     token = now_us,
     attempt = attempt,
     failures = tonumber(work.failures or 0),
+    lost = tonumber(work.lost or 0),
     job_id = work.job,
     submitted_us = work.rank,
     queued_us = work.since,
