@@ -44,7 +44,7 @@ _SCENES = (
             ("look_around", {}),
             ("look_around", {}),
             ("spin", {}),
-            "My second visit counted as number {{results[1].visits}}, and spin ended with {{result.error.kind}}.",
+            "My second visit was number {{results[1].visits}}, and spin ended with {{result.error.kind}}.",
         ],
     ),
     _Scene(
@@ -74,7 +74,7 @@ def demo(
     from toolcell.cli.follow import result_record
     from toolcell.models.specs import to_model_spec
 
-    driver = to_model_spec(model).name if model else "a scripted model, whose answers quote the real results"
+    driver = to_model_spec(model).name if model else "scripted, and its answers quote the real results"
     results: list[JobResult] = []
     with open_client() as client, redirect_stdout(sys.stderr) if json else nullcontext():
         console.show(f"Each tool call goes through the queue into a Docker sandbox.\nThe model is {driver}.")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from toolcell.models.exchange import Fault, Reply, Request
 from toolcell.models.specs import kind_of, model_name
+from toolcell.trace.spans import REPEATED
 from toolcell_proto.spans import Attributes, Span, SpanName, TraceContext, new_span_id
 from toolcell_proto.telemetry import as_content
 
@@ -17,6 +18,8 @@ def chat_span(
     outcome: Reply | Fault,
     start_ns: int,
     content: Mapping[str, object],
+    *,
+    repeated: bool,
 ) -> Span:
     model = model_name(request.model)
     attributes: Attributes = {
@@ -28,6 +31,8 @@ def chat_span(
         },
         **{f"gen_ai.{name}": as_content(value) for name, value in content.items() if value},
     }
+    if repeated:
+        attributes[REPEATED] = True
     if isinstance(outcome, Reply):
         attributes["gen_ai.response.model"] = outcome.model or model
         attributes["gen_ai.response.finish_reasons"] = [outcome.finish_reason]

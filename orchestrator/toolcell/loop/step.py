@@ -26,7 +26,7 @@ from toolcell_proto.settings import Settings
 from toolcell_proto.spans import Span
 from toolcell_proto.telemetry import Telemetry, log_context
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def run_step(lease: StepLease, settings: Settings, telemetry: Telemetry) -> None:
@@ -55,10 +55,13 @@ class _Step:
         """Whether this step finished the job."""
         try:
             return self._advance()
-        except (UsageError, ValueError, RecursionError) as error:
+        except UsageError as error:
+            message = str(error)
+        except (ValueError, RecursionError) as error:
             # The job's own data is at fault, so a repeat would only pay for the same reply again.
-            logger.warning("The job cannot go on: %s", error, exc_info=not isinstance(error, UsageError))
-            return self._commit(Record([finish(self._turn, FinishReason.ERROR, str(error)[:2000])]))
+            log.exception("A step could not be processed.")
+            message = f"Step {self._turn.next_step} could not be processed. {error}"
+        return self._commit(Record([finish(self._turn, FinishReason.ERROR, message[:2000])]))
 
     def _advance(self) -> bool:
         if self._turn.last.step == 0:
@@ -88,7 +91,7 @@ class _Step:
             return False
         outcome = exchange.outcome()
         content = exchange.content() if self._telemetry.captures_content else {}
-        span = chat_span(job.trace, ask.request, outcome, start_ns, content)
+        span = chat_span(job.trace, ask.request, outcome, start_ns, content, repeated=self._lease.lost > 0)
 
         if isinstance(outcome, Reply):
             self._telemetry.record_tokens(model, outcome.usage)

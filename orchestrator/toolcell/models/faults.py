@@ -53,7 +53,7 @@ def _describe(error: Exception, request: Request) -> str:
             if error.suggested_model_id:
                 return f"{message} Did you mean {error.suggested_model_id!r}?"
             if isinstance(error, exceptions.ModelNotFoundError):
-                return f"{message} Check the model's name."
+                return f"{message} Check the model's name, and the base URL if one is set."
             if isinstance(error, exceptions.ModelAuthenticationError):
                 return f"{message} Check the orchestrator's key for this provider."
             return message

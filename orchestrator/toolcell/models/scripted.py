@@ -15,11 +15,17 @@ from toolcell.models.script import fill, fill_text
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ModelSpec
 
+# A script is a caller's, and is played outside any sandbox.
+MAX_DELAY_SECONDS = 600
+MAX_QUOTED_CHARS = 64_000_000
+
 
 def build(spec: ModelSpec) -> Model:
     steps, delay = spec.options.get("steps"), spec.options.get("delay", 0)
     if not steps:
         raise UsageError("A scripted model needs a script. Make it with toolcell.ScriptedModel.")
+    if not 0 <= delay <= MAX_DELAY_SECONDS:
+        raise UsageError(f"A scripted model's delay must be from 0 to {MAX_DELAY_SECONDS} seconds.")
     # The name tells this script's replies from those of other models earlier in the conversation.
     name = f"script-{hashlib.sha256(json.dumps(steps).encode()).hexdigest()[:8]}"
 
@@ -42,6 +48,8 @@ def _pieces(
     parts = [part for message in messages for part in message.parts]
     prompt = next(str(part.content) for part in reversed(parts) if isinstance(part, UserPromptPart))
     results = [str(part.content_items()[0]) for part in parts if isinstance(part, ToolReturnPart)]
+    if json.dumps(step).count("{{") * max(map(len, [prompt, *results])) > MAX_QUOTED_CHARS:
+        raise UsageError(f"A scripted step may quote at most {MAX_QUOTED_CHARS:,} characters.")
     for position, part in enumerate(step):
         if "text" in part:
             text = fill_text(part["text"], prompt, results)

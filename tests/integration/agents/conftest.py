@@ -24,7 +24,11 @@ def provider(provider_server):
 
 @pytest.fixture(scope="session")
 def agent_stack(start_lasting_stack, provider_server):
-    return start_lasting_stack(env=provider_server.env | {"TOOLCELL_RATE_LIMITS": '{"*:limited": 300}'})
+    env = {
+        "TOOLCELL_RATE_LIMITS": '{"*:limited": 300}',
+        "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "SPAN_ONLY",
+    }
+    return start_lasting_stack(env=provider_server.env | env)
 
 
 @pytest.fixture(scope="session")

@@ -119,3 +119,4 @@ def test_an_orchestrator_killed_at_each_step_loses_and_repeats_nothing(
     assert job.files.read("log.txt") == b"once\n"
     trace = jaeger.trace(job.trace_id)
     assert len(trace.roots) == 1 and not trace.orphans
+    assert [chat.tags.get("error.type") for chat in trace.named("chat")] == ["interrupted", None] * 2

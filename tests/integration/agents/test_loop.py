@@ -34,6 +34,25 @@ def test_a_script_answers_from_the_real_results(run):
     assert run(script, "hello").result.text == "HELLO 43 no_luck"
 
 
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (ScriptedModel("{{prompt}}" * 10_000), "may quote at most"),
+        (ScriptedModel("Hi", delay=1e9), "delay must be"),
+    ],
+)
+def test_a_script_cannot_exhaust_the_orchestrator(script, words, run):
+    assert words in run(script, "long " * 10_000).result.error
+
+
+def test_a_reply_that_cannot_be_stored_fails_its_job_at_once(provider, run):
+    provider.expect(Say("Half an emoji: \ud83d"))
+
+    result = run(LOCAL).result
+
+    assert "could not be processed" in result.error and len(provider.requests) == 1
+
+
 def test_each_run_of_an_agent_has_its_own_steps(tools):
     agent = Agent(ScriptedModel(SUM), tools=[tools], max_steps=3)
 
@@ -166,18 +185,40 @@ def test_a_repeated_step_that_says_something_else_voids_what_it_showed(provider,
     assert kinds[kinds.index("step_retry") :][:3] == ["step_retry", "step_restarted", "text"]
 
 
-def test_a_429_holds_every_job_of_that_model_for_the_stated_time_and_no_thread(provider, client):
-    provider.expect(http_error(429, "Slow down.", {"retry-after": "2"}), Say("One."), Say("Two."))
-    agent = Agent("google:gemini-3.8-busy")
-    jobs = [client.submit(agent, "First.")]
+def test_a_429_is_waited_out_for_the_stated_time(provider, run):
+    delay = {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "1.2s"}
+    provider.expect(http_error(429, "Slow down.", details=[delay]), Say("Done."))
 
-    first(jobs[0], "step_retry")
-    jobs.append(client.submit(agent, "Second."))
-    eventually(lambda: not any(role.busy for role in client.status().roles) and not jobs[0].status.finished)
+    assert run(GEMINI).result.ok
+    assert provider.requests[1].at - provider.requests[0].at >= 1.2
 
-    assert all(job.result(timeout=60).ok for job in jobs)
-    refused, *later = provider.requests
-    assert min(request.at for request in later) - refused.at >= 2
+
+def test_a_429_holds_back_every_job_of_that_model_and_holds_no_thread(provider, client, run):
+    provider.expect(http_error(429, "Slow down.", {"retry-after": "600"}), Say("Another model."))
+    jobs = []
+    for _ in range(2):
+        jobs.append(client.submit(Agent("llamacpp:busy"), "Go."))
+        eventually(lambda: "rate limit" in str(jobs[-1].waiting))
+
+    eventually(lambda: not any(role.busy for role in client.status().roles))
+    assert run(LOCAL).result.text == "Another model." and len(provider.requests) == 2
+    for job in jobs:
+        job.cancel()
+
+
+def test_captured_content_holds_each_message_once(provider, run):
+    provider.expect(Say(calls=[SUM]), Say("It is that."))
+
+    steps = run(OPENAI, "Add them.", instructions="Be brief.").of("step_finished")
+
+    first, second = (step.spans[0].attributes for step in steps)
+    assert "Add them." in first["gen_ai.input.messages"] and "sum_numbers" in first["gen_ai.output.messages"]
+    assert "42" in second["gen_ai.input.messages"] and "Add them." not in second["gen_ai.input.messages"]
+    assert "Be brief." in second["gen_ai.system_instructions"]
+    assert [first["gen_ai.response.finish_reasons"], second["gen_ai.response.finish_reasons"]] == [
+        ["tool_call"],
+        ["stop"],
+    ]
 
 
 def test_the_operators_rate_limit_spaces_requests(provider, client):
@@ -218,3 +259,10 @@ def test_no_call_runs_until_the_whole_batch_is_decided(client, tools):
     kinds = [event.type for event in ended.events]
     assert kinds[: kinds.index("tool_result")].count("decision") == 2
     assert [event.result.ok for event in ended.of("tool_result")] == [True] * 3
+
+
+def test_a_direct_call_of_such_a_tool_needs_the_callers_word(client, tools):
+    workspace = client.workspace(files={"a.txt": b""})
+
+    assert tools.call(*DELETE, workspace=workspace).error.kind == "denied"
+    assert tools.call(*DELETE, workspace=workspace, approved=True).output == "deleted a.txt"

@@ -39,6 +39,14 @@ def test_parallel_calls_are_answered_in_order_with_signatures_and_mapped_names(m
     assert job.result.usage.model_dump() == {"requests": 2, "input_tokens": 20, "output_tokens": 10}
 
 
+@each_provider
+def test_an_empty_result_is_still_an_answer(model, provider, run):
+    provider.expect(Say(calls=[("text_shout", {"text": ""})]), Say("Nothing."))
+
+    assert run(model).result.text == "Nothing."
+    assert len(provider.requests[1].results) == 1
+
+
 @pytest.mark.parametrize("model", ["ollama:qwen3:0.6b", "vllm:Qwen/Qwen3-8B", "openai-chat:any"])
 def test_compatible_servers_get_no_key_but_their_own(model, provider, run):
     provider.expect(Say(calls=[SUM]), lambda request: Say(request.results[0]))

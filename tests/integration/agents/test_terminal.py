@@ -86,10 +86,10 @@ def test_the_demo_says_that_it_is_scripted_and_answers_from_real_results(agent_s
     assert done.returncode == 0, done.stderr
     assert [job["text"] for job in json.loads(done.stdout)["jobs"]] == [
         "15 + 27 is 42, and strawberry has 3 of the letter r.",
-        "My second visit counted as number 1, and spin ended with timeout.",
+        "My second visit was number 1, and spin ended with timeout.",
         "I deleted draft.txt. The other call was denied.",
     ]
-    assert "scripted model" in done.stderr
+    assert "The model is scripted" in done.stderr
 
 
 def test_the_demo_with_a_real_model_stops_at_its_first_failure(agent_stack, provider):

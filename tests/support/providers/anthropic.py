@@ -28,6 +28,8 @@ def check(path, body, sent):
         require(
             blocks and all(block.get("text", "-").strip() for block in blocks), "Content must not be empty."
         )
+        inner = [part for block in blocks if block["type"] == "tool_result" for part in _parts(block)]
+        require(all(part.get("text", "-") for part in inner), "Text content blocks must be non-empty.")
         answered = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
         require(answered == asked, "Each tool_use must have a tool_result in the next message.")
         require(all("tool_use_id" in block for block in blocks[: len(asked)]), "Results must come first.")
@@ -49,7 +51,10 @@ def check(path, body, sent):
 
 def results(body):
     contents = [block["content"] for turn in _turns(body) for block in turn if block["type"] == "tool_result"]
-    return [content if isinstance(content, str) else content[0]["text"] for content in contents]
+    return [
+        content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        for content in contents
+    ]
 
 
 def whole(say):
@@ -109,6 +114,10 @@ def _turns(body):
         [block for message in run for block in _blocks(message["content"])]
         for _, run in groupby(body["messages"], lambda message: message["role"])
     ]
+
+
+def _parts(result):
+    return result["content"] if isinstance(result["content"], list) else []
 
 
 def _blocks(content):

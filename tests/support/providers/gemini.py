@@ -39,7 +39,7 @@ def check(path, body, sent):
 def results(body):
     parts = [part for content in body["contents"] for part in content["parts"]]
     responses = [part["functionResponse"]["response"] for part in parts if "functionResponse" in part]
-    return [response.get("return_value") or json.dumps(response) for response in responses]
+    return [response.get("return_value", json.dumps(response)) for response in responses]
 
 
 def whole(say):

@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 
@@ -25,3 +26,15 @@ def test_a_missing_key_is_one_line_that_names_the_variable(model, variables, mon
 
     assert fault.message == f"{model}: This model needs a key. Set {variables} where the orchestrator runs."
     assert not fault.passing
+
+
+def test_a_server_that_is_down_is_a_passing_fault(monkeypatch):
+    history = History([])
+    history.say("Hello?")
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("LLAMACPP_BASE_URL", f"http://127.0.0.1:{unheard.getsockname()[1]}/v1")
+
+        fault = Exchange(Request(ModelSpec(name="llamacpp:down")), history).outcome()
+
+    assert fault.passing and "can reach the model's server" in fault.message
