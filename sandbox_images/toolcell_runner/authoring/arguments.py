@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Mapping
 from inspect import Parameter
 from types import SimpleNamespace
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, RootModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -79,14 +79,13 @@ class Arguments:
         return [named.pop(name) for name in self._positional], named
 
     def _common_validator(self) -> SchemaValidator | None:
-        """Assembled from parts that the template made: a tenth of the cost of asking pydantic."""
+        """Assembled from parts that the template made: a fraction of the cost of asking pydantic."""
         if self._rest:
             return None
         fields = {}
         for each in self._named:
-            if isinstance(each.default, FieldInfo) or not _is_common(each.annotation):
+            if isinstance(each.default, FieldInfo) or not (schema := _ready_schema(each.annotation)):
                 return None
-            schema = common_schema(each.annotation)
             if each.default is not Parameter.empty:
                 schema = core_schema.with_default_schema(schema, default=each.default)
             fields[each.name] = core_schema.typed_dict_field(schema, required=each.default is Parameter.empty)
@@ -135,6 +134,14 @@ class _PlainSchema(GenerateJsonSchema):
 @functools.cache
 def common_schema(hint: Any) -> CoreSchema:
     return TypeAdapter(hint).core_schema
+
+
+def _ready_schema(hint: Any) -> CoreSchema | None:
+    if _is_common(hint):
+        return common_schema(hint)
+    choices = list(typing.get_args(hint))
+    is_choice = typing.get_origin(hint) is Literal and all(type(each) in (str, int) for each in choices)
+    return core_schema.literal_schema(choices) if is_choice else None
 
 
 def _read_parameters(function: Callable[..., Any]) -> list[Parameter]:

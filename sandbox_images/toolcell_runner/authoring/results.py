@@ -1,7 +1,7 @@
 """From what a tool returns or raises to a result that any JSON parser can read."""
 
 import math
-from collections.abc import Iterator, Mapping, MappingView, Set
+from collections.abc import Callable, Iterator, Mapping, MappingView, Set
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -14,6 +14,7 @@ from toolcell_runner.authoring.context import ToolFailure
 
 _MAX_INTEGER_BITS = 14_000  # Python and pydantic both refuse to read more than 4,300 digits.
 _CONVERSIONS = ("to_dict", "tolist", "to_list")  # Of pandas, numpy and polars, none of which is imported.
+_MISSING_VALUES = ("NAType", "NaTType")
 
 
 class _NotJson(Exception):
@@ -24,7 +25,7 @@ def returned(value: object) -> CallResult:
     images: list[Image] = []
     try:
         output = _to_json(value, images, 0)
-    except (_NotJson, PydanticSerializationError, UnicodeError) as error:
+    except (_NotJson, PydanticSerializationError, UnicodeError, RecursionError) as error:
         message = f"The tool ran, but what it returned cannot be sent as JSON: {error}."
         return CallResult.failure(ErrorKind.EXCEPTION, clean_text(message))
     return CallResult(output=output, images=tuple(images))
@@ -79,13 +80,20 @@ def _simplify(value: Any) -> Any:
             return sorted(value)  # So that equal sets give equal results.
     if isinstance(value, list | tuple | range | Set | MappingView | Iterator):
         return list(value)  # type: ignore[arg-type]
+    if _conversion_of(value):
+        return _convert(value)
     return to_jsonable_python(value, fallback=_convert, inf_nan_mode="constants")
 
 
+def _conversion_of(value: Any) -> Callable[[Any], Any] | None:
+    if type(value).__name__ in _MISSING_VALUES:
+        return lambda _: None
+    return next(filter(callable, (getattr(type(value), name, None) for name in _CONVERSIONS)), None)
+
+
 def _convert(value: Any) -> Any:
-    for method in _CONVERSIONS:
-        if callable(convert := getattr(value, method, None)):
-            return convert()
+    if convert := _conversion_of(value):
+        return convert(value)
     raise _NotJson(f"it holds a {type(value).__name__}. Return JSON's types, dataclasses or pydantic models")
 
 

@@ -1,5 +1,6 @@
 """An exception as a model or an author needs it: short, and with the tool's own frames only."""
 
+import re
 import traceback
 from pathlib import Path
 
@@ -37,5 +38,8 @@ def _own_frames(error: BaseException, root: Path | None) -> list[str]:
 
 def _summarise(error: BaseException) -> str:
     text = "".join(traceback.format_exception_only(error)).strip()
-    cut = len(text) - _MAX_MESSAGE_CHARACTERS
-    return text if cut <= 0 else f"{text[:_MAX_MESSAGE_CHARACTERS]} [{cut} more characters]"
+    if len(text) <= _MAX_MESSAGE_CHARACTERS:
+        return text
+    # Not in mid-word, since half of a secret could not be redacted.
+    kept = re.sub(r"\S{1,500}\Z", "", text[:_MAX_MESSAGE_CHARACTERS])
+    return f"{kept} [{len(text) - len(kept)} more characters]"

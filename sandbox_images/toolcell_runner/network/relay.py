@@ -43,9 +43,12 @@ class Relay:
     def receive(self, payload: bytes) -> None:
         self._loop.call_soon_threadsafe(self._deliver, *unpack(payload))
 
-    def close(self) -> None:
-        """The call's processes are dead. Forward what they had written, and send nothing after that."""
-        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
+    def close(self, *, hang_up: bool = False) -> None:
+        """The call's processes are dead. Forward what they had written, and send nothing after that.
+
+        `hang_up` is for processes that are only stopped, whose connections would never end by themselves.
+        """
+        asyncio.run_coroutine_threadsafe(self._close(hang_up), self._loop).result()
 
     async def _start(self) -> None:
         self._proxy = Listener(PROXY_ADDRESS, self._take_proxy_client)
@@ -58,10 +61,13 @@ class Relay:
         await self._drop_clients()
         self._directory = Directory(self._reach, self._take_direct_client)
 
-    async def _close(self) -> None:
+    async def _close(self, hang_up: bool) -> None:
         if self._directory:
             self._directory.close()
             self._directory = None
+        for client in self._clients.values() if hang_up else ():
+            with suppress(OSError):
+                client.shutdown(socket.SHUT_RD)
         streams = list(self._streams.values())
         for stream in streams:
             stream.add_credit(FLUSH_BYTES // len(streams))

@@ -5,7 +5,7 @@ import decimal
 import enum
 import json
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pytest
 from hypothesis import given, settings
@@ -86,6 +86,14 @@ def test_arguments_arrive_as_the_types_that_were_hinted():
     assert invoke(describe, arguments).output == [2031, True, "tea", 7]
 
 
+def test_a_literal_admits_only_its_choices():
+    def pick(size: Literal["small", 2] = "small"):
+        return size
+
+    assert [invoke(pick, text).output for text in ("{}", '{"size": 2}')] == ["small", 2]
+    assert "'small' or 2" in invoke(pick, '{"size": "huge"}').error.message
+
+
 def test_one_model_takes_the_whole_input():
     def place(order: Order):
         return order.item
@@ -139,6 +147,8 @@ def test_an_async_tool_is_awaited():
         (Order.model_construct(item="caf\udce9", weight=1), {"item": "caf?", "weight": 1}),
         pytest.param(10**5000, "1" + "0" * 5000, id="huge"),
         (b"text", "text"),
+        (type("NaTType", (datetime.date,), {})(1, 1, 1), None),
+        ([type("Sub", (kind,), {})(1) for kind in (int, float, str)], [1, 1.0, "1"]),
     ],
 )
 def test_results_become_strict_json(value, output):
@@ -210,6 +220,11 @@ def test_whatever_is_raised_becomes_a_short_result(function, told):
     error = invoke(function).error
     assert error.kind == "exception"
     assert told in error.message and len(error.message) < 4000
+
+
+def test_a_long_message_is_not_cut_inside_a_word_that_may_be_a_secret():
+    message = invoke(raising(ValueError("x " * 990 + "sk-0123456789abcdef"))).error.message
+    assert "sk-" not in message and message.endswith("[19 more characters]")
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
