@@ -49,9 +49,7 @@ def main(megabytes: int = 200, small_files: int = 10_000) -> None:
 
 def measure(client: Client, tools: Toolset, source: Path, idle_seconds: float, worker: int) -> list[str]:
     def added_seconds(command: str, count: int = 1, tool: str = "run_shell") -> float:
-        return max(
-            0, median_seconds(partial(run, tools, workspace, command, tool), count, 0.02) - idle_seconds
-        )
+        return median_seconds(partial(run, tools, workspace, command, tool), count, 0.02) - idle_seconds
 
     made: list[Workspace] = []
     upload = seconds_for(lambda: made.append(client.workspace([source])))

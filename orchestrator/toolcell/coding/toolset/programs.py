@@ -128,7 +128,8 @@ def _be_script(code: str) -> NoReturn:
 def _execute(code: str, main: ModuleType) -> int:
     linecache.cache[_SCRIPT] = len(code), None, code.splitlines(keepends=True), _SCRIPT
     try:
-        statements = ast.parse(code, _SCRIPT).body
+        # Not `ast.parse`, whose own frame would head the traceback of a syntax error.
+        statements = compile(code, _SCRIPT, "exec", ast.PyCF_ONLY_AST).body  # type: ignore[attr-defined]
         last = [statements.pop()] if statements and isinstance(statements[-1], ast.Expr) else []
         exec(compile(ast.Module(statements, []), _SCRIPT, "exec"), vars(main))
         if last:
