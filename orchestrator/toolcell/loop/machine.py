@@ -92,13 +92,15 @@ def finish(turn: Turn, reason: FinishReason, error: str | None = None, output: o
 
 
 def _unblocked(job: JobSpec, calls: Sequence[ToolCalled]) -> Iterator[Call]:
-    """Workspace users wait for earlier writers, and destructive calls keep their order."""
+    """Workspace users wait for earlier writers. Destructive calls keep their order, as do a server's."""
     tools = tools_of(job.agent)
     after_writer = after_destructive = False
+    busy_servers: set[str] = set()
     for call in calls:
         tool, toolset = tools[call.name]
         filesystem, destructive = tool.permissions.filesystem, tool.permissions.destructive
-        if not (filesystem and after_writer) and not (destructive and after_destructive):
+        waits = (filesystem and after_writer) or (destructive and after_destructive)
+        if not waits and toolset.source.id not in busy_servers:
             yield Call(
                 id=call.call_id,
                 tenant=job.tenant,
@@ -114,6 +116,8 @@ def _unblocked(job: JobSpec, calls: Sequence[ToolCalled]) -> Iterator[Call]:
             )
         after_writer |= filesystem is True
         after_destructive |= destructive
+        if toolset.source.lives_through_job:
+            busy_servers.add(toolset.source.id)
 
 
 def _request(agent: AgentSpec, turn: Turn) -> Request:

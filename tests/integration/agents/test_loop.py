@@ -128,7 +128,7 @@ def test_a_conversation_goes_on_after_cancelled_and_failed_turns(model, provider
 
 def test_events_arrive_in_order_while_the_job_runs(provider, tools):
     answer = Say("All is done.", hold_before="done.")
-    provider.expect(Say("One moment.", [("chatter", {})], thinking="Hm."), answer)
+    provider.expect(Say("One moment.", [("chatter", {"seconds": 0.3})], thinking="Hm."), answer)
 
     kinds = []
     for event in Agent(CLAUDE, tools=[tools]).stream("Go."):
