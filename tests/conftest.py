@@ -11,7 +11,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # What a developer has set must not lead a test to their own stack, collector or provider.
-_OWN_PREFIXES = ("TOOLCELL_", "OTEL_", "GOOGLE_", "GEMINI_", "OPENAI_", "ANTHROPIC_")
+_OWN_PREFIXES = (
+    "TOOLCELL_",
+    "OTEL_",
+    "GOOGLE_",
+    "GEMINI_",
+    "OPENAI_",
+    "ANTHROPIC_",
+    "COMPLETION_",
+    "OLLAMA_",
+    "VLLM_",
+    "LLAMACPP_",
+)
 _KEPT = ("TOOLCELL_BASE_IMAGE",)
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from toolcell.client.job import AsyncJob as AsyncJob
     from toolcell.client.toolset import AsyncToolset as AsyncToolset
     from toolcell.coding import code_tools as code_tools
+    from toolcell.models.local import TextCalls as TextCalls
     from toolcell.models.script import ScriptedModel as ScriptedModel
     from toolcell_proto.calls import CallResult as CallResult
     from toolcell_proto.errors import LoadError as LoadError
@@ -37,6 +38,7 @@ _EXPORTS = {
     "toolcell.client.job": ("AsyncJob",),
     "toolcell.client.toolset": ("AsyncToolset",),
     "toolcell.coding": ("code_tools",),
+    "toolcell.models.local": ("TextCalls",),
     "toolcell.models.script": ("ScriptedModel",),
     "toolcell_proto.calls": ("CallResult",),
     "toolcell_proto.errors": (

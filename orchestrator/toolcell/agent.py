@@ -178,5 +178,5 @@ def _schema_of(output_type: Any) -> dict[str, Any] | None:
         return TypeAdapter(output_type).json_schema()
     except PydanticUserError:
         raise UsageError(
-            f"output_type {output_type!r} has no JSON Schema. Use a pydantic model, a dataclass or a plain type."
+            f"output_type {output_type!r} has no JSON Schema. Use a pydantic model or a plain type."
         ) from None

@@ -87,6 +87,8 @@ class CallResult(Message):
     dropped_bytes: int = 0
     """How much was cut from the prints."""
     files: tuple[FileChange, ...] = ()
+    server_restarted: bool = False
+    """The job's MCP server is not the process that answered its earlier calls."""
     attempts: int = 0
     trace_id: str = ""
 
@@ -106,4 +108,6 @@ class CallResult(Message):
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if self.dropped_bytes:
             text += f"\n[The tool's prints were cut: {self.dropped_bytes} bytes dropped.]"
+        if self.server_restarted:
+            text += "\n[The server was restarted before this call, and has forgotten earlier calls.]"
         return text

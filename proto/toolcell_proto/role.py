@@ -31,6 +31,7 @@ class RoleOptions:
     """The classes of permission that a worker serves. Empty means all."""
     site: str = ""
     on_ready: Callable[[], None] | None = None
+    json_logs: bool = False
 
 
 class Role:

@@ -33,6 +33,8 @@ class McpServer(Message):
 
     command: tuple[str, ...]
     permissions: Permissions = Field(default_factory=Permissions)
+    timeout_seconds: float = Field(default=60, gt=0, allow_inf_nan=False)
+    memory_bytes: int = Field(default=512 * MB, gt=0)
 
 
 class ToolsetSource(Message):
@@ -54,6 +56,11 @@ class ToolsetSource(Message):
     @cached_property
     def id(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:24]
+
+    @property
+    def lives_through_job(self) -> bool:
+        """An MCP server does, unless it has the workspace: no process may be alive while files are synced."""
+        return self.mcp is not None and not self.mcp.permissions.filesystem
 
 
 class ToolsetSpec(Message):

@@ -16,6 +16,7 @@ class Attempt:
         self._lease = lease
         self._idempotent = idempotent
         self.number = lease.attempt
+        self.turn = lease.turn
         self.start_ns = time.time_ns()
         self.span_id = new_span_id()
         self.spans: list[Span] = []
@@ -48,7 +49,7 @@ class Attempt:
 
     @contextmanager
     def waiting_for(self, reason: str) -> Iterator[None]:
-        """Tell the caller why nothing is happening, such as "building an image with pandas"."""
+        """Tell the caller why nothing is happening, in words that complete "waiting for"."""
         self._lease.report_waiting(reason)
         try:
             yield

@@ -39,6 +39,7 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
         closing(Telemetry("worker")) as telemetry,
         closing(Executor(settings, store, role.id, role.membership.fetch_bundle)) as executor,
     ):
+        telemetry.observe_queues(lambda: role.membership.status().queues)
         tasks = Tasks(settings, executor, store, telemetry)
         role.serve("call", Lease, tasks.run_call)
         role.serve("load", Lease, tasks.load_toolset)

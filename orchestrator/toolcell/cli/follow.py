@@ -60,11 +60,7 @@ def conclude(job: "Job", out: Path | None, *, json: bool = False) -> None:
     if not result.ok:
         console.note(f"The job ended with {result.finish_reason}. {result.error or ''}".strip(), color="red")
     jaeger = job.inner.backend.stack.jaeger_url
-    trace = (
-        trace_url(job.inner.backend.settings.model_copy(update={"jaeger_url": jaeger}), job.trace_id)
-        if jaeger
-        else job.trace_id
-    )
+    trace = trace_url(jaeger, job.trace_id) if jaeger else job.trace_id
     console.note(f"job {job.id}, {result.usage.total_tokens} tokens, trace {trace}", dim=True)
     raise typer.Exit(0 if result.ok else 1)
 

@@ -68,4 +68,4 @@ def _run_role(name: str, concurrency: int | None, queues: tuple[str, ...], json:
     from toolcell_proto.role import RoleOptions
     from toolcell_proto.settings import load_settings
 
-    run_role(name, load_settings(), RoleOptions(concurrency, queues))
+    run_role(name, load_settings(), RoleOptions(concurrency, queues, json_logs=json))

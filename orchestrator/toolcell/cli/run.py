@@ -27,6 +27,7 @@ from toolcell_proto.errors import UsageError
 if TYPE_CHECKING:
     from toolcell.agent import Agent
     from toolcell.client.blocking import Client
+    from toolcell_proto.jobs import ModelSpec
 
 Tools = Annotated[list[str] | None, Option("--tools", "-t", metavar="PATH", help=TOOLS_HELP)]
 Model = Annotated[
@@ -35,6 +36,7 @@ Model = Annotated[
 Instructions = Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")]
 MaxSteps = Annotated[int, Option(min=1, metavar="N", help="How often the model may be asked.")]
 ToolChoice = Annotated[str, Option(metavar="CHOICE", help="auto, required, none, or a tool's name.")]
+TextCalls = Annotated[bool, Option("--text-calls", help="Parse calls that a local model leaves in its text.")]
 After = Annotated[str | None, Option(metavar="JOB", help="Continue this job's messages and workspace.")]
 Group = Annotated[str | None, Option(metavar="NAME", help="A group of jobs.")]
 
@@ -49,6 +51,7 @@ def run(
     max_steps: MaxSteps = 20,
     tool_choice: ToolChoice = "auto",
     instructions: Instructions = None,
+    text_calls: TextCalls = False,
     after: After = None,
     packages: Packages = None,
     image: Image = None,
@@ -66,7 +69,7 @@ def run(
     with open_client() as client:
         agent = _build_agent(
             client,
-            model,
+            _choose_model(client, model, text_calls),
             tools,
             (allow, packages, image, isolation),
             instructions=instructions,
@@ -101,6 +104,7 @@ def submit(
     max_steps: MaxSteps = 20,
     tool_choice: ToolChoice = "auto",
     instructions: Instructions = None,
+    text_calls: TextCalls = False,
     after: After = None,
     packages: Packages = None,
     image: Image = None,
@@ -127,7 +131,7 @@ def submit(
     with open_client(runs_jobs=False) as client:
         agent = _build_agent(
             client,
-            model,
+            _choose_model(client, model, text_calls),
             tools,
             (allow, packages, image, isolation),
             instructions=instructions,
@@ -170,16 +174,25 @@ def watch(
             conclude(found, out)
 
 
-def _build_agent(
-    client: "Client", model: str | None, tools: Sequence[str] | None, loading: tuple[Any, ...], **options: Any
-) -> "Agent":
-    from toolcell.agent import Agent
+def _choose_model(client: "Client", name: str | None, text_calls: bool) -> "ModelSpec":
+    from toolcell.models import local
     from toolcell.models.specs import to_model_spec
 
-    backend = client.inner.backend
-    if not (model := model or backend.settings.model):
+    if not (name := name or client.inner.backend.settings.model):
         raise UsageError("Name a model, as in --model google:gemini-3.8-flash, or set TOOLCELL_MODEL.")
-    spec = to_model_spec(model)
-    if backend.runs_jobs and backend.stack.site:
+    return to_model_spec(local.TextCalls(name) if text_calls else name)
+
+
+def _build_agent(
+    client: "Client",
+    model: "ModelSpec",
+    tools: Sequence[str] | None,
+    loading: tuple[Any, ...],
+    **options: Any,
+) -> "Agent":
+    from toolcell.agent import Agent
+
+    backend = client.inner.backend
+    if backend.runs_jobs:
         backend.stack.ensure_roles("orchestrator", "worker")  # The orchestrator starts while the tools load.
-    return Agent(spec, tools=[load_tools(client, name, *loading) for name in tools or ()], **options)
+    return Agent(model, tools=[load_tools(client, name, *loading) for name in tools or ()], **options)

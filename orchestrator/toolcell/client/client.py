@@ -1,8 +1,7 @@
 """The client: where toolsets are loaded and jobs are submitted."""
 
 import os
-import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from toolcell.client.checks import check_context, check_id, check_label, check_p
 from toolcell.client.job import AsyncJob, OnApproval
 from toolcell.client.toolset import AsyncToolset, HasId
 from toolcell.client.workspace import AsyncWorkspace, Workspace
-from toolcell_proto.bundles import pack, pack_files
+from toolcell_proto.bundles import pack
 from toolcell_proto.calls import ErrorKind, Load
 from toolcell_proto.errors import LoadError, NotFoundError, UnavailableError, UsageError
 from toolcell_proto.grants import parse_grants
@@ -25,10 +24,11 @@ from toolcell_proto.permissions import Permissions
 from toolcell_proto.settings import Settings
 from toolcell_proto.store import Files, rebase, upload
 from toolcell_proto.telemetry import caller_context
-from toolcell_proto.tools import Isolation, McpServer, ToolsetSource, ToolsetSpec
+from toolcell_proto.tools import Isolation, ToolsetSource, ToolsetSpec
 
 if TYPE_CHECKING:
     from toolcell.agent import Agent
+    from toolcell.interop.mcp_source import Command
 
 _PAGE = 500
 
@@ -86,19 +86,25 @@ class AsyncClient:
 
     async def load_mcp(
         self,
-        command: str | Sequence[str],
+        command: "Command",
         *,
         dependencies: Iterable[str] = (),
         image: str | None = None,
         permissions: Permissions | None = None,
         allow: Iterable[str] = (),
+        timeout: float = 60,
+        memory: int | str = "512MB",
     ) -> AsyncToolset:
-        """Load the tools of a stdio MCP server, which runs in a sandbox."""
-        words = tuple(shlex.split(command) if isinstance(command, str) else command)
-        source, archive = pack_files(words[0], {}, image=image)
-        server = McpServer(command=words, permissions=permissions or Permissions())
-        source = source.model_copy(update={"mcp": server, "dependencies": tuple(dependencies)})
-        return await self.load_bundle(source, archive, allow=allow)
+        """Load the tools of a stdio MCP server, which runs in a sandbox. It may be a local Python script.
+
+        Without `permissions`, the server gets what `allow` grants.
+        """
+        from toolcell.interop.mcp_source import pack_server, permissions_of
+
+        grants = parse_grants(allow)
+        permissions = permissions or permissions_of(grants)
+        packing = partial(pack_server, command, dependencies, image, permissions, timeout, memory)
+        return await self.load_bundle(*await self._desk.link.offload(packing), allow=grants)
 
     async def load_bundle(
         self, source: ToolsetSource, archive: bytes, *, allow: Iterable[str] = ()

@@ -35,6 +35,8 @@ class Lease:
         self.submitted_ns = int(ticket["submitted_us"]) * 1000
         self.queued_ns = int(ticket["queued_us"]) * 1000
         self.workspace: str | None = ticket.get("workspace") or None
+        self.turn: int = ticket.get("turn", 0)
+        """From 1, its place among all of the job's attempts on an MCP server that lives through the job."""
         self.stopped = threading.Event()
         self.delayed = False
 

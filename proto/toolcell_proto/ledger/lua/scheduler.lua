@@ -9,7 +9,7 @@ local WANTED_MS = 60000  -- How long a direct call waits in line after its calle
 
 local WORK_FIELDS = {
   'kind', 'tenant', 'site', 'queue', 'lane', 'rank', 'name', 'toolset', 'job', 'workspace', 'keep',
-  'state', 'role', 'token', 'since', 'attempt', 'failures', 'lost', 'once', 'waiting',
+  'state', 'role', 'token', 'since', 'attempt', 'failures', 'lost', 'once', 'waiting', 'session',
 }
 
 local function read_work(id)
@@ -53,6 +53,12 @@ local function send_task(role_id, task, id, argument)
   }))
 end
 
+-- A job's MCP server lives on one worker. Numbering its calls lets a worker see that its own has missed one.
+local function take_turn(work, role)
+  r('HSET', key('job', work.job), 'host:' .. work.session, role.id)
+  return r('HINCRBY', key('job', work.job), 'turn:' .. work.session, 1)
+end
+
 local function assign(work, role)
   local name, attempt = key('work', work.id), (work.attempt or 0) + 1
   r('HSET', name, 'state', 'assigned', 'role', role.id, 'token', now_us, 'attempt', attempt, 'waiting', '')
@@ -67,6 +73,7 @@ local function assign(work, role)
     failures = tonumber(work.failures or 0),
     lost = tonumber(work.lost or 0),
     job_id = work.job,
+    turn = work.session and take_turn(work, role),
     submitted_us = work.rank,
     queued_us = work.since,
     workspace = work.workspace and r('HGET', key('workspaces'), work.workspace) or nil,
@@ -76,9 +83,11 @@ end
 
 local function best_role(work)
   local best, best_score
+  local host = work.session and r('HGET', key('job', work.job), 'host:' .. work.session)
   for _, id in ipairs(r('SMEMBERS', key('servers', queue_of(work)))) do
     local role = read_role(id)
     if fits(role, work.lane) then
+      if id == host then return role end
       local warm = role.free > 0 and work.toolset and r('SISMEMBER', key('warm', id), work.toolset) or 0
       local score = warm + role.free / (role.slots + 1)
       if not best or score > best_score then best, best_score = role, score end
