@@ -50,7 +50,7 @@ def pack_server(
 
 
 def permissions_of(grants: Sequence[str]) -> Permissions:
-    """All that the grants name, for a server that cannot ask. A pattern, such as `secret:*`, names nothing."""
+    """All that the grants name, since a server cannot ask. A pattern such as `secret:*` names nothing."""
 
     def targets(kind: str) -> list[str]:
         return [grant.partition(":")[2] for grant in grants if grant.startswith(f"{kind}:")]

@@ -67,14 +67,15 @@ class Connection:
 
     def _receive(self) -> dict[str, Any]:
         """The next message. Whatever else the server writes is passed on as the call's prints."""
-        while line := self._read_line():
+        while True:
+            if not (line := self._read_line()):
+                self._end_as_the_server_did()
             junk, message = split_line(line)
             os.write(1, junk)
             if message:
                 return message
             if b'"jsonrpc"' in junk and junk.startswith(b"{"):
                 raise ServerError("The MCP server sent a message that is not valid JSON.")
-        self._end_as_the_server_did()
 
     def _read_line(self) -> bytes:
         line = self._output.readline(MAX_MESSAGE_BYTES)

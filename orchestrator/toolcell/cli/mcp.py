@@ -1,0 +1,72 @@
+"""The command that serves tools to an MCP client."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from toolcell.cli import console
+from toolcell.cli.options import (
+    TOOLS_HELP,
+    Allow,
+    Files,
+    Image,
+    Isolation,
+    Packages,
+    load_tools,
+    open_client,
+)
+
+if TYPE_CHECKING:
+    from toolcell.client.backend import Backend
+    from toolcell.client.toolset import AsyncToolset
+
+
+def mcp(
+    tools: Annotated[list[str], Option(metavar="PATH", help=TOOLS_HELP, show_default=False)],
+    allow: Allow = None,
+    files: Files = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Save the workspace here as it changes.")] = None,
+    packages: Packages = None,
+    image: Image = None,
+    isolation: Isolation = "process",
+    json: Annotated[bool, Option("--json", help="Changes nothing here: the protocol is JSON.")] = False,
+) -> None:
+    """Serve tools to an MCP client over stdio. Each call runs in a sandbox.
+
+    \b
+    Example:
+      toolcell mcp --tools tools.py --tools code --file sales.csv --out results
+    """
+    import asyncio
+
+    with open_client() as client:
+        toolsets = [load_tools(client, name, allow, packages, image, isolation).inner for name in tools]
+        has_files = any(tool.permissions.filesystem for toolset in toolsets for tool in toolset.tools)
+        workspace_id = client.workspace(files or ()).id if has_files else None
+        asyncio.run(_serve(client.inner.backend, toolsets, workspace_id, out))
+
+
+async def _serve(
+    blocking: "Backend", toolsets: "list[AsyncToolset]", workspace_id: str | None, out: Path | None
+) -> None:
+    from dataclasses import replace
+
+    from toolcell.client.toolset import AsyncToolset
+    from toolcell.client.workspace import AsyncWorkspace
+    from toolcell.interop.mcp_server import ToolServer
+    from toolcell_proto.ledger.desk import Desk
+    from toolcell_proto.ledger.link import AsyncLink
+
+    link = AsyncLink(blocking.stack.redis_url)
+    backend = replace(blocking, desk=Desk(link, blocking.desk.tenant, blocking.desk.site), on_waiting=None)
+    server = ToolServer(
+        [AsyncToolset(backend, toolset.spec, toolset.archive) for toolset in toolsets],
+        AsyncWorkspace(backend, workspace_id) if workspace_id else None,
+        out,
+    )
+    console.note(f"Serving {', '.join(each.spec.source.name for each in toolsets)} over stdio.", dim=True)
+    try:
+        await server.serve()
+    finally:
+        await link.close()

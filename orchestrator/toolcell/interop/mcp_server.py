@@ -1,0 +1,147 @@
+"""Serves toolsets to one MCP client. Each call goes through the queue to a sandbox, like any other."""
+
+import asyncio
+import signal
+import threading
+from base64 import b64encode
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import anyio
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+
+from toolcell.client.toolset import AsyncToolset
+from toolcell.client.workspace import AsyncWorkspace
+from toolcell.interop.json_schema import as_object
+from toolcell.interop.mcp_approval import seek_approval
+from toolcell.models.names import ToolNames
+from toolcell.models.specs import suggest
+from toolcell_proto.calls import CallResult, ErrorKind
+from toolcell_proto.errors import ToolcellError, UsageError
+from toolcell_proto.grants import describe_missing
+from toolcell_proto.tools import ToolSpec
+
+
+class ToolServer:
+    """`workspace` is shared by the connection's calls, and copied to `out` after each that changes it."""
+
+    def __init__(
+        self, toolsets: Sequence[AsyncToolset], workspace: AsyncWorkspace | None, out: Path | None
+    ) -> None:
+        self._workspace = workspace
+        self._out = out
+        self._saving = asyncio.Lock()
+        owners: dict[str, AsyncToolset] = {}
+        for toolset in toolsets:
+            for tool in toolset.tools:
+                if (first := owners.setdefault(tool.name, toolset)) is not toolset:
+                    raise UsageError(
+                        f"{first.spec.source.name} and {toolset.spec.source.name} both have a tool named "
+                        f"{tool.name}. Rename one, or serve them apart."
+                    )
+        names = ToolNames(owners)  # A client hands the names on to its provider.
+        self._tools = {names.to_wire(tool.name): (tool, each) for each in toolsets for tool in each.tools}
+
+    async def serve(self) -> None:
+        """Until stdin closes, or SIGTERM or SIGINT. Calls that are still running are then cancelled."""
+        server = Server(
+            "toolcell", version=version("toolcell"), on_list_tools=self._list, on_call_tool=self._call
+        )
+        async with stdio_server(_read_lines()) as (incoming, outgoing):  # type: ignore[arg-type]
+            await server.run(incoming, outgoing, server.create_initialization_options())
+
+    async def _list(self, _: ServerRequestContext[Any], __: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[_describe(name, tool) for name, (tool, _) in self._tools.items()])
+
+    async def _call(
+        self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        if params.name not in self._tools:
+            name = params.name[:200]
+            raise MCPError(types.INVALID_PARAMS, f"There is no tool {name!r}. {suggest(name, self._tools)}")
+        tool, toolset = self._tools[params.name]
+        if refusal := describe_missing(tool, toolset.spec.grants):  # Before a person is asked in vain.
+            return _reply(CallResult.failure(ErrorKind.DENIED, refusal))
+        if tool.permissions.asks_by_default:
+            match await seek_approval(context, params):
+                case types.InputRequiredResult() as question:
+                    return question
+                case str(refusal):
+                    return _reply(CallResult.failure(ErrorKind.DENIED, refusal))
+
+        # anyio would cancel every later await too, and so keep the call from being withdrawn.
+        task = asyncio.create_task(self._run(toolset, tool, params.arguments))
+        try:
+            return _reply(await asyncio.shield(task))
+        finally:
+            task.cancel()
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([task])
+
+    async def _run(
+        self, toolset: AsyncToolset, tool: ToolSpec, arguments: dict[str, Any] | None
+    ) -> CallResult:
+        try:
+            result = await toolset.call(tool.name, arguments, workspace=self._workspace, approved=True)
+        except ToolcellError as error:
+            return CallResult.failure(ErrorKind.UNAVAILABLE, str(error))
+        if result.files and self._workspace and self._out:
+            try:
+                async with self._saving:
+                    await self._workspace.download(self._out)
+            except ToolcellError as error:
+                message = f"The tool ran, but its files could not be saved: {error}"
+                return CallResult.failure(ErrorKind.UNAVAILABLE, message)
+        return result
+
+
+async def _read_lines() -> AsyncIterator[str]:
+    """Stdin, which a signal ends too. The library's own reader would keep the process from exiting."""
+    loop, lines = asyncio.get_running_loop(), asyncio.Queue[str]()
+
+    def read() -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            with suppress(OSError), open(0, encoding="utf-8-sig", errors="replace", closefd=False) as stdin:
+                for line in stdin:
+                    loop.call_soon_threadsafe(lines.put_nowait, line)
+            loop.call_soon_threadsafe(lines.put_nowait, "")
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, lines.put_nowait, "")
+    threading.Thread(target=read, daemon=True).start()
+    while line := await lines.get():
+        yield line
+
+
+def _describe(name: str, tool: ToolSpec) -> types.Tool:
+    permissions = tool.permissions
+    has_effects = permissions.network or permissions.filesystem is True or permissions.asks_by_default
+    return types.Tool(
+        name=name,
+        description=tool.description,
+        input_schema=as_object(tool.parameters),
+        annotations=types.ToolAnnotations(
+            read_only_hint=not has_effects,
+            destructive_hint=permissions.destructive,
+            idempotent_hint=tool.idempotent,
+            open_world_hint=bool(permissions.network),
+        ),
+    )
+
+
+def _reply(result: CallResult) -> types.CallToolResult:
+    images = [
+        types.ImageContent(data=b64encode(image.data).decode(), mime_type=image.media_type)
+        for image in result.images
+    ]
+    return types.CallToolResult(
+        content=[types.TextContent(text=result.for_model()), *images],
+        # Older versions of the protocol allow only an object.
+        structured_content=result.output if isinstance(result.output, dict) else None,
+        is_error=not result.ok,
+    )
