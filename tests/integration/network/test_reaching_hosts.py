@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import queue
 import re
 import shutil
@@ -81,7 +82,8 @@ def world(start_module_stack, tmp_path_factory):
         ports = {name: server.port for name, server in servers.items()}
         (folder / "ports.json").write_text(json.dumps(ports))
         listed = ",".join(f"127.0.0.1:{port}" for name, port in ports.items() if name != "unlisted")
-        environment = {"TOOLCELL_PRIVATE_HOSTS": listed, "PYTHONPATH": str(HERE / "resolver")}
+        path = os.pathsep.join(filter(None, [str(HERE / "resolver"), os.environ.get("PYTHONPATH")]))
+        environment = {"TOOLCELL_PRIVATE_HOSTS": listed, "PYTHONPATH": path}
         client = start_module_stack(env=environment, orchestrators=0).client()
         tools = client.load(folder, allow=["network"])
 
