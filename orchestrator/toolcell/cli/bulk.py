@@ -3,9 +3,11 @@
 import hashlib
 import json as jsonlib
 import shlex
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -123,7 +125,7 @@ def watch_group(client: Client, group: str, *, json: bool) -> None:
 def export_results(jobs: Sequence[Job], path: Path) -> None:
     """One line a job, in the order of submission. A job that has not finished has no result yet."""
     try:
-        with typer.open_file(str(path), "w", encoding="utf-8", atomic=str(path) != "-") as file:
+        with nullcontext(sys.stdout) if str(path) == "-" else path.open("w", encoding="utf-8") as file:
             for job in reversed(jobs):
                 spec, status = job.spec(), job.summary.status
                 record = {"job_id": job.id, "key": spec.key, "prompt": spec.prompt, "context": spec.context}

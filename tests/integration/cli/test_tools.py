@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+
+def test_call_prints_the_result_alone_on_stdout(stack, tools_path):
+    called = stack.cli("call", tools_path, "add", "-", input='{"a": 15, "b": 27}')
+    assert (called.returncode, called.stdout) == (0, "42.0\n")
+    assert "adding" in called.stderr
+
+
+def test_a_failed_call_exits_with_1(stack, tools_path):
+    called = stack.cli("call", tools_path, "add", '{"a": 15,', "--json")
+    assert (called.returncode, json.loads(called.stdout)["error"]["kind"]) == (1, "invalid_arguments")
+
+
+def test_tools_lists_schemas_and_what_each_asks_for(stack, tools_path):
+    listed = stack.cli("tools", tools_path).stdout
+    assert 'Add two numbers.\n  arguments: {"' in listed
+    assert "asks for: --allow network:api.example.com, approval (destructive)" in listed
+
+
+TWICE = "from toolcell import tool\n" + "@tool(name='same')\ndef {}(): ...\n" * 2
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (None, "broken.py"),
+        ("from toolcell import tool\n@tool\ndef f(:", "line 3"),
+        ("import os", "@tool"),
+        (TWICE.format("f", "g"), "same"),
+    ],
+    ids=["missing file", "syntax error", "no tools", "two of one name"],
+)
+def test_a_bad_tool_file_gives_one_clear_message(stack, tmp_path, source, message):
+    if source:
+        (tmp_path / "broken.py").write_text(source)
+    failed = stack.cli("tools", tmp_path / "broken.py")
+
+    assert (failed.returncode, failed.stdout, failed.stderr.count("Error: ") >= 1) == (2, "", True)
+    assert message in failed.stderr
+    assert "Traceback" not in failed.stderr
+
+
+def test_run_without_a_model_or_a_key_says_which(stack, tools_path):
+    assert "TOOLCELL_MODEL" in stack.cli("run", "Hi.").stderr
+
+    failed = stack.cli("run", "Hi.", "--model", "google:gemini-3.8-flash")
+    assert (failed.returncode, "GOOGLE_API_KEY" in failed.stderr, "Traceback" in failed.stderr) == (
+        1,
+        True,
+        False,
+    )

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from toolcell import UsageError
+from toolcell.cli.bulk import read_lines
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("jobs") / "jobs.jsonl"
+
+    def read(content, group="group"):
+        path.write_bytes(content)
+        return read_lines(path, group)
+
+    return read
+
+
+@given(
+    st.lists(st.text().filter(str.strip), min_size=1), st.sampled_from(["\n", "\r\n", "\n \n"]), st.booleans()
+)
+def test_prompts_survive_however_the_file_was_saved(read, prompts, newline, marked):
+    text = newline.join(json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in prompts)
+    lines = read(text.encode("utf-8-sig" if marked else "utf-8"))
+
+    assert [line.prompt for line in lines] == prompts
+    assert len({line.key for line in lines}) == len(prompts)
+
+
+@given(st.binary())
+def test_any_bytes_are_jobs_or_a_clear_error(read, content):
+    try:
+        assert read(content)
+    except UsageError as error:
+        assert "jobs.jsonl" in str(error)
+
+
+def test_a_lines_key_follows_its_content_and_group_but_not_its_place(read):
+    [first], [_, moved] = read(b'"a"'), read(b'"b"\n{"prompt":"a"}')
+    assert first.key == moved.key != read(b'"a"', "other")[0].key
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"prompt": "a",}', "not one whole JSON value"),
+        (b'["a"]', "a JSON string, or an object"),
+        (b'{"prompt": ""}', "must be some text"),
+        (b'{"prompt": "b", "key": "k"}', "earlier line has the key"),
+        (b'{"prompt": "a", "files": ["gone.csv"]}', "no file"),
+        ('"café"'.encode("cp1252"), "Save the file as UTF-8"),
+        (b"[" * 100_000, "not one whole JSON value"),
+    ],
+    ids=["comma", "array", "empty", "key", "file", "encoding", "deep"],
+)
+def test_a_bad_line_is_named(read, line, message):
+    with pytest.raises(UsageError, match=f"line 2: .*{message}"):
+        read(b'{"prompt": "a", "key": "k"}\n' + line)

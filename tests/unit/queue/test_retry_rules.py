@@ -1,0 +1,33 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from toolcell_proto.calls import CallError, ErrorKind
+from toolcell_proto.tools import ToolSpec
+from toolcell_workers.retries import assess, backoff_seconds
+
+TOOL = ToolSpec(name="tool", retries=10)
+
+
+def is_retried(kind, *, claimed=False, had_effect=False):
+    error = assess(CallError(kind=kind, message="", retryable=claimed), had_effect=had_effect)
+    return backoff_seconds(error, TOOL, 0) is not None
+
+
+def test_without_an_effect_only_passing_faults_are_retried():
+    assert {kind for kind in ErrorKind if is_retried(kind)} == {"timeout", "crashed", "unavailable"}
+
+
+def test_after_an_effect_only_the_tools_own_word_allows_a_retry():
+    assert not any(is_retried(kind, had_effect=True) for kind in ErrorKind)
+    assert {kind for kind in ErrorKind if is_retried(kind, claimed=True, had_effect=True)} == {"failed"}
+
+
+@given(st.integers(0, 9))
+def test_backoff_doubles_with_jitter_up_to_a_minute(failures):
+    error = CallError(kind=ErrorKind.FAILED, message="", retryable=True)
+    waits = {backoff_seconds(error, TOOL, failures) for _ in range(5)}
+    longest = min(60, 0.5 * 2**failures)
+
+    assert len(waits) > 1
+    assert all(longest / 2 <= wait <= longest for wait in waits)
+    assert backoff_seconds(error, TOOL, 10) is None
