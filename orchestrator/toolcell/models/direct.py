@@ -8,7 +8,6 @@ import asyncio
 import json
 import threading
 from collections import deque
-from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import cache, lru_cache
 from pkgutil import resolve_name
@@ -28,6 +27,7 @@ from toolcell.models.exchange import Delta, Ending, Fault, Reply, Request, Reque
 from toolcell.models.faults import classify
 from toolcell.models.history import History
 from toolcell.models.names import ToolNames
+from toolcell.models.parameters import as_plain_object
 from toolcell.models.specs import LOOP_SETTINGS, kind_of
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ModelSpec, Usage
@@ -36,7 +36,6 @@ BATCH_SECONDS = 0.05
 
 _HOSTED_TOOLS = {"web_search": WebSearchTool, "web_fetch": WebFetchTool, "code_execution": CodeExecutionTool}
 _MALFORMED = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS")
-_COMBINATORS = ("anyOf", "oneOf", "allOf")
 _setting_up = threading.Lock()
 
 
@@ -144,7 +143,7 @@ class Exchange:
             ToolDefinition(
                 name=self._names.to_wire(tool.name),
                 description=tool.description,
-                parameters_json_schema=_as_object(tool.parameters),
+                parameters_json_schema=as_plain_object(tool.parameters),
                 strict=False,  # Strict mode would close free-form objects.
             )
             for tool in request.tools
@@ -163,16 +162,6 @@ class Exchange:
             if not call.tool_call_id or call.tool_call_id in seen:
                 call.tool_call_id = f"call_{uuid4().hex[:24]}"
             seen.add(call.tool_call_id)
-
-
-def _as_object(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Providers want a plain object at the root. The sandbox still checks against the tool's own schema."""
-    branches = [branch for key in _COMBINATORS for branch in schema.get(key, ()) if isinstance(branch, dict)]
-    properties = {
-        name: value for part in [*branches, schema] for name, value in part.get("properties", {}).items()
-    }
-    plain = {key: value for key, value in schema.items() if key not in _COMBINATORS}
-    return {**plain, "type": "object", "properties": properties}
 
 
 def _delta(event: ai.ModelResponseStreamEvent, has_text: bool) -> Delta | None:

@@ -115,11 +115,13 @@ def _as_text(reply: ModelResponse, text: str | None) -> list[ModelMessage]:
 
 def _needs_adapting(part: object) -> bool:
     return isinstance(part, ToolReturnPart) and (
-        part.outcome == "failed" or not isinstance(part.content, str)
+        part.outcome == "failed" or not (isinstance(part.content, str) and part.content)
     )
 
 
 def _adapt(part: ToolReturnPart, provider: str, sees_images: bool) -> ToolReturnPart:
+    if part.content == "" and provider == "anthropic":  # It takes no empty text block.
+        return replace(part, content="[The result is empty.]")
     if part.files and not sees_images:
         note = f"[The tool also returned {len(part.files)} image(s), which this model cannot see.]"
         part = replace(part, content=f"{part.content_items()[0]}\n{note}")

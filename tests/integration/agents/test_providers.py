@@ -4,6 +4,7 @@ import base64
 import json
 
 import pytest
+from pydantic import BaseModel
 
 from tests.support.providers import KEY, MODELS, Raw, Say, chat, http_error
 from toolcell import Agent, hosted_tool
@@ -12,6 +13,10 @@ GEMINI, OPENAI, CLAUDE, LOCAL = MODELS
 SUM = ("sum_numbers", {"a": 15, "b": 27})
 
 each_provider = pytest.mark.parametrize("model", MODELS)
+
+
+class Tree(BaseModel):
+    branches: list["Tree"]
 
 
 @each_provider
@@ -37,6 +42,36 @@ def test_parallel_calls_are_answered_in_order_with_signatures_and_mapped_names(m
     assert [event.name for event in job.of("tool_call")][1] == "text.shout"
     assert (job.text(1), job.text(2), job.text(1, "thinking")) == ("Let me see.", "It is 42.", "Five calls.")
     assert job.result.usage.model_dump() == {"requests": 2, "input_tokens": 20, "output_tokens": 10}
+
+
+@each_provider
+def test_every_setting_is_taken_by_every_provider(model, provider, run):
+    sampling = {
+        "temperature": 0.5,
+        "top_p": 0.9,
+        "top_k": 5,
+        "seed": 1,
+        "presence_penalty": 1,
+        "frequency_penalty": 1,
+    }
+    others = {
+        "stop_sequences": ["END"],
+        "parallel_tool_calls": False,
+        "thinking": "low",
+        "cache": True,
+        "timeout": 60,
+    }
+    provider.expect(Say("Done."))
+
+    assert run(model, settings=sampling | others | {"max_result_chars": 9, "images": True}).result.ok
+    assert "max_result_chars" not in provider.requests[0].text
+
+
+@each_provider
+def test_a_type_that_contains_itself_can_be_the_answer(model, provider, run):
+    provider.expect(Say(calls=[("final_result", {"result": {"branches": [{"branches": []}]}})]))
+
+    assert run(model, output_type=Tree).result.output == Tree(branches=[Tree(branches=[])])
 
 
 @each_provider
