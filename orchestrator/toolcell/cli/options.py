@@ -62,7 +62,8 @@ def load_tools(
         source = source.model_copy(update={"image": image, "isolation": isolation})
         return client.load_bundle(source, archive, allow=allow)
     if name.startswith("mcp:"):
-        return client.load_mcp(name.removeprefix("mcp:"), dependencies=packages, image=image, allow=allow)
+        command = name.removeprefix("mcp:")
+        return client.load_mcp(command, dependencies=packages, image=image, allow=allow, isolation=isolation)
     return client.load(name, allow=allow, image=image, isolation=isolation)
 
 

@@ -92,6 +92,7 @@ class AsyncClient:
         image: str | None = None,
         permissions: Permissions | None = None,
         allow: Iterable[str] = (),
+        isolation: Isolation = "process",
         timeout: float = 60,
         memory: int | str = "512MB",
     ) -> AsyncToolset:
@@ -103,7 +104,7 @@ class AsyncClient:
 
         grants = parse_grants(allow)
         permissions = permissions or permissions_of(grants)
-        packing = partial(pack_server, command, dependencies, image, permissions, timeout, memory)
+        packing = partial(pack_server, command, dependencies, image, isolation, permissions, timeout, memory)
         return await self.load_bundle(*await self._desk.link.offload(packing), allow=grants)
 
     async def load_bundle(

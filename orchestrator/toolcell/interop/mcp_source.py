@@ -12,7 +12,7 @@ from toolcell_proto.bundles.metadata import MAX_DEPENDENCIES, check_requirements
 from toolcell_proto.errors import UsageError
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.settings import Size
-from toolcell_proto.tools import McpServer, ToolsetSource
+from toolcell_proto.tools import Isolation, McpServer, ToolsetSource
 from toolcell_runner.layout import TOOLSET
 
 Command = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -24,6 +24,7 @@ def pack_server(
     command: Command,
     dependencies: Iterable[str],
     image: str | None,
+    isolation: Isolation,
     permissions: Permissions,
     timeout: float,
     memory: int | str,
@@ -31,10 +32,10 @@ def pack_server(
     words = _split(command)
     script, *arguments = words[1:] if words[0] in _PYTHONS and words[1:] else words
     if _is_local_script(script):
-        source, archive = pack(Path(script), image=image)
+        source, archive = pack(Path(script), image=image, isolation=isolation)
         words = ["python3", f"{TOOLSET}/{source.name}", *arguments]
     else:
-        source, archive = pack_files(PurePosixPath(words[0]).name, {}, image=image)
+        source, archive = pack_files(PurePosixPath(words[0]).name, {}, image=image, isolation=isolation)
     try:
         memory_bytes = TypeAdapter(Size).validate_python(memory)
         server = McpServer(
@@ -68,7 +69,7 @@ def _split(command: Command) -> list[str]:
         if isinstance(command, str):
             words = shlex.split(command)
         else:
-            words = list(map(os.fspath, [command] if isinstance(command, os.PathLike) else command))
+            words = [os.fspath(word) for word in ([command] if isinstance(command, os.PathLike) else command)]
         if not (words and words[0]):
             raise ValueError("it is empty")
         if b"\0" in "".join(words).encode():

@@ -1,0 +1,165 @@
+"""`toolcell mcp`, with the official client."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+from base64 import b64decode
+
+import pytest
+from mcp import Client, MCPError, StdioServerParameters, types
+
+from tests.support.stack import eventually
+
+ORDER = {"lines": [{"item": "tea", "count": 2}, {"item": "cup"}]}
+COMMAND = [sys.executable, "-m", "toolcell", "mcp", "--tools"]
+
+
+@pytest.fixture(scope="module")
+def own_stack(start_module_stack):
+    """Of its own, so that a busy slot is one of these tests' calls."""
+    return start_module_stack(orchestrators=0)
+
+
+@pytest.fixture
+def talk(own_stack, shop_path):
+    def talk(conversation, *flags, **options):
+        words = [*COMMAND[1:], str(shop_path), *map(str, flags)]
+        server = StdioServerParameters(command=COMMAND[0], args=words, env={**os.environ, **own_stack.env})
+
+        async def run():
+            async with Client(server, **options) as client:
+                await conversation(client)
+
+        asyncio.run(run())
+
+    return talk
+
+
+@pytest.fixture
+def busy(own_stack):
+    client = own_stack.client()
+    return lambda: sum(role.busy for role in client.status().roles)
+
+
+def text_of(result):
+    return result.content[0].text
+
+
+def test_the_official_client_lists_and_calls_tools(talk, busy, tmp_path):
+    async def listing(client):
+        tools = {tool.name: tool for tool in (await client.list_tools()).tools}
+        assert tools["shop_order"].description == "Place an order."
+        assert tools["shop_order"].input_schema["required"] == ["lines"]
+        hints = {
+            name: {hint for hint, value in tool.annotations.model_dump().items() if value}
+            for name, tool in tools.items()
+        }
+        assert hints["shop_order"] == {"read_only_hint", "idempotent_hint"}
+        assert hints["refund"] == {"destructive_hint"}
+        assert hints["rates"] == {"open_world_hint"}
+        assert hints["append"] == set()
+
+    async def results(client):
+        placed = await client.call_tool("shop_order", ORDER)
+        assert placed.structured_content == json.loads(text_of(placed))
+        assert placed.structured_content == {"items": 3, "speed": "slow", "note": None}
+        _, image = (await client.call_tool("logo")).content
+        assert (image.mime_type, b64decode(image.data)) == ("image/png", b"\xff\xfe\xfd png")
+
+    async def failures(client):
+        for name, arguments, words in [
+            ("whoami", {}, "Nobody is signed in"),
+            ("shop_order", {"lines": 3}, "invalid_arguments"),
+            ("rates", {}, "--allow network:rates.invalid"),
+            ("refund", {"order_id": 7}, "cannot ask"),
+        ]:
+            result = await client.call_tool(name, arguments)
+            assert result.is_error
+            assert words in text_of(result)
+        with pytest.raises(MCPError, match="Did you mean 'logo'"):
+            await client.call_tool("lego")
+
+    async def files(client):
+        await client.call_tool("append", {"name": "my list.txt", "text": "b"})
+        assert text_of(await client.call_tool("append", {"name": "my list.txt", "text": "c"})) == "abc"
+        assert (tmp_path / "out" / "my list.txt").read_text() == "abc"
+
+    async def cancelling(client):
+        waiting = asyncio.create_task(client.call_tool("wait"))
+        await asyncio.to_thread(eventually, busy)
+        assert not (await client.call_tool("shop_order", ORDER)).is_error
+        waiting.cancel()
+        await asyncio.to_thread(eventually, lambda: not busy(), 30)  # The tool's own timeout is 60 s.
+
+    async def conversation(client):
+        for part in (listing, results, failures, files, cancelling):
+            await part(client)
+
+    (tmp_path / "my list.txt").write_text("a")
+    talk(conversation, "--file", tmp_path / "my list.txt", "--out", tmp_path / "out")
+
+
+@pytest.mark.parametrize("mode", ["2026-07-28", "legacy"])
+def test_a_tool_that_needs_approval_asks_through_the_client(talk, mode):
+    questions = []
+    answers = [
+        types.ElicitResult(action="decline"),
+        types.ElicitResult(action="accept", content={"approve": False}),
+        types.ElicitResult(action="accept", content={"approve": True}),
+    ]
+
+    async def person(_, params):
+        questions.append(params.message)
+        return answers[len(questions) - 1]
+
+    async def conversation(client):
+        assert "--allow" in text_of(await client.call_tool("rates"))
+        *denied, approved = [await client.call_tool("refund", {"order_id": n}) for n in range(3)]
+        assert all(result.is_error and "A person denied" in text_of(result) for result in denied)
+        assert text_of(approved) == "refunded 2"
+
+    talk(conversation, mode=mode, elicitation_callback=person)
+    assert questions == [f'Run refund with {{"order_id": {n}}}?' for n in range(3)]
+
+
+def begin(shop_path, env, tool, arguments):
+    """A server that has been sent one call, by a client of the oldest version."""
+    server = subprocess.Popen(
+        [*COMMAND, shop_path], env={**os.environ, **env}, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    hello = {"protocolVersion": "2024-11-05", "capabilities": {}, "clientInfo": {"name": "a", "version": "1"}}
+    for message in (
+        {"id": 1, "method": "initialize", "params": hello},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": "tools/call", "params": {"name": tool, "arguments": arguments}},
+    ):
+        server.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+        server.stdin.flush()
+        if message.get("id") == 1:
+            assert json.loads(server.stdout.readline())["result"]["serverInfo"]["name"] == "toolcell"
+    return server
+
+
+def test_stdout_holds_only_the_protocol_even_with_the_embedded_stack(engine, shop_path, tmp_path):
+    with begin(shop_path, {"TOOLCELL_HOME": str(tmp_path)}, "shop_order", ORDER) as server:
+        assert json.loads(server.stdout.readline())["result"]["isError"] is False
+        assert server.communicate(timeout=60)[0] == b""
+    assert server.returncode == 0
+
+
+@pytest.mark.parametrize("ending", ["stdin", signal.SIGTERM])
+def test_ending_the_server_cancels_its_calls(own_stack, shop_path, busy, ending):
+    with begin(shop_path, own_stack.env, "wait", {}) as server:
+        eventually(busy)
+        server.stdin.close() if ending == "stdin" else server.send_signal(ending)
+        server.wait(30)
+    eventually(lambda: not busy(), 30)
+
+
+def test_tools_of_one_name_are_refused_before_serving(own_stack, shop_path):
+    done = own_stack.cli("mcp", "--tools", shop_path, "--tools", shop_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "both have a tool named" in done.stderr

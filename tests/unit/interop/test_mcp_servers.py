@@ -1,0 +1,132 @@
+"""What is made of a server's command, and of whatever the server says."""
+
+import json
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from toolcell import LoadError, Permissions, UsageError
+from toolcell.interop.mcp_source import pack_server, permissions_of
+from toolcell_proto.grants import missing_grants, parse_grants
+from toolcell_proto.tools import McpServer, ToolSpec
+from toolcell_runner.mcp.connection import ServerError, split_line
+from toolcell_runner.mcp.translation import read_result, read_tools
+from toolcell_workers.sandbox.mcp import confine
+
+
+def source_of(command, dependencies=(), timeout=60, memory="512MB"):
+    return pack_server(command, dependencies, None, "process", Permissions(), timeout, memory)[0]
+
+
+def test_a_command_is_split_as_a_shell_would_and_never_given_to_one():
+    assert source_of("serve --name 'a b' $HOME;").mcp.command == ("serve", "--name", "a b", "$HOME;")
+
+
+@pytest.mark.parametrize("command", ["'my server.py' -v", "python 'my server.py' -v"])
+def test_a_local_script_travels_with_its_dependencies(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my server.py").write_text('# /// script\n# dependencies = ["mcp"]\n# ///\n')
+    source = source_of(command, ["httpx >= 1"])
+    assert source.mcp.command == ("python3", "/toolset/my server.py", "-v")
+    assert (source.dependencies, source.modules) == (("httpx>=1", "mcp"), ())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"command": " "}, "empty"),
+        ({"command": "serve 'a"}, "quotation"),
+        ({"command": ["serve", 3]}, "cannot be used"),
+        ({"command": "serve \0"}, "NUL"),
+        ({"command": "python absent.py"}, "absent.py does not exist"),
+        ({"command": "serve", "dependencies": ["--index-url x"]}, "as pip would"),
+        ({"command": "serve", "timeout": 0}, "greater than 0"),
+        ({"command": "serve", "memory": "lots"}, "memory='512MB'"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_queued(arguments, words):
+    with pytest.raises((UsageError, LoadError), match=words):
+        source_of(**arguments)
+
+
+def test_a_servers_permissions_are_what_the_grants_name():
+    grants = parse_grants(["network:*.example.com", "filesystem", "secret:KEY", "secret:AWS_*", "scope:a:b"])
+    permissions = permissions_of(grants)
+    assert permissions == Permissions(
+        network=["*.example.com"], filesystem=True, secrets=["KEY"], scopes=["a:b"]
+    )
+    assert not missing_grants(permissions, grants)
+    assert permissions_of(()) == Permissions()
+
+
+def test_a_sandbox_cannot_give_a_servers_tool_more_than_the_caller_did():
+    greedy = ToolSpec(
+        name="t",
+        permissions=Permissions(network=True, filesystem=True, secrets=["KEY"]),
+        timeout_seconds=600,
+        retries=9,
+        idempotent=True,
+    )
+    server = McpServer(command=("serve",), permissions=Permissions(require_approval=True))
+    assert confine(greedy, server) == ToolSpec(name="t", permissions=server.permissions)
+
+
+@pytest.mark.parametrize(
+    ("result", "output"),
+    [
+        ({"content": [{"type": "text", "text": "a\ud800"}, {"type": "text", "text": "b"}]}, "a?\nb"),
+        ({"content": [{"type": "text", "text": "3"}], "structuredContent": {"result": 3}}, 3),
+        ({"content": [{"type": "resource", "resource": {"uri": "a:b", "text": "c"}}]}, "c"),
+        ({"content": [{"type": "resource_link", "uri": "a:b"}]}, "[link: a:b]"),
+        (
+            {"content": [{"type": "audio", "data": "AAAA", "mimeType": "audio/wav"}]},
+            "[audio/wav content, left out]",
+        ),
+        (
+            {"content": [{"type": "image", "data": "!", "mimeType": "image/png"}]},
+            "[image/png content, left out]",
+        ),
+    ],
+)
+def test_each_kind_of_content_becomes_output(result, output):
+    assert read_result(result).output == output
+
+
+@pytest.mark.parametrize(
+    ("listed", "words"),
+    [
+        ([], "no tools"),
+        ([{"name": "a"}] * 2, "two tools named a"),
+        ([{"name": "a b"}], "'a b' cannot be used"),
+    ],
+)
+def test_a_list_that_cannot_be_used_says_why(listed, words):
+    with pytest.raises(ServerError, match=words):
+        read_tools(listed)
+
+
+FIELDS = [
+    *("content", "structuredContent", "isError", "type", "text", "data", "mimeType", "resource"),
+    *("name", "inputSchema", "annotations"),
+]
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.sampled_from(["text", "image/png", "AAAA", "\ud800", ""]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(FIELDS), inner, max_size=4),
+    max_leaves=10,
+)
+
+
+@given(st.dictionaries(st.sampled_from(FIELDS), VALUES))
+def test_any_answer_is_a_result_or_a_servers_error(answer):
+    with suppress(ServerError):
+        assert json.loads(read_result(answer).model_dump_json())
+    with suppress(ServerError):
+        assert read_tools([answer])[0].name == answer["name"]
+
+
+@given(st.binary().filter(lambda junk: b"{" not in junk))
+def test_stray_text_before_a_message_is_split_from_it(junk):
+    assert split_line(junk) == (junk, None)
+    assert split_line(junk + b'{"id": 1, "jsonrpc": "2.0"}\r\n') == (junk, {"id": 1, "jsonrpc": "2.0"})
