@@ -59,7 +59,7 @@ class StreamParser:
         self._in_code = False
         self._broken_calls = 0
         self._false_starts = 0
-        self._tried_up_to = {False: 0, True: 0}  # In text, and in reasoning.
+        self._tried_up_to = {"text": 0, "reasoning": 0}
         self._reading = self._read()
 
     def feed(self, chunk: str) -> Delta:
@@ -97,7 +97,8 @@ class StreamParser:
     def _read(self) -> Reading[None]:
         scan, reply, grammar = self._scan, self._reply, self._grammar
         while not reply.ended:
-            sure_only = reply.in_reasoning or reply.muted or self._false_starts >= MAX_FALSE_STARTS
+            sure_only = reply.in_reasoning or reply.muted or reply.is_quoting
+            sure_only |= self._false_starts >= MAX_FALSE_STARTS
             marker = yield from scan.pour(grammar.sure_markers if sure_only else grammar.markers, self._write)
             if not marker:
                 break
@@ -135,26 +136,25 @@ class StreamParser:
 
     def _try_unmarked(self, marker: str) -> Reading[None]:
         scan, start = self._scan, self._scan.position
-        if not (
-            self._in_code or scan.before(marker) == "`" or start - len(marker) < self._tried_up_to[False]
-        ):
+        is_code = self._in_code or scan.before(marker) == "`"
+        if not is_code and start - len(marker) >= self._tried_up_to["text"]:
             try:
                 return (yield from self._apply(marker))
             except Malformed as error:
                 return self._reject(str(error))
             except Declined:
-                self._tried_up_to[False] = scan.position
+                self._tried_up_to["text"] = scan.position
         self._in_code ^= marker == _FENCE
         self._give_up(marker, start)
 
     def _try_draft(self, marker: str) -> Reading[None]:
         """A call in reasoning may be half a thought, which must not swallow the end of the block."""
         scan, start = self._scan, self._scan.position
-        if start - len(marker) >= self._tried_up_to[True] and self._false_starts < MAX_FALSE_STARTS:
+        if start - len(marker) >= self._tried_up_to["reasoning"] and self._false_starts < MAX_FALSE_STARTS:
             try:
                 return (yield from self._apply(marker))
             except (Declined, Malformed):
-                self._tried_up_to[True] = scan.position
+                self._tried_up_to["reasoning"] = scan.position
                 self._reply.broken_draft = _CUT_OFF if scan.exhausted else None
         self._give_up(marker, start)
 

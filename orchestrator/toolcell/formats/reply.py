@@ -58,6 +58,7 @@ class Reply:
         self.is_blank = True
         """There has been neither text nor a call."""
         self.follows_call = False
+        self.is_quoting = False
         self.muted = False
         """Text is dropped from here on: it is the rest of a broken call, or about an invented result."""
         self.ended = False

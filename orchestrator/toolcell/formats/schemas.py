@@ -47,6 +47,8 @@ class Schema:
 
     def child(self, key: str | int) -> "Schema":
         """The schema of an object's member, or of an array's item."""
+        if isinstance(key, int):  # Past any leading ones, all items have one schema.
+            key = min(key, max((len(_listed(node, "prefixItems")) for node in self._branches), default=0))
         if key not in self._children:
             self._children[key] = Schema(self._root, *(_child(node, key) for node in self._branches))
         return self._children[key]
@@ -66,7 +68,7 @@ class Schema:
                 raise
             return text
         kind = _TYPE_OF[type(value)]
-        if kind == "number" and "number" not in self.types and "integer" in self.types:
+        if kind == "number" and "number" not in self.types and "integer" in self.types and not could_be_text:
             whole, _, fraction = text.strip().partition(".")
             with suppress(ValueError):
                 return int(whole) if not fraction.strip("0") else text

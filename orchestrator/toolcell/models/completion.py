@@ -86,16 +86,16 @@ class _CompletionModel(Model):
         with map_api_errors(self._name):
             source, eos_token = await self._find_template()
             # In a thread, since every model's requests share this event loop.
-            prompt, body, parser = await asyncio.to_thread(
+            body, parser = await asyncio.to_thread(
                 _prepare, source, eos_token, messages, settings, model_request_parameters
             )
-            chunks = await self._server.completions.create(
-                model=self._name,
-                prompt=prompt,
+            chunks = await self._server.post(
+                "/completions",
+                body={"model": self._name, **body},
+                options={"timeout": settings.get("timeout", self._server.timeout)},
+                cast_to=Completion,
                 stream=True,
-                stream_options={"include_usage": True},
-                extra_body=body,
-                timeout=settings.get("timeout", self._server.timeout),
+                stream_cls=AsyncStream[Completion],
             )
         async with chunks:
             yield _CompletionStream(model_request_parameters, model=self, parser=parser, chunks=chunks)
@@ -125,8 +125,8 @@ def _prepare(
     history: list[ai.ModelMessage],
     settings: Mapping[str, Any],
     parameters: ModelRequestParameters,
-) -> tuple[str, dict[str, Any], StreamParser]:
-    """The prompt, the rest of the request, and the parser for its reply."""
+) -> tuple[dict[str, Any], StreamParser]:
+    """The request, and the parser for its reply."""
     tools, choice = offered_tools(parameters), settings.get("tool_choice", "auto")
     instructions = "\n\n".join(part.content for part in parameters.instruction_parts or ())
     try:
@@ -143,7 +143,10 @@ def _prepare(
     if not template.is_usable:
         raise UsageError(f"The template leaves out the user's words. {_SET_TEMPLATE}.")
     stops = [*settings.get("stop_sequences", ()), *stop_markers(template.format, eos_token)]
-    body = {
+    body: dict[str, Any] = {
+        "prompt": prompt,
+        "stream": True,
+        "stream_options": {"include_usage": True},
         "max_tokens": DEFAULT_MAX_TOKENS,
         **{name: settings[name] for name in _SAMPLING if name in settings},
         "stop": stops[:MAX_STOP_MARKERS],
@@ -155,8 +158,8 @@ def _prepare(
     if choice not in ("auto", "none"):
         schema = call_schema([tool for tool in tools if choice == "required" or tool["name"] in choice])
         body |= {"json_schema": schema, "structured_outputs": {"json": schema}}  # llama.cpp; vLLM.
-        prompt = template.skip_to_answer(prompt)
-    return prompt, body, StreamParser(tools, template.format, template.opens_reasoning(prompt))
+        body["prompt"] = template.skip_to_answer(prompt)
+    return body, StreamParser(tools, template.format, template.opens_reasoning(body["prompt"]))
 
 
 @dataclass(kw_only=True)

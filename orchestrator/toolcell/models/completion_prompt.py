@@ -35,11 +35,11 @@ def chat_messages(instructions: str, history: Sequence[ai.ModelMessage]) -> Iter
                 }
 
 
-def thinking_variables(thinking: object) -> dict[str, object]:
+def thinking_variables(thinking: object) -> dict[str, Any]:
     """The `thinking` setting, under each of the names that templates have for it."""
     if thinking is None:
         return {}
-    variables: dict[str, object] = {"enable_thinking": bool(thinking), "thinking": bool(thinking)}
+    variables: dict[str, Any] = {"enable_thinking": bool(thinking), "thinking": bool(thinking)}
     if thinking is not True:
         variables["reasoning_effort"] = _EFFORTS.get(str(thinking), thinking) or "low"
     return variables

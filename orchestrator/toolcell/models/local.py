@@ -17,7 +17,7 @@ class TextCalls:
 
 
 def parser_options(spec: ModelSpec) -> tuple[str | None, bool]:
-    """The format, and whether replies start in reasoning. A spec may come from any client, so it is checked."""
+    """The format, and whether replies start in reasoning. Any client may have written the spec."""
     options = spec.options["text_calls"]
     options = {} if options is True else options
     if not isinstance(options, dict) or options.keys() - {"format", "starts_in_reasoning"}:

@@ -4,12 +4,10 @@ The bars in these markers are U+FF5C and the word separators U+2581.
 """
 
 import re
-from contextlib import suppress
 from typing import Any
 
 from toolcell.formats.family import Family, Means, Rule, rules
 from toolcell.formats.json_calls import read_arguments
-from toolcell.formats.literals import Json, read_literal
 from toolcell.formats.reply import Reply
 from toolcell.formats.scanner import Malformed, Markers, Reading, Scanner
 from toolcell.formats.schemas import Schema
@@ -82,9 +80,8 @@ def _value(text: str, is_string: str | None, schema: Schema) -> Any:
     if is_string == "true":
         return text
     if is_string == "false":
-        with suppress(Malformed):
-            return read_literal(text, Json)
-    return schema.convert(text, guess=is_string == "false")
+        return Schema(None).convert(text, guess=True)
+    return schema.convert(text, guess=False)
 
 
 FAMILY = Family(

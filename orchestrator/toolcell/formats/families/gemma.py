@@ -122,9 +122,9 @@ FAMILY = Family(
     name="gemma",
     file_names=r"(?:function[-_]?)?gemma",
     rules=(
-        *rules(Means.CALL, "<|tool_call>", "<|toolcall>", "<start_function_call>", read=_read_wrapped),
+        *rules(Means.CALL, "<|tool_call>", "<start_function_call>", read=_read_wrapped),
         *(Rule(opener, Means.MAYBE_CALL, partial(_read_unwrapped, opener)) for opener in ("call:", ":")),
-        *rules(Means.NOTHING, *_CALL_ENDS, _QUOTE, "<tool_response|>"),
+        *rules(Means.NOTHING, *_CALL_ENDS, "<|toolcall>", _QUOTE, "<tool_response|>"),
         *rules(Means.REASONING, "<|channel>thought", "<|channel>"),
         Rule("<channel|>", Means.STRUCTURE, _end_thought),
         *rules(Means.OWN_TURN, "<|turn>model", "<turn>model"),

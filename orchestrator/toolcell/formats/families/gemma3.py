@@ -1,6 +1,7 @@
 """Gemma 3 has no tool tokens and writes what it is asked to: JSON, a Python list, or a `tool_code` fence."""
 
 from toolcell.formats.family import Family, Means, Rule, rules
+from toolcell.formats.json_calls import read_marked_calls
 from toolcell.formats.python_calls import UNMARKED_LIST, read_call, read_call_list
 from toolcell.formats.reply import Reply
 from toolcell.formats.scanner import Reading, Scanner
@@ -8,7 +9,10 @@ from toolcell.formats.scanner import Reading, Scanner
 
 def _read_tool_code(scan: Scanner, reply: Reply) -> Reading[None]:
     while True:
-        if (yield from scan.accept("[")):
+        if (yield from scan.sees("{")):
+            calls = []
+            yield from read_marked_calls(scan, reply)
+        elif (yield from scan.accept("[")):
             calls = yield from read_call_list(scan)
         else:
             printed = yield from scan.accept("print(")

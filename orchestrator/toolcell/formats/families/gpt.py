@@ -12,7 +12,6 @@ _HEADER_END = Markers("<|message|>", "<|end|>", "<|call|>", "<|return|>")
 _BODY_END = Markers("<|end|>", "<|start|>", "<|channel|>", "<|call|>", "<|return|>")
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 _ROLE = re.compile(r"<\|start\|>\s*([^\s<]+)")
-_VISIBLE = re.compile(r"<\|channel\|>\s*(?:final|commentary)")
 
 
 def _read_message(opener: str, scan: Scanner, reply: Reply) -> Reading[None]:
@@ -31,7 +30,8 @@ def _read_message(opener: str, scan: Scanner, reply: Reply) -> Reading[None]:
         yield from _read_call(scan, reply, recipient.removeprefix("functions."))
     else:
         # Any other recipient is a built-in tool, which is not ours to run.
-        is_hidden = recipient or ("<|channel|>" in header and not _VISIBLE.search(header))
+        _, has_channel, channel = header.rpartition("<|channel|>")
+        is_hidden = recipient or (has_channel and not channel.lstrip().startswith(("final", "commentary")))
         write = reply.reasoning.add if is_hidden else reply.write
         end = yield from scan.pour(_BODY_END, write)
         scan.seek(scan.position - len(end))

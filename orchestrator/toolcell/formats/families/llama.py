@@ -1,6 +1,6 @@
 """Llama 3 and 4: JSON after `<|python_tag|>` or bare, a Python list, or `<function=NAME>{...}</function>`."""
 
-from toolcell.formats.family import Family, Means, rules
+from toolcell.formats.family import Family, Means, Rule, rules
 from toolcell.formats.json_calls import read_arguments, read_marked_calls
 from toolcell.formats.literals import Python
 from toolcell.formats.python_calls import UNMARKED_LIST, read_call, read_call_list
@@ -32,11 +32,25 @@ def _read_function(scan: Scanner, reply: Reply) -> Reading[None]:
     name = yield from read_label(scan, ">")
     if not (yield from scan.sees("{")):
         raise Declined
+    yield from _read_body(scan, reply, name)
+
+
+def _read_function_element(scan: Scanner, reply: Reply) -> Reading[None]:
+    name = yield from scan.name()
+    if not (reply.may_offer(name) and (yield from scan.take('">')) and (yield from scan.sees("{"))):
+        raise Declined
+    yield from _read_body(scan, reply, name)
+
+
+def _read_body(scan: Scanner, reply: Reply, name: str) -> Reading[None]:
     reply.call(name, (yield from read_arguments(scan)))
     yield from scan.accept("</function>")
 
 
-TAGGED_CALLS = rules(Means.CALL, "<function=", read=_read_function)
+TAGGED_CALLS = (
+    Rule("<function=", Means.CALL, _read_function),
+    Rule('<function name="', Means.MAYBE_CALL, _read_function_element),
+)
 
 FAMILY = Family(
     name="llama",

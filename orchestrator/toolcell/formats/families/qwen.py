@@ -48,12 +48,18 @@ def _read_value(scan: Scanner, is_awaited: Callable[[str], bool]) -> Reading[str
         after_tag = scan.position
         if tag == "</parameter>":
             if (yield from scan.sees(*_AFTER_VALUE)):
-                return "".join(pieces).removeprefix("\n").removesuffix("\n")
+                return _without_line_breaks("".join(pieces))
         elif (yield from _ends_call(scan) if tag == "\n</function>" else _opens(scan, is_awaited)):
             scan.seek(after_tag - len(tag))
-            return "".join(pieces).removeprefix("\n")
+            return _without_line_breaks("".join(pieces) + "\n")
         scan.seek(after_tag)
         pieces.append(tag)
+
+
+def _without_line_breaks(text: str) -> str:
+    """One at each end belongs to the tags. The first shows which kind the model uses."""
+    line_break = "\r\n" if text.startswith("\r\n") else "\n"
+    return text.removeprefix(line_break).removesuffix(line_break)
 
 
 def _opens(scan: Scanner, is_awaited: Callable[[str], bool]) -> Reading[bool]:

@@ -4,6 +4,7 @@ from functools import partial
 
 from toolcell.formats.families import llama, qwen
 from toolcell.formats.family import Family, Means, Rule, rules
+from toolcell.formats.guard import GUARD
 from toolcell.formats.json_calls import read_marked_calls, read_unmarked_calls
 from toolcell.formats.reply import Reply
 from toolcell.formats.scanner import Declined, Reading, Scanner
@@ -13,6 +14,7 @@ _IMPROVISED_TAGS = ("<tool>", "<tools>", "<function_call>", "<response>", "<json
 
 
 def _read_tagged(scan: Scanner, reply: Reply) -> Reading[None]:
+    yield from scan.accept("<tool_call>")  # Some write it twice.
     fenced = yield from scan.accept("```json", "```")
     yield from read_marked_calls(scan, reply)
     if fenced:
@@ -41,6 +43,13 @@ def _read_fenced(scan: Scanner, reply: Reply) -> Reading[None]:
     yield from scan.accept("```")
 
 
+def _read_guarded(bracket: str, scan: Scanner, reply: Reply) -> Reading[None]:
+    """The model is repeating a user's or a tool's text, so what looks like a bare call in it is not one."""
+    reply.write(bracket)
+    reply.is_quoting |= not reply.in_reasoning
+    yield from ()
+
+
 FAMILY = Family(
     name="standard",
     file_names=r"hermes|qwen|qwq|smollm",
@@ -49,6 +58,7 @@ FAMILY = Family(
         *(Rule(opener, Means.MAYBE_CALL, partial(_read_bare, opener)) for opener in "{["),
         *(Rule(tag, Means.MAYBE_CALL, partial(_read_improvised, tag)) for tag in _IMPROVISED_TAGS),
         Rule("```", Means.MAYBE_CALL, _read_fenced),
+        *(Rule(bracket + GUARD, Means.STRUCTURE, partial(_read_guarded, bracket)) for bracket in "<["),
         *rules(Means.NOTHING, "</tool_call>", "</toolcall>", "</tool_response>"),
         Rule("<think>", Means.REASONING),
         Rule("</think>", Means.REASONING_END),
