@@ -61,8 +61,12 @@ def make_certificate(folder, key):
     return tls
 
 
-@pytest.fixture(scope="module")
-def world(start_module_stack, tmp_path_factory):
+@pytest.fixture(
+    scope="module", params=["", pytest.param("runsc", marks=pytest.mark.slow)], ids=["runc", "gvisor"]
+)
+def world(request, engine, start_module_stack, tmp_path_factory):
+    if request.param and request.param not in engine.info()["Runtimes"]:
+        missing("Docker has no runtime named runsc.")
     scratch = tmp_path_factory.mktemp("network")
     folder = shutil.copytree(HERE / "toolset", scratch / "toolset")
     copy_programs(folder / "programs", "curl", "redis-cli")
@@ -83,7 +87,11 @@ def world(start_module_stack, tmp_path_factory):
         (folder / "ports.json").write_text(json.dumps(ports))
         listed = ",".join(f"127.0.0.1:{port}" for name, port in ports.items() if name != "unlisted")
         path = os.pathsep.join(filter(None, [str(HERE / "resolver"), os.environ.get("PYTHONPATH")]))
-        environment = {"TOOLCELL_PRIVATE_HOSTS": listed, "PYTHONPATH": path}
+        environment = {
+            "TOOLCELL_PRIVATE_HOSTS": listed,
+            "TOOLCELL_RUNTIME": request.param,
+            "PYTHONPATH": path,
+        }
         client = start_module_stack(env=environment, orchestrators=0).client()
         tools = client.load(folder, allow=["network"])
 
