@@ -7,7 +7,7 @@ import sys
 
 import httpx2
 
-TOKENS = {"acme": "acme-token-for-tests", "globex": "globex-token-for-tests"}
+TOKENS = {"bakery": "bakery-token-for-tests", "florist": "florist-token-for-tests"}
 
 
 class Server:

@@ -43,5 +43,5 @@ def serve(
         else:
             console.show(f"Sign in with the token of a tenant: {', '.join(settings.api_tokens)}")
 
-    configure_logging("server")
+    configure_logging("server", json)
     serving.serve(settings, tokens, host, port, announce)

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from fastapi import UploadFile
 from fastapi.responses import StreamingResponse
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from toolcell.client.workspace import AsyncWorkspace
 from toolcell.server.limits import MAX_FILES_PER_UPLOAD, MAX_FILES_UPLOAD_BYTES
@@ -14,6 +15,12 @@ from toolcell.server.routing import Client, Job, new_router
 from toolcell.server.views import WorkspaceView
 from toolcell_proto.errors import UsageError
 
+
+class _AnyPath(PathConvertor):
+    regex = "(?s:.*)"  # A tool can put a line break in a file's name.
+
+
+register_url_convertor("any_path", _AnyPath())
 router = new_router("files")
 
 
@@ -44,7 +51,7 @@ async def list_workspace_files(workspace_id: str, client: Client) -> WorkspaceVi
     return await WorkspaceView.of(await client.workspace(id=workspace_id))
 
 
-@router.get("/workspaces/{workspace_id}/files/{path:path}", **_DOWNLOAD)
+@router.get("/workspaces/{workspace_id}/files/{path:any_path}", **_DOWNLOAD)
 async def download_workspace_file(workspace_id: str, path: str, client: Client) -> Download:
     return await _download(await client.workspace(id=workspace_id), path)
 
@@ -54,7 +61,7 @@ async def list_job_files(job: Job) -> WorkspaceView:
     return await WorkspaceView.of(job.files)
 
 
-@router.get("/jobs/{job_id}/files/{path:path}", **_DOWNLOAD)
+@router.get("/jobs/{job_id}/files/{path:any_path}", **_DOWNLOAD)
 async def download_job_file(job: Job, path: str) -> Download:
     return await _download(job.files, path)
 

@@ -98,12 +98,14 @@ async def cancel_job(job: Job, client: Client) -> JobView:
 @router.post("/jobs/{job_id}/calls/{call_id}/approve")
 async def approve_call(job: Job, call_id: str, client: Client) -> JobView:
     await job.approve(call_id, by=_decider(client))
+    await job.resume()
     return await _view(job, client)
 
 
 @router.post("/jobs/{job_id}/calls/{call_id}/deny")
 async def deny_call(job: Job, call_id: str, client: Client, body: Denial | None = None) -> JobView:
     await job.deny(call_id, body.reason if body else None, by=_decider(client))
+    await job.resume()
     return await _view(job, client)
 
 
@@ -143,4 +145,4 @@ async def _view(job: AsyncJob, client: AsyncClient, messages: bool = False) -> J
 
 def _decider(client: AsyncClient) -> str:
     """A token proves a tenant and not a person, so the record claims no more."""
-    return f"{client.backend.desk.tenant} (HTTP)"
+    return f"tenant {client.backend.desk.tenant!r} over HTTP"

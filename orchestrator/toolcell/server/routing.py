@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Request, Response
 from fastapi.routing import APIRoute
+from opentelemetry import context, propagate
 
 from toolcell.client.client import AsyncClient
 from toolcell.client.job import AsyncJob
@@ -42,15 +43,19 @@ class _StrictRequest(Request):
             raise HTTPException(400, f"The body is {reason}.") from None
 
 
-class _StrictRoute(APIRoute):
+class _Route(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Any]:
         handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
 
-        async def handle_strictly(request: Request) -> Response:
-            return await handle(_StrictRequest(request.scope, request.receive))
+        async def handle_in_callers_trace(request: Request) -> Response:
+            token = context.attach(propagate.extract(request.headers))
+            try:
+                return await handle(_StrictRequest(request.scope, request.receive))
+            finally:
+                context.detach(token)
 
-        return handle_strictly
+        return handle_in_callers_trace
 
 
 def new_router(tag: str) -> APIRouter:
-    return APIRouter(prefix="/v1", tags=[tag], route_class=_StrictRoute, responses=DOCUMENTED)
+    return APIRouter(prefix="/v1", tags=[tag], route_class=_Route, responses=DOCUMENTED)

@@ -31,13 +31,17 @@ RUNNING = "toolcell.running"
 REPEATED = "toolcell.repeated"
 """The attribute of a request that was made again, because the orchestrator that first made it was lost."""
 
+RETRY_WAIT = "retry wait"
+
+_GAP_NS = 250_000_000
+
 Kind = TypeVar("Kind", bound=Event)
 
 
 def job_spans(spec: JobSpec, events: Sequence[Event], with_content: bool) -> list[Span]:
     """The spans that an orchestrator exports, the root first. Workers export the attempts beneath them."""
     job = _History(spec, events, with_content)
-    parts = [*job.steps(), *job.calls(), *job.approvals()]
+    parts = [*job.steps(), *job.calls(), *job.approvals(), *job.retries()]
     return [job.root(parts), *parts]
 
 
@@ -100,9 +104,10 @@ class _History:
                 due, begun = None, event
             elif isinstance(event, StepRetried | StepFinished):
                 for span in event.spans:
-                    if begun and REPEATED in span.attributes:
+                    # With no gap, the orchestrator was lost before it had asked anything.
+                    if begun and REPEATED in span.attributes and span.start_ns - begun.time_ns > _GAP_NS:
                         lost = self._chat(begun, event, error="interrupted")
-                        yield lost.model_copy(update={"end_ns": max(lost.start_ns, span.start_ns)})
+                        yield lost.model_copy(update={"end_ns": span.start_ns})
                     yield span
                 due, begun = (None, event) if isinstance(event, StepRetried) else (event, None)
             elif isinstance(event, ToolCalled):
@@ -149,6 +154,22 @@ class _History:
                 else {},
                 error=ErrorKind.DENIED.value if decision and not decision.approved else None,
             )
+
+    def retries(self) -> Iterator[Span]:
+        """What a worker cannot report: the pauses between attempts, and an attempt in which it died."""
+        latest: dict[str, Event] = {}
+        for event in self._events:
+            if isinstance(event, ToolRetried):
+                call = self._spec.trace.child(event.call_id)
+                if not event.spans:
+                    start = latest.get(event.call_id, event)
+                    yield self._between(SpanName.ATTEMPT, call, start, event, error="worker_lost")
+                if event.delay_seconds:
+                    wait = self._between(RETRY_WAIT, call, event, event)
+                    due_ns = event.time_ns + round(event.delay_seconds * 1e9)
+                    yield wait.model_copy(update={"end_ns": min(due_ns, max(self._end_ns, wait.start_ns))})
+            if isinstance(event, ToolCalled | ApprovalDecided | ToolRetried):
+                latest[event.call_id] = event
 
     def _chat(self, start: Event, end: Event | None, error: str | None = None) -> Span:
         """A request that left no span of its own, as it is under way or its orchestrator was lost."""

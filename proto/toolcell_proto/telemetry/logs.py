@@ -1,6 +1,5 @@
 """A role's log: JSON lines for a program, plain lines for a terminal, and the job and trace in both."""
 
-import json
 import logging
 import os
 import re
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from json import dumps
 
 from toolcell_proto.terminal import inert
 
@@ -29,9 +29,12 @@ def log_context(**ids: str | None) -> Iterator[None]:
         _ids.reset(token)
 
 
-def configure_logging(role: str) -> None:
+def configure_logging(role: str, json: bool = False) -> None:
+    """With `json`, a terminal gets JSON lines too."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_TerminalFormatter(role) if sys.stderr.isatty() else _JsonFormatter(role))
+    handler.setFormatter(
+        _TerminalFormatter(role) if sys.stderr.isatty() and not json else _JsonFormatter(role)
+    )
     handler.addFilter(_ExporterRepeats())
     # Libraries speak only of trouble: at INFO, Celery alone writes two lines a call.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
@@ -59,7 +62,7 @@ class _JsonFormatter(logging.Formatter):
         return {key: _hide_passwords(value) for key, value in fields.items() if value is not None}
 
     def format(self, record: logging.LogRecord) -> str:
-        return json.dumps(self.fields(record))
+        return dumps(self.fields(record))
 
 
 class _TerminalFormatter(_JsonFormatter):

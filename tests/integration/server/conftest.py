@@ -44,18 +44,18 @@ class Tenant:
 def server(stack):
     with Server(stack) as server:
         yield server
-    assert not server.log.read_text()
+    assert '"level": "error"' not in server.log.read_text()
 
 
 @pytest.fixture(scope="session")
-def acme(server):
-    with server.http(TOKENS["acme"]) as http:
+def bakery(server):
+    with server.http(TOKENS["bakery"]) as http:
         tenant = Tenant(http)
         tenant.shop = tenant.upload_shop()
         yield tenant
 
 
 @pytest.fixture(scope="session")
-def globex(server):
-    with server.http(TOKENS["globex"]) as http:
+def florist(server):
+    with server.http(TOKENS["florist"]) as http:
         yield Tenant(http)

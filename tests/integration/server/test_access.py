@@ -6,13 +6,13 @@ from tests.support.server import TOKENS
 
 
 @pytest.fixture(scope="module")
-def owned(acme):
-    """One of each thing that a path can name, all of them acme's."""
-    workspace = acme.upload_files({"plan.txt": b"private"})
-    job = acme.submit(("refund", {"order": 1}), "Done.", workspace=workspace, key="taken")
-    call = acme.wait_for(job, "pending")["pending"][0]["call_id"]
+def owned(bakery):
+    """One of each thing that a path can name, all of them bakery's."""
+    workspace = bakery.upload_files({"plan.txt": b"private"})
+    job = bakery.submit(("refund", {"order": 1}), "Done.", workspace=workspace, key="taken")
+    call = bakery.wait_for(job, "pending")["pending"][0]["call_id"]
     return {
-        "toolset_id": acme.shop,
+        "toolset_id": bakery.shop,
         "workspace_id": workspace,
         "job_id": job,
         "call_id": call,
@@ -21,37 +21,39 @@ def owned(acme):
 
 
 @pytest.fixture(scope="module")
-def operations(acme):
-    paths = acme.http.get("/openapi.json").json()["paths"]
+def operations(bakery):
+    paths = bakery.http.get("/openapi.json").json()["paths"]
     found = [(method, path) for path, methods in paths.items() for method in methods if path != "/health"]
     assert len(found) >= 16
     return found
 
 
-@pytest.mark.parametrize("authorization", [None, "Bearer", "Bearer unknown-token-for-tests", TOKENS["acme"]])
+@pytest.mark.parametrize(
+    "authorization", [None, "Bearer", "Bearer unknown-token-for-tests", TOKENS["bakery"]]
+)
 def test_every_route_but_health_refuses_a_missing_or_unknown_token(server, operations, owned, authorization):
     with server.http() as stranger:
         stranger.headers.update({"Authorization": authorization} if authorization else {})
-        stranger.cookies["token"] = TOKENS["acme"]
+        stranger.cookies["token"] = TOKENS["bakery"]
         for method, path in [*operations, ("get", "/openapi.json")]:
-            response = stranger.request(method, path.format(**owned), params={"token": TOKENS["acme"]})
+            response = stranger.request(method, path.format(**owned), params={"token": TOKENS["bakery"]})
             assert response.status_code == 401, path
         assert stranger.get("/health").json() == {"status": "ok"}
 
 
-def test_every_route_that_names_a_thing_refuses_another_tenants_token(acme, globex, operations, owned):
+def test_every_route_that_names_a_thing_refuses_another_tenants_token(bakery, florist, operations, owned):
     naming = [(method, path.format(**owned)) for method, path in operations if "{" in path]
     for method, path in naming:
         body = {"tool": "draw_lot"} if path.endswith("/calls") else None
-        assert globex.http.request(method, path, json=body).status_code == 404, path
+        assert florist.http.request(method, path, json=body).status_code == 404, path
 
-    assert acme.send("GET", f"/jobs/{owned['job_id']}")["status"] == "waiting"
+    assert bakery.send("GET", f"/jobs/{owned['job_id']}")["status"] == "waiting"
     for path in (path for method, path in naming if method == "get"):
-        with acme.http.stream("GET", path) as response:
+        with bakery.http.stream("GET", path) as response:
             assert response.status_code == 200, path
 
 
-def test_no_body_list_or_key_reaches_another_tenant(globex, owned):
+def test_no_body_list_or_key_reaches_another_tenant(florist, owned):
     job = {"prompt": "Go.", "model": {"steps": [["Hi."]]}}
     for borrowed in (
         {"toolsets": [owned["toolset_id"]]},
@@ -59,16 +61,16 @@ def test_no_body_list_or_key_reaches_another_tenant(globex, owned):
         {"workspace": owned["job_id"]},
         {"after": owned["job_id"]},
     ):
-        globex.send("POST", "/jobs", 404, json=job | borrowed)
+        florist.send("POST", "/jobs", 404, json=job | borrowed)
     source = b"from toolcell import tool\n@tool\ndef one() -> int:\n    return 1\n"
-    toolset = globex.send("POST", "/toolsets", 201, files={"file": ("own.py", source)})["id"]
-    globex.send(
+    toolset = florist.send("POST", "/toolsets", 201, files={"file": ("own.py", source)})["id"]
+    florist.send(
         "POST", f"/toolsets/{toolset}/calls", 404, json={"tool": "one", "workspace": owned["workspace_id"]}
     )
 
-    own = globex.send("POST", "/jobs", 201, json=job, headers={"Idempotency-Key": "taken"})["id"]
+    own = florist.send("POST", "/jobs", 201, json=job, headers={"Idempotency-Key": "taken"})["id"]
     assert own != owned["job_id"]
-    assert [job["id"] for job in globex.send("GET", "/jobs")["jobs"]] == [own]
-    status = globex.send("GET", "/status")
-    assert status["tenant"] == "globex"
+    assert [job["id"] for job in florist.send("GET", "/jobs")["jobs"]] == [own]
+    status = florist.send("GET", "/status")
+    assert status["tenant"] == "florist"
     assert all(isinstance(role["sandboxes"], int) for role in status["roles"])

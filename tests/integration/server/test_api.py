@@ -21,110 +21,116 @@ def zipped(files):
     return buffer.getvalue()
 
 
-def test_a_tool_is_called_and_its_failure_is_a_result(acme):
+def test_a_tool_is_called_and_its_failure_is_a_result(bakery):
     def call(tool, arguments):
-        return acme.send("POST", f"/toolsets/{acme.shop}/calls", json={"tool": tool, "arguments": arguments})
+        return bakery.send(
+            "POST", f"/toolsets/{bakery.shop}/calls", json={"tool": tool, "arguments": arguments}
+        )
 
-    assert "add" in [tool["name"] for tool in acme.send("GET", f"/toolsets/{acme.shop}")["tools"]]
+    assert "add" in [tool["name"] for tool in bakery.send("GET", f"/toolsets/{bakery.shop}")["tools"]]
     assert call("add", {"a": 15, "b": 27})["output"] == 42
     assert call("add", '{"a": 1,')["error"]["kind"] == "invalid_arguments"
     assert call(*REFUND)["error"]["kind"] == "denied"
 
 
-def test_a_call_joins_the_trace_of_its_request(acme):
+def test_a_call_joins_the_trace_of_its_request(bakery):
     trace_id = os.urandom(16).hex()
     headers = {"traceparent": f"00-{trace_id}-00f067aa0ba902b7-01"}
-    result = acme.send("POST", f"/toolsets/{acme.shop}/calls", json={"tool": "draw_lot"}, headers=headers)
+    result = bakery.send("POST", f"/toolsets/{bakery.shop}/calls", json={"tool": "draw_lot"}, headers=headers)
     assert result["trace_id"] == trace_id
 
 
-def test_a_repeated_key_gives_the_first_call_and_the_first_job(acme):
+def test_a_repeated_key_gives_the_first_call_and_the_first_job(bakery):
     def draw(key):
-        path, headers = f"/toolsets/{acme.shop}/calls", {"Idempotency-Key": key}
-        return acme.send("POST", path, json={"tool": "draw_lot"}, headers=headers)["output"]
+        path, headers = f"/toolsets/{bakery.shop}/calls", {"Idempotency-Key": key}
+        return bakery.send("POST", path, json={"tool": "draw_lot"}, headers=headers)["output"]
 
     assert draw("one") == draw("one") != draw("two")
-    assert acme.submit("Hi.", key="one") == acme.submit("Hi.", key="one") != acme.submit("Hi.", key="two")
+    assert (
+        bakery.submit("Hi.", key="one") == bakery.submit("Hi.", key="one") != bakery.submit("Hi.", key="two")
+    )
 
 
-def test_files_go_into_a_job_and_come_out_only_as_downloads(acme):
+def test_files_go_into_a_job_and_come_out_only_as_downloads(bakery):
     page = b"<!doctype html><script>alert(1)</script>"
-    workspace = acme.upload_files({"in put/café.html": page, "empty": b""})
+    workspace = bakery.upload_files({"in put/café.html": page, "empty": b""})
     target = 'a"b\r\nX-Forged: 1.html'
-    job = acme.submit(
+    job = bakery.submit(
         ("copy", {"source": "in put/café.html", "target": target}), "Done.", workspace=workspace
     )
-    acme.wait_for(job, "result")
+    bakery.wait_for(job, "result")
 
-    assert {"path": target, "size": len(page)} in acme.send("GET", f"/jobs/{job}/files")["files"]
-    assert len(acme.send("GET", f"/workspaces/{workspace}/files")["files"]) == 2
-    response = acme.http.get(f"/v1/jobs/{job}/files/{quote(target)}")
+    assert {"path": target, "size": len(page)} in bakery.send("GET", f"/jobs/{job}/files")["files"]
+    assert len(bakery.send("GET", f"/workspaces/{workspace}/files")["files"]) == 2
+    response = bakery.http.get(f"/v1/jobs/{job}/files/{quote(target)}")
     assert response.content == page
     assert response.headers["content-type"] == "application/octet-stream"
     assert response.headers["content-disposition"].startswith("attachment;")
     assert response.headers["x-content-type-options"] == "nosniff"
     assert "sandbox" in response.headers["content-security-policy"]
     assert "x-forged" not in response.headers
-    assert acme.http.get(f"/v1/workspaces/{workspace}/files/in put/café.html").content == page
-    assert acme.http.get(f"/v1/workspaces/{workspace}/files/empty").content == b""
-    acme.send("GET", f"/jobs/{job}/files/absent", 404)
+    assert bakery.http.get(f"/v1/workspaces/{workspace}/files/in put/café.html").content == page
+    assert bakery.http.get(f"/v1/workspaces/{workspace}/files/empty").content == b""
+    bakery.send("GET", f"/jobs/{job}/files/absent", 404)
 
 
-def test_calls_share_a_workspace(acme):
-    workspace = acme.send("POST", "/workspaces", 201)["id"]
+def test_calls_share_a_workspace(bakery):
+    workspace = bakery.send("POST", "/workspaces", 201)["id"]
     body = {"tool": "spread", "arguments": {"text": "x"}, "workspace": workspace}
-    (change,) = acme.send("POST", f"/toolsets/{acme.shop}/calls", json=body)["files"]
-    assert acme.send("GET", f"/workspaces/{workspace}/files")["files"] == [
+    (change,) = bakery.send("POST", f"/toolsets/{bakery.shop}/calls", json=body)["files"]
+    assert bakery.send("GET", f"/workspaces/{workspace}/files")["files"] == [
         {"path": change["path"], "size": 1}
     ]
 
 
-def test_a_stream_resumes_after_an_approval_with_nothing_lost_or_repeated(acme):
-    job = acme.submit(REFUND, "It is {{result}}.")
+def test_a_stream_resumes_after_an_approval_with_nothing_lost_or_repeated(bakery):
+    job = bakery.submit(REFUND, "It is {{result}}.")
     path = f"/v1/jobs/{job}/events"
-    with acme.http.stream("GET", path) as response:
+    with bakery.http.stream("GET", path) as response:
         early = list(takewhile(lambda event: event["type"] != "approval", read_events(response)))
-    (request,) = acme.send("GET", f"/jobs/{job}")["pending"]
+    (request,) = bakery.send("GET", f"/jobs/{job}")["pending"]
     assert (request["arguments"], request["permissions"]["scopes"]) == ({"order": 7}, ["payments"])
 
-    with acme.http.stream("GET", path, headers={"Last-Event-ID": early[-1]["id"]}) as response:
-        acme.send("POST", f"/jobs/{job}/calls/{request['call_id']}/approve")
+    with bakery.http.stream("GET", path, headers={"Last-Event-ID": early[-1]["id"]}) as response:
+        bakery.send("POST", f"/jobs/{job}/calls/{request['call_id']}/approve")
         late = list(read_events(response))
 
-    assert early + late == list(read_events(acme.http.get(path)))
+    assert early + late == list(read_events(bakery.http.get(path)))
     assert late[-1]["result"]["text"] == "It is refunded 7."
-    assert f"id: {late[-1]['id']}" in acme.http.get(path, params={"after": late[-2]["id"]}).text
-    assert acme.http.get(path, headers={"Last-Event-ID": late[-1]["id"]}).status_code == 204
-    assert "not waiting" in acme.send("POST", f"/jobs/{job}/calls/{request['call_id']}/deny", 400)["detail"]
+    assert f"id: {late[-1]['id']}" in bakery.http.get(path, params={"after": late[-2]["id"]}).text
+    assert bakery.http.get(path, headers={"Last-Event-ID": late[-1]["id"]}).status_code == 204
+    assert "not waiting" in bakery.send("POST", f"/jobs/{job}/calls/{request['call_id']}/deny", 400)["detail"]
 
 
-def test_a_denial_reaches_the_model_and_the_conversation_can_go_on(acme):
-    job = acme.submit(REFUND, "{{result}}")
-    (request,) = acme.wait_for(job, "pending")["pending"]
-    acme.send("POST", f"/jobs/{job}/calls/{request['call_id']}/deny", json={"reason": "Too late."})
-    assert "Too late." in acme.wait_for(job, "result")["result"]["text"]
+def test_a_denial_reaches_the_model_and_the_conversation_can_go_on(bakery):
+    job = bakery.submit(REFUND, "{{result}}")
+    (request,) = bakery.wait_for(job, "pending")["pending"]
+    bakery.send("POST", f"/jobs/{job}/calls/{request['call_id']}/deny", json={"reason": "Too late."})
+    assert "Too late." in bakery.wait_for(job, "result")["result"]["text"]
 
-    sequel = acme.submit("Again: {{result}}", after=job)
-    assert "Too late." in acme.wait_for(sequel, "result")["result"]["text"]
-    assert acme.send("GET", f"/jobs/{sequel}?messages=true")["result"]["messages"]
+    sequel = bakery.submit("Again: {{result}}", after=job)
+    assert "Too late." in bakery.wait_for(sequel, "result")["result"]["text"]
+    assert bakery.send("GET", f"/jobs/{sequel}?messages=true")["result"]["messages"]
 
 
-def test_jobs_are_listed_in_pages_and_by_status(acme):
-    jobs = [acme.submit(REFUND, group="paged") for _ in range(4)]
-    assert acme.send("POST", f"/jobs/{jobs[1]}/cancel")["status"] == "cancelled"
+def test_jobs_are_listed_in_pages_and_by_status(bakery):
+    jobs = [bakery.submit(REFUND, group="paged") for _ in range(4)]
+    assert bakery.send("POST", f"/jobs/{jobs[1]}/cancel")["status"] == "cancelled"
 
-    first = acme.send("GET", "/jobs?group=paged&limit=2")
-    second = acme.send("GET", f"/jobs?group=paged&limit=2&before={first['next']}")
+    first = bakery.send("GET", "/jobs?group=paged&limit=2")
+    second = bakery.send("GET", f"/jobs?group=paged&limit=2&before={first['next']}")
     assert [job["id"] for job in first["jobs"] + second["jobs"]] == jobs[::-1]
     assert second["next"] is None
-    assert [job["id"] for job in acme.send("GET", "/jobs?group=paged&status=cancelled")["jobs"]] == [jobs[1]]
+    assert [job["id"] for job in bakery.send("GET", "/jobs?group=paged&status=cancelled")["jobs"]] == [
+        jobs[1]
+    ]
 
 
-def test_a_folder_is_uploaded_as_an_archive(acme):
+def test_a_folder_is_uploaded_as_an_archive(bakery):
     source = "from toolcell import tool\nfrom words import WORD\n@tool\ndef say() -> str:\n    return WORD\n"
     archive = zipped({"kit/tools.py": source, "kit/words.py": "WORD = 'hi'"})
-    toolset = acme.send("POST", "/toolsets", 201, files={"file": ("kit.zip", archive)})["id"]
-    assert acme.send("POST", f"/toolsets/{toolset}/calls", json={"tool": "say"})["output"] == "hi"
+    toolset = bakery.send("POST", "/toolsets", 201, files={"file": ("kit.zip", archive)})["id"]
+    assert bakery.send("POST", f"/toolsets/{toolset}/calls", json={"tool": "say"})["output"] == "hi"
 
 
 @pytest.mark.parametrize(
@@ -134,9 +140,10 @@ def test_a_folder_is_uploaded_as_an_archive(acme):
         (lambda: {"tools.py": bytes(limits.MAX_TOOLSET_UPLOAD_BYTES + 1)}, "more than a toolset may"),
     ],
 )
-def test_an_archive_that_escapes_or_swells_is_refused(acme, files, reason):
+def test_an_archive_that_escapes_or_swells_is_refused(bakery, files, reason):
     assert (
-        reason in acme.send("POST", "/toolsets", 400, files={"file": ("kit.zip", zipped(files()))})["detail"]
+        reason
+        in bakery.send("POST", "/toolsets", 400, files={"file": ("kit.zip", zipped(files()))})["detail"]
     )
 
 
@@ -152,19 +159,20 @@ def test_a_body_is_refused_unread_if_it_is_too_large_or_a_strangers(server, path
     def first_answer(token, length):
         with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), 60) as connection:
             connection.sendall(
-                f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\nExpect: 100-continue\r\n"
-                f"Content-Type: {media_type}\r\nContent-Length: {length}\r\n\r\n".encode()
+                f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n"
+                f"Expect: 100-continue\r\nContent-Type: {media_type}\r\n"
+                f"Content-Length: {length}\r\n\r\n".encode()
             )
             return int(connection.recv(100).split()[1])
 
-    assert first_answer(TOKENS["acme"], limit) == 100
-    assert first_answer(TOKENS["acme"], limit + 1) == 413
+    assert first_answer(TOKENS["bakery"], limit) == 100
+    assert first_answer(TOKENS["bakery"], limit + 1) == 413
     assert first_answer("unknown", limit) == 401
 
 
-def test_a_body_of_unstated_length_is_cut_off(acme):
+def test_a_body_of_unstated_length_is_cut_off(bakery):
     chunks = (b" " * (limits.MAX_JSON_BYTES // 4) for _ in range(5))
-    response = acme.http.post("/v1/jobs", content=chunks, headers={"Content-Type": "application/json"})
+    response = bakery.http.post("/v1/jobs", content=chunks, headers={"Content-Type": "application/json"})
     assert response.status_code == 413
 
 
@@ -189,11 +197,11 @@ def test_a_body_of_unstated_length_is_cut_off(acme):
         ),
     ],
 )
-def test_a_bad_job_is_refused_with_its_reason(acme, body, status, reason):
+def test_a_bad_job_is_refused_with_its_reason(bakery, body, status, reason):
     headers = {"Content-Type": "application/json"}
-    assert reason in acme.send("POST", "/jobs", status, content=body, headers=headers)["detail"]
+    assert reason in bakery.send("POST", "/jobs", status, content=body, headers=headers)["detail"]
 
 
 @pytest.mark.parametrize("name", ["../up.txt", "/top.txt"])
-def test_an_upload_cannot_name_a_place_outside_its_workspace(acme, name):
-    acme.send("POST", "/workspaces", 400, files={"files": (name, b"x")})
+def test_an_upload_cannot_name_a_place_outside_its_workspace(bakery, name):
+    bakery.send("POST", "/workspaces", 400, files={"files": (name, b"x")})

@@ -5,7 +5,7 @@ import { report } from "./dom.js";
 
 const POLL_MS = 2000;
 
-export class Refusal extends Error {
+class Refusal extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;

@@ -22,11 +22,15 @@ function jobItem(job) {
   return el("li", item);
 }
 
+function listQuery() {
+  const status = find("#filter").value;
+  return [status && `status=${status}`, before && `before=${before}`].filter(Boolean).join("&");
+}
+
 async function listJobs() {
-  const query = () => new URLSearchParams(Object.entries({ status: find("#filter").value, before }).filter(([, value]) => value));
-  const asked = `${query()}`;
+  const asked = listQuery();
   const { jobs, next } = await get(`jobs?${asked}`);
-  if (asked !== `${query()}`) return;
+  if (asked !== listQuery()) return;
   redraw(find("#jobs"), [jobs, openJobId()], () => (jobs.length ? jobs.map(jobItem) : el("li.empty", "No jobs.")));
   find("#newest").hidden = !before;
   Object.assign(find("#older"), { hidden: !next, onclick: () => turnTo(next) });
@@ -46,13 +50,17 @@ function route() {
   turnTo(before);
 }
 
+function askForToken(refusal) {
+  fill(find("#refusal"), refusal);
+  find("#sign-in").hidden = false;
+  find("#token").select();
+}
+
 async function enter() {
   try {
     fill(find("#tenant"), (await get("status")).tenant);
   } catch (error) {
-    fill(find("#refusal"), error.status === 401 ? "That token is not known here." : error.message);
-    find("#sign-in").hidden = false;
-    return;
+    return askForToken(error.status === 401 ? "That token is not known here." : error.message);
   }
   find("#sign-in").remove();
   find("#app").hidden = false;
@@ -70,4 +78,4 @@ find("#sign-out").onclick = signOut;
 find("#filter").onchange = find("#newest").onclick = () => turnTo(null);
 
 if (sessionStorage.token) enter();
-else find("#sign-in").hidden = false;
+else askForToken();

@@ -13,27 +13,26 @@ function table(titles, rows) {
 
 function roleTable(roles) {
   if (!roles.length) return el("p.error", "No role is running. Start a worker and an orchestrator.");
-  const load = ({ busy, slots }) => el("span", Object.assign(el("meter"), { max: slots, value: busy }), `${busy} of ${slots}`);
-  const rows = roles.map((role) => [role.name, role.host, load(role), role.name === "worker" ? role.sandboxes : ""]);
-  return table(["Role", "Host", "Busy", "Warm sandboxes"], rows);
+  const row = ({ name, host, busy, slots, sandboxes }) => [name, host, `${busy}/${slots}`, sandboxes || "–"];
+  return table(["Role", "Host", "Busy", "Warm"], roles.map(row));
 }
 
 function queueTable(queues) {
-  const rows = queues.map(({ name, depth, oldest_seconds }) => [name, depth, depth ? duration(oldest_seconds * 1000) : "–"]);
-  return table(["Queue", "Waiting", "Oldest"], rows);
+  const row = ({ name, depth, oldest_seconds }) => [name, depth, depth ? duration(oldest_seconds * 1000) : "–"];
+  return table(["Queue", "Waiting", "Oldest"], queues.map(row));
 }
 
 export function showOverview(main, signal) {
   const [pending, roles, queues] = [el("div.conversation"), el("div.card"), el("div.card")];
-  const none = el("p.empty", "No call is waiting for a decision.");
+  const remark = el("p.empty");
   const cards = new Map();
   fill(
     main,
     el("header", el("h1", "Approvals and workers")),
     el(
       "div.columns",
-      section("Waiting for approval", pending, none),
-      el("aside", section("Workers", roles), section("Queues", queues)),
+      section("Waiting for approval", pending, remark),
+      el("aside", section("Workers and orchestrators", roles), section("Queues", queues)),
     ),
   );
 
@@ -42,14 +41,9 @@ export function showOverview(main, signal) {
       "article.call.card",
       el("header", el("strong", request.name), link("a", `#/jobs/${job.id}`, job.title)),
       el("dl", el("dt", "arguments"), el("dd", el("pre", asText(request.arguments)))),
-      approval(job.id, request, () => retire(node)),
+      approval(job.id, request, () => (node.inert = true)),
     );
     return node;
-  }
-
-  // A card keeps its place once decided, so that no other call's button slides under the pointer.
-  function retire(node) {
-    node.inert = true;
   }
 
   repeat(async () => {
@@ -67,7 +61,9 @@ export function showOverview(main, signal) {
         if (!cards.has(request.call_id)) cards.set(request.call_id, pending.appendChild(card(job, request)));
       }
     }
+    // A card keeps its place once decided, so that no other call's button slides under the pointer.
     for (const [id, node] of cards) node.inert = !open.has(id);
-    none.hidden = open.size > 0;
+    const more = waiting.next && "Older jobs are waiting too. They appear as you decide these.";
+    fill(remark, open.size ? more : "No call is waiting for a decision.");
   }, signal);
 }

@@ -1,0 +1,114 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from toolcell.trace import job_spans, whole_trace
+from toolcell.trace.spans import REPEATED, RUNNING
+from toolcell.trace.waterfall import waterfall
+from toolcell_proto import events as e
+from toolcell_proto.calls import CallError, CallResult, ErrorKind
+from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec, ModelSpec
+from toolcell_proto.permissions import Permissions
+from toolcell_proto.spans import Span, TraceContext, new_span_id
+
+MS = 1_000_000
+TRACE = TraceContext.new()
+SPEC = JobSpec(
+    id="j",
+    tenant="t",
+    agent=AgentSpec(model=ModelSpec(name="google:flash")),
+    prompt="private prompt",
+    conversation_id="j",
+    trace=TRACE,
+)
+PAY = {"call_id": "j.1.0", "name": "pay"}
+ARGUMENTS = {"arguments": {"card": "private card"}}
+
+
+def span(name, start, end, parent=TRACE.span_id, **fields):
+    return Span(name=name, id=new_span_id(), parent_id=parent, start_ns=start * MS, end_ns=end * MS, **fields)
+
+
+def attempt(start, end, **fields):
+    return (span("attempt", start, end, TRACE.child("j.1.0").span_id, **fields),)
+
+
+EVENTS = [
+    e.Started(id="0-0", prompt=SPEC.prompt),
+    e.StepStarted(id="100-0", step=1),
+    e.StepRetried(
+        id="200-0", step=1, attempt=1, error="busy", spans=[span("chat flash", 100, 200, error="503")]
+    ),
+    e.StepFinished(id="400-0", step=1, spans=[span("chat flash", 300, 400)]),
+    e.ToolCalled(id="400-1", **PAY, **ARGUMENTS),
+    e.ApprovalRequested(id="400-2", **PAY, **ARGUMENTS, reason="destructive", permissions=Permissions()),
+    e.ApprovalDecided(id="1000-0", **PAY, **ARGUMENTS, approved=True, by="operator"),
+    e.ToolRetried(
+        id="1100-0",
+        **PAY,
+        attempt=1,
+        error=CallError(kind=ErrorKind.FAILED, message="private error"),
+        delay_seconds=0.1,
+        spans=attempt(1000, 1100, error="failed"),
+    ),
+    e.ToolFinished(id="1300-0", **PAY, result=CallResult(output="private result"), spans=attempt(1200, 1300)),
+    e.StepStarted(id="1300-1", step=2),
+    e.StepFinished(id="2000-0", step=2, spans=[span("chat flash", 1900, 2000, attributes={REPEATED: True})]),
+    e.Finished(id="2000-1", result=JobResult(finish_reason=FinishReason.STOP, text="private answer")),
+]
+
+
+def test_the_waterfall_shows_where_the_time_went():
+    assert [line.plain for line in waterfall(whole_trace(SPEC, EVENTS), 58)] == [
+        "invoke_agent agent            2.00 s  ████████████████████",
+        "├ queue wait                100.0 ms  ░",
+        "├ chat flash ✗ 503          100.0 ms   █",
+        "├ chat flash                100.0 ms     █",
+        "├ execute_tool pay          900.0 ms      █████████",
+        "│ ├ approval wait           600.0 ms      ░░░░░░",
+        "│ ├ attempt ✗ failed        100.0 ms            █",
+        "│ ├ retry wait              100.0 ms             ░",
+        "│ └ attempt                 100.0 ms              █",
+        "├ queue wait                  0.0 ms               ▏",
+        "├ chat flash ✗ interrupted  600.0 ms               ██████",
+        "└ chat flash                100.0 ms                     █",
+    ]
+
+
+@given(st.integers(1, len(EVENTS) - 1), st.booleans())
+def test_a_job_has_one_root_and_no_orphan_wherever_it_is_read_or_cancelled(count, cancelled):
+    cancel = e.Finished(id="3000-0", result=JobResult(finish_reason=FinishReason.CANCELLED))
+    root, *parts = spans = whole_trace(SPEC, EVENTS[:count] + [cancel] * cancelled)
+
+    ids = {span.id for span in spans}
+    assert len(ids) == len(spans)
+    assert (root.id, root.parent_id) == (TRACE.span_id, None)
+    assert all(part.parent_id in ids for part in parts)
+    assert all(root.start_ns <= part.start_ns <= part.end_ns <= root.end_ns for part in parts)
+    assert any(RUNNING in span.attributes for span in spans) != cancelled
+    assert root.error == ("cancelled" if cancelled else None)
+
+
+def test_an_attempt_whose_worker_died_still_has_a_span():
+    error = CallError(kind=ErrorKind.UNAVAILABLE, message="The worker was lost.")
+    spans = job_spans(SPEC, [*EVENTS[:7], e.ToolRetried(id="1500-0", **PAY, attempt=1, error=error)], False)
+    (lost,) = [span for span in spans if span.name == "attempt"]
+    assert (lost.start_ns, lost.end_ns, lost.error) == (1000 * MS, 1500 * MS, "worker_lost")
+
+
+def test_any_process_derives_the_same_spans():
+    assert job_spans(SPEC, EVENTS, False) == job_spans(SPEC, EVENTS, False)
+
+
+def test_content_appears_only_on_request():
+    assert "private" not in str(job_spans(SPEC, EVENTS, False))
+    captured = str(job_spans(SPEC, EVENTS, True))
+    assert all(f"private {part}" in captured for part in ("prompt", "card", "result", "answer"))
+
+
+def test_a_tools_own_spans_cannot_loop_or_overflow_the_drawing():
+    root = span("root", 0, 10, parent=None)
+    own = span("x\n" * 500, -5, 50, parent=root.id)
+    loop = own.model_copy(update={"parent_id": own.id})
+    assert [line.cell_len <= 80 and "\n" not in line.plain for line in waterfall([root, own, loop], 80)] == [
+        True
+    ] * 3
