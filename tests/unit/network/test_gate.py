@@ -6,7 +6,7 @@ import socket
 import threading
 from contextlib import ExitStack, suppress
 from ipaddress import ip_address
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -29,9 +29,7 @@ CHUNK = bytes(64 * 1024)
 
 class Relay:
     def __init__(self, network, begin_effect=lambda once: True, **operator):
-        lease = SimpleNamespace(
-            attempt=1, workspace=None, stopped=threading.Event(), begin_effect=begin_effect
-        )
+        lease = Mock(stopped=threading.Event(), begin_effect=begin_effect)
         self.stop = lease.stopped.set
         self.attempt = Attempt(lease)
         self.inbox = queue.Queue()
