@@ -23,11 +23,11 @@ from pydantic_ai.native_tools import CodeExecutionTool, WebFetchTool, WebSearchT
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
+from toolcell.interop.json_schema import as_object
 from toolcell.models.exchange import Delta, Ending, Fault, Reply, Request, RequestedCall
 from toolcell.models.faults import classify
 from toolcell.models.history import History
 from toolcell.models.names import ToolNames
-from toolcell.models.parameters import as_plain_object
 from toolcell.models.specs import LOOP_SETTINGS, kind_of
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ModelSpec, Usage
@@ -143,7 +143,7 @@ class Exchange:
             ToolDefinition(
                 name=self._names.to_wire(tool.name),
                 description=tool.description,
-                parameters_json_schema=as_plain_object(tool.parameters),
+                parameters_json_schema=as_object(tool.parameters),
                 strict=False,  # Strict mode would close free-form objects.
             )
             for tool in request.tools
