@@ -10,7 +10,7 @@ from pathlib import Path
 from toolcell_proto.engine import ENGINE_ERRORS, connect_docker
 from toolcell_proto.errors import UnavailableError
 
-PACKAGES = ("python3", "python-is-python3", "ca-certificates")
+PACKAGES = ("python3", "python-is-python3", "ca-certificates", "netbase", "tzdata")
 
 _FALLBACK_SUITE = "stable"
 _APT_SOURCES = (Path("/etc/apt/sources.list.d/debian.sources"), Path("/etc/apt/sources.list"))

@@ -13,7 +13,7 @@ from toolcell.stack.joining import join_stack
 from toolcell.stack.keeper import find_program
 from toolcell_proto.engine import ENGINE_ERRORS, base_image_name, connect_docker, find_image
 from toolcell_proto.errors import ToolcellError, UnavailableError
-from toolcell_proto.ledger.link import BlockingLink, identify
+from toolcell_proto.ledger.link import BlockingLink, identify, run_now
 from toolcell_proto.ledger.membership import Membership
 from toolcell_proto.message import Message
 from toolcell_proto.settings import Settings, load_settings
@@ -93,9 +93,11 @@ def _describe_base(docker: DockerClient, settings: Settings) -> str:
 def _check_redis(settings: Settings) -> str:
     with closing(join_stack(settings)) as stack:
         identify(stack.redis_url)  # Fails at once, where a link would retry.
-        with closing(BlockingLink(stack.redis_url)) as link:
-            if faults := Membership(link, settings, stack.site).durability_faults():
-                raise _Warning(f"It could lose accepted jobs: {'; '.join(faults)}.")
+        link = BlockingLink(stack.redis_url)
+        faults = Membership(link, settings, stack.site).durability_faults()
+        run_now(link.close())
+    if faults:
+        raise _Warning(f"It could lose accepted jobs: {'; '.join(faults)}.")
     if settings.redis_url:
         return "The one at TOOLCELL_REDIS_URL answers."
     program = find_program() or f"the image {settings.redis_image}"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
 from importlib.metadata import entry_points
 
-from toolcell.stack.processes import Tethered, free_port
+from toolcell.stack.processes import Tethered, docker_run, free_port
 from toolcell_proto.settings import Settings
 
 PROGRAM = "jaeger-all-in-one"
@@ -58,11 +58,7 @@ def jaeger_command(image: str, ui_port: int, intake_port: int) -> tuple[list[str
     """How to run a Jaeger that listens on loopback alone, and the variables that send traces to it."""
     inspect = ["docker", "image", "inspect", image]
     if shutil.which("docker") and subprocess.run(inspect, capture_output=True).returncode == 0:
-        ports = [
-            f"--publish=127.0.0.1:{ui_port}:{_UI_PORT}",
-            f"--publish=127.0.0.1:{intake_port}:{_OTLP_PORT}",
-        ]
-        return ["docker", "run", "--rm", *ports, image], {
+        return [*docker_run({_UI_PORT: ui_port, _OTLP_PORT: intake_port}), image], {
             "OTEL_TRACES_EXPORTER": "otlp",
             "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf",
             "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://127.0.0.1:{intake_port}/v1/traces",

@@ -16,10 +16,11 @@ import zlib
 from pathlib import Path
 from typing import IO
 
-from toolcell.stack.processes import Tethered, free_port, hold, open_private, report
+from toolcell.stack.processes import Tethered, docker_run, free_port, hold, open_private, report
 
 PROGRAMS = ("redis-server", "valkey-server")
 READY = "ready"
+MAX_START_SECONDS = 600  # Its image may have to be pulled, and its log replayed.
 
 _RESTART_SECONDS = 0.5
 _CONFIGURATION = """\
@@ -74,9 +75,9 @@ class PrivateRedis:
         # If only the `docker` command was killed, its container still has our data open.
         subprocess.run(["docker", "rm", "--force", name], capture_output=True)
         return [
-            *("docker", "run", "--rm", f"--name={name}", f"--user={os.getuid()}:{os.getgid()}"),
+            *docker_run({self._port: self._port}),
+            *(f"--name={name}", f"--user={os.getuid()}:{os.getgid()}", f"--volume={self._data}:/data"),
             *("--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"),
-            *(f"--publish=127.0.0.1:{self._port}:{self._port}", f"--volume={self._data}:/data"),
             *("--entrypoint=redis-server", self._image, "/data/redis.conf", "--dir", "/data"),
         ]
 
@@ -86,28 +87,33 @@ def keep(folder: Path, log: Path, image: str, gate_fd: int, keeper_fd: int) -> N
         raise OSError("Neither redis-server, valkey-server nor docker is on the path.")
     # Redis inherits this lock, so a second one cannot start on the data while the first is still ending.
     data_lock = hold(folder / "data.lock", fcntl.LOCK_EX)
+    # Once we have this lock, new clients wait on it until Redis has stopped, and then start another.
+    kept: list[IO[bytes]] = []
+    in_use = threading.Thread(
+        target=lambda: kept.append(hold(folder / "users.lock", fcntl.LOCK_EX)), daemon=True
+    )
+    in_use.start()
+
     redis = PrivateRedis(folder, log, image)
     server = redis.start(data_lock)
-    while not redis.answers():
-        if server.process.poll() is not None:
-            raise OSError(server.last_words())
-        time.sleep(0.002)
-    with open_private(folder / "url", "wb") as file:
-        file.write(redis.url.encode())
-    os.close(gate_fd)
-    report(READY)
-
-    # Once we have this lock, new clients wait on it until Redis has stopped, and then start another.
-    last_user: list[IO[bytes]] = []
-    unused = threading.Thread(target=lambda: last_user.append(hold(folder / "users.lock", fcntl.LOCK_EX)))
-    unused.start()
-    while unused.is_alive():
-        if server.process.poll() is not None:
-            server.stop()
-            server = redis.start(data_lock)
-        unused.join(_RESTART_SECONDS)
-    server.stop()
-    os.close(keeper_fd)
+    try:
+        deadline = time.monotonic() + MAX_START_SECONDS
+        while not redis.answers():
+            if server.process.poll() is not None or not in_use.is_alive() or time.monotonic() > deadline:
+                raise OSError(server.last_words())
+            time.sleep(0.002)
+        with open_private(folder / "url", "wb") as file:
+            file.write(redis.url.encode())
+        os.close(gate_fd)
+        report(READY)
+        while in_use.is_alive():
+            if server.process.poll() is not None:
+                server.stop()
+                server = redis.start(data_lock)
+            in_use.join(_RESTART_SECONDS)
+    finally:
+        server.stop()
+        os.close(keeper_fd)
 
 
 if __name__ == "__main__":

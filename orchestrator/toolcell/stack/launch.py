@@ -30,7 +30,7 @@ def run_role(name: str, settings: Settings, options: RoleOptions) -> NoReturn:
 
 
 def _serve(name: str, settings: Settings, options: RoleOptions) -> None:
-    configure_logging(name)
+    configure_logging(name, json=options.json_logs)
     with ExitStack() as held:
         if settings.redis_url is None:
             url, use = join_redis(settings)

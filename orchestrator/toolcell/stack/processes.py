@@ -11,6 +11,8 @@ from typing import IO
 
 MAX_LOG_BYTES = 10 * 1024 * 1024
 
+_NETWORK = "toolcell-embedded"
+
 # Becomes the program, beside a watcher that signals their process group when standard input closes.
 _TETHER = 'exec 3<&0; (read -r _ <&3; kill 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 
@@ -102,6 +104,14 @@ class Tethered:
     def last_words(self) -> str:
         lines = self._log.read_bytes()[self._log_start :].decode(errors="replace").splitlines()
         return "\n".join([line for line in lines if line.strip()][-4:])
+
+
+def docker_run(ports: Mapping[int, int]) -> list[str]:
+    """The start of a command for `Tethered`, which publishes container ports on loopback ones."""
+    # On the default network, if the engine has one, any container could reach every port of ours.
+    subprocess.run(["docker", "network", "create", _NETWORK], capture_output=True)
+    published = [f"--publish=127.0.0.1:{outer}:{inner}" for inner, outer in ports.items()]
+    return ["docker", "run", "--rm", f"--network={_NETWORK}", *published]
 
 
 def free_port(preferred: int = 0) -> int:

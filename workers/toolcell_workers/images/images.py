@@ -58,7 +58,7 @@ class Images:
             tag = self._shelf.todays_tag(f"toolcell-packages:{key}")
             packages = self._shelf.take(tag)
             if packages is None:
-                reason = f"building an image with {', '.join(dependencies) or 'pydantic'}"
+                reason = f"an image with {', '.join(dependencies) or 'pydantic'} to be built"
                 with attempt.waiting_for(reason):
                     check_python(self._find_interpreter(base_id, base_name).version, toolset.requires_python)
                 packages = self._make(tag, build_packages, reason, attempt)
@@ -69,7 +69,7 @@ class Images:
 
             tag = self._shelf.todays_tag(f"toolcell-sandbox:{_digest(key, self._runner_digest)}")
             if self._shelf.take(tag) is None:
-                self._make(tag, build_sandbox, "building the sandbox's image", attempt)
+                self._make(tag, build_sandbox, "the sandbox's image to be built", attempt)
             return tag
         except ENGINE_ERRORS as error:
             raise UnavailableError(f"The sandbox's image could not be prepared: {error}") from error
@@ -91,7 +91,7 @@ class Images:
         return default
 
     def _fetch_base(self, name: str, attempt: Attempt) -> str:
-        base = find_image(self._docker, name) or self._make(name, self._pull, f"pulling {name}", attempt)
+        base = find_image(self._docker, name) or self._make(name, self._pull, f"{name} to be pulled", attempt)
         if volumes := base.attrs["Config"].get("Volumes"):
             raise LoadError(
                 f"The image {name} declares a volume at {', '.join(volumes)}, which would carry files "
@@ -126,7 +126,7 @@ class Images:
             attributes["container.image.name"] = tag
             while not wait([made], _STOP_CHECK_SECONDS).done:
                 if attempt.stopped:
-                    raise UnavailableError(f"The call was stopped while {reason}.")
+                    raise UnavailableError(f"The call was stopped while waiting for {reason}.")
             made.result()
         return self._docker.images.get(tag)
 

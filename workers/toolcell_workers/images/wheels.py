@@ -5,6 +5,7 @@ or a path would let a toolset make the worker fetch or read whatever it likes. W
 names is the operator's choice, made in uv's own configuration.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -41,7 +42,7 @@ def check_dependencies(declared: Sequence[str]) -> tuple[str, ...]:
 def unpack_wheels(dependencies: Sequence[str], interpreter: Interpreter, target: Path) -> None:
     command = [
         *(find_uv_bin(), "pip", "install", "--quiet", "--color=never", f"--target={target}"),
-        *("--only-binary=:all:", "--no-sources", "--no-compile-bytecode", "--link-mode=copy"),
+        *("--only-binary=:all:", "--no-sources", "--link-mode=copy"),
         f"--python={sys.executable}",
         f"--python-version={interpreter.version}",
         f"--python-platform={interpreter.platform}",
@@ -51,6 +52,7 @@ def unpack_wheels(dependencies: Sequence[str], interpreter: Interpreter, target:
         uv = subprocess.run(
             command,
             cwd="/",  # The user's and the system's uv.toml count, and not that of some project around us.
+            env={**os.environ, "UV_COMPILE_BYTECODE": "0"},  # The image's own Python does that.
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -1,0 +1,139 @@
+"""Clients that start a worker and an orchestrator of their own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.support.stack import eventually, run_cli
+from toolcell import Client, UnavailableError
+from toolcell.stack import join_stack
+from toolcell_proto.settings import load_settings
+from toolcell_workers.sandbox.options import WORKER_LABEL
+
+TOOLS = '''
+import time
+from toolcell import Permissions, ToolContext, tool
+
+@tool(permissions=Permissions(secrets=["WORD"]))
+def measure(ctx: ToolContext, seconds: float) -> int:
+    """Wait, and then give the length of a secret."""
+    time.sleep(seconds)
+    return len(ctx.secrets["WORD"])
+'''
+
+CLIENT = """
+import signal, sys
+from toolcell import Client
+
+signal.signal(signal.SIGINT, lambda *_: None)
+with Client() as client:
+    tools = client.load("tools.py", allow=["secret:WORD"])
+    for seconds in sys.stdin:
+        print(tools.call("measure", {"seconds": float(seconds)}).for_model(), flush=True)
+"""
+
+
+class Program(subprocess.Popen):
+    def __init__(self, folder, word):
+        super().__init__(
+            [sys.executable, "-P", "-c", CLIENT],
+            cwd=folder,
+            env={**os.environ, "TOOLCELL_SECRET_WORD": word},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def ask(self, seconds=0):
+        print(seconds, file=self.stdin, flush=True)
+
+    def answer(self):
+        return self.stdout.readline().strip()
+
+
+def test_two_clients_keep_their_own_environments_and_leave_nothing_however_they_end(home, engine, tmp_path):
+    (tmp_path / "tools.py").write_text(TOOLS)
+    (tmp_path / "celery.py").write_text("raise SystemExit('A file beside the tools was imported by a role.')")
+
+    def containers():
+        return [
+            c
+            for id in ids
+            for c in engine.api.containers(all=True, filters={"label": f"{WORKER_LABEL}={id}"})
+        ]
+
+    with ExitStack() as ending:
+        short, long = programs = [ending.enter_context(Program(tmp_path, "x" * n)) for n in (10, 20)]
+        ending.callback(long.kill)
+        for _ in range(3):
+            for program in programs:
+                program.ask()
+            assert [program.answer() for program in programs] == ["10", "20"]
+        workers = home.processes("launch worker")
+        assert len(workers) == 2
+
+        os.killpg(short.pid, signal.SIGINT)  # As a terminal sends Ctrl-C.
+        short.ask()
+        assert short.answer() == "10"
+        assert home.processes("launch worker") == workers
+
+        with Client() as watcher:
+            ids = [role.id for role in watcher.status().roles]
+            long.ask(9999)
+            eventually(lambda: any(role.busy for role in watcher.status().roles))
+        assert containers()
+        long.kill()
+        short.stdin.close()
+        assert short.wait(60) == 0
+    home.wait_until_empty()
+    eventually(lambda: not containers())
+
+
+def test_a_worker_that_dies_is_replaced(home, engine):
+    with closing(join_stack(load_settings())) as stack:
+        stack.ensure_roles("worker")
+        first = home.process("launch worker")
+        os.kill(first, signal.SIGKILL)
+        eventually(lambda: stack.ensure_roles("worker") or home.processes("launch worker").keys() - {first})
+    home.wait_until_empty()
+    with pytest.raises(UnavailableError, match="closed"):
+        stack.ensure_roles("worker")
+
+
+def test_no_docker_is_one_clear_error(home, tmp_path):
+    (tmp_path / "tools.py").write_text(TOOLS)
+    done = run_cli("tools", tmp_path / "tools.py", env={"DOCKER_HOST": "unix:///nowhere/docker.sock"})
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("Error: Docker does not answer at unix:///nowhere/docker.sock")
+    home.wait_until_empty()
+
+
+def test_an_orchestrator_that_cannot_start_is_reported_by_a_later_call(home, tmp_path, monkeypatch):
+    (tmp_path / "redis.py").write_text("raise ImportError('a broken installation')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with closing(join_stack(load_settings())) as stack:
+        with pytest.raises(UnavailableError, match=r"orchestrator did not start. See .*orchestrator\.log"):
+            eventually(lambda: stack.ensure_roles("orchestrator"))
+        assert "a broken installation" in (home.path / "logs/orchestrator.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("env", "subject", "detail"),
+    [
+        ({"DOCKER_HOST": "unix:///nowhere/docker.sock"}, "docker", "Install or start Docker"),
+        ({"TOOLCELL_RUNTIME": "runsk"}, "docker", "the engine has only"),
+        ({"TOOLCELL_RUNTIM": "runsc"}, "settings", "Did you mean TOOLCELL_RUNTIME?"),
+    ],
+)
+def test_doctor_names_what_is_wrong(home, engine, env, subject, detail):
+    done = run_cli("doctor", "--json", env=env)
+    (failed,) = [finding for finding in json.loads(done.stdout)["findings"] if finding["verdict"] == "failed"]
+    assert (done.returncode, failed["subject"]) == (1, subject)
+    assert detail in failed["detail"]
