@@ -25,6 +25,11 @@ class NewToolset(_Body):
     preload: bool = False
 
 
+class NewWorkspace(_Body):
+    files: list[UploadFile] = []
+    """Each part's file name is its path in the workspace."""
+
+
 class NewCall(_Body):
     tool: str
     arguments: dict[str, Any] | str = {}

@@ -2,14 +2,15 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import UploadFile
+from fastapi import File
 from fastapi.responses import StreamingResponse
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from toolcell.client.workspace import AsyncWorkspace
+from toolcell.server.bodies import NewWorkspace
 from toolcell.server.limits import MAX_FILES_PER_UPLOAD, MAX_FILES_UPLOAD_BYTES
 from toolcell.server.routing import Client, Job, new_router
 from toolcell.server.views import WorkspaceView
@@ -38,10 +39,10 @@ _DOWNLOAD: dict[str, Any] = {"response_class": Download, "response_description":
     max_body_size=MAX_FILES_UPLOAD_BYTES,
     form_limits={"max_files": MAX_FILES_PER_UPLOAD},
 )
-async def upload_files(client: Client, files: list[UploadFile] | None = None) -> WorkspaceView:
-    """Make a workspace for calls and jobs. Each part's file name is its path in the workspace."""
-    by_path = {file.filename or "": file.file for file in files or ()}
-    if len(by_path) < len(files or ()):
+async def upload_files(body: Annotated[NewWorkspace, File()], client: Client) -> WorkspaceView:
+    """Make a workspace for calls and jobs."""
+    by_path = {file.filename or "": file.file for file in body.files}
+    if len(by_path) < len(body.files):
         raise UsageError("Two of the files have the same name. Rename one, or put a folder before its name.")
     return await WorkspaceView.of(await client.workspace(by_path))
 

@@ -46,6 +46,8 @@ async def explain_error(_: Request, error: ToolcellError) -> JSONResponse:
 
 
 async def explain_invalid_request(_: Request, error: RequestValidationError) -> JSONResponse:
+    if isinstance(error.body, bytes):
+        return problem(422, "Send the body as JSON, with `Content-Type: application/json`.")
     faults = (
         f"{'.'.join(map(str, fault['loc']))[:200]}: {fault['msg']}."
         for fault in error.errors()[:_SHOWN_FAULTS]

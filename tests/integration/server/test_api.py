@@ -205,3 +205,8 @@ def test_a_bad_job_is_refused_with_its_reason(bakery, body, status, reason):
 @pytest.mark.parametrize("name", ["../up.txt", "/top.txt"])
 def test_an_upload_cannot_name_a_place_outside_its_workspace(bakery, name):
     bakery.send("POST", "/workspaces", 400, files={"files": (name, b"x")})
+
+
+def test_a_misnamed_field_or_a_missing_media_type_is_explained(bakery):
+    assert "body.file:" in bakery.send("POST", "/workspaces", 422, files={"file": ("a.txt", b"x")})["detail"]
+    assert "Content-Type" in bakery.send("POST", "/jobs", 422, content=b'{"prompt": "x"}')["detail"]

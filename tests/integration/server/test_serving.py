@@ -7,6 +7,7 @@ import httpx2
 import pytest
 
 from tests.support.server import Server, read_events
+from tests.support.stack import eventually
 
 
 def test_with_no_token_set_one_is_made_and_an_open_stream_does_not_hold_up_the_exit(stack):
@@ -33,3 +34,13 @@ def test_a_taken_port_gives_one_clear_message(stack):
         ran = stack.cli("serve", "--port", taken.getsockname()[1])
     assert ran.returncode == 2
     assert "Address already in use. Choose another --port" in ran.stderr
+
+
+@pytest.mark.slow
+def test_health_follows_redis(start_stack):
+    stack = start_stack(workers=0, orchestrators=0)
+    with Server(stack) as server, server.http() as http:
+        stack.redis.kill()
+        assert http.get("/health").status_code == 503
+        stack.redis.start()
+        eventually(lambda: http.get("/health").status_code == 200)
