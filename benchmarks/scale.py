@@ -1,4 +1,4 @@
-"""The queue under weight: a backlog, a long run, the work that Redis does, and how soon a loss is dealt with."""
+"""The queue under weight: a backlog, a long run, Redis's share, and how soon a loss is dealt with."""
 
 import argparse
 import statistics

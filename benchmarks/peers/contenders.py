@@ -1,4 +1,4 @@
-"""Each way to run code in Docker. A contender is one caller's warm sandbox; its methods return what was printed."""
+"""The peers. Each object is one caller's warm sandbox, and its methods return what was printed."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ _DOCKERFILE = """
 FROM {base}
 COPY site /opt/site
 ENV PYTHONPATH=/opt/site PATH=/opt/site/bin:/usr/local/bin:/usr/bin:/bin
-RUN ln -s "$(command -v python3)" /opt/site/bin/python; python3 -m compileall -q -j0 -x /tests/ /opt/site; true
+RUN ln -s "$(command -v python3)" /opt/site/bin/python; python3 -m compileall -q -j0 /opt/site; true
 """
 
 

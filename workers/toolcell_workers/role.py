@@ -3,6 +3,7 @@
 import os
 from contextlib import closing
 
+from toolcell_proto.descriptors import allow_many_connections
 from toolcell_proto.errors import UsageError
 from toolcell_proto.ledger.lease import Lease
 from toolcell_proto.role import Role, RoleOptions
@@ -23,6 +24,7 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
     queues = (*(options.queues or CALL_QUEUES), LOAD_QUEUE)
     # Tools wait on the network as often as they compute, so there are more slots than cores.
     slots = options.concurrency or max(8, 2 * (os.cpu_count() or 1))
+    allow_many_connections()  # The gate holds a socket for each connection of each call.
     role = Role("worker", settings, options, queues, slots)
     store = FileStore(settings.store_url, role.ledger_id)
 

@@ -73,8 +73,6 @@ class Tasks:
     def _execute(self, call: Call, attempt: Attempt) -> CallResult:
         if refusal := policy.refusal(call, self._settings):
             return CallResult.failure(ErrorKind.DENIED, refusal)
-        if call.tool.permissions.destructive and not attempt.begin_effect():
-            return CallResult.failure(ErrorKind.CANCELLED, "The call was cancelled before it began.")
         return self._executor.run(call, attempt)
 
     def _finish(

@@ -23,11 +23,12 @@ def approval_prompt() -> "OnApproval | None":
 
 def follow(job: "Job", *, after: str | None = None, json: bool = False, stay: bool = True) -> bool:
     """Show events to the last. Without `stay`, return False at an approval that nobody here can give."""
+    printing: set[str] = set()
     for event in job.events(after):
         if json:
             console.show_json(event)
         else:
-            _show_event(event)
+            _show_event(event, printing)
         if isinstance(event, events.ApprovalRequested) and not job.inner.on_approval:
             pending = job.pending
             if pending and pending[-1].call_id == event.call_id:
@@ -77,7 +78,13 @@ def _ask(request: events.ApprovalRequested) -> bool | str:
     return reason or False
 
 
-def _show_event(event: events.Event) -> None:
+def _show_prints(text: str) -> None:
+    if text:
+        console.note("\n".join(f"  | {line}" for line in text.splitlines()), dim=True)
+
+
+def _show_event(event: events.Event, printing: set[str]) -> None:
+    """`printing` holds the calls whose prints came as they ran. A quick call's come with its result."""
     match event:
         case events.Text():
             console.write(event.text)
@@ -92,10 +99,13 @@ def _show_event(event: events.Event) -> None:
         case events.ToolCalled():
             console.note(console.one_line(f"> {event.name}({console.as_json(event.arguments)})", 200), "cyan")
         case events.ToolOutput():
-            console.note("\n".join(f"  | {line}" for line in event.text.splitlines()), dim=True)
+            printing.add(event.call_id)
+            _show_prints(event.text)
         case events.ToolRetried():
             console.note(f"  {event.name}: attempt {event.attempt} ended with {event.error.kind}", "yellow")
         case events.ToolFinished(result=result):
+            if event.call_id not in printing:
+                _show_prints(result.stdout + result.stderr)
             outcome = f"{result.error.kind}: {result.error.message}" if result.error else result.for_model()
             console.note(console.one_line(f"< {event.name}: {outcome}", 200), "green" if result.ok else "red")
         case events.ApprovalDecided():

@@ -74,7 +74,7 @@ def status(job: AnyJob = None, json: Json = False) -> None:
     """
     with open_client() as client:
         if job:
-            _show_job(client.job(job), json)
+            _show_job(client, client.job(job), json)
         else:
             _show_stack(client, json)
 
@@ -155,7 +155,7 @@ def _decide(
             note_if_nothing_runs(client, job.id)
 
 
-def _show_job(job: "Job", json: bool) -> None:
+def _show_job(client: "Client", job: "Job", json: bool) -> None:
     from toolcell.cli.follow import explain_approvals
 
     state = job.state()
@@ -167,6 +167,8 @@ def _show_job(job: "Job", json: bool) -> None:
     console.show(f"{job.id}: {state.summary.status}")
     if state.waiting:
         console.show(f"{state.waiting}, for {_age(state.waiting.since)}")
+        if not (state.pending or client.status().roles):
+            note_if_nothing_runs(client, job.id)
     if state.summary.status.finished and not (result := job.result()).ok:
         console.show(f"{result.finish_reason}: {result.error or ''}")
     explain_approvals(list(state.pending))

@@ -29,6 +29,8 @@ class WorkStatus(Message):
     queue: str
     served: bool
     """Whether any live role takes work from its queue."""
+    embedded: bool
+    """Whether it is for the roles of one client's embedded stack."""
     reason: str = ""
     since_us: int
 
@@ -40,8 +42,10 @@ class WorkStatus(Message):
     def waiting(self) -> Waiting | None:
         role = "orchestrator" if self.queue == STEP_QUEUE else "worker"
         reason = self.reason
-        if self.stranded:
-            reason = f"a role: no {role} serves the queue '{self.queue}' (start one with `toolcell {role}`)"
+        if self.stranded and self.embedded:
+            reason = f"the embedded stack's {role} to start"
+        elif self.stranded:
+            reason = f"`toolcell {role}` to be started: no {role} serves the queue '{self.queue}'"
         elif self.state == "ready":
             reason = f"a free {role} on the queue '{self.queue}'"
         return Waiting(reason=reason, since=moment(self.since_us / 1e6)) if reason else None

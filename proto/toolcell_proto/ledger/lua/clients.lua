@@ -18,6 +18,7 @@ local function describe_work(work)
     queue = work.queue,
     reason = work.waiting,
     since_us = work.since,
+    embedded = work.site ~= '',
     served = is_served(queue_of(work)),
   }
 end

@@ -1,0 +1,133 @@
+"""Jobs of safe and destructive calls, while every kind of process is killed, frozen or restarted."""
+
+import random
+import signal
+import time
+from collections import Counter
+
+import pytest
+
+from tests.support.effects import Effects
+from tests.support.engine import PrivateEngine
+from tests.support.stack import eventually
+from toolcell import Agent, ScriptedModel
+from toolcell_proto.engine import DEBIAN_BASE, OFFICIAL_BASE
+from toolcell_proto.ledger.script import key
+
+LEASE_SECONDS = 3
+SCRIPT = ScriptedModel(
+    [("destroy", {"seconds": 0.3}), ("echo", {"text": "{{prompt}}", "seconds": 0.05}), ("post", {})],
+    [("destroy", {}), ("put", {})],
+    "Done with {{prompt}}.",
+    delay=0.05,
+)
+CALLS_PER_JOB = 5
+
+
+class Faults:
+    def __init__(self, stack, engine, seed):
+        self.stack, self.engine, self.random = stack, engine, random.Random(seed)
+
+    def each(self, rounds):
+        faults = [
+            self.kill_worker,
+            self.kill_orchestrator,
+            self.freeze_worker,
+            self.stack.redis.restart,
+        ] * rounds
+        faults += [self.restart_engine] * min(rounds, 2)
+        self.random.shuffle(faults)
+        return faults
+
+    def busiest(self, roles):
+        return max(roles, key=lambda role: self.stack.redis.connection.hlen(key("held", role.id)))
+
+    def start_worker(self):
+        return self.stack.start_role("worker", "--concurrency", 2, wait=False)
+
+    def kill_worker(self):
+        self.busiest(self.stack.workers).kill()
+        self.start_worker().wait_until_ready()
+
+    def kill_orchestrator(self):
+        self.busiest(self.stack.orchestrators).kill()
+        self.stack.start_role("orchestrator")
+
+    def freeze_worker(self):
+        worker = self.busiest(self.stack.workers)
+        worker.send_signal(signal.SIGSTOP)
+        time.sleep(LEASE_SECONDS + 1)
+        worker.send_signal(signal.SIGCONT)
+
+    def restart_engine(self):
+        self.engine.stop()
+        self.engine.start()
+
+
+@pytest.fixture
+def own_engine(engine):
+    with PrivateEngine() as private:
+        private.copy_image(base_image(engine))
+        yield private
+
+
+def base_image(engine):
+    return [*engine.images.list(DEBIAN_BASE), *engine.images.list(OFFICIAL_BASE)][0]
+
+
+@pytest.mark.parametrize(
+    ("job_count", "rounds"),
+    [(30, 1), pytest.param(400, 4, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])],
+)
+def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
+    own_engine, start_stack, tmp_path, job_count, rounds
+):
+    with Effects() as effects:
+        env = {**effects.env, "DOCKER_HOST": own_engine.host, "TOOLCELL_LEASE_SECONDS": str(LEASE_SECONDS)}
+        stack = start_stack(env=env, workers=0, orchestrators=2)
+        faults = Faults(stack, own_engine, seed=job_count)
+        for worker in [faults.start_worker() for _ in range(3)]:
+            worker.wait_until_ready()
+        client = stack.client()
+        agent = Agent(SCRIPT, tools=[effects.load_tools(client, tmp_path)], approval={"*": "allow"})
+
+        jobs, schedule = [], faults.each(rounds)
+        for number, fault in enumerate(schedule, start=1):
+            before = effects.total
+            jobs += [
+                client.submit(agent, f"job {n}")
+                for n in range(len(jobs), job_count * number // len(schedule))
+            ]
+            eventually(
+                lambda before=before: effects.total > before + 2, 120
+            )  # So that it strikes work under way.
+            fault()
+        answers = [job.result(600).text for job in jobs]
+
+    assert answers == [f"Done with job {number}." for number in range(job_count)]
+    outcomes = Counter()
+    for job in jobs:
+        events = job.history()
+        results = [event for event in events if event.type == "tool_result"]
+        assert sorted(event.call_id for event in results) == [
+            e.call_id for e in events if e.type == "tool_call"
+        ]
+        for event in results:
+            outcomes[event.result.error.kind if event.result.error else "ok"] += 1
+            check_effects(event, effects.counts[event.call_id])
+    print(dict(outcomes))
+    assert outcomes.total() == CALLS_PER_JOB * job_count
+    assert 0.7 * outcomes.total() < outcomes["ok"] < outcomes.total()
+
+    for worker in stack.workers:
+        worker.kill()
+    stack.start_role("worker")  # It reaps what a worker created and died before starting.
+    eventually(lambda: len(own_engine.client.api.containers(all=True)) <= 1, 120)
+    stack.close()
+    eventually(lambda: not own_engine.client.api.containers(all=True))
+
+
+def check_effects(event, count):
+    if event.name in ("destroy", "post"):
+        error = event.result.error
+        assert count in ((1,) if not error else (0, 1) if error.may_have_run else (0,)), event

@@ -1,0 +1,68 @@
+"""A Docker engine of a test's own, which it may restart."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import docker
+
+from tests.support.components import missing
+from tests.support.stack import eventually
+from toolcell_proto.engine import ENGINE_ERRORS
+
+
+class PrivateEngine:
+    def __init__(self):
+        if os.geteuid() != 0 or not shutil.which("dockerd"):
+            missing("An engine of the test's own needs dockerd and root.")
+        self._folder = Path(tempfile.mkdtemp(prefix="engine"))  # Short, for the sockets in it.
+        (self._folder / "daemon.json").write_text("{}")
+        self.host = f"unix://{self._folder}/docker.sock"
+        self.start()
+        self.client = docker.DockerClient(self.host)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def start(self):
+        name = self._folder.name
+        paths = {"data-root": "data", "exec-root": "run", "pidfile": "pid", "config-file": "daemon.json"}
+        command = [
+            # Its own network and mounts, so that it cannot touch the machine's bridge or firewall.
+            *(
+                "unshare",
+                "--net",
+                "--mount",
+                "dockerd",
+                "--bridge=none",
+                "--iptables=false",
+                "--ip-forward=false",
+            ),
+            *(f"--containerd-namespace={name}", f"--containerd-plugins-namespace={name}-plugins"),
+            *(f"--{option}={self._folder / path}" for option, path in paths.items()),
+            f"--host={self.host}",
+        ]
+        with (self._folder / "log").open("ab") as log:
+            self._process = subprocess.Popen(command, stdout=log, stderr=log)
+        eventually(self._answers)
+
+    def stop(self):
+        self._process.terminate()
+        self._process.wait(120)
+
+    def copy_image(self, image):
+        self.client.images.load(image.save(named=True))
+
+    def _answers(self):
+        assert self._process.poll() is None, (self._folder / "log").read_text()
+        try:
+            with docker.APIClient(self.host) as api:
+                return api.ping()
+        except ENGINE_ERRORS:
+            return False
