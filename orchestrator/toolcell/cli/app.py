@@ -36,8 +36,5 @@ def build_app() -> typer.Typer:
     )
     for module, names in _COMMANDS.items():
         for name in names:
-            try:  # INTERIM
-                app.command()(getattr(import_module(f"toolcell.cli.{module}"), name))
-            except ModuleNotFoundError:
-                pass
+            app.command()(getattr(import_module(f"toolcell.cli.{module}"), name))
     return app
