@@ -50,6 +50,8 @@ class Json:
         items: list[Any] = []
         while (yield from self.continues(self.brackets[first], bool(items))):
             items.append((yield from self.value(depth + 1)))
+            if first == "(" and len(items) == 1 and (yield from self.scan.accept(")")):
+                return items[0]  # With no comma it is not a tuple.
         return items
 
     def object(self) -> Reading[dict[str, Any]]:

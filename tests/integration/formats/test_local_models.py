@@ -8,8 +8,7 @@ import pytest
 from tests.integration.formats.completion_server import CHATML, CompletionServer
 from tests.support.components import shared_path
 from tests.support.providers import ProviderServer, Say
-from toolcell import Agent, UsageError
-from toolcell.models.local import TextCalls
+from toolcell import Agent, TextCalls, UsageError
 from toolcell_proto.jobs import ModelSpec
 
 RAW = "completion:local"

@@ -79,6 +79,7 @@ def test_a_real_model_calls_a_sandboxed_tool_through_the_queue(server_url, start
     job = client.submit(agent, "What is 15 + 27?")
     result = job.result(timeout=600)
     called, finished = [event for event in job.events() if event.type in ("tool_call", "tool_result")][:2]
-    print(f"It called {called.name}({called.arguments}), got {finished.result.output}, and ended: {result}")
+    print(f"It called {called.name}({called.arguments}) and got {finished.result.output}.")
+    print(f"Then it said {result.text!r} ({result.finish_reason}).")
     assert finished.result.output == called.arguments["a"] + called.arguments["b"]
     assert result.usage.requests == 2

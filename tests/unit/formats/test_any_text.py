@@ -122,7 +122,8 @@ def test_ten_megabytes_are_gone_over_only_a_few_times(kind, work_for):
         "<|tool_call>call:f{x:VALUE}<tool_call|>",
         "<function=f><parameter=x>VALUE</parameter></function>",
         "<tool_call>f<arg_key>x</arg_key><arg_value>VALUE</arg_value></tool_call>",
-        '<｜DSML｜invoke name="f"><｜DSML｜parameter name="x" string="false">VALUE</｜DSML｜parameter></｜DSML｜invoke>',
+        '<｜DSML｜invoke name="f"><｜DSML｜parameter name="x" string="false">'
+        "VALUE</｜DSML｜parameter></｜DSML｜invoke>",
     ],
 )
 def test_nesting_past_the_limit_is_malformed(wrapping):

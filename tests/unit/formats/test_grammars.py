@@ -71,6 +71,7 @@ ONE_CALL = [
     ("llama", "<|python_tag|>{'name': 'note', 'parameters': {'text': 'hi'}}"),
     ("llama", '<|python_tag|>note.call(text="hi")<|eom_id|>'),
     ("llama", "[ note( text = '''hi''', ), ]"),
+    ("llama", "[note(text=('hi'))]"),
     ("llama", r"<|python_tag|>[note(text='\x68\151')]"),
     ("llama", f"<|start_header_id|>assistant<|end_header_id|>\n\n<function=note>{BODY}"),
     (

@@ -102,6 +102,13 @@ def test_gemma_3_gets_only_the_roles_that_it_has():
     assert re.findall(r"<start_of_turn>(\w+)", prompt) == ["user", "model", "user", "model"]
 
 
+def test_gemma_4_goes_on_after_a_result_although_it_spoke_before_its_call():
+    reply = {"role": "assistant", "content": "Noting.", "tool_calls": [call({})]}
+    prompt = apply_template(source("google-gemma-4-31B-it"), [USER, reply, {"role": "tool", "content": "ok"}])
+    assert "Noting." in prompt
+    assert prompt.endswith("<tool_response|>")
+
+
 def test_deepseek_is_shown_its_own_way_of_calling():
     assert "<｜tool▁sep｜>" in apply_template(source("deepseek-ai-DeepSeek-V3.1"), [USER], [NOTE])
 

@@ -38,6 +38,7 @@ FAMILY = Family(
     file_names=r"(?:mi[sx]|dev|mini|magi|code|pix|vox)s?tral",
     rules=(
         Rule("[TOOL_CALLS]", Means.CALL, _read_calls),
+        Rule("[/TOOL_CALLS]", Means.NOTHING),
         Rule("[THINK]", Means.REASONING),
         Rule("[/THINK]", Means.REASONING_END),
         Rule("<s>", Means.STRUCTURE, _read_start, is_generic=True),

@@ -121,6 +121,14 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
     return rewritten
 
 
+def preambles_as_reasoning(messages: list[Message]) -> list[Message]:
+    def rewrite(message: Message) -> Message:
+        thought = f"{message.get('reasoning_content', '')}\n{message['content']}".strip()
+        return message | {"content": "", "reasoning_content": thought}
+
+    return [rewrite(message) if "tool_calls" in message else message for message in messages]
+
+
 def answer_before_user_turns(messages: list[Message]) -> list[Message]:
     rewritten: list[Message] = []
     for message in messages:

@@ -39,6 +39,9 @@ class ChatTemplate:
         self._has_results = self._has_calls and "RESULT_TEXT" in self._try(_USER, _CALL, _RESULT)
         self._has_parallel_calls = "SECOND_NAME" in self._try(_USER, _TWO_CALLS, _RESULT, _RESULT)
         self._allows_user_after_result = bool(self._try(_USER, _CALL, _RESULT, _USER))
+        # Gemma 4 puts the text of a call's message after its result, and ends the model's turn there.
+        after_result = self._try(_USER, _CALL | _ANSWER, _RESULT).partition("RESULT_TEXT")[2]
+        self._misplaces_preambles = "ANSWER_TEXT" in after_result
         # Mistral Nemo renders the system text only while the user spoke last.
         later = (_CALL, _RESULT) if self._has_results else (_ANSWER, _USER)
         self._has_system = "SYSTEM_TEXT" in self._try(_SYSTEM, _USER, *later)
@@ -97,6 +100,8 @@ class ChatTemplate:
             messages = conversation.calls_as_text(messages)
         elif not self._has_parallel_calls:
             messages = conversation.one_call_a_turn(messages)
+        if self._misplaces_preambles:
+            messages = conversation.preambles_as_reasoning(messages)
         if not self._has_results:
             messages = conversation.results_as_user_turns(messages)
         messages = conversation.system_as_user_turns(messages, keep_leading=self._has_system)
