@@ -1,0 +1,74 @@
+"""What an earlier release stored opens whole, and what a later one stored is refused.
+
+A fixture lists the Redis commands and the store's files that make up one format. It is never regenerated.
+"""
+
+import base64
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from toolcell import Agent, ScriptedModel, UnavailableError
+from toolcell_proto.ledger.script import key
+from toolcell_proto.schemas import json_schemas
+
+FORMAT_1 = [json.loads(line) for line in (Path(__file__).parent / "stored/format_1.jsonl").open("rb")]
+
+
+def as_bytes(value):
+    return value.encode() if isinstance(value, str) else base64.b64decode(value["base64"])
+
+
+def restore(stack, records):
+    for record in records:
+        if "redis" in record:
+            stack.redis.connection.execute_command(record["redis"][0], *map(as_bytes, record["redis"][1:]))
+        else:
+            path = stack.folder / "home/store" / record["file"]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(as_bytes(record["content"]))
+
+
+def test_format_1_is_read_back_and_its_unfinished_jobs_finish(start_stack):
+    stack = start_stack(env={"TOOLCELL_RETENTION_SECONDS": str(10**10)}, workers=0, orchestrators=0)
+    restore(stack, FORMAT_1)
+    client = stack.client()
+    queued, calling, waiting, finished = client.jobs(group="stored")
+
+    assert [job.status for job in (queued, calling, waiting)] == ["queued", "running", "waiting"]
+    assert (finished.result().text, finished.files.read("notes.txt")) == ("one two", b"one two")
+    assert client.submit(Agent(ScriptedModel("Other.")), "Again.", key="finished").id == finished.id
+
+    stack.start_role("worker", wait=False)
+    stack.start_role("orchestrator")
+    waiting.approve(waiting.pending[0].call_id)
+    later = client.submit(Agent(ScriptedModel("{{result}}!")), "Go on.", after=finished)
+    answers = [job.result(90).text for job in (queued, calling, waiting, later)]
+    assert answers == ["new two", "zero two", "one three, signed lease", "one two!"]
+
+    [saved] = stack.redis.connection.keys(key("toolset", "*"))
+    tools = client.toolset(saved.decode().rpartition("/")[2])
+    assert tools.call("sign", {"name": "second"}, key="direct", approved=True).output == "signed first"
+
+
+def test_stored_events_fit_their_published_schema():
+    events = [json.loads(row["redis"][-1]) for row in FORMAT_1 if row.get("redis", [""])[0] == "XADD"]
+    validator = jsonschema.Draft202012Validator(json_schemas()["Event"])
+
+    assert len(events) > 10
+    assert all(map(validator.is_valid, events))
+    assert not validator.is_valid({"type": "tool_result"})
+
+
+def test_a_newer_format_is_refused_clearly(ledger):
+    job = ledger.submit_job()
+    ledger.redis.hset(key("job", job), "format", 2)
+    with pytest.raises(UnavailableError, match=r"format 2.*Upgrade toolcell"):
+        ledger.desk().read_job(job)
+
+    ledger.redis.set(key("format"), 3)
+    for act in (ledger.submit_call, ledger.worker):
+        with pytest.raises(UnavailableError, match="format 3"):
+            act()
