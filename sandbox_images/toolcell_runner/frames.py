@@ -23,7 +23,10 @@ class Kind(IntEnum):
     BUNDLE = 2
     """The toolset's archive, once."""
     READY = 3
-    """Imports are done. From the supervisor, it carries the COUNT of bytes of memory in use."""
+    """Imports are done. From the supervisor, it carries the COUNT of bytes of memory in use.
+
+    A sandbox whose MCP server outlives a call sends it again before each answer.
+    """
     HEARTBEAT = 4
     CALL = 5
     """The SECONDS allowed, then three lines: the tool's name, its context as JSON, and the arguments.

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from pydantic_core import to_json
-
 from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
 from toolcell_proto.engine import ENGINE_ERRORS, connect_docker
 from toolcell_proto.errors import ToolcellError, UnavailableError, UsageError
@@ -15,18 +13,16 @@ from toolcell_proto.settings import Settings
 from toolcell_proto.spans import SpanName
 from toolcell_proto.store import FileStore
 from toolcell_proto.tools import ToolSpec
-from toolcell_runner.frames import FrameError
-from toolcell_runner.layout import SCRATCH, WORKSPACE
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.images import Images
-from toolcell_workers.network import Gate, plan_network
+from toolcell_workers.network import plan_network
 from toolcell_workers.policy import ceiling_for
-from toolcell_workers.sandbox import outcomes
+from toolcell_workers.sandbox import mcp, outcomes
 from toolcell_workers.sandbox.containers import Containers
+from toolcell_workers.sandbox.invocation import Invocation
 from toolcell_workers.sandbox.options import DEFAULT_SHAPE, Shape
-from toolcell_workers.sandbox.sandbox import Request, Sandbox, SetupError, StaleError
+from toolcell_workers.sandbox.sandbox import Request, SetupError, StaleError
 from toolcell_workers.sandbox.supply import SandboxKey, Supply
-from toolcell_workers.sandbox.tool_spans import adopt_spans
 from toolcell_workers.secrets import Secrets
 
 logger = logging.getLogger(__name__)
@@ -52,7 +48,8 @@ class Executor:
             result = _in_a_live_sandbox(partial(self._describe, load, shape, attempt), attempt)
             if not result.error or result.error.kind is not ErrorKind.OUT_OF_MEMORY:
                 break
-        return outcomes.read_tools(result, load.toolset.name, self._settings.load_seconds, most_bytes)
+        tools = outcomes.read_tools(result, load.toolset.name, self._settings.load_seconds, most_bytes)
+        return tuple(mcp.confine(tool, load.toolset.mcp) for tool in tools) if load.toolset.mcp else tools
 
     def run(self, call: Call, attempt: Attempt) -> CallResult:
         try:
@@ -73,11 +70,8 @@ class Executor:
         return self._supply.warm()
 
     def maintain(self, live_workers: Callable[[], set[str]]) -> None:
-        for chore in (
-            partial(self._containers.reap, live_workers),
-            self._supply.maintain,
-            self._images.reclaim,
-        ):
+        reap = partial(self._containers.reap, live_workers)
+        for chore in (reap, self._supply.maintain, self._images.reclaim):
             try:
                 chore()
             except (UnavailableError, *ENGINE_ERRORS) as error:
@@ -97,11 +91,14 @@ class Executor:
         tool = call.tool
         network = plan_network(call, self._settings)
         shape = Shape(tool.memory_bytes, tool.disk_bytes, bool(tool.permissions.filesystem), network)
-        key = SandboxKey.of(call.toolset, call.tenant, tool.permissions, shape)
+        key = SandboxKey.of(call.toolset, call.tenant, (call.toolset.mcp or tool).permissions, shape)
+        if call.toolset.lives_through_job:
+            key = key._replace(job_id=call.job_id)
         with self._supply.lend(key, call.toolset, attempt, call.workspace_id) as sandbox:
-            gate = partial(Gate, call, attempt, self._settings, sandbox.send_network) if network else None
-            invoke = partial(_invoke, sandbox, _request(call, secrets, attempt), gate, attempt)
-            result = _with_workspace(sandbox, call, attempt, invoke) if sandbox.mirror else invoke()
+            invocation = Invocation(call, secrets, attempt, sandbox, self._settings)
+            if key.job_id:
+                return mcp.take_turn(sandbox, attempt.turn, invocation.run)
+            result = invocation.run()
             if call.toolset.isolation == "container":
                 self._supply.replace(key, sandbox)
             return result
@@ -119,62 +116,3 @@ def _in_a_live_sandbox(work: Callable[[], CallResult], attempt: Attempt) -> Call
         except SetupError as error:
             return error.result
     raise UnavailableError("Each sandbox ended before the call could begin.")
-
-
-def _request(call: Call, secrets: Secrets, attempt: Attempt) -> Request:
-    context = {
-        "job_id": call.job_id,
-        "call_id": call.id,
-        "attempt": attempt.number,
-        "idempotency_key": call.id,
-        "workspace": WORKSPACE if call.tool.permissions.filesystem else SCRATCH,
-        "secrets": secrets.values,
-        "context": call.context,
-    }
-    return Request(call.tool.timeout_seconds, secrets, call.tool.name, to_json(context), call.arguments)
-
-
-def _invoke(
-    sandbox: Sandbox, request: Request, open_gate: Callable[[], Gate] | None, attempt: Attempt
-) -> CallResult:
-    gate = open_gate() if open_gate else None
-    try:
-        with attempt.span(SpanName.SANDBOX) as attributes:
-            result = sandbox.call(request, attempt, gate)
-            if result.error:
-                attributes["error.type"] = result.error.kind
-    finally:
-        if gate:
-            gate.close()
-    if sandbox.tool_spans:
-        parent = next(span for span in reversed(attempt.spans) if span.name == SpanName.SANDBOX)
-        attempt.spans += adopt_spans(sandbox.tool_spans, parent)
-    return gate.explain(result) if gate else result
-
-
-def _with_workspace(
-    sandbox: Sandbox, call: Call, attempt: Attempt, invoke: Callable[[], CallResult]
-) -> CallResult:
-    assert sandbox.mirror
-    sandbox.workspace_id = call.workspace_id
-    result = None
-    try:
-        with attempt.span(SpanName.WORKSPACE_SYNC):
-            sandbox.mirror.fill(call, attempt)
-        result = invoke()
-        if not result.ok or call.tool.permissions.filesystem is not True:
-            return result
-        with attempt.span(SpanName.WORKSPACE_SYNC):
-            return result.model_copy(update={"files": sandbox.mirror.collect(call, attempt)})
-    except UsageError as error:
-        failure = CallResult.failure(ErrorKind.OUTPUT_TOO_LARGE, str(error))
-    except (StaleError, OSError, FrameError) as error:
-        if result is None and isinstance(error, StaleError):
-            raise
-        failure = outcomes.crashed("its sandbox ended while its files were being moved")
-    sandbox.reusable = False
-    return (
-        result.model_copy(update={"output": None, "images": (), "error": failure.error})
-        if result
-        else failure
-    )

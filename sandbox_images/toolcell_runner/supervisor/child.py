@@ -54,6 +54,12 @@ class Child:
                 frames.append((Kind.DROPPED, bytes([pipe.kind]) + COUNT.pack(pipe.dropped_bytes)))
         return [*frames, *self._spans, self.outcome]
 
+    def renew(self) -> None:
+        """Make ready for another call, which only a job's MCP server gets."""
+        self.called, self.outcome, self._spans = False, None, []
+        for pipe in self._pipes:
+            pipe.renew()
+
     def close(self) -> None:
         self._watch.remove(self._socket.fileno())
         self._socket.close()

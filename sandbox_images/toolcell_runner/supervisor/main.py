@@ -16,6 +16,7 @@ from toolcell_runner.cleaning import empty_folder
 from toolcell_runner.frames import COUNT, SECONDS, Kind
 from toolcell_runner.layout import IMPORT_SECONDS, SCRATCH, SHARED_MEMORY, TOOLSET, WORKSPACE
 from toolcell_runner.supervisor.child import Child
+from toolcell_runner.supervisor.freezer import Freezer
 from toolcell_runner.supervisor.link import Link
 from toolcell_runner.supervisor.memory import MemoryGauge
 from toolcell_runner.supervisor.template import DoubtError, Template
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
     from toolcell_runner.network.relay import Relay
     from toolcell_runner.workspace import Workspace
 
-_GAUGE_SECONDS = 0.01
+_FASTEST_GROWTH = 4096 * MB  # In a second.
+_MIN_GAUGE_SECONDS = 0.01
 _IDLE_GAUGE_SECONDS = 3
 _PRINT_SECONDS = 0.25
 _OWN_BYTES = 8 * MB  # The supervisor's memory, which is not the tool's to answer for.
@@ -39,8 +41,11 @@ class Supervisor:
         self._watch.add(self._link.descriptor, self._read_worker)
         self._gauge = MemoryGauge([SCRATCH, SHARED_MEMORY, TOOLSET])
         self._memory_bytes = sys.maxsize
+        self._gauge_seconds = _MIN_GAUGE_SECONDS
         self._relay: Relay | None = None
         self._workspace: Workspace | None = None
+        self._freezer: Freezer | None = None
+        """Only in a sandbox that is one job's own, where an MCP server outlives its call."""
         self._call: bytes | None = None
         self._likely_tool = b""
 
@@ -61,8 +66,8 @@ class Supervisor:
 
     def _wait_for_template(self) -> bytes | None:
         while not self._template.ready:
-            self._watch.turn(_GAUGE_SECONDS if self._memory_bytes < sys.maxsize else _IDLE_GAUGE_SECONDS)
-            if self._is_over_memory() or self._gauge.kernel_has_killed():
+            self._watch.turn(self._gauge_seconds)
+            if self._is_over_memory():
                 return b"out_of_memory "
             if not self._template.alive:
                 return b"crashed its process ended during the imports"
@@ -73,8 +78,14 @@ class Supervisor:
         self._wait(child, lambda: child.ready, time.monotonic() + IMPORT_SECONDS)
         if child.outcome and self._call is None:
             self._template.sweep()  # The import has failed, which the next call will be told.
-        call = self._wait_for_call()
+        self._run_call(child)
+        while self._freezer and child.outcome and child.outcome[0] is Kind.ANSWER:
+            self._suspend(child, self._freezer)
+            self._run_call(child)
+        self._finish(child)
 
+    def _run_call(self, child: Child) -> None:
+        call = self._wait_for_call()
         deadline = time.monotonic() + SECONDS.unpack_from(call)[0]
         self._likely_tool = call[SECONDS.size : call.index(b"\n", SECONDS.size)]
         if not self._wait(child, lambda: child.ready, deadline):
@@ -85,7 +96,6 @@ class Supervisor:
             del call
             if not self._wait(child, lambda: False, deadline):
                 child.fail("timeout")
-        self._finish(child)
 
     def _wait_for_call(self) -> bytes:
         next_gauge = time.monotonic() + _IDLE_GAUGE_SECONDS
@@ -96,6 +106,8 @@ class Supervisor:
                 next_gauge = time.monotonic() + _IDLE_GAUGE_SECONDS
                 if self._is_over_memory():
                     raise DoubtError("an idle child outgrew its memory")
+                if self._freezer:
+                    self._freezer.check()
             self._watch.turn(_IDLE_GAUGE_SECONDS)
         call, self._call = self._call, None
         return call
@@ -103,26 +115,30 @@ class Supervisor:
     def _wait(self, child: Child, until: Callable[[], bool], deadline: float) -> bool:
         """Watch the child until something is so, or it has an outcome. False if the time ran out."""
         now = time.monotonic()
-        next_gauge, next_prints = now + _GAUGE_SECONDS, now + _PRINT_SECONDS
+        next_gauge, next_prints = now + self._gauge_seconds, now + _PRINT_SECONDS
         while not child.outcome and not until():
             if self._template.child_exit is not None or not self._template.alive:
                 self._explain_exit(child)
                 break
             if now >= deadline:
                 return False
-            self._watch.turn(min(deadline, next_gauge) - now)
+            self._watch.turn(min(deadline, next_gauge, next_prints) - now)
             now = time.monotonic()
             if now >= next_gauge:
-                next_gauge = now + _GAUGE_SECONDS
                 if self._is_over_memory():
                     child.fail("out_of_memory")
-            if now >= next_prints and child.called:
+                next_gauge = now + self._gauge_seconds
+            if now >= next_prints:
                 next_prints = now + _PRINT_SECONDS
-                self._link.send(*child.take_prints())
+                if child.called:
+                    self._link.send(*child.take_prints())
         return True
 
     def _is_over_memory(self) -> bool:
-        return self._gauge.used_bytes() > self._memory_bytes
+        """Also sets when to look again: before the room that is left could be used up."""
+        room_bytes = self._memory_bytes - self._gauge.used_bytes()
+        self._gauge_seconds = min(max(room_bytes / _FASTEST_GROWTH, _MIN_GAUGE_SECONDS), _IDLE_GAUGE_SECONDS)
+        return room_bytes < 0 or self._gauge.kernel_has_killed()
 
     def _explain_exit(self, child: Child) -> None:
         self._watch.turn(0)  # A child that has answered may exit before its answer is read.
@@ -141,6 +157,16 @@ class Supervisor:
             self._workspace.open()
         if self._relay:
             self._relay.open()
+        if self._freezer:
+            self._freezer.thaw()
+
+    def _suspend(self, child: Child, freezer: Freezer) -> None:
+        freezer.freeze()
+        self._watch.turn(0)
+        if self._relay:
+            self._relay.close(hang_up=True)
+        self._link.send((Kind.READY, COUNT.pack(self._gauge.total_bytes())), *child.report())
+        child.renew()
 
     def _finish(self, child: Child) -> None:
         self._watch.turn(0)  # Its last prints.
@@ -182,6 +208,8 @@ class Supervisor:
     def _set_up(self, payload: bytes) -> None:
         setup = json.loads(payload)
         self._memory_bytes = setup["memory_bytes"] + _OWN_BYTES
+        if setup["one_job"]:
+            self._freezer = Freezer()
         if setup["workspace"]:
             from toolcell_runner.workspace import Workspace
 

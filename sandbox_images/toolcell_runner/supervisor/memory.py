@@ -31,6 +31,9 @@ class MemoryGauge:
         held_bytes = sum(counters[name] * size for name, size in self._bytes_per_count.items())
         return max(0, held_bytes - max(file_bytes, self._file_bytes()))
 
+    def total_bytes(self) -> int:
+        return self.used_bytes() + self._file_bytes()
+
     def kernel_has_killed(self) -> bool:
         """Whether the container has ever reached its hard limit and lost a process to it."""
         return self._events is not None and _read_counters(self._events)["oom_kill"] > 0

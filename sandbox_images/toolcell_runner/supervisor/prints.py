@@ -10,9 +10,12 @@ class PrintPipe:
     def __init__(self, kind: Kind) -> None:
         self.kind = kind
         self._unsent = b""
+        self.descriptor, self.write_end = os.pipe()
+        self.renew()
+
+    def renew(self) -> None:
         self._room = MAX_PRINT_BYTES
         self.dropped_bytes = 0
-        self.descriptor, self.write_end = os.pipe()
 
     def read(self) -> bool:
         """Take in what has been printed. False once nobody can print any more."""

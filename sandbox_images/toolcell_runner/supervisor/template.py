@@ -51,7 +51,7 @@ class Template:
         """End every process of the call, and check that the template is as it was."""
         deadline = time.monotonic() + _SWEEP_SECONDS
         while self.alive and time.monotonic() < deadline:
-            _kill_as_tool()
+            signal_tool(signal.SIGKILL)
             if self.child_exit is None:
                 self._watch.turn(0.05)
             if self.child_exit is not None:
@@ -97,11 +97,11 @@ def as_tool() -> Iterator[None]:
         os.seteuid(0)
 
 
-def _kill_as_tool() -> None:
+def signal_tool(number: int) -> None:
     # One call that no fork can outrun. It misses the template, whose real and saved user are its own.
     # When it finds nobody, Linux reports success and gVisor an error.
     with as_tool(), suppress(ProcessLookupError, PermissionError):
-        os.kill(-1, signal.SIGKILL)
+        os.kill(-1, number)
 
 
 def _become_template(supervisor: socket.socket) -> None:

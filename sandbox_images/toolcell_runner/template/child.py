@@ -3,10 +3,10 @@
 import os
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pydantic_core import from_json, to_json
 
@@ -53,7 +53,7 @@ class Toolset:
             return CallResult.failure(ErrorKind.EXCEPTION, str(error))
 
 
-def serve_one_call(toolset: Toolset, likely_tool: str, channel: int, stdout: int, stderr: int) -> NoReturn:
+def become_child(serve: Callable[[socket.socket], None], channel: int, stdout: int, stderr: int) -> NoReturn:
     try:
         os.setresuid(TOOL_UID, TOOL_UID, TOOL_UID)
         os.setsid()  # Any process may send SIGCONT within its own session.
@@ -62,7 +62,7 @@ def serve_one_call(toolset: Toolset, likely_tool: str, channel: int, stdout: int
             os.close(source)
         os.set_inheritable(channel, False)
         _reseed()
-        _serve(toolset, likely_tool, socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, channel))
+        serve(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, channel))
         os._exit(0)
     except BaseException:
         sys.excepthook(*sys.exc_info())
@@ -70,7 +70,7 @@ def serve_one_call(toolset: Toolset, likely_tool: str, channel: int, stdout: int
         os._exit(1)
 
 
-def _serve(toolset: Toolset, likely_tool: str, supervisor: socket.socket) -> None:
+def serve_one_call(toolset: Toolset, likely_tool: str, supervisor: socket.socket) -> None:
     pid = os.getpid()
     toolset.rehearse()
     toolset.load()
@@ -94,6 +94,16 @@ def _serve(toolset: Toolset, likely_tool: str, supervisor: socket.socket) -> Non
     if spans:
         wire.send(supervisor, Kind.SPANS, to_json(spans))
     wire.send(supervisor, Kind.ANSWER, answer)
+
+
+def serve_mcp_calls(server: Mapping[str, Any], supervisor: socket.socket) -> None:
+    """Whether there is a second call is for the supervisor to say."""
+    from toolcell_runner.mcp.server import Server
+
+    answer = Server(server["command"], server["permissions"]["secrets"]).answer
+    wire.send(supervisor, Kind.READY)
+    while True:
+        wire.send(supervisor, Kind.ANSWER, _encode(answer(wire.receive(supervisor)[0])))
 
 
 def _invoke(tools: Mapping[str, Tool], request: bytes) -> CallResult:

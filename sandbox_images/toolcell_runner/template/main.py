@@ -13,6 +13,7 @@ import socket
 import sys
 import tarfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,7 +21,7 @@ from toolcell_runner.authoring.loading import install_toolcell_module, warm_up
 from toolcell_runner.frames import Kind
 from toolcell_runner.layout import SCRATCH, TEMPLATE_UID, TOOL_UID, TOOLSET
 from toolcell_runner.template import wire
-from toolcell_runner.template.child import Toolset, serve_one_call
+from toolcell_runner.template.child import Toolset, become_child, serve_mcp_calls, serve_one_call
 from toolcell_runner.template.dependencies import import_dependencies
 
 _REHEARSALS = 20  # Enough for the interpreter to specialise the code, which each child would otherwise do.
@@ -49,7 +50,8 @@ def serve(supervisor: socket.socket, runner: str, packages: str) -> NoReturn:
         route_sockets(setup["relay"])
     install_toolcell_module()
     warm_up(Path(TOOLSET))
-    import_dependencies(Path(TOOLSET))
+    if not setup["mcp"]:
+        import_dependencies(Path(TOOLSET))
     toolset = Toolset(setup["modules"])
     for _ in range(_REHEARSALS):
         toolset.rehearse()
@@ -65,7 +67,9 @@ def serve(supervisor: socket.socket, runner: str, packages: str) -> NoReturn:
         child = os.fork()
         if child == 0:
             supervisor.close()
-            serve_one_call(toolset, likely_tool.decode(), *descriptors)
+            if setup["mcp"]:
+                become_child(partial(serve_mcp_calls, setup["mcp"]), *descriptors)
+            become_child(partial(serve_one_call, toolset, likely_tool.decode()), *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
         _, status = os.waitpid(child, 0)

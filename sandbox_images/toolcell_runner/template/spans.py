@@ -3,6 +3,7 @@
 from typing import Any
 
 from opentelemetry import trace
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 
 from toolcell_runner.layout import MAX_SPAN_ATTRIBUTES, MAX_SPAN_TEXT, MAX_TOOL_SPANS
@@ -13,7 +14,7 @@ def collect_spans() -> list[dict[str, Any]]:
     collector = _Collector()
     provider = trace.get_tracer_provider()
     if not isinstance(provider, TracerProvider):
-        provider = TracerProvider()
+        provider = TracerProvider(resource=Resource.get_empty())  # Detecting one starts threads.
         trace.set_tracer_provider(provider)
     provider.add_span_processor(collector)
     return collector.spans

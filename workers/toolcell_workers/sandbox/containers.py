@@ -33,8 +33,6 @@ Reply = TypeVar("Reply")
 class Container:
     name: str
     stream: Stream
-    attachment: Any
-    """Docker's response, which owns the stream's socket."""
     started_at: float = field(default_factory=time.time)
 
 
@@ -70,7 +68,7 @@ class Containers:
                 self._own(name, container)
             except BaseException as error:
                 if container:
-                    _hang_up(container)
+                    container.stream.close()
                 self._remove(name)
                 if isinstance(error, ENGINE_ERRORS):
                     reason = error.explanation if isinstance(error, APIError) else error
@@ -84,7 +82,7 @@ class Containers:
             if self._owned.get(container.name) is not container:
                 return
             self._owned[container.name] = None
-        _hang_up(container)
+        container.stream.close()
         threading.Thread(target=self._remove, args=[container.name], name="sandbox removal").start()
 
     def kill(self, container: Container) -> None:
@@ -145,7 +143,8 @@ class Containers:
 
     def _attach(self, name: str) -> Container:
         attachment = self._docker.attach_socket(name, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
-        return Container(name, Stream(getattr(attachment, "_sock", attachment)), attachment)
+        # The socket belongs to the HTTP response, and over a plain connection it comes wrapped as a file.
+        return Container(name, Stream(getattr(attachment, "_sock", attachment), attachment._response.close))
 
     def _remove(self, name: str) -> None:
         try:
@@ -168,11 +167,6 @@ class Containers:
             for container in list(self._owned.values()):
                 if container:
                     container.stream.send_heartbeat()
-
-
-def _hang_up(container: Container) -> None:
-    container.stream.interrupt()
-    container.attachment._response.close()
 
 
 def _patiently(request: Callable[..., Reply], *arguments: object) -> Reply:

@@ -1,6 +1,7 @@
 """One sandbox, which runs one call at a time. After any exception it is in doubt and must be discarded."""
 
 import json
+import logging
 import time
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ from toolcell_workers.sandbox.options import Shape
 from toolcell_workers.sandbox.prints import Prints
 from toolcell_workers.secrets import Secrets
 from toolcell_workers.workspace import WorkspaceMirror
+
+logger = logging.getLogger(__name__)
 
 GRACE_SECONDS = 3
 """How long after its own deadline a supervisor may take to say so."""
@@ -55,13 +58,15 @@ class Sandbox:
     def __init__(self, containers: Containers, container: Container, shape: Shape, store: FileStore) -> None:
         self.reusable = True
         self.workspace_id: str | None = None
+        self.turn = 0
+        """That of the latest call to its job's MCP server."""
         self.tool_spans = b""
         """What the latest call said of its own spans."""
         self.mirror = WorkspaceMirror(store, self) if shape.has_workspace else None
         self._containers = containers
         self._container = container
         self._stream = container.stream
-        self._shape = shape
+        self.shape = shape
         self._resident_bytes = 0
 
     @property
@@ -69,13 +74,15 @@ class Sandbox:
         """What it costs to keep idle."""
         return self._resident_bytes + _UNGAUGED_BYTES + (self.mirror.size_bytes if self.mirror else 0)
 
-    def set_up(self, toolset: ToolsetSource, bundle: bytes, seconds: float) -> None:
+    def set_up(self, toolset: ToolsetSource, bundle: bytes, seconds: float, *, one_job: bool = False) -> None:
         setup = {
             "modules": toolset.modules,
             "preload": toolset.preload,
-            "memory_bytes": self._shape.memory_bytes,
-            "workspace": self._shape.has_workspace,
-            "relay": self._shape.network.relay_config if self._shape.network else None,
+            "mcp": toolset.mcp and toolset.mcp.model_dump(mode="json"),
+            "one_job": one_job,
+            "memory_bytes": self.shape.memory_bytes,
+            "workspace": self.shape.has_workspace,
+            "relay": self.shape.network.relay_config if self.shape.network else None,
             "environment": {"USER": "nobody", "LANG": "C.UTF-8"},
         }
         try:
@@ -86,9 +93,9 @@ class Sandbox:
         try:
             kind, payload = self._stream.receive(time.monotonic() + seconds)
             if kind is Kind.READY and len(payload) == COUNT.size:
-                self._resident_bytes = min(COUNT.unpack(payload)[0], self._shape.memory_bytes) + len(bundle)
+                self._resident_bytes = min(COUNT.unpack(payload)[0], self.shape.memory_bytes) + len(bundle)
                 return
-            result = outcomes.read_failure(payload, seconds, self._shape.memory_bytes)
+            result = outcomes.read_failure(payload, seconds, self.shape.memory_bytes)
         except TimeoutError:
             result = outcomes.timed_out(seconds, importing=True)
         except (OSError, FrameError) as error:
@@ -127,7 +134,7 @@ class Sandbox:
         if isinstance(error, FrameError):
             return outcomes.crashed(f"its sandbox sent {error}")
         if self._containers.ran_out_of_memory(self._container):
-            return outcomes.out_of_memory(self._shape.memory_bytes)
+            return outcomes.out_of_memory(self.shape.memory_bytes)
         return outcomes.crashed(f"its sandbox ended. {self._stream.last_words}".rstrip(". "))
 
     def interrupt(self) -> None:
@@ -163,11 +170,13 @@ class Sandbox:
             if kind is Kind.ANSWER:
                 return outcomes.read_answer(payload)
             if kind is Kind.FAILURE:
-                return outcomes.read_failure(payload, seconds, self._shape.memory_bytes)
+                return outcomes.read_failure(payload, seconds, self.shape.memory_bytes)
             if kind in prints:
                 prints[kind].add(payload)
             elif kind is Kind.DROPPED and len(payload) == 1 + COUNT.size and payload[0] in prints:
                 (prints[Kind(payload[0])].dropped_bytes,) = COUNT.unpack_from(payload, 1)
+            elif kind is Kind.READY and len(payload) == COUNT.size:
+                (self._resident_bytes,) = COUNT.unpack(payload)
             elif kind is Kind.SPANS:
                 self.tool_spans = payload
             elif kind is Kind.NETWORK and gate:
@@ -178,5 +187,6 @@ class Sandbox:
     def _receive(self, deadline: float) -> Frame:
         frame = self._stream.receive(deadline)
         if frame[0] is Kind.RETIRED:
+            logger.info("A sandbox retired, because %s.", frame[1][:200].decode(errors="replace"))
             raise StaleError
         return frame

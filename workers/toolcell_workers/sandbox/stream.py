@@ -5,6 +5,7 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from toolcell_proto.limits import MAX_RESULT_BYTES
@@ -50,8 +51,9 @@ class AttachReader:
 class Stream:
     """Any thread may send or interrupt, and one at a time may receive. Failures are OSErrors."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, release: Callable[[], None]) -> None:
         self._socket = connection
+        self._release = release
         self._socket.settimeout(_PATIENCE_SECONDS)
         self._reader = AttachReader()
         self._sending = threading.Lock()
@@ -96,6 +98,11 @@ class Stream:
         """Wake whoever is sending or receiving. The supervisor sees the end of its input, and exits."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.interrupt()
+        with self._sending:  # Or a send could land on whatever next gets the descriptor's number.
+            self._release()
 
     def _write(self, data: bytes, stall_seconds: float) -> None:
         unsent, progress_at = memoryview(data), time.monotonic()

@@ -30,6 +30,8 @@ class SandboxKey(NamedTuple):
     tenant: str
     permissions: str
     shape: Shape
+    job_id: str | None = None
+    """Set where an MCP server lives through a job."""
 
     @classmethod
     def of(cls, toolset: ToolsetSource, tenant: str, permissions: Permissions, shape: Shape) -> "SandboxKey":
@@ -98,7 +100,7 @@ class Supply:
         container = self._blank.take(image, key.shape) or self._containers.start(image, key.shape)
         try:
             sandbox = Sandbox(self._containers, container, key.shape, self._store)
-            sandbox.set_up(toolset, bundle, self._settings.load_seconds)
+            sandbox.set_up(toolset, bundle, self._settings.load_seconds, one_job=bool(key.job_id))
         except BaseException:
             self._containers.discard(container)
             raise

@@ -1,0 +1,119 @@
+"""No bytes from a sandbox crash the worker's reader, hang it, or make it allocate without bound."""
+
+import itertools
+import socket
+import struct
+import threading
+import time
+import tracemalloc
+from contextlib import suppress
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from toolcell_proto.calls import CallResult
+from toolcell_proto.limits import MAX_PRINT_BYTES
+from toolcell_runner.frames import HEADER, FrameError, FrameTooLargeError, Kind, encode
+from toolcell_workers.sandbox.options import DEFAULT_SHAPE
+from toolcell_workers.sandbox.sandbox import Request, Sandbox, StaleError
+from toolcell_workers.sandbox.stream import AttachReader, Stream
+from toolcell_workers.secrets import Secrets
+
+LIMIT = 64
+frames = st.lists(st.tuples(st.sampled_from(Kind), st.binary(max_size=LIMIT)))
+sizes = st.lists(st.integers(1, 40), min_size=1)
+
+
+def multiplexed(data, source=1):
+    return struct.pack("!B3xI", source, len(data)) + data
+
+
+def chunks(data, sizes):
+    position = 0
+    for size in itertools.cycle(sizes):
+        if position >= len(data):
+            return
+        yield data[position : position + size]
+        position += size
+
+
+def read_all(reader, pieces):
+    for piece in pieces:
+        reader.feed(piece)
+        yield from iter(reader.take, None)
+
+
+def converse(data):
+    """The result of a call to a sandbox that says `data` and hangs up."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(multiplexed(data))
+        theirs.shutdown(socket.SHUT_WR)
+        containers = Mock(**{"ran_out_of_memory.return_value": False})
+        sandbox = Sandbox(containers, SimpleNamespace(stream=Stream(ours, ours.close)), DEFAULT_SHAPE, None)
+        return sandbox.call(Request(1, Secrets(())), Mock(stopped=False)), sandbox
+
+
+@given(frames, sizes, sizes)
+def test_frames_survive_any_chunking_and_any_noise_on_stderr(sent, by_docker, by_network):
+    stdout = b"".join(encode(*frame) for frame in sent)
+    stream = b"".join(multiplexed(chunk) + multiplexed(b"noise", 2) for chunk in chunks(stdout, by_docker))
+
+    assert list(read_all(AttachReader(LIMIT), chunks(stream, by_network))) == sent
+
+
+@given(st.lists(st.one_of(st.binary(), st.binary().map(multiplexed))), sizes)
+def test_any_bytes_give_frames_within_the_limit_or_a_frame_error(pieces, by_network):
+    with suppress(FrameError):
+        for kind, payload in read_all(AttachReader(LIMIT), chunks(b"".join(pieces), by_network)):
+            assert isinstance(kind, Kind) and len(payload) <= LIMIT
+
+
+@given(st.integers(LIMIT + 1, 2**32 - 1))
+def test_an_oversized_frame_is_refused_by_its_header(size):
+    with pytest.raises(FrameTooLargeError):
+        list(read_all(AttachReader(LIMIT), [multiplexed(HEADER.pack(Kind.ANSWER, size))]))
+
+
+@pytest.mark.parametrize("source", [1, 2])
+def test_an_endless_chunk_is_read_in_bounded_memory(source):
+    piece = encode(Kind.SPANS, bytes(60_000))
+    pieces = itertools.chain([struct.pack("!B3xI", source, 2**32 - 1)], itertools.repeat(piece, 1000))
+    tracemalloc.start()
+    try:
+        count = sum(1 for _ in read_all(AttachReader(), pieces))
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert count == (1000 if source == 1 else 0)
+    assert peak_bytes < 5_000_000
+
+
+@given(frames, st.binary(max_size=20))
+def test_whatever_a_sandbox_says_in_a_call_the_result_can_be_stored(said, rubbish):
+    with suppress(StaleError):
+        result, _ = converse(b"".join(encode(*frame) for frame in said) + rubbish)
+        assert CallResult.model_validate_json(result.model_dump_json()).error == result.error
+
+
+def test_a_sandbox_that_prints_past_the_cut_is_given_up():
+    result, sandbox = converse(encode(Kind.STDOUT, bytes(MAX_PRINT_BYTES)) + encode(Kind.STDOUT, b"!"))
+
+    assert (result.error.kind, len(result.stdout), sandbox.reusable) == ("crashed", MAX_PRINT_BYTES, False)
+
+
+def test_a_sandbox_that_trickles_for_ever_meets_the_deadline():
+    ours, theirs = socket.socketpair()
+
+    def trickle():
+        with suppress(OSError):
+            while True:
+                theirs.sendall(multiplexed(b"noise", 2))
+
+    with ours, theirs, pytest.raises(TimeoutError):
+        threading.Thread(target=trickle, daemon=True).start()
+        Stream(ours, ours.close).receive(deadline=time.monotonic() + 0.05)
