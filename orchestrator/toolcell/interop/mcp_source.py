@@ -35,7 +35,8 @@ def pack_server(
         source, archive = pack(Path(script), image=image, isolation=isolation)
         words = ["python3", f"{TOOLSET}/{source.name}", *arguments]
     else:
-        source, archive = pack_files(PurePosixPath(words[0]).name, {}, image=image, isolation=isolation)
+        program = arguments[0] if script == "-m" and arguments else words[0]
+        source, archive = pack_files(PurePosixPath(program).name, {}, image=image, isolation=isolation)
     try:
         memory_bytes = TypeAdapter(Size).validate_python(memory)
         server = McpServer(

@@ -1,8 +1,6 @@
 import json
 import signal
-import threading
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -13,33 +11,6 @@ from toolcell import Agent, LoadError, Permissions, ScriptedModel
 from toolcell_proto.events import ToolFinished
 
 SERVER = Path(__file__).with_name("notebook_server.py")
-KEY = "sk-0123456789"
-
-
-class Site(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def do_GET(self):
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(self.path)))
-        self.end_headers()
-        self.wfile.write(self.path.encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture(scope="module")
-def site():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-@pytest.fixture(scope="module")
-def own_stack(start_module_stack, site):
-    return start_module_stack(env={"TOOLCELL_SECRET_API_KEY": KEY, "TOOLCELL_PRIVATE_HOSTS": site})
 
 
 @pytest.fixture(scope="module")
@@ -190,21 +161,20 @@ def test_a_server_with_the_workspace_starts_afresh_and_its_writes_are_atomic(cli
     assert last.output["process"] != first.output["process"]
 
 
-def test_grants_on_the_command_line_give_a_server_its_secret(own_stack):
+def test_grants_on_the_command_line_give_a_server_its_secret(stack):
     command = f"mcp:python '{SERVER}' needs-key"
-    done = own_stack.cli("call", command, "secret", '{"name": "API_KEY"}', "--allow", "secret:API_KEY")
-    assert json.loads(done.stdout) == {"value": "[redacted]", "backwards": KEY[::-1]}, done.stderr
+    done = stack.cli("call", command, "secret", '{"name": "API_KEY"}', "--allow", "secret:API_KEY")
+    backwards = stack.env["TOOLCELL_SECRET_API_KEY"][::-1]
+    assert json.loads(done.stdout) == {"value": "[redacted]", "backwards": backwards}, done.stderr
 
 
-def test_a_server_has_no_secret_that_it_was_not_granted(own_stack):
-    client = own_stack.client()
+def test_a_server_has_no_secret_that_it_was_not_granted(client, notebook):
     asking = client.load_mcp(SERVER, permissions=Permissions(secrets=["API_KEY"]))
     assert "--allow secret:API_KEY" in asking.call("secret", {"name": "API_KEY"}).error.message
-    assert client.load_mcp(SERVER).call("secret", {"name": "API_KEY"}).output["value"] is None
+    assert notebook.call("secret", {"name": "API_KEY"}).output["value"] is None
 
 
-def test_a_server_reaches_only_granted_hosts_and_its_effects_are_noted(own_stack, site):
-    client = own_stack.client()
+def test_a_server_reaches_only_granted_hosts_and_its_effects_are_noted(client, site):
     tools = client.load_mcp(SERVER, allow=[f"network:{site}"])
     urls = [f"http://{site}/one", f"http://{site}/two", "http://elsewhere.invalid/"]
     one, two, refused = results(start(client, tools, *(("fetch", {"url": url}) for url in urls)))
@@ -212,6 +182,7 @@ def test_a_server_reaches_only_granted_hosts_and_its_effects_are_noted(own_stack
     assert "--allow network:elsewhere.invalid" in refused.error.message
 
 
+@pytest.mark.slow
 def test_a_job_follows_its_server_and_never_returns_to_one_that_missed_a_call(start_stack):
     stack = start_stack(workers=0, env={"TOOLCELL_LEASE_SECONDS": "2"})
     client, first = stack.client(), stack.start_role("worker", "--concurrency", 1)

@@ -10,7 +10,6 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 from tests.support.components import PROJECT
-from tests.support.otlp import otlp_receiver
 from tests.support.providers import KEY, ProviderServer, Say
 from tests.support.stack import eventually
 from toolcell import AsyncClient
@@ -113,15 +112,17 @@ def test_an_async_toolset_gives_a_pydantic_ai_agent_async_functions(stack, shop)
     assert json.loads(asyncio.run(run()).output) == PLACED
 
 
-def test_the_callers_span_is_the_parent_of_ours(start_stack, shop_path):
-    with otlp_receiver() as receiver:
-        env = {"OTEL_TRACES_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url}
-        [whoami] = start_stack(env=env, orchestrators=0).client().load(shop_path).only("whoami").functions()
-        with TracerProvider().get_tracer("caller").start_as_current_span("my loop") as span:
-            whoami()
-        [ours] = eventually(lambda: [each for each in receiver.spans if each.name == "execute_tool whoami"])
-    assert int(ours.trace_id.hex(), 16) == span.context.trace_id
-    assert int(ours.parent_span_id.hex(), 16) == span.context.span_id
+def test_the_callers_span_is_the_parent_of_ours(shop, collector):
+    [whoami] = shop.only("whoami").functions()
+    with TracerProvider().get_tracer("caller").start_as_current_span("my loop") as span:
+        whoami()
+
+    def children():
+        parent = span.context.span_id.to_bytes(8)
+        return [each for each in collector.spans if each.parent_span_id == parent]
+
+    [ours] = eventually(children)
+    assert (ours.name, int.from_bytes(ours.trace_id)) == ("execute_tool whoami", span.context.trace_id)
 
 
 def run_example(name, env):

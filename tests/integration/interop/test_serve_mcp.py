@@ -17,17 +17,11 @@ ORDER = {"lines": [{"item": "tea", "count": 2}, {"item": "cup"}]}
 COMMAND = [sys.executable, "-m", "toolcell", "mcp", "--tools"]
 
 
-@pytest.fixture(scope="module")
-def own_stack(start_module_stack):
-    """Of its own, so that a busy slot is one of these tests' calls."""
-    return start_module_stack(orchestrators=0)
-
-
 @pytest.fixture
-def talk(own_stack, shop_path):
+def talk(stack, shop_path):
     def talk(conversation, *flags, **options):
         words = [*COMMAND[1:], str(shop_path), *map(str, flags)]
-        server = StdioServerParameters(command=COMMAND[0], args=words, env={**os.environ, **own_stack.env})
+        server = StdioServerParameters(command=COMMAND[0], args=words, env={**os.environ, **stack.env})
 
         async def run():
             async with Client(server, **options) as client:
@@ -39,9 +33,8 @@ def talk(own_stack, shop_path):
 
 
 @pytest.fixture
-def busy(own_stack):
-    client = own_stack.client()
-    return lambda: sum(role.busy for role in client.status().roles)
+def busy(client):
+    return lambda: sum(role.busy for role in client.status().roles if role.name == "worker")
 
 
 def text_of(result):
@@ -143,6 +136,7 @@ def begin(shop_path, env, tool, arguments):
     return server
 
 
+@pytest.mark.slow
 def test_stdout_holds_only_the_protocol_even_with_the_embedded_stack(engine, shop_path, tmp_path):
     with begin(shop_path, {"TOOLCELL_HOME": str(tmp_path)}, "shop_order", ORDER) as server:
         assert json.loads(server.stdout.readline())["result"]["isError"] is False
@@ -151,15 +145,16 @@ def test_stdout_holds_only_the_protocol_even_with_the_embedded_stack(engine, sho
 
 
 @pytest.mark.parametrize("ending", ["stdin", signal.SIGTERM])
-def test_ending_the_server_cancels_its_calls(own_stack, shop_path, busy, ending):
-    with begin(shop_path, own_stack.env, "wait", {}) as server:
+def test_ending_the_server_cancels_its_calls(stack, shop_path, busy, ending):
+    with begin(shop_path, stack.env, "wait", {}) as server:
         eventually(busy)
         server.stdin.close() if ending == "stdin" else server.send_signal(ending)
-        server.wait(30)
+        assert server.wait(30) == 0
+        assert all(json.loads(line)["id"] == 2 for line in server.stdout)
     eventually(lambda: not busy(), 30)
 
 
-def test_tools_of_one_name_are_refused_before_serving(own_stack, shop_path):
-    done = own_stack.cli("mcp", "--tools", shop_path, "--tools", shop_path)
+def test_tools_of_one_name_are_refused_before_serving(stack, shop_path):
+    done = stack.cli("mcp", "--tools", shop_path, "--tools", shop_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert "both have a tool named" in done.stderr
