@@ -135,3 +135,11 @@ def test_a_picture_comes_back_as_an_image(call):
 )
 def test_a_file_that_cannot_be_read_says_why(call, path, code):
     assert call("read_file", path=path).error.code == code
+
+
+def test_the_command_line_takes_files_in_and_out(stack, tmp_path):
+    (tmp_path / "in.txt").write_text("b\na\n")
+    arguments = '{"command": "sort in.txt > sorted.txt"}'
+    done = stack.cli("call", "code", "run_shell", arguments, "--file", "in.txt", "--out", "out", cwd=tmp_path)
+    assert "added: sorted.txt" in done.stderr
+    assert (tmp_path / "out/sorted.txt").read_text() == "a\nb\n"

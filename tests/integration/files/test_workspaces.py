@@ -191,7 +191,7 @@ def test_a_worker_that_cannot_see_the_store_says_so(stack, tools, tmp_path):
     assert (error.kind, "TOOLCELL_STORE" in error.message) == ("unavailable", True)
 
 
-def test_the_command_line_takes_files_in_and_out(stack, client, tmp_path):
+def test_the_command_line_lists_prints_and_saves_a_jobs_files(stack, client, tmp_path):
     binary = bytes(range(256))
     job = client.submit(Agent(ScriptedModel("Hello.")), "Hi.", files={"a b": binary, "\x1b[2J": b""})
 
