@@ -9,11 +9,11 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from tests.integration.stack.sandboxes import sandboxes_of
 from tests.support.stack import eventually, run_cli
 from toolcell import Client, UnavailableError
 from toolcell.stack import join_stack
 from toolcell_proto.settings import load_settings
-from toolcell_workers.sandbox.options import WORKER_LABEL
 
 TOOLS = '''
 import time
@@ -61,13 +61,6 @@ def test_two_clients_keep_their_own_environments_and_leave_nothing_however_they_
     (tmp_path / "tools.py").write_text(TOOLS)
     (tmp_path / "celery.py").write_text("raise SystemExit('A file beside the tools was imported by a role.')")
 
-    def containers():
-        return [
-            c
-            for id in ids
-            for c in engine.api.containers(all=True, filters={"label": f"{WORKER_LABEL}={id}"})
-        ]
-
     with ExitStack() as ending:
         short, long = programs = [ending.enter_context(Program(tmp_path, "x" * n)) for n in (10, 20)]
         ending.callback(long.kill)
@@ -87,12 +80,12 @@ def test_two_clients_keep_their_own_environments_and_leave_nothing_however_they_
             ids = [role.id for role in watcher.status().roles]
             long.ask(9999)
             eventually(lambda: any(role.busy for role in watcher.status().roles))
-        assert containers()
+        assert sandboxes_of(engine, ids)
         long.kill()
         short.stdin.close()
         assert short.wait(60) == 0
     home.wait_until_empty()
-    eventually(lambda: not containers())
+    eventually(lambda: not sandboxes_of(engine, ids))
 
 
 def test_a_worker_that_dies_is_replaced(home, engine):
