@@ -89,7 +89,7 @@ def main() -> None:
             page.set_viewport_size({"width": 1200, "height": 1040})
             page.goto(f"{jaeger.url}/trace/{job.trace_id}")
             page.get_by_text("approval wait").first.wait_for()
-            page.locator("[class*=Resizer--dragger]").hover(position={"x": 0, "y": 10}, force=True)
+            page.mouse.move(295, 260)  # The grip of the names' column.
             page.mouse.down()
             page.mouse.move(420, 250, steps=5)  # So that no name is cut.
             page.mouse.up()

@@ -1,26 +1,23 @@
 """The server process."""
 
 import asyncio
-import resource
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 
 import uvicorn
 
 from toolcell.client.client import AsyncClient
 from toolcell.server.app import create_app
 from toolcell.server.tokens import Tokens
+from toolcell_proto.descriptors import allow_many_connections
 from toolcell_proto.errors import UsageError
 from toolcell_proto.settings import Settings
-
-_OPEN_FILES = 10_240  # A stream takes two, and the usual limit is 1,024 or less.
 
 
 def serve(settings: Settings, tokens: Tokens, host: str, port: int, on_ready: Callable[[int], None]) -> None:
     """Serve until SIGINT or SIGTERM. `on_ready` is given the port."""
-    _allow_many_connections()
+    allow_many_connections()
     with _listen(host, port) as listener:
         asyncio.run(_serve(settings, tokens, listener, on_ready))
 
@@ -69,11 +66,3 @@ def _listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it, each response waits 40 ms between its headers and its body.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _OPEN_FILES:
-        with suppress(ValueError):
-            wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

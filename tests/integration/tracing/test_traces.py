@@ -96,7 +96,7 @@ def test_roles_export_spans_content_and_metrics_over_otlp(receiver, start_stack)
     assert "Talk." in attributes(root)["gen_ai.input.messages"]
     assert attributes(direct)["gen_ai.tool.call.arguments"] == '{"count":"many"}'
     assert attributes(direct)["error.type"] == "invalid_arguments"
-    assert len(spans(job.trace_id, "chatter")) == 200
+    assert len(eventually(lambda: spans(job.trace_id, "chatter"))) == 200
     # Neither heartbeats nor waiting for results made a trace: the third is the load's.
     assert len({span.trace_id for span in receiver.spans}) == 3
 
