@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 
 from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
 from toolcell_proto.errors import ToolcellError, UsageError
@@ -15,6 +16,10 @@ from toolcell_workers.attempt import Attempt
 from toolcell_workers.executor import Executor
 
 log = logging.getLogger(__name__)
+
+
+class _MergeError(Exception):
+    """A call's files could not be put on top of what another call wrote meanwhile."""
 
 
 class Tasks:
@@ -33,17 +38,13 @@ class Tasks:
         attempt = Attempt(lease, idempotent=call.tool.idempotent and not call.tool.permissions.destructive)
         with log_context(job_id=call.job_id, call_id=call.id, trace_id=call.trace.trace_id):
             result = self._execute(call, attempt)
-            error = result.error and retries.assess(result.error, had_effect=attempt.had_effect)
-            update = {"error": error, "attempts": attempt.number, "trace_id": call.trace.trace_id}
-            result = result.model_copy(update=update)
-            spans = attempt.end(call.trace, error)
-
-            if error and (seconds := retries.backoff_seconds(error, call.tool, lease.failures)) is not None:
-                log.info("%s will be retried in %.1f s, after: %s", call.tool.name, seconds, error.kind)
-                lease.retry(error, seconds, spans)
-            elif self._finish(call, lease, result, spans, attempt.workspace) and not call.job_id:
-                spans.append(self._direct_call_span(call, lease, result))
-
+            try:
+                result, spans = self._record(call, lease, attempt, result)
+            except _MergeError as error:
+                result = CallResult.failure(
+                    ErrorKind.UNAVAILABLE, f"The call's files were not saved: {error}"
+                )
+                result, spans = self._record(call, lease, attempt, result)
         self._telemetry.export(call.trace, spans)
         warm = all(span.name != SpanName.COLD_START for span in spans)
         self._telemetry.record_call(call, result, (time.time_ns() - attempt.start_ns) / 1e9, warm)
@@ -75,14 +76,31 @@ class Tasks:
             return CallResult.failure(ErrorKind.DENIED, refusal)
         return self._executor.run(call, attempt)
 
-    def _finish(
-        self, call: Call, lease: Lease, result: CallResult, spans: list[Span], workspace: str | None
-    ) -> bool:
-        if not (result.ok and call.workspace_id and workspace and workspace != lease.workspace):
-            return lease.finish(result, spans)
-        return lease.finish(
-            result, spans, workspace, lambda head: rebase(self._store, lease.workspace, workspace, head)
-        )
+    def _record(
+        self, call: Call, lease: Lease, attempt: Attempt, result: CallResult
+    ) -> tuple[CallResult, list[Span]]:
+        """Give the ledger the attempt's outcome: a retry, or the call's result."""
+        error = result.error and retries.assess(result.error, had_effect=attempt.had_effect)
+        update = {"error": error, "attempts": attempt.number, "trace_id": call.trace.trace_id}
+        result, spans = result.model_copy(update=update), attempt.end(call.trace, error)
+        if error and (seconds := retries.backoff_seconds(error, call.tool, lease.failures)) is not None:
+            log.info("%s will be retried in %.1f s, after: %s", call.tool.name, seconds, error.kind)
+            lease.retry(error, seconds, spans)
+            return result, spans
+        if result.ok and call.workspace_id and attempt.workspace and attempt.workspace != lease.workspace:
+            merge = partial(self._merge, lease.workspace, attempt.workspace)
+            accepted = lease.finish(result, spans, attempt.workspace, merge)
+        else:
+            accepted = lease.finish(result, spans)
+        if accepted and not call.job_id:
+            spans.append(self._direct_call_span(call, lease, result))
+        return result, spans
+
+    def _merge(self, base: str | None, changed: str, head: str | None) -> str:
+        try:
+            return rebase(self._store, base, changed, head)
+        except ToolcellError as error:
+            raise _MergeError(error) from error
 
     def _direct_call_span(self, call: Call, lease: Lease, result: CallResult) -> Span:
         """In a job, the orchestrator makes this span."""
