@@ -203,9 +203,7 @@ def _show_stack(client: "Client", json: bool) -> None:
 
 def _age(since: datetime) -> str:
     seconds = max(0, (datetime.now(UTC) - since).total_seconds())
-    unit, size = next(
-        each
-        for each in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
-        if seconds >= each[1] or each[1] == 1
-    )
-    return f"{seconds // size:.0f} {unit}"
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -99,7 +99,7 @@ def identify(url: str) -> str:
         with redis.Redis.from_pool(_pool(redis.ConnectionPool, url, retry=while_loading)) as connection:
             while not (found := connection.get(key("id"))):
                 connection.set(key("id"), os.urandom(8).hex(), nx=True)
-            return found.decode()
+            return str(found, "ascii")
     except redis.RedisError as error:
         raise explain(error, url) from None
 
