@@ -10,7 +10,8 @@ from pathlib import Path
 from toolcell_proto.engine import ENGINE_ERRORS, connect_docker
 from toolcell_proto.errors import UnavailableError
 
-PACKAGES = ("python3", "python-is-python3", "ca-certificates", "netbase", "tzdata")
+# Wheels such as numpy's count on the system for libstdc++.
+PACKAGES = ("python3", "python-is-python3", "ca-certificates", "libstdc++6", "netbase", "tzdata")
 
 _FALLBACK_SUITE = "stable"
 _APT_SOURCES = (Path("/etc/apt/sources.list.d/debian.sources"), Path("/etc/apt/sources.list"))

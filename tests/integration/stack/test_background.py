@@ -18,6 +18,19 @@ from toolcell import Agent, Client, ScriptedModel
 from toolcell.stack.jaeger import jaeger_command
 from toolcell_proto.settings import Settings
 
+NUMPY_TOOL = '''
+# /// script
+# dependencies = ["numpy"]
+# ///
+import numpy
+from toolcell import tool
+
+@tool
+def total() -> int:
+    """Add some numbers."""
+    return int(numpy.arange(4).sum())
+'''
+
 
 def listening_addresses(pids):
     """Where these processes take TCP connections or UDP datagrams."""
@@ -90,10 +103,12 @@ def test_build_base_names_the_program_that_it_needs():
 
 
 @pytest.mark.slow
-def test_a_base_built_from_debians_packages_runs_tools(home, engine):
+def test_a_base_built_from_debians_packages_runs_a_tool_with_compiled_wheels(home, engine, tmp_path):
+    (tmp_path / "tools.py").write_text(NUMPY_TOOL)
     tag = f"toolcell-test-base:{secrets.token_hex(6)}"
     assert run_cli("build-base", "--tag", tag, timeout=230).returncode == 0
     try:
-        assert run_cli("doctor", env={"TOOLCELL_BASE_IMAGE": tag}).returncode == 0
+        done = run_cli("call", tmp_path / "tools.py", "total", "{}", env={"TOOLCELL_BASE_IMAGE": tag})
+        assert done.stdout == "6\n", done.stderr
     finally:
         engine.images.remove(tag)
