@@ -15,7 +15,7 @@ from tests.support.stack import eventually
 from tests.support.wheels import Index
 from toolcell_proto.engine import find_image
 from toolcell_proto.errors import LoadError, UnavailableError
-from toolcell_proto.settings import load_settings
+from toolcell_proto.settings import Settings, load_settings
 from toolcell_proto.spans import SpanName
 from toolcell_proto.tools import ToolsetSource
 from toolcell_workers.attempt import Attempt
@@ -232,3 +232,12 @@ def test_using_an_image_keeps_it_for_another_week(engine, shelve, own):
     today = own(shelf.todays_tag(name))
     assert shelf.take(today).id == id
     assert today in engine.images.get(id).tags
+
+
+def test_reclaiming_clears_what_a_killed_build_left_long_ago(engine, tmp_path):
+    builds = Settings(home=tmp_path).folder("builds")
+    for name in ("abandoned", "underway"):
+        (builds / name / "numpy").mkdir(parents=True)
+    os.utime(builds / "abandoned", (0, 0))
+    new_images(engine, home=tmp_path).reclaim()
+    assert [path.name for path in builds.iterdir()] == ["underway"]

@@ -3,9 +3,12 @@
 import fcntl
 import hashlib
 import io
+import shutil
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache, partial
 
@@ -28,6 +31,8 @@ LIBRARY_PATHS = ("/opt/toolcell/runner", "/opt/toolcell/site")
 """toolcell's own code, then pydantic and the dependencies, any of which can put any file there."""
 
 _STOP_CHECK_SECONDS = 0.1
+_SCRATCH = "builds"
+_SCRATCH_SECONDS = 6 * 3600  # Far longer than any build may take.
 
 
 class Images:
@@ -53,7 +58,8 @@ class Images:
 
             def build_packages(tag: str) -> None:
                 interpreter = self._find_interpreter(base_id, base_name)
-                layers.build_packages(self._docker, tag, base_id, dependencies, interpreter)
+                scratch = self._settings.folder(_SCRATCH)
+                layers.build_packages(self._docker, tag, base_id, dependencies, interpreter, scratch)
 
             tag = self._shelf.todays_tag(f"toolcell-packages:{key}")
             packages = self._shelf.take(tag)
@@ -75,8 +81,12 @@ class Images:
             raise UnavailableError(f"The sandbox's image could not be prepared: {error}") from error
 
     def reclaim(self) -> None:
-        """Remove the images that no worker on this engine has used for a week."""
+        """Remove images that no worker on this engine has used for a week, and what killed builds left."""
         self._shelf.reclaim()
+        for path in self._settings.folder(_SCRATCH).iterdir():
+            with suppress(FileNotFoundError):  # Its build has just ended, or another worker came first.
+                if path.stat().st_mtime < time.time() - _SCRATCH_SECONDS:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def _choose_base(self, requested: str | None) -> str:
         allowed = self._settings.images
@@ -133,7 +143,7 @@ class Images:
     def _make_once(self, tag: str, make: Callable[[str], None]) -> None:
         failure = None
         try:
-            with (self._settings.folder("locks") / _digest(tag)).open("w") as lock:
+            with (self._settings.folder(_SCRATCH) / f"{_digest(tag)}.lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # Another worker with this home may be at it.
                 if find_image(self._docker, tag) is None:
                     make(tag)

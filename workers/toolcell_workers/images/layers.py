@@ -39,9 +39,14 @@ def runner_context() -> bytes:
 
 
 def build_packages(
-    docker: DockerClient, tag: str, base_id: str, dependencies: Sequence[str], interpreter: Interpreter
+    docker: DockerClient,
+    tag: str,
+    base_id: str,
+    dependencies: Sequence[str],
+    interpreter: Interpreter,
+    scratch: Path,
 ) -> None:
-    with tempfile.TemporaryDirectory(prefix="toolcell-wheels-") as site, tempfile.TemporaryFile() as context:
+    with tempfile.TemporaryDirectory(dir=scratch) as site, tempfile.TemporaryFile(dir=scratch) as context:
         unpack_wheels(dependencies, interpreter, Path(site))
         if sum(path.lstat().st_size for path in Path(site).rglob("*")) > MAX_DEPENDENCIES_BYTES:
             raise LoadError(f"The dependencies unpack to over {MAX_DEPENDENCIES_BYTES // MB} MB, the limit.")
