@@ -3,6 +3,7 @@
 import os
 import select
 import socket
+from contextlib import suppress
 
 from toolcell_proto.limits import MAX_RESULT_BYTES
 from toolcell_runner.frames import COUNT, Frame, FrameError, FrameReader, FrameTooLargeError, Kind, encode
@@ -41,6 +42,11 @@ class Child:
 
     def fail(self, kind: str, detail: object = "") -> None:
         self.outcome = self.outcome or (Kind.FAILURE, f"{kind} {detail}".encode())
+
+    def drain(self) -> None:
+        with suppress(BlockingIOError):
+            while self._read():
+                pass
 
     def take_prints(self) -> list[Frame]:
         return [frame for pipe in self._pipes for frame in pipe.take()]

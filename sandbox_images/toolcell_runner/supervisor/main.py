@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from toolcell_proto.limits import MB
@@ -35,6 +36,8 @@ _OWN_BYTES = 8 * MB  # The supervisor's memory, which is not the tool's to answe
 
 class Supervisor:
     def __init__(self) -> None:
+        for mount in (SCRATCH, SHARED_MEMORY):
+            Path(mount).chmod(0o1777)  # Some runtimes copy the mode of the image's own folder.
         self._watch = Watch()
         self._template = Template(self._watch)
         self._link = Link()
@@ -74,6 +77,9 @@ class Supervisor:
         return None
 
     def _serve_one_child(self) -> None:
+        if self._workspace and self._template.on_gvisor:
+            # There, a waiting child could reopen another job's files through /proc/1/fd during a sync.
+            self._call = self._wait_for_call()
         child = Child(self._template, self._watch, self._likely_tool)
         self._wait(child, lambda: child.ready, time.monotonic() + IMPORT_SECONDS)
         if child.outcome and self._call is None:
@@ -141,7 +147,7 @@ class Supervisor:
         return room_bytes < 0 or self._gauge.kernel_has_killed()
 
     def _explain_exit(self, child: Child) -> None:
-        self._watch.turn(0)  # A child that has answered may exit before its answer is read.
+        child.drain()  # One that has answered may exit before its answer is read.
         code = self._template.child_exit
         if self._gauge.kernel_has_killed():
             child.fail("out_of_memory")
@@ -213,6 +219,7 @@ class Supervisor:
         if setup["workspace"]:
             from toolcell_runner.workspace import Workspace
 
+            Path(WORKSPACE).chmod(0o700)
             self._workspace = Workspace(WORKSPACE, self._link.send_workspace)
             self._gauge = MemoryGauge([SCRATCH, SHARED_MEMORY, TOOLSET, WORKSPACE])
         if setup["relay"] is not None:

@@ -30,11 +30,12 @@ class Template:
         """The exit code of its latest child, or minus the signal that ended it."""
         self._watch = watch
         self._reader = FrameReader(max_payload_bytes=16)
+        self.on_gvisor = "Seccomp:\t2" not in Path("/proc/self/status").read_text()  # It ignores the profile.
         self._socket, theirs = socket.socketpair()
         self._pid = os.fork()
         if self._pid == 0:
             self._socket.close()
-            _become_template(theirs)
+            _become_template(theirs, self.on_gvisor)
         theirs.close()
         self._scheduling: object = None
         watch.add(self._socket.fileno(), self._read)
@@ -56,11 +57,16 @@ class Template:
                 self._watch.turn(0.05)
             if self.child_exit is not None:
                 if self._is_alone():
-                    if self._read_scheduling() != self._scheduling:
-                        raise DoubtError("the template's priority or affinity was changed")
-                    return
+                    return self._check_unchanged()
                 time.sleep(0.001)
         raise DoubtError("a process would not end" if self.alive else "the template ended")
+
+    def _check_unchanged(self) -> None:
+        if self._read_scheduling() != self._scheduling:
+            raise DoubtError("the template's priority or affinity was changed")
+        # Linux collects sockets that are only held by being in flight to each other. gVisor does not.
+        if self.on_gvisor and b" @" in Path("/proc/net/unix").read_bytes():
+            raise DoubtError("a socket outlived its processes")
 
     def _is_alone(self) -> bool:
         with suppress(ChildProcessError):
@@ -104,7 +110,7 @@ def signal_tool(number: int) -> None:
         os.kill(-1, number)
 
 
-def _become_template(supervisor: socket.socket) -> None:
+def _become_template(supervisor: socket.socket, on_gvisor: bool) -> None:
     try:
         null = os.open(os.devnull, os.O_RDWR)
         os.dup2(null, 0)
@@ -112,7 +118,7 @@ def _become_template(supervisor: socket.socket) -> None:
         # The kernel is to take a tool's process, not the supervisor, when memory runs out.
         Path("/proc/self/oom_score_adj").write_text("1000")
         os.nice(5)  # However many processes a tool starts, the supervisor gets its turn.
-        if "Seccomp:\t2" not in Path("/proc/self/status").read_text():
+        if on_gvisor:
             from toolcell_runner.supervisor.ipc import refuse_ipc_objects
 
             refuse_ipc_objects()

@@ -61,7 +61,6 @@ def become_child(serve: Callable[[socket.socket], None], channel: int, stdout: i
             os.dup2(source, target)
             os.close(source)
         os.set_inheritable(channel, False)
-        _reseed()
         serve(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, channel))
         os._exit(0)
     except BaseException:
@@ -125,11 +124,3 @@ def _encode(result: CallResult) -> bytes:
 
 def _understudy(number: float, text: str) -> dict[str, float]:
     return {text: number}
-
-
-def _reseed() -> None:
-    """Or every child would draw the template's next numbers. The standard `random` reseeds itself."""
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(memoryview(os.urandom(16)).cast("I").tolist())
-    if torch := sys.modules.get("torch"):
-        torch.seed()

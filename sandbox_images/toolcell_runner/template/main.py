@@ -23,6 +23,7 @@ from toolcell_runner.layout import SCRATCH, TEMPLATE_UID, TOOL_UID, TOOLSET
 from toolcell_runner.template import wire
 from toolcell_runner.template.child import Toolset, become_child, serve_mcp_calls, serve_one_call
 from toolcell_runner.template.dependencies import import_dependencies
+from toolcell_runner.template.randomness import find_reseeders
 
 _REHEARSALS = 20  # Enough for the interpreter to specialise the code, which each child would otherwise do.
 
@@ -59,6 +60,7 @@ def serve(supervisor: socket.socket, runner: str, packages: str) -> NoReturn:
         toolset.load()
     _end_other_processes()
     gc.collect()
+    reseeders = find_reseeders()
     gc.freeze()  # Or a child's first collection would copy every page of the heap.
     wire.send(supervisor, Kind.READY)
 
@@ -67,6 +69,8 @@ def serve(supervisor: socket.socket, runner: str, packages: str) -> NoReturn:
         child = os.fork()
         if child == 0:
             supervisor.close()
+            for reseed in reseeders:
+                reseed()
             if setup["mcp"]:
                 become_child(partial(serve_mcp_calls, setup["mcp"]), *descriptors)
             become_child(partial(serve_one_call, toolset, likely_tool.decode()), *descriptors)

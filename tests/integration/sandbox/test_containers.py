@@ -26,12 +26,12 @@ from toolcell_workers.sandbox import containers, sandbox
 from toolcell_workers.sandbox.options import WORKER_LABEL
 
 SOURCE = """
-import os, time
+import os, subprocess
 from toolcell import tool
 
 @tool
 def where(seconds: float = 0):
-    time.sleep(seconds)
+    subprocess.run(["sleep", str(seconds)])
     return os.stat("/toolset").st_ctime_ns
 """
 
@@ -137,9 +137,8 @@ def test_a_sandbox_killed_while_idle_is_replaced_and_one_killed_in_a_call_is_a_c
 
     (container,) = worker.containers
     with ThreadPoolExecutor() as threads:
-        earlier = worker.attempt
         running = threads.submit(worker.call, arguments='{"seconds": 60}')
-        eventually(lambda: worker.attempt is not earlier and engine.api.top(container))
+        eventually(lambda: "sleep 60" in str(engine.api.top(container)))
         engine.api.kill(container)
         assert running.result().error.kind == "crashed"
 

@@ -130,7 +130,7 @@ def test_folders_too_deep_for_a_path_are_removed(cell):
     assert cell.run(look) == []
 
 
-@modes(without=["gvisor"])  # It never collects sockets that only refer to each other.
+@modes()
 def test_a_socket_kept_alive_by_being_in_flight_is_gone(cell):
     def leave():
         listener, (sender, receiver) = socket.socket(socket.AF_UNIX), socket.socketpair()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integration.sandbox.cell import MODES, Cell, containers_of, modes, shipped
+from tests.integration.sandbox.cell import MODES, PROBE, Cell, containers_of, modes, shipped
 from tests.support.stack import eventually
 from toolcell import Agent, LoadError, ScriptedModel
 from toolcell_proto.limits import MAX_PRINT_BYTES, MAX_RESULT_BYTES, MB
@@ -45,7 +45,7 @@ def test_a_tool_that_never_ends_times_out_and_leaves_no_process(cell, hang):
 
 
 @modes(quick=["process", "gvisor"])
-def test_a_timeout_keeps_the_prints_and_frees_a_grandchilds_port(cell):
+def test_a_timeout_keeps_the_prints_and_frees_a_grandchilds_port(cell, mode):
     def serve_from_a_grandchild():
         print("serving", end="")
         server = socket.create_server(("127.0.0.1", 7007))
@@ -54,12 +54,17 @@ def test_a_timeout_keeps_the_prints_and_frees_a_grandchilds_port(cell):
         )
 
     def take_the_port():
-        socket.create_server(("127.0.0.1", 7007))
+        socket.create_server(("127.0.0.1", 7007)).close()
+        return Path("/toolset").stat().st_ctime_ns
 
-    result = cell.call(serve_from_a_grandchild, tool="brief")
+    tools = cell.load(PROBE + "# A toolset of its own, so that it has one sandbox.")
+    sandbox = tools.call("plain", shipped(take_the_port)).output
+
+    result = tools.call("brief", shipped(serve_from_a_grandchild))
 
     assert (result.error.kind, result.stdout) == ("timeout", "serving")
-    cell.run(take_the_port)
+    following = tools.call("plain", shipped(take_the_port))
+    assert following.ok and (following.output == sandbox) == (mode != "container")
 
 
 @modes()
@@ -116,7 +121,7 @@ def test_memory_past_the_limit_is_out_of_memory_though_the_disk_has_room(cell, g
     cell.assert_next_call_works_alone("roomy")
 
 
-@modes(without=["gvisor"])  # Its gauge sees sockets' buffers too late to tell apart from its own.
+@modes()
 def test_memory_that_the_gauge_cannot_see_meets_the_kernels_limit(cell):
     def fill_socket_buffers():
         for _ in range(4):
@@ -181,7 +186,7 @@ def test_a_cancel_ends_the_running_tool_and_the_next_call_works(cell, engine):
     cell.assert_next_call_works_alone()
 
 
-@modes(without=["gvisor"])  # Its clocks of CPU time count its own waiting.
+@modes(without=["gvisor"])  # Its CPU clocks run on while the host holds it back.
 def test_parallel_processes_share_one_cpu(cell):
     def cpus_used():
         started = time.monotonic()
@@ -238,7 +243,7 @@ def test_a_full_disk_fails_inside_the_tool_and_is_empty_for_the_next(cell):
     assert "File too large" in cell.call(make_a_sparse_file, tool="small").error.message
 
 
-@modes(without=["gvisor"])  # Its tmpfs has no limit on files. The memory limit stops them.
+@modes(without=["gvisor"])  # Its tmpfs ignores nr_inodes.
 def test_the_limit_on_files_fails_inside_the_tool(cell):
     def make_files(most):
         for count in range(most):

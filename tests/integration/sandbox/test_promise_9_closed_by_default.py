@@ -14,4 +14,5 @@ def test_a_sandbox_publishes_no_port_binds_no_path_and_keeps_no_log(cell, engine
         assert not (container.ports or container.attrs["Mounts"] or host["Privileged"])
         assert host["LogConfig"]["Type"] == "none"
         assert host["MemorySwap"] == host["Memory"] > 0
+        assert host["NanoCpus"] == 10**9
         assert (host["Runtime"] == "runsc") == (mode == "gvisor")

@@ -1,8 +1,11 @@
+import random
+
 import pytest
 
 from toolcell_proto.errors import UnavailableError
 from toolcell_runner.supervisor.memory import MemoryGauge
 from toolcell_runner.template.dependencies import find_imports
+from toolcell_runner.template.randomness import find_reseeders
 from toolcell_workers.sandbox.options import check_engine
 
 ABLE_ENGINE = {
@@ -62,3 +65,12 @@ if __name__ == "__main__":
 """
     assert find_imports(source) == [("a.b", []), ("c", []), ("d", ["e"]), ("f", []), ("g", [])]
     assert find_imports(b"import (") == find_imports(b"\0") == []
+
+
+def test_a_generator_that_a_library_keeps_is_reseeded():
+    kept, first_draw = random.Random(1), random.Random(1).random()
+
+    (reseed,) = [each for each in find_reseeders() if getattr(each, "__self__", None) is kept]
+    reseed()
+
+    assert kept.random() != first_draw

@@ -85,7 +85,7 @@ def timed_out(seconds: float, *, importing: bool = False) -> CallResult:
         message = "The tool's file did not finish importing in time, and was stopped."
     else:
         message = (
-            f"The tool did not finish in {seconds:g} s, and was stopped. Its limit is @tool(timeout=...)."
+            f"The tool did not finish in {seconds:g} s, and was stopped. The limit is its `timeout` option."
         )
     return CallResult.failure(ErrorKind.TIMEOUT, message)
 
@@ -94,7 +94,7 @@ def out_of_memory(memory_bytes: int) -> CallResult:
     return CallResult.failure(
         ErrorKind.OUT_OF_MEMORY,
         f"The tool needed more than {memory_bytes / MB:g} MB of memory, and was stopped. "
-        "Its limit is @tool(memory=...).",
+        "The limit is its `memory` option.",
     )
 
 
