@@ -27,6 +27,7 @@ NETWORK = "toolcell-benchmark-peers"
 _DOCKERFILE = """
 FROM {base}
 COPY site /opt/site
+CMD ["sh"]
 ENV PYTHONPATH=/opt/site PATH=/opt/site/bin:/usr/local/bin:/usr/bin:/bin
 RUN ln -s "$(command -v python3)" /opt/site/bin/python; python3 -m compileall -q -j0 /opt/site; true
 """

@@ -1,5 +1,6 @@
 """What workers and orchestrators share: a Celery consumer, a heartbeat, and a graceful end."""
 
+import gc
 import logging
 import os
 import signal
@@ -100,6 +101,7 @@ class Role:
             signal.signal(number, lambda *_: self._drain())
         # One thread for each slot, the spare slot and a health check; and as many again for stopped tasks.
         consumer = start_consumer(self._link.url, self.id, self._tasks, 2 * self._status.slots + 2)
+        gc.freeze()  # Or each full collection would pause a call to look through all that is imported.
         try:
             self._beat_until_drained(sandboxes, consumer)
         finally:

@@ -104,11 +104,8 @@ class HandLedger:
         return self.desk(tenant, site).submit_job(spec, None).id
 
     def result(self, id):
-        return (
-            self.desk().wait_for_result(id, 0.01, last_reader=False)
-            if self.redis.exists(key("result", id))
-            else None
-        )
+        text = self.redis.lindex(key("result", id), 0)
+        return text and CallResult.model_validate_json(text)
 
     def events(self, job, tenant="default"):
         return self.desk(tenant).read_events(job, "0-0")

@@ -24,7 +24,8 @@ T = TypeVar("T")
 
 OnWaiting = Callable[[str], None]
 
-POLL_SECONDS = 0.5  # Results wake their readers at once. This is only how often a reader asks why none came.
+_POLL_SECONDS = 0.5  # A result wakes its reader at once. This is how often it asks why none came.
+_SMALL_RESULT_BYTES = 16_384  # A smaller one is left to expire, which saves a write.
 _UNKEYED_KEEP_SECONDS = 120  # Long enough for the caller to reconnect after a restart of Redis.
 
 
@@ -61,36 +62,37 @@ class Backend:
     async def perform(self, work: Call | Load, archive: Archive | None, *, keyed: bool = False) -> CallResult:
         """Queue a direct call or a load, and wait for its result."""
         keep_seconds = self.settings.retention_seconds if keyed else _UNKEYED_KEEP_SECONDS
+        submit = partial(self.desk.submit_work, work, keep_seconds, _POLL_SECONDS)
         try:
-            await self.with_bundles(
-                [archive] if archive else [], partial(self.desk.submit_work, work, keep_seconds)
-            )
-            return await self._wait(work.id, keyed)
+            text = await self.with_bundles([archive] if archive else [], submit) or await self._wait(work.id)
         except BaseException as error:
             # Ctrl-C or a cancelled task. Others may be waiting for a keyed call, or may ask for it again.
             if not keyed and not isinstance(error, Exception | GeneratorExit):
                 message = "The caller was interrupted."
                 await self.desk.withdraw_work(work.id, ErrorKind.CANCELLED, message, even_running=True)
             raise
+        if text is None:
+            return CallResult.failure(ErrorKind.OUTCOME_UNKNOWN, "The result is no longer in Redis.")
+        if len(text) > _SMALL_RESULT_BYTES and not keyed:
+            await self.desk.forget_result(work.id)
+        return CallResult.model_validate_json(text)
 
-    async def _wait(self, id: str, keyed: bool) -> CallResult:
+    async def _wait(self, id: str) -> bytes | None:
+        """Go on waiting for slow work, and see that someone will do it."""
         last_served = time.monotonic()
-        gone = False
-        while not (result := await self.desk.wait_for_result(id, POLL_SECONDS, last_reader=not keyed)):
-            if gone:
-                return CallResult.failure(ErrorKind.OUTCOME_UNKNOWN, "The result is no longer in Redis.")
+        while True:
             status = await self.desk.inspect_work(id)
-            gone = status is None
             if status and self.on_waiting:
                 self.on_waiting(str(status.waiting or ""))
-            if not (status and status.stranded):
+            if status and status.stranded:
+                await self.start_roles("worker")
+                if time.monotonic() - last_served > self.settings.lease_seconds:
+                    message = f"The call gave up {status.waiting}."
+                    await self.desk.withdraw_work(id, ErrorKind.UNAVAILABLE, message, even_running=False)
+            else:
                 last_served = time.monotonic()
-                continue
-            await self.start_roles("worker")
-            if time.monotonic() - last_served > self.settings.lease_seconds:
-                message = f"The call gave up {status.waiting}."
-                await self.desk.withdraw_work(id, ErrorKind.UNAVAILABLE, message, even_running=False)
-        return result
+            if (text := await self.desk.wait_for_result(id, _POLL_SECONDS)) or status is None:
+                return text
 
     def new_id(self, key: str | None = None, *scope: str) -> str:
         """A random id, or the one that this tenant's key always gives."""

@@ -2,15 +2,17 @@
 
 import getpass
 import inspect
+import itertools
+import math
 import re
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
-from toolcell.client.backend import POLL_SECONDS, Backend
+from toolcell.client.backend import Backend
 from toolcell.client.workspace import AsyncWorkspace
 from toolcell_proto.errors import UsageError
 from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Event, Finished
@@ -23,6 +25,7 @@ OnApproval = Callable[[ApprovalRequested], bool | str | Awaitable[bool | str]]
 _START = "0-0"
 _EVENT_ID = re.compile(r"[0-9]{1,15}-[0-9]{1,15}")
 _IDLE_POLL_SECONDS = 5
+_POLL_SECONDS = 0.25
 
 
 class AsyncJob:
@@ -81,11 +84,7 @@ class AsyncJob:
     ) -> AsyncGenerator[Event, None]:
         """Each event as it happens, to the last. `after` is an event, or its id, to resume from."""
         cursor = _cursor(after)
-        deadline = None if timeout is None else time.monotonic() + timeout
-        # Someone who shows progress wants to hear soon why there is none; a server's many streams do not.
-        longest_poll = POLL_SECONDS if self.backend.on_waiting else _IDLE_POLL_SECONDS
-        wait_seconds = 0.0
-        while True:
+        for wait_seconds in self._waits(timeout):
             events = await self._desk.read_events(self.id, cursor, wait_seconds)
             for event in events:
                 cursor = event.id
@@ -94,26 +93,20 @@ class AsyncJob:
                     return
                 if isinstance(event, ApprovalRequested):
                     await self._ask(event)
-            if not events and await self._is_over(cursor):
-                return
-            wait_seconds = min(longest_poll, max(POLL_SECONDS, 2 * wait_seconds))
-            if deadline is not None:
-                wait_seconds = min(wait_seconds, deadline - time.monotonic())
-                if wait_seconds <= 0:
-                    raise TimeoutError(f"Job {self.id} is {await self.waiting() or 'still running'}.")
+            if not events:
+                finished = (await self._look_in()).summary.status.finished
+                if finished and not await self._desk.read_events(self.id, cursor):
+                    return
+        raise await self._timed_out()
 
     async def result(self, timeout: float | None = None) -> JobResult:
         """Wait for the end. After `timeout` seconds this raises TimeoutError, and the job goes on."""
-        if not self.summary.status.finished:
-            state = await self.state()
-            if not state.summary.status.finished:
-                for request in state.pending:
-                    await self._ask(request)
-                async for _ in self.events(state.last_event_id, timeout):
-                    pass
-        result = await self._desk.read_result(self.id)
-        assert result is not None
-        return self._typed(result.model_copy(update={"job_id": self.id, "trace_id": self.trace_id}))
+        for wait_seconds in self._waits(timeout):
+            if result := await self._desk.read_result(self.id, wait_seconds):
+                return self._typed(result.model_copy(update={"job_id": self.id, "trace_id": self.trace_id}))
+            for request in (await self._look_in()).pending:
+                await self._ask(request)
+        raise await self._timed_out()
 
     async def approve(self, call_id: str, *, by: str | None = None) -> None:
         await self._decide(call_id, approved=True, reason=None, by=by)
@@ -134,16 +127,28 @@ class AsyncJob:
         if self.backend.stack.site and await self._desk.adopt_job(self.id):
             await self.backend.start_roles("orchestrator", "worker")
 
-    async def _is_over(self, cursor: str) -> bool:
-        """Look into a silence: the job may have ended before `cursor`, or have lost its embedded stack."""
+    def _waits(self, timeout: float | None) -> Iterator[float]:
+        """How long each silence may last. After a while, only a caller with a callback asks often."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        attentive = self.on_approval or self.backend.on_waiting
+        for turn in itertools.count():
+            remaining = max(0, deadline - time.monotonic())
+            yield min(remaining, _POLL_SECONDS if attentive or turn < 10 else _IDLE_POLL_SECONDS)
+            if not remaining:
+                return
+
+    async def _timed_out(self) -> TimeoutError:
+        return TimeoutError(f"Job {self.id} is {await self.waiting() or 'still running'}.")
+
+    async def _look_in(self) -> JobState:
+        """Find out about a silence. The job may have lost its embedded stack."""
         state = await self.state()
-        if state.summary.status.finished:
-            return not await self._desk.read_events(self.id, cursor)
-        if self.backend.on_waiting:
-            self.backend.on_waiting(str(state.waiting or ""))
-        if not state.pending:
-            await self.resume()
-        return False
+        if not state.summary.status.finished:
+            if self.backend.on_waiting:
+                self.backend.on_waiting(str(state.waiting or ""))
+            if not state.pending:
+                await self.resume()
+        return state
 
     async def _ask(self, request: ApprovalRequested) -> None:
         if not (self.on_approval and await self._find_pending(request.call_id)):

@@ -7,13 +7,13 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
+from toolcell_proto.calls import Call, ErrorKind, Load
 from toolcell_proto.errors import NotFoundError, UsageError
 from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Event, Finished, Started
 from toolcell_proto.jobs import JobResult, JobSpec, JobStatus
 from toolcell_proto.ledger.link import Link
 from toolcell_proto.ledger.records import decode_events, encode_event, owned, work_fields
-from toolcell_proto.ledger.script import key, operation, present
+from toolcell_proto.ledger.script import Command, key, operation, present
 from toolcell_proto.ledger.status import JobState, JobSummary, StackStatus, Waiting, WorkStatus, moment
 from toolcell_proto.limits import MB
 from toolcell_proto.tools import ToolsetSpec
@@ -67,19 +67,23 @@ class Desk:
 
     # Direct calls and loads
 
-    async def submit_work(self, work: Call | Load, keep_seconds: int) -> None:
-        """Does nothing if work of this id is under way or has a result."""
+    async def submit_work(
+        self, work: Call | Load, keep_seconds: int, wait_seconds: float = 0
+    ) -> bytes | None:
+        """Submit unless work of this id is under way or has a result, and wait as `wait_for_result` does."""
         fields = {**work_fields(work), "tenant": self.tenant, "site": self.site, "keep": keep_seconds}
         bundle = owned(self.tenant, work.toolset.bundle)
-        await self._run("submit_work", work.model_dump_json(), id=work.id, bundle=bundle, work=fields)
+        submit = operation("submit_work", work.model_dump_json(), id=work.id, bundle=bundle, work=fields)
+        result: bytes | None = await self.link.send(submit, *_awaiting(key("result", work.id), wait_seconds))
+        return result
 
-    async def wait_for_result(self, id: str, seconds: float, *, last_reader: bool) -> CallResult | None:
-        # Moving the one item onto its own list reads it, and leaves it for other readers or a retry.
-        name = key("result", id)
-        text = await self.link.send(("BLMOVE", name, name, "LEFT", "LEFT", seconds))
-        if text and last_reader and len(text) > 16_384:
-            await self.link.send(("UNLINK", name))
-        return CallResult.model_validate_json(text) if text else None
+    async def wait_for_result(self, id: str, seconds: float) -> bytes | None:
+        """The `CallResult`, as JSON."""
+        result: bytes | None = await self.link.send(*_awaiting(key("result", id), seconds))
+        return result
+
+    async def forget_result(self, id: str) -> None:
+        await self.link.send(("UNLINK", key("result", id)))
 
     async def inspect_work(self, id: str) -> WorkStatus | None:
         """None if the work is over. Asking also keeps it in line."""
@@ -128,8 +132,9 @@ class Desk:
     async def read_spec(self, id: str) -> JobSpec:
         return JobSpec.model_validate_json(await self._run("read_spec", job=id))
 
-    async def read_result(self, id: str) -> JobResult | None:
-        if (reply := await self._run("read_result", job=id)) is None:
+    async def read_result(self, id: str, wait_seconds: float = 0) -> JobResult | None:
+        read = operation("read_result", tenant=self.tenant, job=id)
+        if (reply := await self.link.send(*_awaiting(key("job", id, "over"), wait_seconds), read)) is None:
             return None
         [last], messages = decode_events(reply[0]), reply[1]
         assert isinstance(last, Finished)
@@ -177,6 +182,11 @@ class Desk:
 
     async def _run(self, name: str, blob: str = "", /, **options: Any) -> Any:
         return await self.link.send(operation(name, blob, tenant=self.tenant, **options))
+
+
+def _awaiting(name: str, seconds: float) -> list[Command]:
+    """Moving a list's one item onto that list waits for it, and leaves it for other readers or a retry."""
+    return [("BLMOVE", name, name, "LEFT", "LEFT", max(seconds, 0.001))] if seconds > 0 else []
 
 
 def _position(request: ApprovalRequested) -> int:

@@ -2,106 +2,144 @@
 
 Code that clients share is written once, as coroutines over a `Link`. A `BlockingLink` never suspends them,
 so `run_now` finishes them with no event loop; an `AsyncLink` suspends them as usual.
+
+A link uses redis-py's connections without its client and its pool, which cost a tenth of a warm call.
 """
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import redis
 import redis.asyncio
-import redis.asyncio.retry
-import redis.retry
-from redis.backoff import ExponentialWithJitterBackoff
+from redis import exceptions
 
 from toolcell_proto.errors import UsageError
-from toolcell_proto.ledger.script import Command, explain, key, source
+from toolcell_proto.ledger.script import Command, explain, key, with_source
 
 T = TypeVar("T")
 
-# About a minute in all, which outlasts a restart of Redis. Every command that we send is safe to repeat.
-_RETRIES = 120
-_BACKOFF = ExponentialWithJitterBackoff(base=0.02, cap=0.5)
+PATIENCE_SECONDS = 60  # Enough to outlast a restart of Redis.
 _OPTIONS: dict[str, Any] = {
     "protocol": 2,
     "socket_timeout": 20,
     "socket_connect_timeout": 5,
     "socket_keepalive": True,
-    "max_connections": 10_000,  # Each waiting caller and each open event stream holds one.
+    "driver_info": None,  # Announcing the library's version costs a search of the installed packages.
 }
 
 
-class Link(Protocol):
-    async def send(self, command: Command) -> Any: ...
+class Link(ABC):
+    _pool_type: ClassVar[Any]
 
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._pool = _parse_url(self._pool_type, url)
+        self._idle: list[Any] = []
+        self._pid = os.getpid()
+
+    async def send(self, *commands: Command, patience_seconds: float = PATIENCE_SECONDS) -> Any:
+        """The last command's reply. Each must be safe to repeat, as happens after a broken connection."""
+        first_failure = None
+        while True:
+            try:
+                return await self._exchange(commands)
+            except exceptions.NoScriptError:
+                commands = tuple(map(with_source, commands))
+            except exceptions.RedisError as error:
+                first_failure = first_failure or time.monotonic()
+                waited = time.monotonic() - first_failure
+                if not _may_pass(error, waited, patience_seconds):
+                    raise explain(error, self.url) from None
+                await self.close()  # The idle connections are likely broken too.
+                await self._sleep(random.uniform(0, min(0.5, waited)))
+
+    @abstractmethod
     async def offload(self, function: Callable[[], T]) -> T:
         """Run something that blocks, without holding up an event loop."""
 
+    @abstractmethod
     async def close(self) -> None: ...
 
+    @abstractmethod
+    async def _exchange(self, commands: Sequence[Command]) -> Any: ...
 
-class BlockingLink:
-    def __init__(self, url: str) -> None:
-        self.url = url
-        self._redis = redis.Redis.from_pool(
-            _pool(redis.ConnectionPool, url, retry=redis.retry.Retry(_BACKOFF, _RETRIES))
-        )
-        self._redis.response_callbacks.clear()
+    @abstractmethod
+    async def _sleep(self, seconds: float) -> None: ...
+
+    def _take(self) -> Any:
+        if self._pid != os.getpid():  # A forked process must not read its parent's replies.
+            self._idle, self._pid = [], os.getpid()
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._pool.connection_class(**self._pool.connection_kwargs)
+
+
+class BlockingLink(Link):
+    _pool_type = redis.ConnectionPool
 
     def execute(self, command: Command) -> Any:
-        try:
-            try:
-                return self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
-            except redis.exceptions.NoScriptError:
-                return self._redis.execute_command(*_with_source(command))  # type: ignore[no-untyped-call]
-        except redis.RedisError as error:
-            raise explain(error, self.url) from None
-
-    async def send(self, command: Command) -> Any:
-        return self.execute(command)
+        return run_now(self.send(command))
 
     async def offload(self, function: Callable[[], T]) -> T:
         return function()
 
     async def close(self) -> None:
-        self._redis.close()
+        while self._idle:
+            self._take().disconnect()
 
-
-class AsyncLink:
-    def __init__(self, url: str) -> None:
-        self.url = url
-        self._redis = redis.asyncio.Redis.from_pool(
-            _pool(redis.asyncio.ConnectionPool, url, retry=redis.asyncio.retry.Retry(_BACKOFF, _RETRIES))
-        )
-        self._redis.response_callbacks.clear()
-
-    async def send(self, command: Command) -> Any:
+    async def _exchange(self, commands: Sequence[Command]) -> Any:
+        connection = self._take()
         try:
-            try:
-                return await self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
-            except redis.exceptions.NoScriptError:
-                return await self._redis.execute_command(*_with_source(command))  # type: ignore[no-untyped-call]
-        except redis.RedisError as error:
-            raise explain(error, self.url) from None
+            connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+            replies = [connection.read_response() for _ in commands]
+        except BaseException:
+            connection.disconnect()
+            raise
+        self._idle.append(connection)
+        return replies[-1]
+
+    async def _sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
+class AsyncLink(Link):
+    _pool_type = redis.asyncio.ConnectionPool
 
     async def offload(self, function: Callable[[], T]) -> T:
         return await asyncio.to_thread(function)
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        while self._idle:
+            await self._take().disconnect(nowait=True)
+
+    async def _exchange(self, commands: Sequence[Command]) -> Any:
+        connection = self._take()
+        try:
+            await connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+            replies = [await connection.read_response() for _ in commands]
+        except BaseException:
+            await connection.disconnect(nowait=True)
+            raise
+        self._idle.append(connection)
+        return replies[-1]
+
+    async def _sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
 
 
 def identify(url: str) -> str:
-    """The ledger's own id. A wrong address or password fails at once here, where a link would retry."""
-    while_loading = redis.retry.Retry(_BACKOFF, _RETRIES, (redis.exceptions.BusyLoadingError,))
-    try:
-        with redis.Redis.from_pool(_pool(redis.ConnectionPool, url, retry=while_loading)) as connection:
-            while not (found := connection.get(key("id"))):
-                connection.set(key("id"), os.urandom(8).hex(), nx=True)
-            return str(found, "ascii")
-    except redis.RedisError as error:
-        raise explain(error, url) from None
+    """The ledger's own id. A wrong address or password fails at once here."""
+    link = BlockingLink(url)
+    while not (found := run_now(link.send(("GET", key("id")), patience_seconds=0))):
+        link.execute(("SET", key("id"), os.urandom(8).hex(), "NX"))
+    run_now(link.close())
+    return str(found, "ascii")
 
 
 def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -112,19 +150,27 @@ def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("A coroutine over a blocking link must not suspend.")
 
 
-def _with_source(command: Command) -> Command:
-    """The same operation for a Redis that does not know the script yet, and will from then on."""
-    return ("EVAL", source(), *command[2:])
+def _may_pass(error: exceptions.RedisError, waited_seconds: float, patience_seconds: float) -> bool:
+    if isinstance(error, exceptions.BusyLoadingError):
+        return waited_seconds < PATIENCE_SECONDS
+    unreachable = isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError)
+    return (
+        unreachable
+        and not isinstance(error, exceptions.AuthenticationError)
+        and waited_seconds < patience_seconds
+    )
 
 
-def _pool(kind: Any, url: str, **options: Any) -> Any:
+def _parse_url(pool_type: Any, url: str) -> Any:
     if not url.startswith(("redis://", "rediss://")):
         raise UsageError(
             "TOOLCELL_REDIS_URL must look like redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS."
         )
     try:
-        return kind.from_url(url, **_OPTIONS, **options)
-    except ValueError:
+        pool = pool_type.from_url(url, **_OPTIONS)
+        pool.connection_class(**pool.connection_kwargs)
+    except (TypeError, ValueError):
         raise UsageError(
             "TOOLCELL_REDIS_URL has a bad port or option. Percent-encode any / ? # or @ in its password."
         ) from None
+    return pool

@@ -42,17 +42,22 @@ def key(*parts: str) -> str:
 
 
 @cache
-def source() -> str:
+def _source() -> str:
     return "\n".join((files(__package__) / "lua" / f"{part}.lua").read_text("utf-8") for part in _PARTS)
 
 
 @cache
 def _sha() -> str:
-    return hashlib.sha1(source().encode(), usedforsecurity=False).hexdigest()
+    return hashlib.sha1(_source().encode(), usedforsecurity=False).hexdigest()
 
 
 def operation(name: str, blob: bytes | str = b"", /, **options: Any) -> Command:
     return ("EVALSHA", _sha(), 0, name, to_json(present(**options)), blob)
+
+
+def with_source(command: Command) -> Command:
+    """The same command for a Redis that does not know the script yet, and will from then on."""
+    return ("EVAL", _source(), *command[2:]) if command[0] == "EVALSHA" else command
 
 
 def present(**fields: Any) -> dict[str, Any]:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _FASTEST_GROWTH = 4096 * MB  # In a second.
 _MIN_GAUGE_SECONDS = 0.01
 _IDLE_GAUGE_SECONDS = 3
+_HEAD_START_SECONDS = 0.001  # For the answer, which would otherwise share the cores with the cleaning.
 _PRINT_SECONDS = 0.25
 _OWN_BYTES = 8 * MB  # The supervisor's memory, which is not the tool's to answer for.
 
@@ -190,6 +191,7 @@ class Supervisor:
                 self._relay.close()
             self._link.send(*child.report())
         if not sweep_first:
+            self._watch.turn(_HEAD_START_SECONDS)
             self._template.sweep()
         child.close()
         if child.outcome[0] is Kind.FAILURE and self._gauge.kernel_has_killed():

@@ -1,4 +1,4 @@
-"""The child executes the tool file, waits for one call, answers it and exits."""
+"""The child executes the tool file, waits for one call, and answers it."""
 
 import os
 import socket
@@ -93,6 +93,7 @@ def serve_one_call(toolset: Toolset, likely_tool: str, supervisor: socket.socket
     if spans:
         wire.send(supervisor, Kind.SPANS, to_json(spans))
     wire.send(supervisor, Kind.ANSWER, answer)
+    supervisor.recv(1)  # The sweep ends it. An exit now would take a core from the answer on its way out.
 
 
 def serve_mcp_calls(server: Mapping[str, Any], supervisor: socket.socket) -> None:

@@ -158,6 +158,7 @@ def test_new_work_is_refused_near_the_memory_limit_while_accepted_work_finishes(
     id = ledger.submit_call()
     ledger.redis.set("ballast", b"x" * 20_000_000)
     ledger.redis.config_set("maxmemory", int(ledger.redis.info("memory")["used_memory"] * 1.15))
+    ledger.redis.delete(key("unlimited"))
     try:
         for submit in (ledger.submit_call, ledger.submit_job):
             with pytest.raises(UnavailableError, match="near its memory limit"):

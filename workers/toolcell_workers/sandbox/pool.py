@@ -4,6 +4,7 @@ A call that finds none idle takes whichever comes first: a new one, or one that 
 Idle ones are bounded by the memory that they hold, and busy ones by the worker's concurrency.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -12,6 +13,8 @@ from typing import Generic, Protocol, TypeVar
 
 _GIVE_BACK_SECONDS = 0.03  # A quick call ends long before a container could start.
 _RECOVERY_SECONDS = 0.01  # About how long a sandbox takes to have its next child ready.
+_HURRIED_CALLS = 30
+_ENOUGH_SANDBOXES = 2 * (os.cpu_count() or 1)  # So many sandboxes of quick calls leave no core idle.
 
 
 class Poolable(Protocol):
@@ -35,6 +38,8 @@ class _Group(Generic[Member]):
     busy: int = 0
     starting: int = 0
     waiting: int = 0
+    hurried: int = 0
+    """How many calls in a row have found no sandbox recovered from its last."""
     start: Callable[[], Member] | None = None
     failure: Exception | None = None
 
@@ -52,6 +57,8 @@ class Pool(Generic[Key, Member]):
         """An idle sandbox, or one that is given back in a moment."""
         with self._lock:
             group = self._groups.get(key)
+            if group and (group.idle or group.busy):
+                self._note_demand(key, group)
             if group and not group.idle and group.busy:
                 group.changed.wait_for(lambda: group.idle, _GIVE_BACK_SECONDS)
             return self._choose(group, workspace_id) if group and group.idle else None
@@ -108,6 +115,21 @@ class Pool(Generic[Key, Member]):
                 if not (group.idle or group.busy or group.starting or group.waiting):
                     del self._groups[key]
 
+    def _note_demand(self, key: Key, group: _Group[Member]) -> None:
+        """Quick calls never wait long enough to start a sandbox, so a run of short waits starts one."""
+        group.hurried = 0 if self._recovered(group) else group.hurried + 1
+        if (
+            group.hurried >= _HURRIED_CALLS
+            and not group.starting
+            and len(group.idle) + group.busy < _ENOUGH_SANDBOXES
+        ):
+            group.hurried = 0
+            self.start_ahead(key, len(group.idle) + 1)
+
+    def _recovered(self, group: _Group[Member]) -> list[Member]:
+        recovered_by = time.monotonic() - _RECOVERY_SECONDS
+        return [each for each in group.idle if self._idle_since[each][0] < recovered_by]
+
     def _start(self, key: Key, group: _Group[Member]) -> None:
         assert group.start
         try:
@@ -124,10 +146,8 @@ class Pool(Generic[Key, Member]):
 
     def _choose(self, group: _Group[Member], workspace_id: str | None) -> Member:
         # The most recent of those that have recovered, so that a surplus stays idle and is reclaimed.
-        recovered_by = time.monotonic() - _RECOVERY_SECONDS
         holding = [each for each in group.idle if workspace_id and each.workspace_id == workspace_id]
-        recovered = [each for each in group.idle if self._idle_since[each][0] < recovered_by]
-        member = (holding or recovered or group.idle[:1])[-1]
+        member = (holding or self._recovered(group) or group.idle[:1])[-1]
         self._unshelve(member)
         group.busy += 1
         return member

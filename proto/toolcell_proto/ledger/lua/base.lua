@@ -48,10 +48,13 @@ local function check_format(format)
 end
 
 -- At the limit Redis would refuse renewals and results too, so new work is turned away well before it.
+-- INFO is slow, so it is not asked again for a moment when there is no limit.
 local function check_room(bytes)
+  if r('EXISTS', key('unlimited')) == 1 then return end
   local memory = r('INFO', 'memory')
   local limit = tonumber(string.match(memory, '\nmaxmemory:(%d+)'))
-  if limit > 0 and string.match(memory, 'used_memory:(%d+)') + bytes > 0.8 * limit then refuse('full') end
+  if limit == 0 then return r('SET', key('unlimited'), 1, 'EX', 1) end
+  if string.match(memory, 'used_memory:(%d+)') + bytes > 0.8 * limit then refuse('full') end
 end
 
 local function mark_used(kind, name)

@@ -1,9 +1,10 @@
 -- A job's life. An unfinished job always has a step, running calls or pending approvals, and only one of them.
 --
 -- Its parts: events (a stream), messages (the model's history), inherited (the last turn of the job that it
--- continues), open (calls with no result), running (those that are work), pending (approvals), decided.
+-- continues), open (calls with no result), running (those that are work), pending (approvals), decided,
+-- and over (a list that gets an item at the end, for those who want only the result).
 
-local JOB_PARTS = {'events', 'messages', 'inherited', 'open', 'running', 'pending', 'decided'}
+local JOB_PARTS = {'events', 'messages', 'inherited', 'open', 'running', 'pending', 'decided', 'over'}
 local JOB_FIELDS = {'format', 'tenant', 'site', 'group', 'model', 'status', 'created', 'finished', 'cursor'}
 
 local function read_job(id)
@@ -79,6 +80,7 @@ local function finish_job(job, status, event)
   r('DEL', key('job', job.id, 'running'), key('job', job.id, 'pending'))
   add_event(job.id, event)
   r('HSET', key('job', job.id), 'finished', now)
+  r('RPUSH', key('job', job.id, 'over'), 1)
   set_status(job, status)
   pin_bundles(job, -1)
   r('SREM', key('site', job.site), job.id)
