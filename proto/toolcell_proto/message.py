@@ -8,7 +8,6 @@ class Message(BaseModel):
     model_config = ConfigDict(
         frozen=True,
         defer_build=True,
-        use_attribute_docstrings=True,
         ser_json_bytes="base64",
         val_json_bytes="base64",
     )

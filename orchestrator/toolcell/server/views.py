@@ -2,6 +2,8 @@
 
 from typing import Self
 
+from pydantic import ConfigDict
+
 from toolcell.client.toolset import AsyncToolset
 from toolcell.client.workspace import AsyncWorkspace
 from toolcell_proto.events import ApprovalRequested
@@ -11,7 +13,11 @@ from toolcell_proto.message import Message
 from toolcell_proto.tools import ToolSpec
 
 
-class ToolsetView(Message):
+class _View(Message):
+    model_config = ConfigDict(use_attribute_docstrings=True)  # For the OpenAPI document.
+
+
+class ToolsetView(_View):
     id: str
     name: str
     tools: tuple[ToolSpec, ...]
@@ -23,12 +29,12 @@ class ToolsetView(Message):
         return cls(id=toolset.id, name=spec.source.name, tools=spec.tools, grants=spec.grants)
 
 
-class FileView(Message):
+class FileView(_View):
     path: str
     size: int
 
 
-class WorkspaceView(Message):
+class WorkspaceView(_View):
     id: str
     files: list[FileView]
 
@@ -46,13 +52,13 @@ class JobView(JobSummary):
     trace_url: str
 
 
-class JobPage(Message):
+class JobPage(_View):
     jobs: list[JobSummary]
     next: str | None
     """Pass it as `before` for the next page."""
 
 
-class RoleView(Message):
+class RoleView(_View):
     name: str
     host: str
     queues: tuple[str, ...]
@@ -66,7 +72,7 @@ class RoleView(Message):
         return cls(**role.model_dump(exclude={"id", "sandboxes"}), sandboxes=sum(role.sandboxes.values()))
 
 
-class StatusView(Message):
+class StatusView(_View):
     tenant: str
     """The token's."""
     roles: list[RoleView]
