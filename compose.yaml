@@ -50,7 +50,7 @@ services:
     restart: unless-stopped
 
   jaeger:
-    image: ${TOOLCELL_COMPOSE_JAEGER_IMAGE:-jaegertracing/jaeger:2.20.0}
+    image: ${TOOLCELL_COMPOSE_JAEGER_IMAGE:-jaegertracing/jaeger:2.23.0}
     ports: ["127.0.0.1:${TOOLCELL_COMPOSE_JAEGER_PORT:-16686}:16686"]
     healthcheck:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:16686/"]

@@ -114,7 +114,7 @@ class Settings(_Section):
 
     redis_image: str = "redis:8-alpine"
     """For the embedded stack, where no Redis is on the path."""
-    jaeger_image: str = "jaegertracing/jaeger:2.20.0"
+    jaeger_image: str = "jaegertracing/jaeger:2.23.0"
     """For `toolcell up`, if the engine has it."""
 
     @property

@@ -43,7 +43,8 @@ def run(start_module_stack, raw, chat):
 class Run:
     def __init__(self, result, events):
         self.result = result
-        self.outputs = [event.result.output for event in events if event.type == "tool_result"]
+        results = {event.call_id: event.result for event in events if event.type == "tool_result"}
+        self.outputs = [results[call_id].output for call_id in sorted(results)]
         self.shown = "".join(event.text for event in events if event.type == "text")
         self.thought = "".join(event.text for event in events if event.type == "thinking")
 

@@ -19,7 +19,7 @@ def test_a_lost_workers_call_runs_again_and_its_late_result_is_refused(ledger):
     lose(ledger, first, second)
     [fresh] = second.take()
 
-    assert fresh.attempt == 2
+    assert (fresh.attempt, fresh.lost) == (2, 1)
     assert not stale.begin_effect(once=True)
     assert not stale.finish(CallResult(output="stale"))
     assert fresh.finish(CallResult(output="fresh"))
@@ -156,7 +156,7 @@ def test_another_tenant_finds_nothing_of_a_job(ledger):
 def test_new_work_is_refused_near_the_memory_limit_while_accepted_work_finishes(ledger):
     worker = ledger.worker()
     id = ledger.submit_call()
-    ledger.redis.set("ballast", b"x" * 20_000_000)
+    ledger.redis.setrange("ballast", 20_000_000, "x")
     ledger.redis.config_set("maxmemory", int(ledger.redis.info("memory")["used_memory"] * 1.15))
     ledger.redis.delete(key("unlimited"))
     try:

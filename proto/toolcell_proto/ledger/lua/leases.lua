@@ -20,7 +20,8 @@ local function take_back(work, max_lost)
     return settle(work, failed_result(work, 'outcome_unknown', 'The worker went away after this call may ' ..
       'have had an effect, so it was not run again. Check what happened before repeating it.'))
   end
-  if max_lost and r('HINCRBY', key('work', work.id), 'lost', 1) >= max_lost then
+  if max_lost then work.lost = r('HINCRBY', key('work', work.id), 'lost', 1) end
+  if max_lost and work.lost >= max_lost then
     local message = 'Given up: ' .. max_lost .. ' processes in a row were lost while running this. See their logs.'
     if work.kind ~= 'step' then return settle(work, failed_result(work, 'crashed', message)) end
     local job = read_job(work.job)
