@@ -82,7 +82,7 @@ def payloads(stack: Stack) -> None:
 
 
 def echo_seconds(echo: Echo, size: int) -> float:
-    text = ('He said "é", twice.\n' * size)[:size]
+    text = ('\nHe said "é", twice.' * size)[:size]
 
     def check() -> None:
         assert echo(text) == text

@@ -99,8 +99,8 @@ class Settings(_Section):
     """For each sandbox."""
     load_seconds: float = Field(default=60, gt=0)
     """How long a toolset may take to import."""
-    pool_memory: Size = ByteSize(2048 * MB)
-    """What a worker's idle sandboxes may hold between them."""
+    pool_memory: Size | None = None
+    """What a worker's idle sandboxes may hold between them. Unset, it follows the engine's memory."""
     idle_seconds: float = Field(default=600, gt=0)
     private_hosts: Annotated[CommaSeparated, AfterValidator(_check_hosts)] = ()
     trust_proxy: bool = False

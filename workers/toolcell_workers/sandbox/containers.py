@@ -47,6 +47,7 @@ class Containers:
         except ENGINE_ERRORS as error:
             raise UnavailableError(f"Docker does not answer: {error}") from error
         check_engine(self._info, settings.runtime)
+        self.engine_memory_bytes: int = self._info["MemTotal"]
         self._owned: dict[str, Container | None] = {}
         """By name. None while it is being started or removed."""
         self._changed = threading.Condition()

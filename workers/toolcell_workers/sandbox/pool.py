@@ -158,9 +158,14 @@ class Pool(Generic[Key, Member]):
         self._idle_bytes += member.memory_bytes
         group.changed.notify()
         if self._idle_bytes > self._max_idle_bytes:
-            for oldest, (_, its_key) in list(self._idle_since.items()):
-                if self._idle_bytes > self._max_idle_bytes and not self._groups[its_key].waiting:
-                    self._evict(oldest)
+            self._make_room(keep=1)  # A group's spares go before any group's last.
+            self._make_room(keep=0)
+
+    def _make_room(self, keep: int) -> None:
+        for oldest, (_, key) in list(self._idle_since.items()):
+            group = self._groups[key]
+            if self._idle_bytes > self._max_idle_bytes and len(group.idle) > keep and not group.waiting:
+                self._evict(oldest)
 
     def _unshelve(self, member: Member) -> None:
         _, key = self._idle_since.pop(member)

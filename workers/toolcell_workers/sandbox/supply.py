@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from toolcell_proto.errors import UnavailableError
+from toolcell_proto.limits import MB
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.settings import Settings
 from toolcell_proto.spans import SpanName
@@ -20,6 +21,7 @@ from toolcell_workers.sandbox.options import Shape
 from toolcell_workers.sandbox.pool import Pool
 from toolcell_workers.sandbox.sandbox import Sandbox
 
+_MOST_IDLE_BYTES = 4096 * MB
 _STARTED_AHEAD = 2  # For a toolset that uses each container once.
 
 
@@ -52,7 +54,10 @@ class Supply:
         self._containers = containers
         self._images = images
         self._fetch_bundle = fetch_bundle
-        self._pool: Pool[SandboxKey, Sandbox] = Pool(settings.pool_memory)
+        idle_bytes: int | None = settings.pool_memory
+        if idle_bytes is None:
+            idle_bytes = min(_MOST_IDLE_BYTES, containers.engine_memory_bytes // 4)
+        self._pool: Pool[SandboxKey, Sandbox] = Pool(idle_bytes)
         self._blank = Blank(containers)
 
     @contextmanager
