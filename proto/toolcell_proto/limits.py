@@ -10,5 +10,17 @@ MAX_CONTEXT_BYTES = 1 * MB
 MAX_BUNDLE_BYTES = 128 * MB
 MAX_JSON_DEPTH = 100
 MAX_TOOLS = 1000  # In one toolset.
+MAX_DEPENDENCIES = 200  # Of one toolset.
 MAX_CALLS_PER_STEP = 256
 MAX_KEY_LENGTH = 512  # Of an idempotency key or a group's name.
+
+
+def is_too_deep(value: object) -> bool:
+    """Whether JSON data is nested past the limit. It goes level by level, so no depth can exhaust the stack."""
+    level = [value] if isinstance(value, list | dict) else []
+    for _ in range(MAX_JSON_DEPTH):
+        if not level:
+            break
+        inside = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inside for item in items if isinstance(item, (list, dict))]
+    return bool(level)
