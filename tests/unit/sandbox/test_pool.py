@@ -1,12 +1,19 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest.mock import MagicMock, Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from toolcell_proto.limits import MB
+from toolcell_proto.settings import Settings
+from toolcell_workers.sandbox import pool as pool_module
+from toolcell_workers.sandbox.options import DEFAULT_SHAPE
 from toolcell_workers.sandbox.pool import Pool
+from toolcell_workers.sandbox.supply import SandboxKey, Supply
 
 
 @dataclass(eq=False)
@@ -23,6 +30,29 @@ class Member:
 
 def borrow(pool, key, start):
     return pool.take(key) or pool.wait_for(key, start, lambda: False)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The pool's time, which stands still unless it is moved, on a machine with two cores."""
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(pool_module, "time", clock)
+    monkeypatch.setattr(pool_module, "_ENOUGH_SANDBOXES", 4)
+    return clock
+
+
+def finish_starts():
+    for thread in threading.enumerate():
+        if thread.name == "sandbox start" and thread.is_alive():
+            thread.join()
+
+
+def use(pool, key, count=1):
+    """So many calls at once."""
+    members = [pool.take(key) or pool.wait_for(key, Member, lambda: False) for _ in range(count)]
+    for member in members:
+        pool.give_back(key, member, reusable=True)
+    return members
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 6), st.booleans()), max_size=15))
@@ -42,7 +72,7 @@ def test_a_sandbox_serves_one_key_and_the_idle_ones_fit_the_memory(calls):
     assert all(each.discarded for each in started)
 
 
-def test_threads_never_share_a_sandbox_or_start_more_than_they_can_use():
+def test_threads_never_share_a_sandbox_or_start_more_than_they_can_use(clock):
     pool, started, in_use = Pool(max_idle_bytes=100), [], set()
 
     def start():
@@ -95,3 +125,71 @@ def test_a_failed_start_is_told_to_its_call_and_not_to_the_next():
     with pytest.raises(ZeroDivisionError):
         borrow(pool, "a", lambda: 1 / 0)
     assert borrow(pool, "a", Member)
+
+
+@pytest.mark.parametrize(
+    ("gap_seconds", "max_idle_bytes", "expected"),
+    [(0.02, 100, 1), (0.006, 100, 2), (0, 100, 4), (0, 2, 2)],
+    ids=["unhurried", "until one has recovered", "until the cores are busy", "until the memory is full"],
+)
+def test_quick_calls_grow_the_pool(clock, gap_seconds, max_idle_bytes, expected):
+    pool, started = Pool(max_idle_bytes), []
+    for _ in range(300):
+        member = borrow(pool, "a", lambda: started.append(Member()) or started[-1])
+        pool.give_back("a", member, reusable=True)
+        finish_starts()
+        clock.now += gap_seconds
+
+    assert len(started) == expected
+
+
+def test_an_unused_spare_goes_before_another_toolsets_only_sandbox(clock):
+    pool = Pool(max_idle_bytes=3)
+    use(pool, "oldest")
+    use(pool, "doubled", 2)
+    clock.now += 60
+
+    use(pool, "new")
+
+    assert pool.counts() == {"oldest": 1, "doubled": 1, "new": 1}
+
+
+def test_a_busy_toolset_keeps_its_sandboxes_at_the_cost_of_forgotten_ones(clock):
+    pool = Pool(max_idle_bytes=3)
+    for key in "abc":
+        use(pool, key)
+    clock.now += 60
+
+    use(pool, "busy", 2)
+
+    assert pool.counts() == {"c": 1, "busy": 2}
+
+
+def new_supply(monkeypatch, sandbox_bytes, engine_bytes, **settings):
+    monkeypatch.setattr(Supply, "_start", lambda *_: Mock(memory_bytes=sandbox_bytes))
+    return Supply(Settings(**settings), None, Mock(engine_memory_bytes=engine_bytes), Mock(), None)
+
+
+def lend(supply, toolset_id, job_id=None):
+    key = SandboxKey(toolset_id, "tenant", "", DEFAULT_SHAPE, job_id)
+    with supply.lend(key, None, MagicMock(stopped=False)) as sandbox:
+        finish_starts()
+        return sandbox
+
+
+@pytest.mark.parametrize(("job_id", "expected"), [("job", 1), (None, 4)])
+def test_however_quick_its_calls_a_jobs_server_stays_one_process(clock, monkeypatch, job_id, expected):
+    supply = new_supply(monkeypatch, MB, 8192 * MB)
+
+    assert len({lend(supply, "server", job_id) for _ in range(200)}) == expected
+
+
+@pytest.mark.parametrize(
+    ("engine_gb", "settings", "expected"), [(8, {}, 2), (64, {}, 4), (8, {"pool_memory": 5120 * MB}, 5)]
+)
+def test_idle_sandboxes_get_a_share_of_the_engines_memory(monkeypatch, engine_gb, settings, expected):
+    supply = new_supply(monkeypatch, 1024 * MB, engine_gb * 1024 * MB, **settings)
+    for toolset_id in "abcdefgh":
+        lend(supply, toolset_id)
+
+    assert len(supply.warm()) == expected

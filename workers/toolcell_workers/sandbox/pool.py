@@ -14,6 +14,7 @@ from typing import Generic, Protocol, TypeVar
 _GIVE_BACK_SECONDS = 0.03  # A quick call ends long before a container could start.
 _RECOVERY_SECONDS = 0.01  # About how long a sandbox takes to have its next child ready.
 _HURRIED_CALLS = 30
+_SPARE_SECONDS = 1  # One that was used more lately is part of a load that is still going on.
 _ENOUGH_SANDBOXES = 2 * (os.cpu_count() or 1)  # So many sandboxes of quick calls leave no core idle.
 
 
@@ -40,6 +41,8 @@ class _Group(Generic[Member]):
     waiting: int = 0
     hurried: int = 0
     """How many calls in a row have found no sandbox recovered from its last."""
+    member_bytes: int = 0
+    """What its latest sandbox held when it became idle."""
     start: Callable[[], Member] | None = None
     failure: Exception | None = None
 
@@ -53,11 +56,11 @@ class Pool(Generic[Key, Member]):
         self._idle_since: dict[Member, tuple[float, Key]] = {}
         """In the order in which they became idle."""
 
-    def take(self, key: Key, workspace_id: str | None = None) -> Member | None:
+    def take(self, key: Key, workspace_id: str | None = None, *, may_grow: bool = True) -> Member | None:
         """An idle sandbox, or one that is given back in a moment."""
         with self._lock:
             group = self._groups.get(key)
-            if group and (group.idle or group.busy):
+            if may_grow and group and (group.idle or group.busy):
                 self._note_demand(key, group)
             if group and not group.idle and group.busy:
                 group.changed.wait_for(lambda: group.idle, _GIVE_BACK_SECONDS)
@@ -118,10 +121,13 @@ class Pool(Generic[Key, Member]):
     def _note_demand(self, key: Key, group: _Group[Member]) -> None:
         """Quick calls never wait long enough to start a sandbox, so a run of short waits starts one."""
         group.hurried = 0 if self._recovered(group) else group.hurried + 1
+        wanted = len(group.idle) + group.busy + 1
         if (
             group.hurried >= _HURRIED_CALLS
             and not group.starting
-            and len(group.idle) + group.busy < _ENOUGH_SANDBOXES
+            and wanted <= _ENOUGH_SANDBOXES
+            and wanted * group.member_bytes
+            <= self._max_idle_bytes  # Or it would be evicted, and started again.
         ):
             group.hurried = 0
             self.start_ahead(key, len(group.idle) + 1)
@@ -156,15 +162,17 @@ class Pool(Generic[Key, Member]):
         group.idle.append(member)
         self._idle_since[member] = (time.monotonic(), key)
         self._idle_bytes += member.memory_bytes
+        group.member_bytes = member.memory_bytes
         group.changed.notify()
         if self._idle_bytes > self._max_idle_bytes:
-            self._make_room(keep=1)  # A group's spares go before any group's last.
-            self._make_room(keep=0)
+            self._make_room(keep=1, idle_seconds=_SPARE_SECONDS)  # Spares go before any group's last.
+            self._make_room(keep=0, idle_seconds=0)
 
-    def _make_room(self, keep: int) -> None:
-        for oldest, (_, key) in list(self._idle_since.items()):
-            group = self._groups[key]
-            if self._idle_bytes > self._max_idle_bytes and len(group.idle) > keep and not group.waiting:
+    def _make_room(self, keep: int, idle_seconds: float) -> None:
+        for oldest, (since, key) in list(self._idle_since.items()):
+            if self._idle_bytes <= self._max_idle_bytes or time.monotonic() - since < idle_seconds:
+                return
+            if len(self._groups[key].idle) > keep and not self._groups[key].waiting:
                 self._evict(oldest)
 
     def _unshelve(self, member: Member) -> None:

@@ -64,7 +64,9 @@ class Supply:
     def lend(
         self, key: SandboxKey, toolset: ToolsetSource, attempt: Attempt, workspace_id: str | None = None
     ) -> Iterator[Sandbox]:
-        sandbox = self._pool.take(key, workspace_id) or self._start_cold(key, toolset, attempt)
+        # A second sandbox for a job's MCP server would be a second server, which remembers nothing.
+        warm = self._pool.take(key, workspace_id, may_grow=not key.job_id)
+        sandbox = warm or self._start_cold(key, toolset, attempt)
         clean = False
         try:
             attempt.on_stop(sandbox.interrupt)
