@@ -1,12 +1,15 @@
+import io
 import os
 import secrets
+import tarfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import Mock
 
+import docker
 import pytest
 from docker.errors import NotFound
 
@@ -122,6 +125,21 @@ def test_an_image_is_built_once_for_all_who_wait_and_a_new_runner_keeps_its_depe
     monkeypatch.setattr(layers, "runner_context", lambda: upgraded)
     assert ensure(new_images(engine), dependencies=(package,)) != tag
     assert [name.partition(":")[0] for name in builds[2:]] == ["toolcell-sandbox"]
+
+
+def test_a_build_needs_none_of_the_users_logins(engine, own, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"credsStore": "not-installed"}')
+    context, tag = io.BytesIO(), own(f"toolcell-test-base:{secrets.token_hex(6)}")
+    (tmp_path / "Dockerfile").write_text('ARG BASE\nFROM ${BASE}\nRUN ["false"]')
+    with tarfile.open(fileobj=context, mode="w") as archive:
+        archive.add(tmp_path / "Dockerfile", "Dockerfile")
+    context.seek(0)
+    client = docker.from_env()
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    client.api.reload_config()
+
+    with closing(client), pytest.raises(UnavailableError, match=r"could not build .* non-zero code: 1"):
+        layers.build(client, tag, base_image(engine), context)
 
 
 def test_a_stopped_call_leaves_a_build_that_others_still_wait_for(engine, package, monkeypatch):

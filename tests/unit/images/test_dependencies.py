@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
 from toolcell_proto.errors import LoadError
+from toolcell_proto.limits import MAX_DEPENDENCIES
 from toolcell_workers.images.interpreter import check_python, wheel_platform
-from toolcell_workers.images.wheels import MAX_DEPENDENCIES, check_dependencies
+from toolcell_workers.images.wheels import check_dependencies
 
 
 def test_equal_lists_get_one_spelling():

@@ -111,9 +111,7 @@ class Images:
 
     def _pull(self, name: str) -> None:
         try:
-            # The engine reports a late failure in the stream, with a status of 200.
-            reports = self._docker.api.pull(name, stream=True, decode=True)
-            failure = next((report["error"] for report in reports if "error" in report), None)
+            failure = layers.find_failure(self._docker.api.pull(name, stream=True, decode=True))
             fault: type[Exception] = UnavailableError
         except APIError as error:
             failure = error.explanation

@@ -67,6 +67,7 @@ def _run_probe(docker: DockerClient, image_id: str) -> str:
         read_only=True,
         cap_drop=["ALL"],
         auto_remove=True,
+        use_config_proxy=False,  # A proxy's password would show in `docker inspect`.
     )
     try:
         output = container.attach(stdout=True, stderr=False, stream=True)

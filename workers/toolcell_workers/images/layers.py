@@ -3,9 +3,9 @@
 import io
 import tarfile
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from docker import DockerClient
 
@@ -60,7 +60,10 @@ def build_packages(
 def build(
     docker: DockerClient, tag: str, base_id: str, context: IO[bytes], labels: Mapping[str, str] | None = None
 ) -> None:
-    for report in docker.api.build(
+    # A build pulls nothing. The client would still unlock every login that the user has, to send them all,
+    # and fail if one of its credential helpers is missing.
+    docker.api._set_auth_headers = lambda _: None  # type: ignore[attr-defined]
+    reports = docker.api.build(
         fileobj=context,
         custom_context=True,
         tag=tag,
@@ -73,9 +76,14 @@ def build(
         forcerm=True,
         timeout=_BUILD_SILENCE_SECONDS,
         decode=True,
-    ):
-        if "error" in report:
-            raise UnavailableError(f"Docker could not build the sandbox's image: {report['error']}")
+    )
+    if failure := find_failure(reports):
+        raise UnavailableError(f"Docker could not build the sandbox's image: {failure}")
+
+
+def find_failure(reports: Iterable[Mapping[str, Any]]) -> str | None:
+    """Follow a build or a pull to its end. The engine tells of a late failure here, with a status of 200."""
+    return next((report["errorDetail"]["message"] for report in reports if "errorDetail" in report), None)
 
 
 def _add_dockerfile(archive: tarfile.TarFile, name: str) -> None:

@@ -17,9 +17,9 @@ from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from toolcell_proto.errors import LoadError, UnavailableError
+from toolcell_proto.limits import MAX_DEPENDENCIES
 from toolcell_workers.images.interpreter import Interpreter
 
-MAX_DEPENDENCIES = 200
 MAX_DEPENDENCY_LENGTH = 300
 MAX_INSTALL_SECONDS = 900
 
