@@ -13,10 +13,12 @@ import pytest
 from tests.integration.sandbox.cell import containers_of
 from tests.integration.sandbox.engine_proxy import STEPS, EngineProxy
 from tests.support.stack import eventually
+from tests.support.wheels import Index
 from toolcell_proto.bundles import pack_files
 from toolcell_proto.calls import Call
 from toolcell_proto.errors import UnavailableError
 from toolcell_proto.limits import MB
+from toolcell_proto.permissions import Permissions
 from toolcell_proto.settings import load_settings
 from toolcell_proto.spans import TraceContext
 from toolcell_proto.tools import ToolSpec
@@ -33,7 +35,12 @@ from toolcell import tool
 def where(seconds: float = 0):
     subprocess.run(["sleep", str(seconds)])
     return os.stat("/toolset").st_ctime_ns
+
+@tool
+def leave():
+    subprocess.Popen(["sleep", "600"])
 """
+WHERE = ToolSpec(name="where")
 
 
 class Worker:
@@ -42,11 +49,10 @@ class Worker:
         settings = load_settings().model_copy(update=settings)
         self.executor = Executor(settings, None, self.id, lambda _, digest: self.bundles[digest])
 
-    def call(self, version="", arguments="{}", timeout=60, **options):
+    def call(self, version="", arguments="{}", tool=WHERE, source=SOURCE, **options):
         toolset, self.bundles[toolset.bundle] = pack_files(
-            "t", {"t.py": f"{SOURCE}#{version}".encode()}, **options
+            "t", {"t.py": f"{source}#{version}".encode()}, **options
         )
-        tool = ToolSpec(name="where", timeout_seconds=timeout)
         call = Call(
             id="c", tenant="t", toolset=toolset, tool=tool, arguments=arguments, trace=TraceContext.new()
         )
@@ -127,7 +133,10 @@ def test_an_unregistered_runtime_is_an_error_and_not_a_downgrade(start_worker):
         start_worker(runtime="absent")
 
 
-def test_a_sandbox_killed_while_idle_is_replaced_and_one_killed_in_a_call_is_a_crash(start_worker, engine):
+def test_a_sandbox_killed_while_idle_is_replaced_and_one_killed_in_a_call_is_a_crash(
+    start_worker, engine, monkeypatch
+):
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 120)  # The engine's clock is behind.
     worker = start_worker()
     worker.call()
     engine.api.kill(*worker.containers)
@@ -140,7 +149,37 @@ def test_a_sandbox_killed_while_idle_is_replaced_and_one_killed_in_a_call_is_a_c
         running = threads.submit(worker.call, arguments='{"seconds": 60}')
         eventually(lambda: "sleep 60" in str(engine.api.top(container)))
         engine.api.kill(container)
-        assert running.result().error.kind == "crashed"
+        assert running.result(60).error.kind == "crashed"
+
+
+def test_what_a_call_left_running_ends_with_no_later_call_to_prompt_it(start_worker, engine):
+    worker = start_worker()
+
+    assert worker.call(tool=ToolSpec(name="leave")).ok
+
+    (container,) = worker.containers
+    eventually(lambda: "sleep 600" not in str(engine.api.top(container)))
+
+
+def test_a_dependency_never_reaches_the_supervisor_and_a_backport_hides_nothing(
+    start_worker, tmp_path, monkeypatch
+):
+    end_if_root = "import os; os.getuid() or os._exit(1)\n"
+    files = {
+        **dict.fromkeys(["eager.pth", "sitecustomize.py", "toolcell_runner/__init__.py"], end_if_root),
+        "asyncio.so": "",  # The supervisor imports this module only once it is told of a network.
+        **dict.fromkeys(["dataclasses.py", "decimal/__init__.py"], "raise SystemExit"),
+    }
+    index = Index(tmp_path)
+    index.add_wheel("overshadowing", files)
+    monkeypatch.setenv("UV_INDEX", index.env["UV_INDEX"])
+    source = f'# /// script\n# dependencies = ["overshadowing"]\n# ///\nimport decimal{SOURCE}'
+
+    result = start_worker().call(
+        tool=ToolSpec(name="where", permissions=Permissions(network=True)), source=source
+    )
+
+    assert result.ok, result
 
 
 def test_a_call_times_out_even_if_its_sandbox_never_answers(start_worker, engine, monkeypatch):
@@ -150,7 +189,7 @@ def test_a_call_times_out_even_if_its_sandbox_never_answers(start_worker, engine
     worker.call()
     engine.api.pause(*worker.containers)
 
-    assert worker.call(timeout=0.1).error.kind == "timeout"
+    assert worker.call(tool=ToolSpec(name="where", timeout_seconds=0.1)).error.kind == "timeout"
     eventually(lambda: not worker.containers)
 
 

@@ -46,6 +46,15 @@ def test_a_tool_has_no_privilege_and_can_gain_none(cell):
 
 
 @modes()
+def test_the_supervisor_has_only_the_capabilities_to_change_user_and_to_clean_up(cell):
+    def look():
+        status = dict(line.split(":\t", 1) for line in Path("/proc/1/status").read_text().splitlines())
+        return [bit for bit in range(64) if int(status["CapBnd"], 16) >> bit & 1]
+
+    assert cell.run(look) == [0, 1, 3, 6, 7]  # CHOWN, DAC_OVERRIDE, FOWNER, SETGID and SETUID.
+
+
+@modes()
 def test_only_the_scratch_folders_can_be_written(cell):
     def writable_places():
         places = []
@@ -68,7 +77,10 @@ def test_a_tool_has_no_network(cell):
     def reach(port):
         with socket.socket() as client:
             client.settimeout(5)
-            return [name for _, name in socket.if_nameindex()], client.connect_ex(("127.0.0.1", port)) == 0
+            # Some kernels put a tunnel device that is down in every namespace.
+            flags = {path.parent.name: path.read_text() for path in Path("/sys/class/net").glob("*/flags")}
+            up = [name for _, name in socket.if_nameindex() if int(flags.get(name, "1"), 16) & 1]
+            return up, client.connect_ex(("127.0.0.1", port)) == 0
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         assert cell.run(reach, server.getsockname()[1]) == [["lo"], False]

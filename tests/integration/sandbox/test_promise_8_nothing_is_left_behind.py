@@ -13,6 +13,8 @@ from tests.support.components import missing
 from tests.support.stack import eventually
 from toolcell import Agent, ScriptedModel, ToolFailure
 from toolcell_proto.limits import MAX_PRINT_BYTES
+from toolcell_runner.supervisor.link import SILENCE_SECONDS
+from toolcell_workers.sandbox.containers import HEARTBEAT_SECONDS
 
 ctx = None  # A name inside the probe.
 
@@ -108,7 +110,9 @@ def test_a_lost_workers_containers_go_and_a_live_workers_stay(own_cell, cells, e
 
     worker.send_signal(fate)
 
-    eventually(lambda: not running(engine, worker.id), seconds=60, every=0.25)
+    # The end of a connection is noticed at once, and silence no sooner than this.
+    patience = SILENCE_SECONDS - HEARTBEAT_SECONDS - 1 if fate == signal.SIGKILL else 60
+    eventually(lambda: not running(engine, worker.id), seconds=patience, every=0.25)
     worker.kill()
     # One that it was in the middle of creating is left to any other worker's sweep.
     eventually(lambda: not containers_of(engine, worker.id), seconds=60, every=0.25)

@@ -3,10 +3,10 @@
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, TypeVar
 
 from docker.errors import APIError
@@ -33,7 +33,6 @@ Reply = TypeVar("Reply")
 class Container:
     name: str
     stream: Stream
-    started_at: float = field(default_factory=time.time)
 
 
 class Containers:
@@ -97,9 +96,8 @@ class Containers:
         try:
             with suppress(APIError):
                 self._docker.wait(container.name, timeout=REQUEST_SECONDS, condition="removed")
-            return any(
-                self._docker.events(int(container.started_at), int(time.time()) + 1, filters, decode=True)
-            )
+            # The answer does not end until the engine's own clock has reached the time that is named.
+            return any(self._docker.events(1, int(self._read_clock()) + 1, filters, decode=True))
         except ENGINE_ERRORS as error:
             raise UnavailableError(f"Docker stopped answering while the tool ran: {error}") from error
 
@@ -114,8 +112,8 @@ class Containers:
             if worker == self._worker_id:
                 abandoned = name not in self._owned
             else:
-                stuck = found["State"] != "running" and time.time() - found["Created"] > ABANDONED_SECONDS
-                abandoned = stuck and worker not in live_workers()
+                stuck = found["State"] != "running" and worker not in live_workers()
+                abandoned = stuck and self._read_clock() - found["Created"] > ABANDONED_SECONDS
             if abandoned:
                 self._remove(name)
 
@@ -128,6 +126,10 @@ class Containers:
         with self._changed:
             self._changed.wait_for(lambda: not self._owned, REQUEST_SECONDS)
         self._docker.close()
+
+    def _read_clock(self) -> float:
+        """The engine's time, which in a virtual machine or on another host may be far from ours."""
+        return datetime.fromisoformat(self._docker.info()["SystemTime"]).timestamp()
 
     def _own(self, name: str, container: Container | None) -> None:
         with self._changed:

@@ -109,14 +109,9 @@ def _walls(shape: Shape) -> dict[str, Any]:
         + (["NET_BIND_SERVICE"] if shape.network else []),
         "SecurityOpt": ["no-new-privileges", f"seccomp={seccomp_profile()}"],
         "IpcMode": "private",
-        "Sysctls": {
-            # Each of these objects would outlive the call that made it.
-            "kernel.shmmni": "0",
-            "kernel.msgmni": "0",
-            "kernel.sem": "0 0 0 0",
-            "fs.mqueue.queues_max": "0",
-            "net.ipv4.tcp_max_tw_buckets": "0",
-        },
+        # A closed connection would keep its port into the next call. IPC objects are left to the filter,
+        # since a rootless engine may not set their sysctls on most kernels.
+        "Sysctls": {"net.ipv4.tcp_max_tw_buckets": "0"},
     }
 
 
@@ -141,6 +136,7 @@ def _limits(shape: Shape, cpus: float) -> dict[str, Any]:
             {"Name": name, "Soft": limit, "Hard": limit}
             for name, limit in {
                 "core": 0,
+                "msgqueue": 0,  # A file in /dev/mqueue is a queue, which would outlive its call.
                 "nofile": MAX_OPEN_FILES,
                 "fsize": max(shape.disk_bytes, MAX_BUNDLE_BYTES),  # tmpfs admits a sparse file of any size.
             }.items()
