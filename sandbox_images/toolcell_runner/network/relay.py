@@ -50,6 +50,10 @@ class Relay:
         """
         asyncio.run_coroutine_threadsafe(self._close(hang_up), self._loop).result()
 
+    def close_if_idle(self) -> bool:
+        """Close while the call's processes still live, unless they have a connection to be flushed."""
+        return asyncio.run_coroutine_threadsafe(self._close_if_idle(), self._loop).result()
+
     async def _start(self) -> None:
         self._proxy = Listener(PROXY_ADDRESS, self._take_proxy_client)
         self._dns = socket.socket(type=socket.SOCK_DGRAM)
@@ -60,6 +64,15 @@ class Relay:
     async def _open(self) -> None:
         await self._drop_clients()
         self._directory = Directory(self._reach, self._take_direct_client)
+
+    async def _close_if_idle(self) -> bool:
+        self._proxy.accept_waiting()
+        if self._directory:
+            self._directory.close()
+        if self._clients:
+            return False
+        self._directory = None
+        return True
 
     async def _close(self, hang_up: bool) -> None:
         if self._directory:

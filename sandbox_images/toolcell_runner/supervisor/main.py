@@ -178,16 +178,20 @@ class Supervisor:
     def _finish(self, child: Child) -> None:
         self._watch.turn(0)  # Its last prints.
         assert child.outcome
-        # Where the worker acts on the report, by syncing files or by saying that the tool was stopped,
-        # the processes must be gone first.
-        sweep_first = self._workspace or self._relay or child.outcome[0] is Kind.FAILURE
+        # Where the worker acts on the report, by syncing files, ending connections or saying that the tool
+        # was stopped, the processes must be gone first.
+        sweep_first = (
+            self._workspace
+            or child.outcome[0] is Kind.FAILURE
+            or (self._relay and not self._relay.close_if_idle())
+        )
         try:
             if sweep_first:
                 self._template.sweep()
             if self._workspace:
                 self._workspace.close()
         finally:
-            if self._relay:
+            if sweep_first and self._relay:
                 self._relay.close()
             self._link.send(*child.report())
         if not sweep_first:

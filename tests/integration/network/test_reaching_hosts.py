@@ -103,7 +103,7 @@ def world(request, engine, start_module_stack, tmp_path_factory):
             run=run,
             paths=paths,
             uploads=uploads,
-            load=lambda allow: client.load(folder, allow=allow),
+            load=lambda allow, **options: client.load(folder, allow=allow, **options),
         )
 
 
@@ -152,6 +152,16 @@ def test_a_database_client_reaches_no_server_that_the_caller_has_not_granted(wor
     assert error.kind == "denied" and f"--allow network:db.test:{world.redis.port}" in error.message
 
 
+def test_the_gate_is_the_same_under_container_isolation(world):
+    tools = world.load(["network"], isolation="container")
+
+    def reach(name):
+        return tools.call("by_name", {"client": "round_trip", "arguments": [name, world.echo.port, 1000]})
+
+    assert [reach("a.open.test").output for _ in range(2)] == [True, True]
+    assert "--allow network:other.test" in told(reach("other.test"))
+
+
 def test_a_granted_hosts_other_ports_stay_shut(world):
     before = world.echo.connections
     result = world.run("by_name", "round_trip", "db.test", world.echo.port, 1)
@@ -195,6 +205,12 @@ def test_nothing_of_an_abandoned_connection_reaches_the_next_call(world):
     for _ in range(3):
         assert world.run("anywhere", "abandon_a_download", "echo.test", world.echo.port).output == 1
         assert world.run("anywhere", "round_trip", "echo.test", world.echo.port, 1000).output is True
+
+
+def test_a_thread_that_outlives_its_call_does_not_spoil_the_next(world):
+    for _ in range(5):
+        assert world.run("anywhere", "keep_connecting_in_a_thread", "echo.test", world.echo.port).ok
+        assert world.run("anywhere", "round_trip", "echo.test", world.echo.port, 1).output is True
 
 
 def test_a_crash_after_a_connection_may_have_had_an_effect(world):

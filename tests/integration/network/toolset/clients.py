@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import hashlib
 import os
 import socket
@@ -108,6 +109,15 @@ def send_and_leave(name, port, size):
     return hashlib.sha256(data).hexdigest()
 
 
+def keep_connecting_in_a_thread(name, port):
+    def keep_connecting():
+        while True:
+            with contextlib.suppress(OSError), socket.create_connection((name, port)):
+                pass
+
+    threading.Thread(target=keep_connecting).start()
+
+
 def connect_and_crash(name, port):
     with socket.create_connection((name, port)):
         os._exit(1)
@@ -130,4 +140,6 @@ def own_server():
 
 
 def interfaces():
-    return [name for _, name in socket.if_nameindex()]
+    """Those that are up. Some kernels put a tunnel device in every namespace."""
+    flags = {path.parent.name: path.read_text() for path in Path("/sys/class/net").glob("*/flags")}
+    return [name for _, name in socket.if_nameindex() if int(flags.get(name, "1"), 16) & 1]
