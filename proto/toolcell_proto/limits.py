@@ -16,7 +16,7 @@ MAX_KEY_LENGTH = 512  # Of an idempotency key or a group's name.
 
 
 def is_too_deep(value: object) -> bool:
-    """Whether JSON data is nested past the limit. It goes level by level, so no depth can exhaust the stack."""
+    """Whether JSON data is nested past the limit. It goes by levels, so no depth exhausts the stack."""
     level = [value] if isinstance(value, list | dict) else []
     for _ in range(MAX_JSON_DEPTH):
         if not level:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import sys
 import typing
 from collections.abc import Callable, Mapping
 from inspect import Parameter
@@ -16,7 +17,7 @@ from pydantic_core import CoreSchema, ErrorDetails, SchemaValidator, core_schema
 from typing_extensions import TypedDict
 
 from toolcell_proto.errors import LoadError
-from toolcell_proto.limits import MAX_JSON_DEPTH
+from toolcell_proto.limits import MAX_JSON_DEPTH, is_too_deep
 from toolcell_runner.authoring.context import ToolContext
 from toolcell_runner.authoring.json_schema import JsonSchema, Problem
 
@@ -147,12 +148,23 @@ def _ready_schema(hint: Any) -> CoreSchema | None:
 def _read_parameters(function: Callable[..., Any]) -> list[Parameter]:
     """The parameters that a call can fill, with their hints evaluated."""
     parameters = []
-    for each in inspect.signature(function).parameters.values():
+    for each in _read_signature(function).parameters.values():
         if each.name == "self" and each.annotation is Parameter.empty:
             raise LoadError("it is a method. Decorate a function, or a bound method: tool(instance.method).")
         if each.kind is not Parameter.VAR_POSITIONAL:
             parameters.append(each.replace(annotation=_evaluate_hint(each, function)))
     return parameters
+
+
+def _read_signature(function: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (
+        3,
+        14,
+    ):  # Hints are evaluated only now, and may name what only a type checker sees.
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def _evaluate_hint(parameter: Parameter, function: Callable[..., Any]) -> Any:
@@ -205,13 +217,9 @@ def _parse_object(text: str) -> dict[str, Any]:
         raise InvalidArguments(f"The arguments are not valid JSON: {error}. Send one JSON object.") from None
     if not isinstance(value, dict):
         raise InvalidArguments(f"The arguments must be a JSON object, by name, not {json.dumps(value)[:60]}.")
-    level: list[Any] = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        inside = (each.values() if type(each) is dict else each for each in level)
-        level = [item for items in inside for item in items if type(item) in (dict, list)]
-        if not level:
-            return value
-    raise InvalidArguments(too_deep)
+    if is_too_deep(value):
+        raise InvalidArguments(too_deep)
+    return value
 
 
 def _describe(problems: list[Problem]) -> str:

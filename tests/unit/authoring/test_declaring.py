@@ -2,6 +2,7 @@ import datetime
 import enum
 import inspect
 import pickle
+import sys
 from typing import Annotated, Literal
 
 import pytest
@@ -207,3 +208,11 @@ def test_a_docstring_may_begin_with_its_arguments():
         """
 
     assert "What to find." in spec_of(find).model_dump_json()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Hints are evaluated late only from Python 3.14.")
+def test_a_return_hint_may_name_what_only_a_type_checker_sees():
+    @tool
+    def count(rows: int) -> DataFrame: ...  # noqa: F821
+
+    assert list(tool_of(count).spec.parameters["properties"]) == ["rows"]

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from toolcell_proto.calls import KINDS_FROM_SANDBOX, CallError, CallResult, ErrorKind, Image
 from toolcell_proto.errors import LoadError, UnavailableError
-from toolcell_proto.limits import MAX_JSON_DEPTH, MAX_RESULT_BYTES, MAX_TOOLS, MB
+from toolcell_proto.limits import MAX_JSON_DEPTH, MAX_RESULT_BYTES, MAX_TOOLS, MB, is_too_deep
 from toolcell_proto.message import Message
 from toolcell_proto.tools import ToolSpec
 from toolcell_runner.frames import FrameError
@@ -32,7 +32,7 @@ def read_answer(payload: bytes) -> CallResult:
     error = answer.error
     if error and error.kind not in KINDS_FROM_SANDBOX:
         return crashed("it claimed an outcome that is not a tool's to claim")
-    if _is_too_deep(error.details if error else answer.output):
+    if is_too_deep(error.details if error else answer.output):
         return _too_deep()
     if error:
         retryable = error.retryable and error.kind is ErrorKind.FAILED
@@ -118,17 +118,3 @@ def _validate_tools(described: Any, toolset: str) -> tuple[ToolSpec, ...]:
 def _too_deep() -> CallResult:
     message = f"The result is nested more than {MAX_JSON_DEPTH} levels deep. Return something flatter."
     return CallResult.failure(ErrorKind.OUTPUT_TOO_LARGE, message)
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, list | dict) else []
-    for _ in range(MAX_JSON_DEPTH):
-        if not level:
-            break
-        level = [
-            item
-            for container in level
-            for item in (container.values() if isinstance(container, dict) else container)
-            if isinstance(item, (list, dict))
-        ]
-    return bool(level)
