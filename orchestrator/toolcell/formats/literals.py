@@ -93,12 +93,16 @@ class Json:
         return self.word((yield from self.scan.span(_WORD)))
 
     def string(self, quote: str) -> Reading[str]:
+        return self.unescape((yield from self.quoted(quote)))
+
+    def quoted(self, quote: str) -> Reading[str]:
+        """The text up to the closing quote, as it is written."""
         pieces: list[str] = []
         while (marker := (yield from self.scan.pour(_STRING_ENDS[quote], pieces.append))) != quote:
             if not marker:
                 raise Malformed("a string never ends")
             pieces.append(marker)
-        return self.unescape("".join(pieces))
+        return "".join(pieces)
 
     def unescape(self, text: str) -> str:
         try:
@@ -141,6 +145,8 @@ class Python(Json):
     def scalar(self, first: str) -> Reading[Any]:
         if first in ("'", '"'):
             return (yield from self.string((yield from self.scan.take(first * 3, first))))
+        if first == "r" and (opener := (yield from self.scan.take('r"""', "r'''", 'r"', "r'"))):
+            return (yield from self.quoted(opener[1:]))
         return (yield from super().scalar(first))
 
     def unescape(self, text: str) -> str:
@@ -151,6 +157,8 @@ class Python(Json):
 
 def _unescape_one(match: re.Match[str]) -> str:
     code = match[1]
+    if code in "xuU":  # As in Python. It is likely a Windows path, whose other backslashes would be lost.
+        raise Malformed("a string holds a broken escape")
     if code[0] in "01234567":
         return chr(int(code, 8))
     return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, match[0])

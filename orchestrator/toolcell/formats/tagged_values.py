@@ -23,6 +23,6 @@ def read_raw_value(scan: Scanner, closer: Markers, *followers: str) -> Reading[s
     while True:
         text, tag = yield from scan.until(closer)
         pieces.append(text)
-        if not followers or (yield from scan.sees(*followers)):
+        if (yield from scan.sees(*followers)):
             return "".join(pieces)
         pieces.append(tag)

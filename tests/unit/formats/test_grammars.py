@@ -72,6 +72,7 @@ ONE_CALL = [
     ("llama", '<|python_tag|>note.call(text="hi")<|eom_id|>'),
     ("llama", "[ note( text = '''hi''', ), ]"),
     ("llama", "[note(text=('hi'))]"),
+    ("llama", "[note(text=r'hi')]"),
     ("llama", r"<|python_tag|>[note(text='\x68\151')]"),
     ("llama", f"<|start_header_id|>assistant<|end_header_id|>\n\n<function=note>{BODY}"),
     (
@@ -118,6 +119,7 @@ BROKEN = [
     "<tool_call>note",
     f"<tool_call>{GLM}",
     f"{GLM}<arg_k",
+    r'<|tool_call>call:note{text:"D:\users\new"}<tool_call|>',
     "[TOOL_CALLS]note[ARGS]",
     "[note(n=12",
     "[note(n=1 + 1)]",
@@ -194,11 +196,31 @@ def test_a_qwen_value_may_quote_its_own_tags(value):
     "text",
     [
         "<function=note>\n<parameter=text>\nhi\n<parameter=n>\n2\n</parameter>\n</function>",
+        "<tool_call>note\n<arg_key>text</arg_key><arg_value>hi\n<arg_key>n</arg_key><arg_value>2</arg_value>"
+        "</tool_call>",
+        "<tool_call><function=note><parameter=text>hi<parameter=n>2</function></tool_call>",
         '<|tool_call>call:note{n:2 text:<|"|>hi<|"|>}<tool_call|>',
     ],
 )
 def test_a_missing_separator_does_not_merge_two_arguments(text):
     assert calls_of(parse_every_way(text)) == [("note", {"text": "hi", "n": 2})]
+
+
+@pytest.mark.parametrize(("call", "closer"), [(GLM, "</arg_value>"), (QWEN, "</parameter>\n")])
+def test_an_unclosed_value_does_not_swallow_the_next_call(call, closer):
+    unclosed = call.replace(closer, "")
+    result = parse_every_way(f"<tool_call>{unclosed}</tool_call>And<tool_call>{call}</tool_call>")
+    assert (result.calls, result.malformed) == ([], True)
+
+
+@pytest.mark.parametrize("value", ["a <arg_key>n</arg_key> b", "<arg_key>other</arg_key><arg_value>b"])
+def test_a_glm_value_may_quote_its_own_tags(value):
+    text = f"<tool_call>note<arg_key>text</arg_key><arg_value>{value}</arg_value></tool_call>"
+    assert calls_of(parse_every_way(text)) == [("note", {"text": value})]
+
+
+def test_a_raw_python_string_keeps_its_backslashes():
+    assert calls_of(parse_every_way(r'[note(text=r"\bword\n")]')) == [("note", {"text": r"\bword\n"})]
 
 
 def test_a_raw_newline_in_a_json_string_is_data():

@@ -1,14 +1,15 @@
 """GLM: `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from toolcell.formats.family import Family, Means, Rule, rules
 from toolcell.formats.reply import Reply
 from toolcell.formats.scanner import Declined, Malformed, Markers, Reading, Scanner
-from toolcell.formats.tagged_values import read_label, read_raw_value
+from toolcell.formats.tagged_values import read_label
 
 _KEY = "<arg_key>"
-_VALUE_END = Markers("</arg_value>")
+_VALUE_ENDS = Markers("</arg_value>", _KEY)
 # The end of the text is not among these: more arguments might have followed.
 _CALL_ENDS = ("</tool_call>", "<|observation|>")
 
@@ -46,8 +47,38 @@ def _read_argument(
 ) -> Reading[None]:
     key = yield from read_label(scan, "</arg_key>")
     yield from scan.expect("<arg_value>")
-    text = yield from read_raw_value(scan, _VALUE_END, *followers)
-    arguments[key] = reply.schema(name).child(key).convert(text, guess=True)
+    schema = reply.schema(name)
+    text = yield from _read_value(
+        scan, lambda other: schema.declares(other) or not reply.offers(name), followers
+    )
+    arguments[key] = schema.child(key).convert(text, guess=True)
+
+
+def _read_value(scan: Scanner, is_parameter: Callable[[str], bool], followers: Sequence[str]) -> Reading[str]:
+    """A value may quote any tag, and a model may forget `</arg_value>`. What follows the tag decides."""
+    pieces = []
+    while True:
+        text, tag = yield from scan.until(_VALUE_ENDS)
+        pieces.append(text)
+        after_tag = scan.position
+        if tag != _KEY:
+            if not followers or (yield from scan.sees(*followers)):
+                return "".join(pieces)
+        elif (yield from _opens_argument(scan, is_parameter)):
+            if "</tool_call>" in (value := "".join(pieces)):  # That argument is the next call's.
+                raise Malformed("</arg_value> was expected")
+            scan.seek(after_tag - len(tag))
+            return value.removesuffix("\n")
+        scan.seek(after_tag)
+        pieces.append(tag)
+
+
+def _opens_argument(scan: Scanner, is_parameter: Callable[[str], bool]) -> Reading[bool]:
+    try:
+        key = yield from read_label(scan, "</arg_key>")
+    except Malformed:
+        return False
+    return is_parameter(key) and bool((yield from scan.sees("<arg_value>")))
 
 
 ROLES = (Rule("<|assistant|>", Means.OWN_TURN), *rules(Means.END, "<|user|>", "<|system|>"))

@@ -11,7 +11,7 @@ from toolcell.formats.tagged_values import read_label
 
 _PARAMETER = "<parameter="
 _AFTER_VALUE = (_PARAMETER, "</function>", "</tool_call>")
-_VALUE_ENDS = Markers("</parameter>", "\n" + _PARAMETER, "\n</function>")
+_VALUE_ENDS = Markers("</parameter>", _PARAMETER, "</function>")
 
 
 def _read_wrapper(scan: Scanner, reply: Reply) -> Reading[None]:
@@ -41,7 +41,8 @@ def _read_function(scan: Scanner, reply: Reply) -> Reading[None]:
 
 def _read_value(scan: Scanner, is_awaited: Callable[[str], bool]) -> Reading[str]:
     """A value may quote any tag, and a model may forget `</parameter>`. What follows the tag decides."""
-    pieces = []
+    pieces, passed_end = [], False
+    is_inline = (yield from scan.peek()) not in "\r\n"  # Otherwise the model puts each tag on its own line.
     while True:
         text, tag = yield from scan.until(_VALUE_ENDS)
         pieces.append(text)
@@ -49,9 +50,14 @@ def _read_value(scan: Scanner, is_awaited: Callable[[str], bool]) -> Reading[str
         if tag == "</parameter>":
             if (yield from scan.sees(*_AFTER_VALUE)):
                 return _without_line_breaks("".join(pieces))
-        elif (yield from _ends_call(scan) if tag == "\n</function>" else _opens(scan, is_awaited)):
+        elif tag == _PARAMETER and passed_end and "<function=" in text:  # It is the next call's.
+            raise Malformed("</parameter> was expected")
+        elif (is_inline or text.endswith("\n")) and (
+            yield from _opens(scan, is_awaited) if tag == _PARAMETER else _ends_call(scan)
+        ):
             scan.seek(after_tag - len(tag))
-            return _without_line_breaks("".join(pieces) + "\n")
+            return _without_line_breaks("".join(pieces))
+        passed_end |= tag == "</function>"
         scan.seek(after_tag)
         pieces.append(tag)
 
