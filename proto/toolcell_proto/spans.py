@@ -21,6 +21,7 @@ class SpanName(StrEnum):
     LOAD = "load toolset"
     APPROVAL_WAIT = "approval wait"
     QUEUE_WAIT = "queue wait"
+    RETRY_WAIT = "retry wait"
     ATTEMPT = "attempt"
     IMAGE_BUILD = "image build"
     COLD_START = "cold start"

@@ -17,8 +17,8 @@ from mcp.server.stdio import stdio_server
 
 from toolcell.client.toolset import AsyncToolset
 from toolcell.client.workspace import AsyncWorkspace
-from toolcell.interop.json_schema import as_object
 from toolcell.interop.mcp_approval import seek_approval
+from toolcell.models.json_schema import as_object
 from toolcell.models.names import ToolNames
 from toolcell.models.specs import suggest
 from toolcell_proto.calls import CallResult, ErrorKind

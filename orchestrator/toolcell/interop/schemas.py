@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
-from toolcell.interop.json_schema import as_object
+from toolcell.models.json_schema import as_object
 from toolcell.models.names import ToolNames
 from toolcell_proto.errors import UsageError
 from toolcell_proto.tools import ToolSpec

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, SkipValidation
 
-from toolcell.interop.json_schema import as_object, inline_references, members
+from toolcell.models.json_schema import as_object, inline_references, members
 
 _TYPES: dict[str, Any] = {
     "string": str,

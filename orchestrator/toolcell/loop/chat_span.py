@@ -4,12 +4,10 @@ import time
 from collections.abc import Mapping
 
 from toolcell.models.exchange import Fault, Reply, Request
-from toolcell.models.specs import kind_of, model_name
+from toolcell.models.specs import SAMPLING_SETTINGS, kind_of, model_name
 from toolcell.trace.spans import REPEATED
 from toolcell_proto.spans import Attributes, Span, SpanName, TraceContext, new_span_id
 from toolcell_proto.telemetry import as_content
-
-_SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty")
 
 
 def chat_span(
@@ -27,7 +25,9 @@ def chat_span(
         "gen_ai.provider.name": kind_of(request.model).provider,
         "gen_ai.request.model": model,
         **{
-            f"gen_ai.request.{name}": request.settings[name] for name in _SETTINGS if name in request.settings
+            f"gen_ai.request.{name}": request.settings[name]
+            for name in SAMPLING_SETTINGS
+            if name in request.settings
         },
         **{f"gen_ai.{name}": as_content(value) for name, value in content.items() if value},
     }

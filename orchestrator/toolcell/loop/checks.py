@@ -4,9 +4,11 @@ from collections import Counter
 
 from toolcell.loop.output import OUTPUT_TOOL, check_output_schema
 from toolcell.loop.rules import is_pattern
-from toolcell.models.specs import check_hosted_tools, check_settings, kind_of, suggest
+from toolcell.models.specs import MAX_NAME_LENGTH, check_hosted_tools, check_settings, kind_of, suggest
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import AgentSpec
+
+MAX_RULES = 1000
 
 
 def check_agent(agent: AgentSpec) -> None:
@@ -30,6 +32,10 @@ def check_agent(agent: AgentSpec) -> None:
     if agent.tool_choice not in (choices := ["auto", "required", "none", *names]):
         raise UsageError(
             f"tool_choice cannot be {agent.tool_choice!r}. {suggest(agent.tool_choice, choices)}"
+        )
+    if len(agent.approval) > MAX_RULES or any(len(pattern) > MAX_NAME_LENGTH for pattern in agent.approval):
+        raise UsageError(
+            f"An agent may have {MAX_RULES} approval rules, of up to {MAX_NAME_LENGTH} characters each."
         )
     for pattern in agent.approval:
         # A misspelt rule would leave the tool that it was meant for unguarded.

@@ -6,20 +6,27 @@ nor take long.
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import islice
 from typing import Any
 
-from pydantic_core import SchemaError, SchemaValidator, core_schema
+from pydantic_core import SchemaError, SchemaValidator, core_schema, to_json
 
-from toolcell.loop.values import children, parse_arguments, parse_json
+from toolcell.loop.values import parse_arguments, parse_json
 from toolcell.models.exchange import OfferedTool
 from toolcell_proto.errors import UsageError
 
 OUTPUT_TOOL = "final_result"
 OUTPUT_INSTRUCTION = f"When you are done, give your answer by calling `{OUTPUT_TOOL}`, alone."
+MAX_SCHEMA_BYTES = 256 * 1024
 MAX_VALIDATION_SECONDS = 2
 
+# The deadline is looked at between keywords, and one of these alone can take hours.
+_UNBOUNDED = {
+    "patternProperties": "propertyNames",
+    "unevaluatedProperties": "additionalProperties",
+    "unevaluatedItems": "items",
+}
 _WRAPPER = "result"
 _FENCE = re.compile(r"\A```\w*\n|\n```\Z")
 
@@ -48,18 +55,18 @@ def output_from_text(schema: dict[str, Any], text: str) -> Any:
 
 
 def check_output_schema(schema: dict[str, Any]) -> None:
-    from jsonschema import Draft202012Validator, exceptions
+    from jsonschema import Draft202012Validator as Dialect
 
+    if len(to_json(schema)) > MAX_SCHEMA_BYTES:
+        raise UsageError(f"The output schema is over {MAX_SCHEMA_BYTES // 1024} KB. Simplify it.")
+    if flaws := _flaws(Dialect.META_SCHEMA, schema, format_checker=Dialect.FORMAT_CHECKER):
+        raise UsageError(f"The output schema is not valid at {flaws[0]}")
     for part in _mappings(schema):
         for reference in (part.get("$ref"), part.get("$dynamicRef")):
             if isinstance(reference, str) and not reference.startswith("#"):
                 raise UsageError(f"The output schema refers to {reference!r}. Put that schema in its $defs.")
-        if "patternProperties" in part:
-            raise UsageError("An output schema cannot use patternProperties. Use propertyNames instead.")
-    try:
-        Draft202012Validator.check_schema(schema)
-    except exceptions.SchemaError as error:
-        raise UsageError(f"The output schema is not valid at {error.json_path}: {error.message}") from None
+        for keyword in _UNBOUNDED.keys() & part.keys():
+            raise UsageError(f"An output schema cannot use {keyword}. Use {_UNBOUNDED[keyword]} instead.")
 
 
 def _is_object(schema: dict[str, Any]) -> bool:
@@ -69,43 +76,42 @@ def _is_object(schema: dict[str, Any]) -> bool:
 def _mappings(value: Any) -> Iterator[dict[str, Any]]:
     if isinstance(value, dict):
         yield value
-    for child in children(value):
+        value = list(value.values())
+    for child in value if isinstance(value, list) else ():
         yield from _mappings(child)
 
 
 def _validated(schema: dict[str, Any], value: Any) -> Any:
+    if flaws := _flaws(schema, value):
+        raise ValueError(f"not as the schema asks: {'; '.join(flaws)}")
+    return value
+
+
+def _flaws(schema: Any, value: Any, **options: Any) -> list[str]:
+    import attrs
     from jsonschema import Draft202012Validator, validators
     from referencing import Registry
     from referencing.exceptions import Unresolvable
 
     deadline = time.monotonic() + MAX_VALIDATION_SECONDS
-    keywords = Draft202012Validator.VALIDATORS | {"pattern": _linear_pattern}
+    linear: dict[str, Callable[..., Any]] = {"pattern": _linear_pattern, "uniqueItems": _linear_unique}
+    keywords = Draft202012Validator.VALIDATORS | linear
     timed = {name: _before(deadline, keyword) for name, keyword in keywords.items()}
-    validator = validators.extend(Draft202012Validator, timed)(_one_dialect(schema), registry=Registry())  # type: ignore[no-untyped-call]
+    limited = validators.extend(Draft202012Validator, timed)  # type: ignore[no-untyped-call]
+    limited.evolve = attrs.evolve  # Its own changes, at any `$schema`, to a class with none of our limits.
     try:
-        flaws = [
-            f"{flaw.json_path}: {flaw.message[:300]}" for flaw in islice(validator.iter_errors(value), 10)
-        ]
+        found = limited(schema, registry=Registry(), **options).iter_errors(value)
+        return [f"{flaw.json_path}: {flaw.message[:300]}" for flaw in islice(found, 10)]
     except Unresolvable as error:
         raise UsageError(f"The output schema refers to {error.ref!r}, which it does not define.") from None
-    if flaws:
-        raise ValueError(f"not as the schema asks: {'; '.join(flaws)}")
-    return value
-
-
-def _one_dialect(value: Any) -> Any:
-    """Without `$schema`, at which jsonschema would change to a validator that has none of our limits."""
-    if isinstance(value, dict):
-        return {key: _one_dialect(child) for key, child in value.items() if key != "$schema"}
-    return [_one_dialect(child) for child in value] if isinstance(value, list) else value
+    except RecursionError:
+        raise UsageError("The output schema goes too deep to be checked. Simplify it.") from None
 
 
 def _before(deadline: float, keyword: Callable[..., Any]) -> Callable[..., Any]:
     def timed(*arguments: Any) -> Any:
         if time.monotonic() > deadline:
-            raise UsageError(
-                f"Checking the answer took over {MAX_VALIDATION_SECONDS} s. Simplify its schema."
-            )
+            raise UsageError(f"The output schema took over {MAX_VALIDATION_SECONDS} s to check. Simplify it.")
         return keyword(*arguments)
 
     return timed
@@ -121,3 +127,20 @@ def _linear_pattern(_validator: Any, pattern: str, value: Any, _schema: Any) -> 
         return
     if isinstance(value, str) and not matcher.isinstance_python(value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _linear_unique(_validator: Any, unique: bool, value: Any, _schema: Any) -> Iterator[Any]:
+    """jsonschema compares each object with every other."""
+    from jsonschema import ValidationError
+
+    if unique and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+        yield ValidationError("has repeated items")
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(child)) for key, child in value.items())
+    if isinstance(value, list):
+        return tuple(map(_hashable, value))
+    # As text, since `True == 1`, and since numbers can be chosen to have one hash.
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)

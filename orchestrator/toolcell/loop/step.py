@@ -13,20 +13,24 @@ from toolcell.loop.machine import Ask, Record, finish, next_action
 from toolcell.loop.narrator import Narrator
 from toolcell.loop.rules import requests_per_minute
 from toolcell.loop.turn import Turn
-from toolcell.loop.verdict import judge, retry_delay
+from toolcell.loop.verdict import holds_others, judge, retry_delay
 from toolcell.models.direct import Exchange
 from toolcell.models.exchange import Fault, Reply
+from toolcell.models.faults import MAX_MESSAGE_CHARS
 from toolcell.models.history import History
 from toolcell.trace import job_spans
 from toolcell_proto.errors import UsageError
 from toolcell_proto.events import Event, Finished, StepRetried
 from toolcell_proto.jobs import FinishReason
 from toolcell_proto.ledger.step_lease import JobRecord, StepLease
+from toolcell_proto.limits import MB
 from toolcell_proto.settings import Settings
 from toolcell_proto.spans import Span
 from toolcell_proto.telemetry import Telemetry, log_context
 
 log = logging.getLogger(__name__)
+
+MAX_HISTORY_BYTES = 64 * MB  # Each step holds all of it in memory, and Redis keeps it for days.
 
 
 def run_step(lease: StepLease, settings: Settings, telemetry: Telemetry) -> None:
@@ -61,7 +65,7 @@ class _Step:
             # The job's own data is at fault, so a repeat would only pay for the same reply again.
             log.exception("A step could not be processed.")
             message = f"Step {self._turn.next_step} could not be processed. {error}"
-        return self._commit(Record([finish(self._turn, FinishReason.ERROR, message[:2000])]))
+        return self._commit(Record([finish(self._turn, FinishReason.ERROR, message[:MAX_MESSAGE_CHARS])]))
 
     def _advance(self) -> bool:
         if self._turn.last.step == 0:
@@ -76,6 +80,10 @@ class _Step:
 
     def _ask(self, ask: Ask) -> bool:
         job, turn, model = self._job, self._turn, ask.request.model.name
+        if sum(map(len, self._record.messages)) > MAX_HISTORY_BYTES:
+            raise UsageError(
+                f"The conversation is over {MAX_HISTORY_BYTES // MB} MB. Start anew, with big data in files."
+            )
         if not self._lease.begin_request(
             turn.next_step, requests_per_minute(model, self._settings.rate_limits)
         ):
@@ -126,7 +134,9 @@ class _Step:
             step=step, attempt=attempt, error=fault.message, delay_seconds=seconds, spans=(span,)
         )
         cause = "the provider's rate limit" if fault.rate_limited else f"backoff after attempt {attempt}"
-        self._lease.postpone(seconds, f"{cause} ({fault.message})", retried, pause_model=fault.rate_limited)
+        self._lease.postpone(
+            seconds, f"{cause} ({fault.message})", retried, pause_model=holds_others(fault, attempt)
+        )
         return True
 
     def _answered_history(self) -> History:

@@ -1,11 +1,11 @@
 """Reads the JSON that a model wrote, within the limits that the ledger can store and read back."""
 
-import math
+import json
 from typing import Any
 
 from pydantic_core import from_json
 
-from toolcell_proto.limits import MAX_ARGUMENTS_BYTES, MAX_JSON_DEPTH
+from toolcell_proto.limits import MAX_ARGUMENTS_BYTES, MAX_JSON_DEPTH, is_too_deep
 
 
 def parse_json(text: str) -> Any:
@@ -17,14 +17,13 @@ def parse_json(text: str) -> Any:
         value = from_json(encoded, allow_inf_nan=False)
     except ValueError as error:
         raise ValueError(f"not valid JSON: {error}") from None
-    level = [value]
-    for _ in range(MAX_JSON_DEPTH + 1):
-        if any(isinstance(item, float) and math.isinf(item) for item in level):
-            raise ValueError("not valid JSON: a number is too large")
-        level = [child for item in level for child in children(item)]
-        if not level:
-            return value
-    raise ValueError(f"nested more than {MAX_JSON_DEPTH} deep")
+    if is_too_deep(value):
+        raise ValueError(f"nested more than {MAX_JSON_DEPTH} deep")
+    try:
+        json.dumps(value, allow_nan=False)  # 1e999 is read as infinity.
+    except ValueError:
+        raise ValueError("not valid JSON: a number is too large") from None
+    return value
 
 
 def parse_arguments(text: str) -> dict[str, Any]:
@@ -32,7 +31,3 @@ def parse_arguments(text: str) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise ValueError("not a JSON object")
     return arguments
-
-
-def children(value: Any) -> list[Any]:
-    return list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []

@@ -39,6 +39,11 @@ def retry_delay(fault: Fault, attempt: int, jitter: float) -> float | None:
     return min(2.0 ** (attempt - 1), MAX_BACKOFF_SECONDS) * (1 + jitter) / 2
 
 
+def holds_others(fault: Fault, attempt: int) -> bool:
+    """Whether all jobs of the model wait too. A growing backoff may be one request's own fault."""
+    return fault.rate_limited and (attempt == 1 or fault.retry_after_seconds is not None)
+
+
 def judge(job: JobSpec, turn: Turn, outcome: Reply | Fault, spans: Sequence[Span] = ()) -> Verdict:
     step = StepFinished(step=turn.next_step, usage=turn.last.usage, spans=tuple(spans))
     if isinstance(outcome, Fault):

@@ -5,18 +5,17 @@ A template is a program, so it comes from the operator or the operator's server 
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from openai import AsyncOpenAI, AsyncStream, NotFoundError
+from openai import APIConnectionError, APIError, APIStatusError, AsyncOpenAI, AsyncStream, NotFoundError
 from openai.types import Completion
 from pydantic_ai import messages as ai
-from pydantic_ai.exceptions import ModelConnectionError
+from pydantic_ai.exceptions import ModelAPIError, ModelConnectionError, ModelHTTPError
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
-from pydantic_ai.models.openai._errors import map_api_errors
 from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
@@ -27,7 +26,7 @@ from toolcell.formats.templates import TemplateError, load_template
 from toolcell.models.completion_prompt import call_schema, chat_messages, thinking_variables
 from toolcell.models.parsed_stream import ParsedStream, offered_tools
 from toolcell.models.providers import compatible_client
-from toolcell.models.specs import model_name
+from toolcell.models.specs import SAMPLING_SETTINGS, model_name
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ModelSpec
 
@@ -35,7 +34,6 @@ DEFAULT_MAX_TOKENS = 4096  # The protocol's own default is 16.
 MAX_STOP_MARKERS = 4  # The protocol's limit. The parser heeds the rest.
 
 _PROPS_SECONDS = 30
-_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty")
 _SET_TEMPLATE = "Set COMPLETION_TEMPLATE to the path of the model's Jinja chat template"
 
 
@@ -83,7 +81,7 @@ class _CompletionModel(Model):
         run_context: Any = None,
     ) -> AsyncGenerator[StreamedResponse]:
         settings: Mapping[str, Any] = model_settings or {}
-        with map_api_errors(self._name):
+        with _as_model_errors(self._name):
             source, eos_token = await self._find_template()
             # In a thread, since every model's requests share this event loop.
             body, parser = await asyncio.to_thread(
@@ -119,6 +117,18 @@ class _CompletionModel(Model):
         return properties["chat_template"], properties.get("eos_token") or ""
 
 
+@contextmanager
+def _as_model_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except APIStatusError as error:
+        raise ModelHTTPError(error.status_code, name, error.body, headers=error.response.headers) from error
+    except APIConnectionError as error:
+        raise ModelConnectionError(name, error.message) from error
+    except APIError as error:  # Inside the stream.
+        raise ModelAPIError(name, error.message) from error
+
+
 def _prepare(
     source: str,
     eos_token: str,
@@ -148,7 +158,7 @@ def _prepare(
         "stream": True,
         "stream_options": {"include_usage": True},
         "max_tokens": DEFAULT_MAX_TOKENS,
-        **{name: settings[name] for name in _SAMPLING if name in settings},
+        **{name: settings[name] for name in SAMPLING_SETTINGS if name in settings},
         "stop": stops[:MAX_STOP_MARKERS],
         # Markers are often special tokens, which llama.cpp, and then vLLM, would leave out of the text.
         "preserved_tokens": sorted(special_markers(template.format)),
@@ -167,7 +177,7 @@ class _CompletionStream(ParsedStream):
     chunks: AsyncStream[Completion]
 
     async def _read_server(self) -> AsyncIterator[Delta]:
-        with map_api_errors(self.model_name):
+        with _as_model_errors(self.model_name):
             async for chunk in self.chunks:
                 if usage := chunk.usage:
                     self._usage = RequestUsage(

@@ -23,12 +23,12 @@ from pydantic_ai.native_tools import CodeExecutionTool, WebFetchTool, WebSearchT
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from toolcell.interop.json_schema import as_object
 from toolcell.models.exchange import Delta, Ending, Fault, Reply, Request, RequestedCall
 from toolcell.models.faults import classify
 from toolcell.models.history import History
+from toolcell.models.json_schema import as_object
 from toolcell.models.names import ToolNames
-from toolcell.models.specs import LOOP_SETTINGS, kind_of
+from toolcell.models.specs import LOOP_SETTINGS, MAX_REQUEST_SECONDS, kind_of
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ModelSpec, Usage
 
@@ -36,7 +36,8 @@ BATCH_SECONDS = 0.05
 
 _HOSTED_TOOLS = {"web_search": WebSearchTool, "web_fetch": WebFetchTool, "code_execution": CodeExecutionTool}
 _MALFORMED = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS")
-_setting_up = threading.Lock()
+_building = threading.Lock()
+_starting = threading.Lock()
 
 
 class Exchange:
@@ -50,8 +51,10 @@ class Exchange:
         self._ended = threading.Event()
         self._response: Future[ai.ModelResponse]
         try:
-            with _setting_up:
-                model, loop = _model(request.model.model_dump_json()), _background_loop()
+            # Options can hold a whole script, which is too large to keep.
+            model = _build(request.model) if request.model.options else _named_model(request.model.name)
+            with _starting:
+                loop = _background_loop()
             self._response = asyncio.run_coroutine_threadsafe(self._stream(model), loop)
         except Exception as error:
             self._response = Future()
@@ -126,6 +129,8 @@ class Exchange:
         request = self._request
         settings = {name: value for name, value in request.settings.items() if name not in LOOP_SETTINGS}
         settings["max_retries"] = 0  # The ledger retries, holding no thread.
+        # An SDK's own timeout starts again at each chunk, so pings or endless text would outlast it.
+        settings["request_timeout"] = settings.get("timeout", MAX_REQUEST_SECONDS)
         if request.tool_choice in ("required", "none"):
             settings["tool_choice"] = request.tool_choice
         elif request.tool_choice != "auto":
@@ -205,11 +210,15 @@ def _argument_text(call: ai.ToolCallPart) -> str:
 
 
 @lru_cache(maxsize=64)
-def _model(spec_json: str) -> Model:
-    spec = ModelSpec.model_validate_json(spec_json)
-    model: Model = resolve_name(kind_of(spec).builder)(spec)
-    if "text_calls" in spec.options:
-        model = resolve_name("toolcell.models.text_calls:wrap")(model, spec)
+def _named_model(name: str) -> Model:
+    return _build(ModelSpec(name=name))
+
+
+def _build(spec: ModelSpec) -> Model:
+    with _building:  # A first use imports an SDK for seconds. Models already built do not wait for that.
+        model: Model = resolve_name(kind_of(spec).builder)(spec)
+        if "text_calls" in spec.options:
+            model = resolve_name("toolcell.models.text_calls:wrap")(model, spec)
     return model
 
 

@@ -26,13 +26,14 @@ def classify(error: Exception, request: Request) -> Fault | Reply:
         kind=type(error).__name__,
         message=_printable(f"{request.model.name}: {_describe(error, request)}"),
         passing=_is_passing(error),
-        rate_limited=isinstance(error, exceptions.ModelRateLimitError),
+        rate_limited=isinstance(error, exceptions.ModelRateLimitError) or _status(error) == 429,
         retry_after_seconds=getattr(error, "retry_after", None),
     )
 
 
 def _is_passing(error: Exception) -> bool:
-    if isinstance(error, _PERMANENT):
+    # OpenAI answers 429 to one request that is over a whole minute's tokens, which no wait can cure.
+    if isinstance(error, _PERMANENT) or (_status(error) == 429 and "Request too large" in str(error)):
         return False
     if isinstance(error, exceptions.ModelHTTPError) and not error.in_stream:
         return error.status_code in _PASSING_STATUSES or error.status_code >= 500
@@ -52,20 +53,26 @@ def _describe(error: Exception, request: Request) -> str:
             message = f"{words} (HTTP {error.status_code})."
             if error.suggested_model_id:
                 return f"{message} Did you mean {error.suggested_model_id!r}?"
-            if isinstance(error, exceptions.ModelNotFoundError):
+            if isinstance(error, exceptions.ModelNotFoundError) or error.status_code == 404:
                 return f"{message} Check the model's name, and the base URL if one is set."
-            if isinstance(error, exceptions.ModelAuthenticationError):
+            if isinstance(error, exceptions.ModelAuthenticationError) or error.status_code == 401:
                 return f"{message} Check the orchestrator's key for this provider."
             return message
         case exceptions.UserError() if "built-in tools at the same time" in str(error):
             return (
                 "This model cannot use a hosted tool beside other tools. Use a later one, such as Gemini 3."
             )
+        case exceptions.ModelRequestTimeout():
+            return f"The reply took over {error.timeout:g} s. Ask for less, or see the setting `timeout`."
         case exceptions.ModelConnectionError():
             return f"{str(error).rstrip('.')}. Check that the orchestrator can reach the model's server."
         case ToolcellError() | exceptions.AgentRunError() | exceptions.UserError():
             return str(error)
     return f"{type(error).__name__}: {error}"
+
+
+def _status(error: Exception) -> int | None:
+    return error.status_code if isinstance(error, exceptions.ModelHTTPError) else None
 
 
 def _field(body: Any, name: str) -> Any:

@@ -11,6 +11,8 @@ from toolcell_proto.jobs import ModelSpec
 ScriptedCall = tuple[str, Mapping[str, Any] | str]
 ScriptedStep = str | ScriptedCall | Sequence[str | ScriptedCall]
 
+MAX_PARTS = 1000  # In one step. It is also the most words that a step sends one by one.
+
 _PLACEHOLDER = re.compile(r"\{\{\s*(?:(prompt)|(?:result|results\[(-?\d+)\])((?:\.[\w-]+)*))\s*\}\}")
 
 

@@ -11,13 +11,13 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart, Us
 from pydantic_ai.models import Model
 from pydantic_ai.models.function import AgentInfo, DeltaToolCall, DeltaToolCalls, FunctionModel
 
-from toolcell.models.script import fill, fill_text
+from toolcell.models.script import MAX_PARTS, fill, fill_text
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ModelSpec
 
 # A script is a caller's, and is played outside any sandbox.
 MAX_DELAY_SECONDS = 600
-MAX_QUOTED_CHARS = 64_000_000
+MAX_QUOTED_CHARS = 16_000_000
 
 
 def build(spec: ModelSpec) -> Model:
@@ -26,6 +26,8 @@ def build(spec: ModelSpec) -> Model:
         raise UsageError("A scripted model needs a script. Make it with toolcell.ScriptedModel.")
     if not 0 <= delay <= MAX_DELAY_SECONDS:
         raise UsageError(f"A scripted model's delay must be from 0 to {MAX_DELAY_SECONDS} seconds.")
+    if max(map(len, steps)) > MAX_PARTS:
+        raise UsageError(f"A scripted step may have at most {MAX_PARTS} texts and calls.")
     # The name tells this script's replies from those of other models earlier in the conversation.
     name = f"script-{hashlib.sha256(json.dumps(steps).encode()).hexdigest()[:8]}"
 
@@ -53,7 +55,9 @@ def _pieces(
     for position, part in enumerate(step):
         if "text" in part:
             text = fill_text(part["text"], prompt, results)
-            yield from re.findall(r"\S+\s*|\s+", text) if by_word else [text]
+            yield from (
+                re.split(r"(?<=\s)(?=\S)", text, maxsplit=MAX_PARTS // len(step)) if by_word else [text]
+            )
         elif isinstance(part["arguments"], str):
             yield {position: DeltaToolCall(part["tool"], fill_text(part["arguments"], prompt, results))}
         else:

@@ -30,6 +30,9 @@ KINDS = {
     "scripted": Kind("toolcell.models.scripted:build", "scripted"),
 }
 
+MAX_NAME_LENGTH = 256
+MAX_REQUEST_SECONDS = 3600
+
 HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution")
 
 # A list of what is allowed, because the rest includes headers, bodies and references to the operator's
@@ -50,6 +53,15 @@ MODEL_SETTINGS: dict[str, type | tuple[type, ...]] = {
     "max_result_chars": int,
     "images": bool,
 }
+SAMPLING_SETTINGS = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+)
 LOOP_SETTINGS = ("max_result_chars", "images")  # These shape the history, and no provider is sent them.
 
 _SETTING_WORDS = {
@@ -77,6 +89,8 @@ def to_model_spec(model: str | ModelSpec | HasSpec) -> ModelSpec:
 
 
 def kind_of(spec: ModelSpec) -> Kind:
+    if len(spec.name) > MAX_NAME_LENGTH:
+        raise UsageError(f"A model's name has at most {MAX_NAME_LENGTH} characters.")
     provider, colon, _ = spec.name.partition(":")
     if provider == "google" and _LEAVES_PATH.search(model_name(spec)):
         raise UsageError(f"{model_name(spec)!r} cannot be a model's name at Google.")
@@ -107,6 +121,8 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             raise UsageError(f"The model setting {name!r} cannot be {value!r}. {suggest(value, words)}")
         if name in ("max_tokens", "timeout", "max_result_chars") and not settings[name] > 0:
             raise UsageError(f"The model setting {name!r} must be above zero.")
+    if settings.get("timeout", 0) > MAX_REQUEST_SECONDS:
+        raise UsageError(f"The model setting 'timeout' can be at most {MAX_REQUEST_SECONDS} seconds.")
 
 
 def check_hosted_tools(names: Iterable[str]) -> None:
@@ -116,6 +132,6 @@ def check_hosted_tools(names: Iterable[str]) -> None:
 
 
 def suggest(word: str, choices: Collection[str]) -> str:
-    if close := get_close_matches(word, list(choices), n=1):
+    if close := get_close_matches(word[:MAX_NAME_LENGTH], list(choices), n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(choices)}." if choices else "There are none."

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+from toolcell.models.specs import model_name
 from toolcell_proto.calls import ErrorKind
 from toolcell_proto.events import (
     ApprovalDecided,
@@ -30,8 +31,6 @@ RUNNING = "toolcell.running"
 """The attribute of a span that has not ended. Its end is the time at which it was read."""
 REPEATED = "toolcell.repeated"
 """The attribute of a request that was made again, because the orchestrator that first made it was lost."""
-
-RETRY_WAIT = "retry wait"
 
 _GAP_NS = 250_000_000
 
@@ -165,7 +164,7 @@ class _History:
                     start = latest.get(event.call_id, event)
                     yield self._between(SpanName.ATTEMPT, call, start, event, error="worker_lost")
                 if event.delay_seconds:
-                    wait = self._between(RETRY_WAIT, call, event, event)
+                    wait = self._between(SpanName.RETRY_WAIT, call, event, event)
                     due_ns = event.time_ns + round(event.delay_seconds * 1e9)
                     yield wait.model_copy(update={"end_ns": min(due_ns, max(self._end_ns, wait.start_ns))})
             if isinstance(event, ToolCalled | ApprovalDecided | ToolRetried):
@@ -224,7 +223,7 @@ class _History:
 
     @property
     def _model(self) -> str:
-        return self._spec.agent.model.name.split(":", 1)[-1]
+        return model_name(self._spec.agent.model)
 
     def _each(self, kind: type[Kind]) -> Iterator[Kind]:
         return (event for event in self._events if isinstance(event, kind))

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from toolcell.trace.spans import RETRY_WAIT, RUNNING
+from toolcell.trace.spans import RUNNING
 from toolcell_proto.spans import Span, SpanName
 from toolcell_proto.terminal import inert
 
-_WAITS = (SpanName.QUEUE_WAIT, SpanName.APPROVAL_WAIT, RETRY_WAIT)
+_WAITS = (SpanName.QUEUE_WAIT, SpanName.APPROVAL_WAIT, SpanName.RETRY_WAIT)
 _COLOURS = {SpanName.AGENT.value: "blue", SpanName.CHAT.value: "magenta", SpanName.TOOL.value: "cyan"}
 _DURATION_WIDTH = 9
 

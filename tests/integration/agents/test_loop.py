@@ -39,10 +39,18 @@ def test_a_script_answers_from_the_real_results(run):
     [
         (ScriptedModel("{{prompt}}" * 10_000), "may quote at most"),
         (ScriptedModel("Hi", delay=1e9), "delay must be"),
+        (ScriptedModel(["Hi"] * 1001), "at most 1000 texts and calls"),
     ],
 )
 def test_a_script_cannot_exhaust_the_orchestrator(script, words, run):
     assert words in run(script, "long " * 10_000).result.error
+
+
+@pytest.mark.slow
+def test_a_conversation_cannot_grow_without_end(run):
+    job = run(ScriptedModel(["{{prompt}}" * 15, ("missing", {})]), "x" * 1_000_000)
+
+    assert "over 64 MB" in job.result.error and job.result.usage.requests == 5
 
 
 def test_a_reply_that_cannot_be_stored_fails_its_job_at_once(provider, run):

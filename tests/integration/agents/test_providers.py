@@ -246,3 +246,10 @@ def test_a_stream_that_ends_early_runs_no_call_and_is_repeated(model, last_event
     assert job.result.ok and len(job.of("step_retry")) == 1
     assert [event.name for event in job.of("tool_call")] == ["sum_numbers"]
     assert job.text(1) == "Adding."
+
+
+def test_a_request_that_no_wait_would_make_fit_is_not_retried(provider, run):
+    words = "Request too large for the model on tokens per min: Limit 300, Requested 900."
+    provider.expect(http_error(429, words, code="rate_limit_exceeded"), Say("Done."))
+
+    assert "Limit 300" in run(OPENAI).result.error and len(provider.requests) == 1

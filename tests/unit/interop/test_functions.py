@@ -12,8 +12,8 @@ from pydantic_ai import Tool
 
 from toolcell import CallResult, UsageError, tool
 from toolcell.interop.functions import as_functions
-from toolcell.interop.json_schema import MAX_INLINED_BYTES, inline_references
 from toolcell.interop.schemas import provider_schemas
+from toolcell.models.json_schema import MAX_INLINED_BYTES, inline_references
 from toolcell.models.names import ToolNames
 from toolcell_proto.tools import ToolSpec
 from toolcell_runner.authoring.tools import tool_of

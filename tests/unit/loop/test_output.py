@@ -35,6 +35,10 @@ def test_an_answer_may_be_text_in_a_fence():
     [
         ({"items": {"$ref": "http://127.0.0.1:9/schema"}}, "Put that schema in its"),
         ({"patternProperties": {"^a": {}}}, "patternProperties"),
+        ({"unevaluatedItems": False}, "Use items instead"),
+        ({"description": "long " * 60_000}, "over 256 KB"),
+        (json.loads('{"not":' * 150 + "{}" + "}" * 150), "too deep"),
+        ({"pattern": "("}, r"not valid at \$.pattern"),
         ({"type": "number", "minimum": "one"}, r"not valid at \$.minimum"),
     ],
 )
@@ -62,3 +66,24 @@ def test_a_schema_that_doubles_at_each_level_is_stopped(monkeypatch):
 
     with pytest.raises(UsageError, match="Simplify"):
         output_from_text({"$ref": "#/$defs/0", "$defs": levels | {"40": {}}}, "1")
+
+
+def test_checking_the_schema_itself_is_stopped_too(monkeypatch):
+    monkeypatch.setattr(output, "MAX_VALIDATION_SECONDS", 0.05)
+
+    with pytest.raises(UsageError, match="Simplify"):
+        check_output_schema({"allOf": [{}] * 80_000})
+
+
+def test_many_objects_are_found_unique_without_comparing_each_pair():
+    rows = [{"n": number} for number in range(30_000)]
+
+    assert output_from_text({"uniqueItems": True}, json.dumps(rows)) == rows
+    assert output_from_text({"uniqueItems": True}, '[1, true, "1", [], {}]')
+    with pytest.raises(ValueError, match="repeated"):
+        output_from_text({"uniqueItems": True}, '[{"a": 1, "b": [2]}, {"b": [2.0], "a": 1}]')
+
+
+def test_a_field_may_be_named_like_a_keyword():
+    with pytest.raises(ValueError, match="not of type 'string'"):
+        output_from_text({"properties": {"$schema": {"type": "string"}}}, '{"$schema": 1}')

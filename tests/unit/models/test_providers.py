@@ -1,11 +1,15 @@
 import os
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from toolcell.models import providers
 from toolcell.models.direct import Exchange
 from toolcell.models.exchange import Request
 from toolcell.models.history import History
+from toolcell.models.script import ScriptedModel
 from toolcell_proto.jobs import ModelSpec
 
 
@@ -38,3 +42,31 @@ def test_a_server_that_is_down_is_a_passing_fault(monkeypatch):
         fault = Exchange(Request(ModelSpec(name="llamacpp:down")), history).outcome()
 
     assert fault.passing and "can reach the model's server" in fault.message
+
+
+def test_a_reply_that_trickles_on_is_ended_at_the_timeout():
+    history = History([])
+    history.say("Hello?")
+    endless = ScriptedModel("and on " * 500, delay=30)
+
+    fault = Exchange(Request(endless.spec, settings={"timeout": 0.1}), history).outcome()
+
+    assert fault.passing and "took over 0.1 s" in fault.message
+
+
+def test_a_model_in_use_does_not_wait_while_another_providers_sdk_is_imported(monkeypatch):
+    importing, imported = threading.Event(), threading.Event()
+    monkeypatch.setattr(providers, "vllm", lambda _: "built")
+    monkeypatch.setattr(providers, "ollama", lambda _: importing.set() or imported.wait(60))
+
+    def begin(name):
+        return Exchange(Request(ModelSpec(name=name)), History([]))
+
+    begin("vllm:in-use")
+    with ThreadPoolExecutor() as threads:
+        threads.submit(begin, "ollama:first-use")
+        importing.wait(60)
+        try:
+            assert threads.submit(begin, "vllm:in-use").result(timeout=20)
+        finally:
+            imported.set()
