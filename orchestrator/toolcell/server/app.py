@@ -15,7 +15,7 @@ from toolcell.client.client import AsyncClient
 from toolcell.server import files, jobs, toolsets
 from toolcell.server.gate import PAGE_PREFIX, Gate
 from toolcell.server.limits import MAX_JSON_BYTES
-from toolcell.server.problems import Problem, explain_error, explain_invalid_request, problem
+from toolcell.server.problems import Problem, explain_error, explain_invalid_request, is_operator, problem
 from toolcell.server.routing import Client, new_router
 from toolcell.server.tokens import Tokens
 from toolcell.server.views import RoleView, StatusView
@@ -28,10 +28,11 @@ router = new_router("status")
 
 
 @router.get("/status")
-async def read_status(client: Client) -> StatusView:
+async def read_status(request: Request, client: Client) -> StatusView:
     """The roles and queues, which all tenants share."""
     status = await client.status()
-    roles = [RoleView.of(role) for role in sorted(status.roles, key=lambda role: (role.name, role.id))]
+    ordered = sorted(status.roles, key=lambda role: (role.name, role.id))
+    roles = [RoleView.of(role, with_host=is_operator(request)) for role in ordered]
     return StatusView(tenant=client.backend.desk.tenant, roles=roles, queues=status.queues)
 
 

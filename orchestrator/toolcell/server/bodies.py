@@ -1,17 +1,30 @@
 """What requests hold. No field names a host's path, a key or an endpoint, and unknown fields are refused."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import UploadFile
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from toolcell.models.script import ScriptedModel
+from toolcell.models.script import MAX_PARTS, ScriptedModel
+from toolcell.server.limits import MAX_SCRIPT_STEPS
 from toolcell_proto.jobs import ApprovalRule
+from toolcell_proto.limits import MAX_DEPENDENCIES
 from toolcell_proto.tools import Isolation
+
+_MAX_FIELDS = 100
 
 
 class _Body(BaseModel):
+    """Describing a fault costs a kilobyte, so no collection may give one for each of its items."""
+
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_a_flood_of_fields(cls, data: Any) -> Any:
+        if isinstance(data, dict) and len(data) > _MAX_FIELDS:
+            raise ValueError("it has too many fields")
+        return data
 
 
 class NewToolset(_Body):
@@ -49,7 +62,9 @@ class ScriptedCall(_Body):
 class Script(_Body):
     """A model that needs no key, for tests. It gives one step for each request."""
 
-    steps: list[list[str | ScriptedCall]] = Field(min_length=1)
+    steps: list[Annotated[list[str | ScriptedCall], Field(max_length=MAX_PARTS, fail_fast=True)]] = Field(
+        min_length=1, max_length=MAX_SCRIPT_STEPS, fail_fast=True
+    )
     delay: float = Field(0, ge=0, le=60)
     """The seconds that each reply takes."""
 
@@ -62,7 +77,7 @@ class Script(_Body):
 
 
 class CodeTools(_Body):
-    packages: list[str] = []
+    packages: list[Annotated[str, Field(max_length=512)]] = Field([], max_length=MAX_DEPENDENCIES)
 
 
 class NewJob(_Body):
@@ -80,7 +95,7 @@ class NewJob(_Body):
     max_steps: int = Field(20, ge=1, le=10**6)
     max_tokens: int | None = Field(None, ge=1, le=10**15)
     tool_choice: str = "auto"
-    approval: dict[str, ApprovalRule] = {}
+    approval: dict[str, ApprovalRule] = Field({}, fail_fast=True)
     output_schema: dict[str, Any] | None = None
     settings: dict[str, Any] = {}
     """For the model, such as `temperature`."""

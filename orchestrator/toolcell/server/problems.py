@@ -1,5 +1,6 @@
 """Errors as responses: each has a status, and one sentence for a person."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from toolcell_proto.errors import NotFoundError, ToolcellError, UsageError
+
+log = logging.getLogger(__name__)
 
 _SHOWN_FAULTS = 5
 _MEANINGS = {
@@ -40,9 +43,17 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) 
     return JSONResponse({"detail": detail}, status, headers)
 
 
-async def explain_error(_: Request, error: ToolcellError) -> JSONResponse:
-    status = 404 if isinstance(error, NotFoundError) else 400 if isinstance(error, UsageError) else 503
-    return problem(status, str(error))
+def is_operator(request: Request) -> bool:
+    """Only the server's own tenant is told the names, addresses and paths of the machines behind it."""
+    return bool(request.scope["tenant"] == request.app.state.client.backend.settings.tenant)
+
+
+async def explain_error(request: Request, error: ToolcellError) -> JSONResponse:
+    if isinstance(error, UsageError):
+        return problem(404 if isinstance(error, NotFoundError) else 400, str(error))
+    log.warning("%s", error)
+    unnamed = f"{_MEANINGS[503]} Try again later. The server's log has the cause."
+    return problem(503, str(error) if is_operator(request) else unnamed)
 
 
 async def explain_invalid_request(_: Request, error: RequestValidationError) -> JSONResponse:

@@ -60,7 +60,8 @@ class JobPage(_View):
 
 class RoleView(_View):
     name: str
-    host: str
+    host: str | None
+    """Only for the server's own tenant."""
     queues: tuple[str, ...]
     slots: int
     busy: int
@@ -68,8 +69,12 @@ class RoleView(_View):
     """How many are warm. Which toolsets they hold is each tenant's own business."""
 
     @classmethod
-    def of(cls, role: RoleStatus) -> Self:
-        return cls(**role.model_dump(exclude={"id", "sandboxes"}), sandboxes=sum(role.sandboxes.values()))
+    def of(cls, role: RoleStatus, *, with_host: bool) -> Self:
+        return cls(
+            **role.model_dump(include={"name", "queues", "slots", "busy"}),
+            host=role.host if with_host else None,
+            sandboxes=sum(role.sandboxes.values()),
+        )
 
 
 class StatusView(_View):

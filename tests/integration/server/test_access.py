@@ -73,4 +73,4 @@ def test_no_body_list_or_key_reaches_another_tenant(florist, owned):
     assert [job["id"] for job in florist.send("GET", "/jobs")["jobs"]] == [own]
     status = florist.send("GET", "/status")
     assert status["tenant"] == "florist"
-    assert all(isinstance(role["sandboxes"], int) for role in status["roles"])
+    assert all(isinstance(role["sandboxes"], int) and role["host"] is None for role in status["roles"])

@@ -13,7 +13,7 @@ function table(titles, rows) {
 
 function roleTable(roles) {
   if (!roles.length) return el("p.error", "No role is running. Start a worker and an orchestrator.");
-  const row = ({ name, host, busy, slots, sandboxes }) => [name, host, `${busy}/${slots}`, sandboxes || "–"];
+  const row = ({ name, host, busy, slots, sandboxes }) => [name, host ?? "–", `${busy}/${slots}`, sandboxes || "–"];
   return table(["Role", "Host", "Busy", "Warm"], roles.map(row));
 }
 
