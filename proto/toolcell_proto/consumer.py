@@ -1,10 +1,12 @@
 """The Celery worker inside a role. It reads the role's own queue, which only the ledger writes."""
 
 import logging
+import os
 import ssl
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import quote, urlsplit
 
 from celery import Celery
 from celery.app.trace import setup_worker_optimizations
@@ -20,11 +22,12 @@ def start_consumer(
     """Return once the worker is reading its queue."""
     # Celery logs two lines for each task, and formats its arguments and result to do so.
     logging.getLogger("celery").setLevel(logging.WARNING)
-    app = Celery("toolcell")
+    # These are meant for the user's own Celery app, as is the fix-up that would set up their Django project.
+    for variable in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[variable]
+    app = Celery("toolcell", fixups=[])
     app.conf.update(
-        # These two come before CELERY_BROKER_URL, which may be set for another program.
-        broker_read_url=redis_url.partition("?")[0],
-        broker_write_url=redis_url.partition("?")[0],
+        broker_url=_broker_url(redis_url),
         broker_use_ssl=_tls_options(redis_url),
         broker_connection_max_retries=None,
         broker_transport_options={
@@ -68,6 +71,13 @@ def _as_task(function: Callable[[Any], None]) -> Callable[[Any], None]:
         function(argument)
 
     return task
+
+
+def _broker_url(redis_url: str) -> str:
+    """The same server as redis-py finds. Celery reads no `?db=` or `?password=`, and splits a URL at `;`."""
+    options, parts = parse_url(redis_url), urlsplit(redis_url)  # type: ignore[no-untyped-call]
+    user, password = (quote(options.get(name, ""), safe="") for name in ("username", "password"))
+    return f"{parts.scheme}://{user}:{password}@{parts.netloc.rpartition('@')[2]}/{options.get('db', 0)}"
 
 
 def _tls_options(redis_url: str) -> dict[str, Any] | None:

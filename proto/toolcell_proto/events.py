@@ -11,6 +11,8 @@ from toolcell_proto.message import Message
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.spans import Span
 
+EVENT_ID_PATTERN = r"^[0-9]{1,15}-[0-9]{1,15}$"
+
 
 class BaseEvent(Message):
     id: str = ""

@@ -95,7 +95,7 @@ class JobResult(Message):
     usage: Usage = Field(default_factory=Usage)
     error: str | None = None
     messages: tuple[dict[str, Any], ...] = ()
-    """The whole conversation. `job.result()` fills in this and the ids; the last event lacks them."""
+    """The whole conversation. `job.result()` fills it in; the last event lacks it."""
     job_id: str = ""
     trace_id: str = ""
 

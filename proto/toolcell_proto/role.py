@@ -25,6 +25,10 @@ L = TypeVar("L", bound=Lease)
 _STOP_SECONDS = 5  # For stopped tasks to end their tools and record what they can.
 
 
+class TroubleError(Exception):
+    """This role can do no work for now, though another may. The message completes "waiting for"."""
+
+
 @dataclass(frozen=True)
 class RoleOptions:
     concurrency: int | None = None
@@ -51,7 +55,9 @@ class Role:
         self._on_ready = options.on_ready
         self._link = BlockingLink(url)
         self.membership = Membership(self._link, settings, options.site)
-        self._tasks: dict[str, Callable[[Any], None]] = {"ping": self.membership.answer_ping}
+        self._tasks: dict[str, Callable[[Any], None]] = {"ping": self._answer_ping}
+        self.trouble = ""
+        """Set when a task raises `TroubleError`. The role takes no work until this is cleared."""
         self._leases: dict[str, Lease] = {}
         self._wake = threading.Event()
         self._deadline: float | None = None
@@ -63,10 +69,15 @@ class Role:
         def run(ticket: dict[str, Any]) -> None:
             lease = lease_type(self._link, ticket)
             name = f"{lease.id}@{lease.token}"
-            self._leases[name] = lease
+            if self._leases.setdefault(name, lease) is not lease:
+                return  # Delivered twice. The token could not tell the two runs apart.
             try:
                 if not self._leaving.is_set():
                     handle(lease)
+            except TroubleError as error:
+                self.trouble = str(error)
+                log.warning("%s takes no work while waiting for %s.", self.id, error)
+                lease.give_back(trouble=str(error))
             except Exception:
                 log.exception("The %s %s failed in toolcell itself.", task, lease.id)
                 lease.give_back(self._settings.max_lost_workers)
@@ -107,6 +118,10 @@ class Role:
         finally:
             self._leave()
 
+    def _answer_ping(self, id: str) -> None:
+        if not self.trouble:
+            self.membership.answer_ping(id)
+
     def _drain(self) -> None:
         self._deadline = time.monotonic() + (0 if self._deadline else self._settings.drain_seconds)
         # A signal handler must not take a lock that the interrupted code may hold.
@@ -115,13 +130,14 @@ class Role:
     def _beat_until_drained(
         self, sandboxes: Callable[[], dict[str, int]], consumer: threading.Thread
     ) -> None:
-        announced = False
+        announced = cut_off = False
         while not self._deadline or time.monotonic() < self._deadline:
             if not consumer.is_alive():
                 raise UnavailableError("Celery's consumer has stopped; the log above says why.")
             self._wake.clear()
-            draining = self._deadline is not None
-            update = {"sandboxes": sandboxes(), "slots": 0 if draining else self._status.slots}
+            draining, trouble = self._deadline is not None, self.trouble
+            slots = 0 if draining or trouble else self._status.slots
+            update = {"sandboxes": sandboxes(), "slots": slots, "trouble": trouble}
             try:
                 beat = self.membership.beat(
                     self._status.model_copy(update=update), list(self._leases.values())
@@ -129,9 +145,16 @@ class Role:
             except UnavailableError as error:
                 if not announced:
                     raise
-                log.warning("%s", error)
-                self._wake.wait(self.membership.beat_seconds)
+                if not cut_off:
+                    log.warning("%s", error)
+                cut_off = True
+                if draining and not self._leases:
+                    return
+                self._wake.wait(self.membership.beat_seconds / 2)
                 continue
+            cut_off = False
+            for fault in beat.faults:
+                log.error("The ledger has a damaged record. Was a key evicted or deleted? %s", fault)
             for name in beat.lost:
                 if lease := self._leases.get(name):
                     lease.stop()

@@ -1,9 +1,14 @@
-"""A Docker engine of a test's own, which it may restart."""
+"""A Docker engine of a test's own, which it may restart, and a line to the usual one, which it may cut."""
 
 import os
+import select
 import shutil
+import socket
+import socketserver
 import subprocess
 import tempfile
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import docker
@@ -66,3 +71,32 @@ class PrivateEngine:
                 return api.ping()
         except ENGINE_ERRORS:
             return False
+
+
+class EngineLine(socketserver.ThreadingUnixStreamServer):
+    daemon_threads = True
+
+    def __init__(self, engine):
+        if not (path := getattr(engine.api.get_adapter(engine.api.base_url), "socket_path", None)):
+            missing("The engine is not on a Unix socket.")
+        self._folder = tempfile.TemporaryDirectory(prefix="line")
+        super().__init__(f"{self._folder.name}/docker.sock", _Relay)
+        self.host, self.engine_path, self.cut = f"unix://{self.server_address}", path, False
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+        self._folder.cleanup()
+
+
+class _Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as engine:
+            engine.connect(self.server.engine_path)
+            other = {engine: self.request, self.request: engine}
+            while True:
+                ready = select.select(list(other), [], [])[0][0]
+                if not (data := ready.recv(65536)) or self.server.cut:
+                    return
+                other[ready].sendall(data)

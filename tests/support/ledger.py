@@ -38,10 +38,11 @@ class HandRole:
         self.id, self.leases = id, []
         self.beat()
 
-    def beat(self, **changes):
+    def beat(self, damaged=False, **changes):
         self.status = self.status.model_copy(update=changes)
         beat = self.membership.beat(self.status, self.leases)
         self._ledger.redis.delete(key("grace"))
+        assert damaged or not beat.faults
         return beat
 
     def take(self):

@@ -23,5 +23,5 @@ def backoff_seconds(error: CallError, tool: ToolSpec, earlier_failures: int) -> 
     """The wait before the next attempt, or None if this error is the call's result."""
     if not error.retryable or earlier_failures >= tool.retries:
         return None
-    longest = min(_MAX_BACKOFF_SECONDS, _FIRST_BACKOFF_SECONDS * 2**earlier_failures)
+    longest = min(_MAX_BACKOFF_SECONDS, _FIRST_BACKOFF_SECONDS * 2 ** min(earlier_failures, 32))
     return random.uniform(longest / 2, longest)

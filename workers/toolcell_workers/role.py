@@ -12,10 +12,11 @@ from toolcell_proto.settings import Settings
 from toolcell_proto.store import FileStore, collect_garbage
 from toolcell_proto.telemetry import Telemetry
 from toolcell_workers.executor import Executor
-from toolcell_workers.tasks import Tasks
+from toolcell_workers.tasks import Tasks, engine_answers
 
 _MAINTAIN_SECONDS = 10
 _COLLECT_SECONDS = 600
+_RECOVER_SECONDS = 0.5
 
 
 def run_worker(settings: Settings, options: RoleOptions) -> None:
@@ -37,6 +38,10 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
         if role.membership.take_turn("collect", _COLLECT_SECONDS):
             collect_garbage(store, role.membership.workspace_heads, longest_call + _COLLECT_SECONDS)
 
+    def recover() -> None:
+        if role.trouble and engine_answers():
+            role.trouble = ""
+
     with (
         closing(Telemetry("worker")) as telemetry,
         closing(Executor(settings, store, role.id, role.membership.fetch_bundle)) as executor,
@@ -47,4 +52,5 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
         role.serve("load", Lease, tasks.load_toolset)
         role.every(_MAINTAIN_SECONDS, lambda: executor.maintain(live_workers))
         role.every(_MAINTAIN_SECONDS, collect_files)
+        role.every(_RECOVER_SECONDS, recover)
         role.run(executor.warm)

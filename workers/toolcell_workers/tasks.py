@@ -1,12 +1,15 @@
 """The worker's Celery tasks: run one call, or describe one toolset."""
 
 import logging
+import socket
 import time
 from functools import partial
 
 from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
-from toolcell_proto.errors import ToolcellError, UsageError
+from toolcell_proto.engine import connect_docker
+from toolcell_proto.errors import ToolcellError, UnavailableError, UsageError
 from toolcell_proto.ledger.lease import Lease
+from toolcell_proto.role import TroubleError
 from toolcell_proto.settings import Settings
 from toolcell_proto.spans import Span, SpanName
 from toolcell_proto.store import FileStore, rebase
@@ -38,6 +41,7 @@ class Tasks:
         attempt = Attempt(lease, idempotent=call.tool.idempotent and not call.tool.permissions.destructive)
         with log_context(job_id=call.job_id, call_id=call.id, trace_id=call.trace.trace_id):
             result = self._execute(call, attempt)
+            _check_engine(result, attempt)
             try:
                 result, spans = self._record(call, lease, attempt, result)
             except _MergeError as error:
@@ -59,6 +63,7 @@ class Tasks:
         except ToolcellError as error:
             kind = ErrorKind.FAILED if isinstance(error, UsageError) else ErrorKind.UNAVAILABLE
             result = CallResult.failure(kind, str(error))
+        _check_engine(result, attempt)
         lease.finish(result)
         span = Span(
             name=SpanName.LOAD,
@@ -114,3 +119,18 @@ class Tasks:
             time.time_ns(),
             self._telemetry.captures_content,
         )
+
+
+def engine_answers() -> bool:
+    try:
+        connect_docker().close()
+    except UnavailableError:
+        return False
+    return True
+
+
+def _check_engine(result: CallResult, attempt: Attempt) -> None:
+    """A worker with no Docker fails fast, so it would always have a free slot, and draw all the calls."""
+    unavailable = result.error and result.error.kind is ErrorKind.UNAVAILABLE
+    if unavailable and not attempt.had_effect and not engine_answers():
+        raise TroubleError(f"Docker to answer the worker on {socket.gethostname()}")

@@ -66,10 +66,9 @@ class Backend:
         try:
             text = await self.with_bundles([archive] if archive else [], submit) or await self._wait(work.id)
         except BaseException as error:
-            # Ctrl-C or a cancelled task. Others may be waiting for a keyed call, or may ask for it again.
-            if not keyed and not isinstance(error, Exception | GeneratorExit):
-                message = "The caller was interrupted."
-                await self.desk.withdraw_work(work.id, ErrorKind.CANCELLED, message, even_running=True)
+            # Others may be waiting for a keyed call, or may ask for it again.
+            if not keyed and not isinstance(error, GeneratorExit):
+                await self.desk.link.shield(self.desk.cancel_work(work.id))
             raise
         if text is None:
             return CallResult.failure(ErrorKind.OUTCOME_UNKNOWN, "The result is no longer in Redis.")
@@ -79,18 +78,18 @@ class Backend:
 
     async def _wait(self, id: str) -> bytes | None:
         """Go on waiting for slow work, and see that someone will do it."""
-        last_served = time.monotonic()
+        stranded_since = None
         while True:
             status = await self.desk.inspect_work(id)
             if status and self.on_waiting:
                 self.on_waiting(str(status.waiting or ""))
             if status and status.stranded:
                 await self.start_roles("worker")
-                if time.monotonic() - last_served > self.settings.lease_seconds:
-                    message = f"The call gave up {status.waiting}."
-                    await self.desk.withdraw_work(id, ErrorKind.UNAVAILABLE, message, even_running=False)
+                stranded_since = stranded_since or time.monotonic()
+                if time.monotonic() - stranded_since > self.settings.lease_seconds:
+                    await self.desk.withdraw_work(id, f"The call gave up {status.waiting}.")
             else:
-                last_served = time.monotonic()
+                stranded_since = None
             if (text := await self.desk.wait_for_result(id, _POLL_SECONDS)) or status is None:
                 return text
 

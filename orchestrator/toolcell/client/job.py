@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from toolcell.client.backend import Backend
 from toolcell.client.workspace import AsyncWorkspace
 from toolcell_proto.errors import UsageError
-from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Event, Finished
+from toolcell_proto.events import EVENT_ID_PATTERN, ApprovalDecided, ApprovalRequested, Event, Finished
 from toolcell_proto.jobs import FinishReason, JobResult, JobSpec, JobStatus
 from toolcell_proto.ledger.status import JobState, JobSummary, Waiting
 
@@ -23,7 +23,6 @@ OnApproval = Callable[[ApprovalRequested], bool | str | Awaitable[bool | str]]
 """Returns True to approve. False denies, and so does a string, which is the reason."""
 
 _START = "0-0"
-_EVENT_ID = re.compile(r"[0-9]{1,15}-[0-9]{1,15}")
 _IDLE_POLL_SECONDS = 5
 _POLL_SECONDS = 0.25
 
@@ -75,7 +74,7 @@ class AsyncJob:
     async def history(self) -> list[Event]:
         """The events so far."""
         events: list[Event] = []
-        while more := await self._desk.read_events(self.id, events[-1].id if events else _START):
+        while more := await self._read_events(events[-1].id if events else _START):
             events += more
         return events
 
@@ -85,7 +84,7 @@ class AsyncJob:
         """Each event as it happens, to the last. `after` is an event, or its id, to resume from."""
         cursor = _cursor(after)
         for wait_seconds in self._waits(timeout):
-            events = await self._desk.read_events(self.id, cursor, wait_seconds)
+            events = await self._read_events(cursor, wait_seconds)
             for event in events:
                 cursor = event.id
                 yield event
@@ -95,7 +94,7 @@ class AsyncJob:
                     await self._ask(event)
             if not events:
                 finished = (await self._look_in()).summary.status.finished
-                if finished and not await self._desk.read_events(self.id, cursor):
+                if finished and not await self._read_events(cursor):
                     return
         raise await self._timed_out()
 
@@ -103,7 +102,7 @@ class AsyncJob:
         """Wait for the end. After `timeout` seconds this raises TimeoutError, and the job goes on."""
         for wait_seconds in self._waits(timeout):
             if result := await self._desk.read_result(self.id, wait_seconds):
-                return self._typed(result.model_copy(update={"job_id": self.id, "trace_id": self.trace_id}))
+                return self._typed(self._with_ids(result))
             for request in (await self._look_in()).pending:
                 await self._ask(request)
         raise await self._timed_out()
@@ -126,6 +125,15 @@ class AsyncJob:
         """
         if self.backend.stack.site and await self._desk.adopt_job(self.id):
             await self.backend.start_roles("orchestrator", "worker")
+
+    async def _read_events(self, after: str, wait_seconds: float = 0) -> list[Event]:
+        events = await self._desk.read_events(self.id, after, wait_seconds)
+        if events and isinstance(last := events[-1], Finished):
+            events[-1] = last.model_copy(update={"result": self._with_ids(last.result)})
+        return events
+
+    def _with_ids(self, result: JobResult) -> JobResult:
+        return result.model_copy(update={"job_id": self.id, "trace_id": self.trace_id})
 
     def _waits(self, timeout: float | None) -> Iterator[float]:
         """How long each silence may last. After a while, only a caller with a callback asks often."""
@@ -193,7 +201,7 @@ class AsyncJob:
 
 def _cursor(after: str | Event | None) -> str:
     cursor = _START if after is None else after if isinstance(after, str) else after.id
-    if not _EVENT_ID.fullmatch(cursor):
+    if not re.fullmatch(EVENT_ID_PATTERN, cursor):
         raise UsageError(f"{cursor[:40]!r} is not an event's id, which looks like 1798869600000-0.")
     return cursor
 

@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from pydantic_core import from_json
 
-from toolcell_proto.calls import Call, ErrorKind, Load
-from toolcell_proto.errors import NotFoundError, UsageError
+from toolcell_proto.calls import Call, Load
+from toolcell_proto.errors import NotFoundError, UnavailableError, UsageError
 from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Event, Finished, Started
 from toolcell_proto.jobs import JobResult, JobSpec, JobStatus
 from toolcell_proto.ledger.link import Link
@@ -22,6 +23,7 @@ _TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # It becomes part of k
 _CHUNK_BYTES = MB  # Redis serves nobody else while it moves a value.
 _TITLE_LENGTH = 200
 _EVENTS_PER_READ = 500
+_CANCEL_SECONDS = 1
 
 
 class Desk:
@@ -39,13 +41,11 @@ class Desk:
     async def store_bundle(self, digest: str, archive: bytes) -> None:
         bundle = owned(self.tenant, digest)
         starts = range(0, len(archive), _CHUNK_BYTES)
-        if await self._run("reserve_bundle", bundle=bundle, chunks=len(starts), bytes=len(archive)) < len(
-            starts
-        ):
-            for number, start in enumerate(starts):
-                await self.link.send(
-                    ("HSET", key("bundle", bundle), number, archive[start : start + _CHUNK_BYTES])
-                )
+        stored = await self._run("reserve_bundle", bundle=bundle, chunks=len(starts), bytes=len(archive))
+        if stored < len(starts):
+            for number, start in reversed(list(enumerate(starts))):  # The first marks the bundle as whole.
+                chunk = archive[start : start + _CHUNK_BYTES]
+                await self.link.send(("HSET", key("bundle", bundle), number, chunk))
 
     async def save_toolset(self, id: str, toolset: ToolsetSpec, keep_seconds: int) -> None:
         name = key("toolset", owned(self.tenant, id))
@@ -90,8 +90,14 @@ class Desk:
         text = await self._run("inspect_work", id=id, site=self.site)
         return WorkStatus.model_validate_json(text) if text else None
 
-    async def withdraw_work(self, id: str, kind: ErrorKind, message: str, *, even_running: bool) -> None:
-        await self._run("withdraw_work", id=id, kind=kind, message=message, even_running=even_running)
+    async def withdraw_work(self, id: str, message: str) -> None:
+        """End work as `unavailable`, unless a role is running it."""
+        await self._run("withdraw_work", id=id, message=message)
+
+    async def cancel_work(self, id: str) -> None:
+        """For a caller on its way out, who cannot wait for Redis. What has not started lapses anyway."""
+        with suppress(UnavailableError):
+            await self.link.send(operation("cancel_work", id=id), patience_seconds=_CANCEL_SECONDS)
 
     # Jobs
 

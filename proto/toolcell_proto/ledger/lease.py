@@ -1,6 +1,7 @@
 """A role's hold on one piece of work. Once the lease is lost, the ledger ignores all that is done with it."""
 
 import itertools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -8,12 +9,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from toolcell_proto.calls import CallError, CallResult
+from toolcell_proto.calls import CallError, CallResult, ErrorKind
 from toolcell_proto.events import Event
 from toolcell_proto.ledger.link import BlockingLink
 from toolcell_proto.ledger.records import encode_event
 from toolcell_proto.ledger.script import key, operation
 from toolcell_proto.spans import Span
+
+_VOID_KINDS = frozenset({ErrorKind.DENIED, ErrorKind.UNAVAILABLE})  # They do not use up a call's key.
 
 
 class Lease:
@@ -81,9 +84,9 @@ class Lease:
         """
         blob = result.model_dump_json(exclude_defaults=True)
         recorded_spans = _encode_spans(spans) if self.job_id else None
-        base = self.workspace
+        base, void = self.workspace, result.error and result.error.kind in _VOID_KINDS
         while True:
-            reply = self._run("finish", blob, spans=recorded_spans, workspace=workspace, base=base)
+            reply = self._run("finish", blob, spans=recorded_spans, workspace=workspace, base=base, void=void)
             if not (rebase and isinstance(reply, list)):
                 return bool(reply)
             base = reply[0].decode() or None
@@ -99,12 +102,14 @@ class Lease:
             reason=f"backoff after attempt {self.attempt} ({error.kind})",
         )
 
-    def give_back(self, max_lost: int | None = None) -> None:
-        """Leave the work to another role. With `max_lost`, this counts toward giving it up."""
-        self._run("give_back", max_lost=max_lost)
+    def give_back(self, max_lost: int | None = None, trouble: str | None = None) -> None:
+        """Leave the work to others. `max_lost` counts toward giving it up; `trouble` idles this role."""
+        self._run("give_back", max_lost=max_lost, trouble=trouble)
 
     def _run(self, name: str, blob: str = "", /, **options: Any) -> Any:
-        reply = self._link.execute(operation(name, blob, id=self.id, token=self.token, **options))
+        command = operation(name, blob, id=self.id, token=self.token, **options)
+        # However long Redis is away, a result is worth keeping for it.
+        reply = self._link.execute(command, patience_seconds=math.inf)
         if reply is None:
             self.stopped.set()
         return reply

@@ -39,8 +39,8 @@ class Link(ABC):
     def __init__(self, url: str) -> None:
         self.url = url
         self._pool = _parse_url(self._pool_type, url)
-        self._idle: list[Any] = []
-        self._pid = os.getpid()
+        self._idle: dict[Any, list[Any]] = {}
+        """Connections by their owner: only the process, or the event loop, that made one can use it."""
 
     async def send(self, *commands: Command, patience_seconds: float = PATIENCE_SECONDS) -> Any:
         """The last command's reply. Each must be safe to repeat, as happens after a broken connection."""
@@ -63,6 +63,10 @@ class Link(ABC):
         """Run something that blocks, without holding up an event loop."""
 
     @abstractmethod
+    async def shield(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run something to its end, even if the task that awaits it is cancelled again."""
+
+    @abstractmethod
     async def close(self) -> None: ...
 
     @abstractmethod
@@ -71,11 +75,9 @@ class Link(ABC):
     @abstractmethod
     async def _sleep(self, seconds: float) -> None: ...
 
-    def _take(self) -> Any:
-        if self._pid != os.getpid():  # A forked process must not read its parent's replies.
-            self._idle, self._pid = [], os.getpid()
+    def _take(self, idle: list[Any]) -> Any:
         try:
-            return self._idle.pop()
+            return idle.pop()
         except IndexError:
             return self._pool.connection_class(**self._pool.connection_kwargs)
 
@@ -83,25 +85,30 @@ class Link(ABC):
 class BlockingLink(Link):
     _pool_type = redis.ConnectionPool
 
-    def execute(self, command: Command) -> Any:
-        return run_now(self.send(command))
+    def execute(self, command: Command, patience_seconds: float = PATIENCE_SECONDS) -> Any:
+        return run_now(self.send(command, patience_seconds=patience_seconds))
 
     async def offload(self, function: Callable[[], T]) -> T:
         return function()
 
+    async def shield(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        await coroutine
+
     async def close(self) -> None:
-        while self._idle:
-            self._take().disconnect()
+        idle = self._idle.get(os.getpid(), [])
+        while idle:
+            self._take(idle).disconnect()
 
     async def _exchange(self, commands: Sequence[Command]) -> Any:
-        connection = self._take()
+        idle = self._idle.setdefault(os.getpid(), [])
+        connection = self._take(idle)
         try:
             connection.send_packed_command(connection.pack_commands(commands), check_health=False)
             replies = [connection.read_response() for _ in commands]
         except BaseException:
             connection.disconnect()
             raise
-        self._idle.append(connection)
+        idle.append(connection)
         return replies[-1]
 
     async def _sleep(self, seconds: float) -> None:
@@ -114,29 +121,40 @@ class AsyncLink(Link):
     async def offload(self, function: Callable[[], T]) -> T:
         return await asyncio.to_thread(function)
 
+    async def shield(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        await asyncio.shield(coroutine)
+
     async def close(self) -> None:
-        while self._idle:
-            await self._take().disconnect(nowait=True)
+        idle = self._own_idle()
+        while idle:
+            await self._take(idle).disconnect(nowait=True)
 
     async def _exchange(self, commands: Sequence[Command]) -> Any:
-        connection = self._take()
+        idle = self._own_idle()
+        connection = self._take(idle)
         try:
             await connection.send_packed_command(connection.pack_commands(commands), check_health=False)
             replies = [await connection.read_response() for _ in commands]
         except BaseException:
             await connection.disconnect(nowait=True)
             raise
-        self._idle.append(connection)
+        idle.append(connection)
         return replies[-1]
 
     async def _sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
+    def _own_idle(self) -> list[Any]:
+        loop = asyncio.get_running_loop()
+        if loop not in self._idle:
+            self._idle = {other: idle for other, idle in self._idle.copy().items() if not other.is_closed()}
+        return self._idle.setdefault(loop, [])
+
 
 def identify(url: str) -> str:
     """The ledger's own id. A wrong address or password fails at once here."""
     link = BlockingLink(url)
-    while not (found := run_now(link.send(("GET", key("id")), patience_seconds=0))):
+    while not (found := link.execute(("GET", key("id")), patience_seconds=0)):
         link.execute(("SET", key("id"), os.urandom(8).hex(), "NX"))
     run_now(link.close())
     return str(found, "ascii")
@@ -152,7 +170,7 @@ def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
 
 def _may_pass(error: exceptions.RedisError, waited_seconds: float, patience_seconds: float) -> bool:
     if isinstance(error, exceptions.BusyLoadingError):
-        return waited_seconds < PATIENCE_SECONDS
+        return waited_seconds < max(patience_seconds, PATIENCE_SECONDS)
     unreachable = isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError)
     return (
         unreachable

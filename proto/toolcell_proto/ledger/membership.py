@@ -19,6 +19,8 @@ class Beat:
     held: int
     """How much work the ledger has given the role, counting what is still on its way."""
     next_seconds: float
+    faults: list[str]
+    """The damaged records that the sweep has passed over."""
 
 
 class Membership:
@@ -31,13 +33,14 @@ class Membership:
 
     def beat(self, role: RoleStatus, leases: Iterable[Lease]) -> Beat:
         """Offer the role's slots, renew its leases, and sweep."""
-        lost, held, due_ms = self._link.execute(
+        lost, held, due_ms, faults = self._link.execute(
             operation(
                 "beat",
                 id=role.id,
                 site=self._site,
                 queues=role.queues,
                 slots=role.slots,
+                trouble=role.trouble,
                 warm=list(role.sandboxes),
                 report=role.model_dump_json(exclude={"slots", "busy"}),
                 leases=[{"id": lease.id, "token": lease.token} for lease in leases],
@@ -45,10 +48,11 @@ class Membership:
                 lease=round(self._settings.lease_seconds * 1000),
                 retention=self._settings.retention_seconds * 1000,
                 max_lost=self._settings.max_lost_workers,
-            )
+            ),
+            patience_seconds=self.beat_seconds,  # Or a role could not be stopped while Redis is away.
         )
         next_seconds = min(self.beat_seconds, max(due_ms / 1000, 0.005))
-        return Beat(frozenset(name.decode() for name in lost), held, next_seconds)
+        return Beat(frozenset(map(bytes.decode, lost)), held, next_seconds, list(map(bytes.decode, faults)))
 
     def leave(self, role_id: str) -> None:
         """Give back whatever the role still holds."""

@@ -13,7 +13,7 @@ from redis import exceptions
 from toolcell_proto.errors import NotFoundError, ToolcellError, UnavailableError, UsageError
 
 # Each part uses only those before it.
-_PARTS = ("base", "scheduler", "jobs", "leases", "roles", "clients", "main")
+_PARTS = ("base", "scheduler", "jobs", "limits", "leases", "roles", "clients", "main")
 
 Command = tuple[str | bytes | int | float, ...]
 

@@ -25,10 +25,12 @@ class Waiting(Message):
 class WorkStatus(Message):
     id: str
     name: str
-    state: Literal["ready", "delayed", "assigned"]
+    state: Literal["ready", "delayed", "limited", "assigned"]
     queue: str
     served: bool
     """Whether any live role takes work from its queue."""
+    trouble: str = ""
+    """If none does, what one that would is waiting for."""
     embedded: bool
     """Whether it is for the roles of one client's embedded stack."""
     reason: str = ""
@@ -42,7 +44,9 @@ class WorkStatus(Message):
     def waiting(self) -> Waiting | None:
         role = "orchestrator" if self.queue == STEP_QUEUE else "worker"
         reason = self.reason
-        if self.stranded and self.embedded:
+        if self.stranded and self.trouble:
+            reason = self.trouble
+        elif self.stranded and self.embedded:
             reason = f"the embedded stack's {role} to start"
         elif self.stranded:
             reason = f"`toolcell {role}` to be started: no {role} serves the queue '{self.queue}'"
@@ -86,7 +90,9 @@ class RoleStatus(Message):
     sandboxes: dict[str, int] = Field(default_factory=dict)
     """How many it holds warm, by toolset id."""
     slots: int = 0
-    """Zero while it drains, or does not read its queue."""
+    """Zero while it drains, is in trouble, or does not read its queue."""
+    trouble: str = ""
+    """Why it can do no work, in words that complete "waiting for"."""
     busy: int = 0
 
 

@@ -1,10 +1,11 @@
 import asyncio
 import datetime
 
+import anyio
 import pytest
 
 from tests.support.stack import eventually
-from toolcell import AsyncClient, LoadError, NotFoundError, UsageError
+from toolcell import AsyncClient, Client, LoadError, NotFoundError, UsageError
 from toolcell_proto.ledger.script import key
 from toolcell_proto.limits import MAX_ARGUMENTS_BYTES
 
@@ -90,3 +91,39 @@ def test_async_calls_overlap_and_a_cancelled_task_ends_its_call(stack, tools_pat
             return [result.output for result in sums]
 
     assert asyncio.run(main()) == list(range(1, 11))
+
+
+def test_a_cancel_scope_ends_its_call_although_it_cancels_every_later_await(stack, tools_path):
+    redis = stack.redis.connection
+
+    async def main():
+        async with AsyncClient(settings=stack.settings()) as client:
+            tools = await client.load(tools_path)
+            before = set(redis.keys(key("work", "*")))
+            async with anyio.create_task_group() as group:
+                group.start_soon(tools.call, "reflect", {"seconds": 50})
+                [running] = await asyncio.to_thread(
+                    eventually, lambda: set(redis.keys(key("work", "*"))) - before
+                )
+                group.cancel_scope.cancel()
+            await asyncio.to_thread(eventually, lambda: not redis.exists(running), 20)
+
+    asyncio.run(main())
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_an_async_client_outlives_an_event_loop(stack, all_tools):
+    client = AsyncClient(settings=stack.settings())
+    found = asyncio.run(client.toolset(all_tools.id))
+    assert asyncio.run(found.call("add", {"a": 1, "b": 2})).output == 3
+    asyncio.run(client.close())
+
+
+def test_a_call_does_not_go_on_after_its_caller_got_an_exception(stack, all_tools):
+    def give_up(reason):
+        raise TimeoutError
+
+    before = set(stack.redis.connection.keys(key("work", "*")))
+    with Client(settings=stack.settings(), on_waiting=give_up) as client, pytest.raises(TimeoutError):
+        client.toolset(all_tools.id).call("reflect", {"seconds": 50})
+    assert set(stack.redis.connection.keys(key("work", "*"))) <= before

@@ -75,6 +75,11 @@ class Histories(RuleBasedStateMachine):
         else:
             commit_answer(lease)
 
+    @precondition(lambda self: self.steps)
+    @rule(choice=choices)
+    def meet_a_rate_limit(self, choice):
+        pick(self.steps, choice).begin_request(1, requests_per_minute=1)
+
     @precondition(lambda self: self.calls)
     @rule(choice=choices)
     def begin_an_effect(self, choice):
@@ -157,7 +162,8 @@ class Histories(RuleBasedStateMachine):
                 )
             assert sum(self.desk.count_jobs(None).values()) == len(self.jobs)
             assert all(self.ledger.redis.llen(key("result", id)) == 1 for id in self.direct)
-            for pattern in ("work:*", "lane*", "tenants:*", "held:*", "leases", "delayed", "wanted", "pins"):
+            timetables = ("leases", "delayed", "wanted")
+            for pattern in ("work:*", "lane*", "tenants:*", "held:*", "site*", "pins", *timetables):
                 assert self.ledger.redis.keys(key(pattern)) == []
         finally:
             self.ledger.close()
@@ -165,6 +171,7 @@ class Histories(RuleBasedStateMachine):
     def finish_everything(self):
         for _ in range(100):
             self.ledger.make_due("delayed")
+            self.ledger.redis.delete(key("reserved", "scripted:script"))
             self.roles[0].beat()
             for job in self.jobs:
                 self.approve(job, self.desk.read_job(job).pending)

@@ -1,10 +1,11 @@
 import pytest
 
-from tests.support.ledger import BUNDLE, commit_answer, commit_calls
+from tests.support.ledger import BUNDLE, commit_answer, commit_calls, make_call
 from toolcell import NotFoundError, UnavailableError
 from toolcell_proto.calls import CallError, CallResult, ErrorKind
 from toolcell_proto.events import Text
-from toolcell_proto.ledger.script import key
+from toolcell_proto.ledger.script import MissingBundleError, key
+from toolcell_proto.limits import MB
 
 
 def lose(ledger, worker, sweeper):
@@ -67,6 +68,85 @@ def test_leases_do_not_expire_straight_after_redis_was_away(ledger):
     sweeper.beat()
 
     assert lease.finish(CallResult())
+
+
+def test_a_sweeper_with_a_short_lease_gives_slower_roles_time_to_come_back(ledger):
+    sweeper = ledger.orchestrator()
+    sweeper.membership.beat_seconds = 0.001
+    ledger.redis.set(key("swept"), 0)
+    sweeper.membership.beat(sweeper.status, [])
+
+    assert ledger.redis.pttl(key("grace")) > 1000
+
+
+@pytest.mark.parametrize(
+    ("timetable", "entry"), [("leases", "gone"), ("delayed", "gone"), ("expiring", "job gone")]
+)
+def test_a_damaged_record_is_reported_once_and_does_not_stop_the_sweep(ledger, timetable, entry):
+    first = ledger.worker()
+    id, second = ledger.submit_call(), ledger.worker()
+    ledger.redis.zadd(key(timetable), {entry: -1})
+    ledger.make_due("roles", first.id)
+
+    [fault] = second.beat(damaged=True).faults
+    assert (fault.startswith(entry), [lease.id for lease in second.take()]) == (True, [id])
+    assert second.beat().faults == []
+
+
+@pytest.mark.parametrize(("once", "kind"), [(False, "unavailable"), (True, "outcome_unknown")])
+def test_a_caller_can_give_up_on_a_dead_worker_that_nobody_is_left_to_sweep(ledger, once, kind):
+    worker, desk = ledger.worker(), ledger.desk()
+    id = ledger.submit_call()
+    worker.take()[0].begin_effect(once=once)
+    worker.beat(slots=0)
+    desk.withdraw_work(id, "Nobody.")
+    assert not desk.inspect_work(id).stranded
+
+    ledger.make_due("leases")
+    assert desk.inspect_work(id).stranded
+    desk.withdraw_work(id, "Nobody.")
+    assert ledger.result(id).error.kind == kind
+
+
+@pytest.mark.parametrize(
+    ("kind", "once", "tried_again"),
+    [
+        ("unavailable", False, True),
+        ("denied", False, True),
+        ("unavailable", True, False),
+        ("exception", False, False),
+    ],
+)
+def test_a_key_is_not_used_up_by_a_call_that_could_not_be_run(ledger, kind, once, tried_again):
+    worker, id = ledger.worker(), ledger.submit_call()
+    [lease] = worker.take()
+    lease.begin_effect(once=once)
+    lease.finish(CallResult.failure(kind, "No."))
+    assert ledger.result(id).error.kind == kind
+
+    for _ in range(2):
+        ledger.submit_call(id=id)
+        ran = worker.finish_all()
+    assert (ledger.result(id).ok, ran) == (tried_again, [])
+
+
+def test_code_whose_upload_was_interrupted_counts_as_missing(ledger, monkeypatch):
+    archive, send = bytes(MB) + b"end", ledger.link.send
+
+    async def interrupted(*commands, **options):
+        reply = await send(*commands, **options)
+        if commands[0][0] == "HSET":
+            raise InterruptedError
+        return reply
+
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(ledger.link, "send", interrupted)
+        ledger.desk().store_bundle(BUNDLE, archive)
+    with pytest.raises(MissingBundleError):
+        ledger.desk().submit_work(make_call("any"), 600)
+
+    ledger.desk().store_bundle(BUNDLE, archive)
+    assert ledger.worker().membership.fetch_bundle("default", BUNDLE) == archive
 
 
 def test_a_call_that_keeps_killing_workers_is_given_up(ledger):
@@ -168,6 +248,19 @@ def test_new_work_is_refused_near_the_memory_limit_while_accepted_work_finishes(
         assert ledger.result(id).ok
     finally:
         ledger.redis.config_set("maxmemory", 0)
+
+
+def test_finished_jobs_still_expire_when_redis_is_full(ledger):
+    orchestrator, job = ledger.orchestrator(), ledger.submit_job()
+    commit_answer(orchestrator.take()[0])
+    ledger.make_due("expiring")
+    ledger.redis.config_set("maxmemory", 1)
+    try:
+        orchestrator.beat()
+    finally:
+        ledger.redis.config_set("maxmemory", 0)
+
+    assert ledger.redis.keys(f"*{job}*") == []
 
 
 def test_a_redis_that_could_lose_writes_is_noticed(ledger):

@@ -1,4 +1,6 @@
-from tests.support.ledger import make_call
+import pytest
+
+from tests.support.ledger import commit_answer, make_call
 from tests.support.stack import eventually
 from toolcell_proto.calls import CallResult
 from toolcell_proto.ledger.script import key
@@ -30,6 +32,20 @@ def test_one_tools_backlog_delays_the_tenants_other_tools_by_one_turn(ledger):
     ledger.submit_call(tool="quick")
 
     assert [call.tool.name for call in ledger.worker().finish_all()].index("quick") <= 1
+
+
+@pytest.mark.parametrize("whose", ["tenant", "tool"])
+def test_two_callers_who_keep_coming_back_do_not_shut_out_a_backlog(ledger, whose):
+    worker, served = ledger.worker(), []
+    names = {ledger.submit_call(**{whose: name}): name for name in ["a", "b", *["backlog"] * 9]}
+    for _ in range(9):
+        [lease] = worker.take()
+        lease.finish(CallResult())
+        served.append(name := names[lease.id])
+        if name != "backlog":
+            names[ledger.submit_call(**{whose: name})] = name
+
+    assert served.count("backlog") >= 3
 
 
 def test_a_role_full_of_long_calls_lends_one_slot_to_another_tool(ledger):
@@ -95,10 +111,34 @@ def test_a_rate_limit_is_shared_by_all_orchestrators(ledger):
 
     allowed = [role.take()[0].begin_request(1, requests_per_minute=1) for role in orchestrators]
     assert allowed == [True, False, False]
-    first, second = (score for _, score in ledger.redis.zrange(key("delayed"), 0, -1, withscores=True))
-    assert second - first == 60_000
     assert sum("rate limit" in str(ledger.desk().read_job(job).waiting) for job in jobs) == 2
     assert [role.beat().held for role in orchestrators] == [1, 0, 0]
+
+
+def let_one_more_ask(ledger, orchestrator):
+    """Move to the model's next moment, and return the job that gets it."""
+    ledger.redis.delete(key("reserved", "google:limited"))
+    orchestrator.beat()
+    [lease] = orchestrator.take()
+    assert lease.begin_request(1, requests_per_minute=1)
+    commit_answer(lease)
+    return lease.id
+
+
+def test_tenants_take_turns_under_a_rate_limit_and_cancelled_jobs_take_none(ledger):
+    orchestrator = ledger.orchestrator(slots=20)
+    backlog = [ledger.submit_job("bulk", model="google:limited") for _ in range(10)]
+    quick = ledger.submit_job("quick", model="google:limited")
+    assert sum(lease.begin_request(1, requests_per_minute=1) for lease in orchestrator.take()) == 1
+    assert [let_one_more_ask(ledger, orchestrator) for _ in range(3)] == [backlog[1], quick, backlog[2]]
+
+    for job in backlog[:-1]:
+        ledger.desk("bulk").cancel_job(job)
+    for lease in orchestrator.take():
+        lease.release()
+    assert ledger.redis.pttl(key("reserved", "google:limited")) < 61_000
+    assert let_one_more_ask(ledger, orchestrator) == backlog[-1]
+    assert ledger.redis.keys("*limited/limited*") == []
 
 
 def test_a_429_pauses_that_model_for_every_job_and_no_other_model(ledger):
@@ -125,3 +165,23 @@ def test_an_embedded_clients_work_goes_only_to_its_own_roles_while_they_live(led
     other.membership.leave(other.id)
     shared.beat()
     assert [lease.id for lease in shared.take()] == [job]
+
+
+def test_an_embedded_clients_jobs_are_not_adopted_straight_after_redis_was_away(ledger):
+    own, shared = ledger.orchestrator(site="own"), ledger.orchestrator()
+    ledger.submit_job(site="own")
+    ledger.make_due("roles", own.id)
+    ledger.redis.set(key("swept"), 0)
+    shared.beat()
+
+    assert ledger.redis.smembers(key("sites")) == {b"own"}
+
+
+def test_the_last_step_of_a_job_cancelled_on_a_dead_site_is_adopted_and_no_site_is_left(ledger):
+    shared, job = ledger.orchestrator(), ledger.submit_job(site="gone")
+    ledger.desk().cancel_job(job)
+    shared.beat()
+    [closing] = shared.take()
+    closing.release()
+
+    assert ledger.redis.keys(key("site*")) == ledger.redis.keys(key("work", "*")) == []

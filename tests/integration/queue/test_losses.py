@@ -77,6 +77,20 @@ def test_a_message_deleted_from_its_queue_is_sent_again(fleet, tools, threads):
     assert max(call.result().attempts for call in calls) == 2
 
 
+def test_a_message_delivered_twice_has_one_effect(fleet, tools, effects, threads):
+    [worker], redis = fleet.workers, fleet.redis.connection
+    worker.send_signal(signal.SIGSTOP)
+    try:
+        calls = [threads.submit(tools.call, "post", {"seconds": 0.5}) for _ in range(2)]
+        eventually(lambda: redis.hlen(key("held", worker.id)) == 2)
+        redis.lpush(key("inbox", worker.id), redis.lindex(key("inbox", worker.id), 0))
+    finally:
+        worker.send_signal(signal.SIGCONT)
+
+    assert all(call.result().ok for call in calls)
+    assert effects.total == 2
+
+
 def test_work_resumes_after_each_of_three_restarts_of_redis(fleet, client, tools, effects):
     jobs = []
     for _ in range(3):

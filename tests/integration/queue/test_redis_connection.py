@@ -38,13 +38,15 @@ def test_a_job_runs_over_tls_and_a_role_warns_of_a_redis_that_could_lose_it(star
     options = (*tls, "--tls-auth-clients", "no", "--appendfsync", "everysec")
     stack = start_stack(workers=0, orchestrators=0, redis_options=options)
     stack.redis.connection.acl_setuser(
-        "us:er", True, passwords=["+p@ss/w#rd"], commands=["+@all"], keys=["*"]
+        "us:er", True, passwords=["+p@ss/w#r;d"], commands=["+@all"], keys=["*"]
     )
-    url = f"rediss://us%3Aer:p%40ss%2Fw%23rd@127.0.0.1:{port}/2"
+    url = f"rediss://us%3Aer:p%40ss%2Fw%23r;d@127.0.0.1:{port}?db=2"
     with pytest.raises(UnavailableError, match="certificate verify failed"):
         Client(settings=Settings(redis_url=url))
 
-    stack.env["TOOLCELL_REDIS_URL"] = f"{url}?ssl_ca_certs={certificate}"
-    stack.start_role("orchestrator")
+    stack.env["TOOLCELL_REDIS_URL"] = f"{url}&ssl_ca_certs={certificate}"
+    # A role must not take these for its own.
+    users_own = {"CELERY_CONFIG_MODULE": "shop.celeryconfig", "CELERY_RESULT_BACKEND": "django-db"}
+    stack.start_role("orchestrator", env=users_own)
     assert stack.client().submit(Agent(ScriptedModel("Hello.")), "Hi.").result(60).text == "Hello."
     assert "appendfsync is everysec and should be always" in stack.logs()

@@ -3,10 +3,13 @@
 -- Keys, each after "toolcell:":
 --   work:ID             hash: a call, a load or a model step that has no result yet
 --   result:ID           list of one: the result of work that a client waits for
+--   void:ID             marks a result that does not use up its key
 --   tenants:Q, lanes:Q:TENANT, lane:Q:LANE   work that waits for a slot on queue Q (see scheduler.lua)
 --   leases, delayed, wanted                  sorted sets of work, by when to look at it again
 --   roles, role:ID, held:ID, warm:ID, servers:Q, inbox:ID   the roles; an inbox is a Celery queue
 --   job:ID, job:ID:PART                      a job (see jobs.lua); jobs:TENANT:STATUS:GROUP lists them
+--   sites, site:SITE                         the jobs that each site has yet to close
+--   paused:MODEL, reserved:MODEL             a model's next moment (see limits.lua)
 --   bundle:TENANT/DIGEST, pins, workspaces   code, its unfinished jobs, and each workspace's manifest
 --   expiring                                 sorted set of what the retention period applies to
 

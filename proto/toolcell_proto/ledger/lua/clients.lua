@@ -6,20 +6,23 @@ local function find_job(options, id)
   return job
 end
 
+-- The first chunk is stored last, so a bundle that has it is whole.
 local function check_bundle(bundle)
-  if r('EXISTS', key('bundle', bundle)) == 0 then refuse('no_bundle') end
+  if r('HEXISTS', key('bundle', bundle), 0) == 0 then refuse('no_bundle') end
 end
 
 local function describe_work(work)
+  local served, trouble = is_served(queue_of(work))
   return {
     id = work.id,
     name = work.name,
-    state = work.state,
+    state = true_state(work),
     queue = work.queue,
     reason = work.waiting,
     since_us = work.since,
     embedded = work.site ~= '',
-    served = is_served(queue_of(work)),
+    served = served,
+    trouble = trouble,
   }
 end
 
@@ -32,12 +35,14 @@ function ops.reserve_bundle(options)
 end
 
 function ops.submit_work(options, payload)
-  if r('EXISTS', key('work', options.id), key('result', options.id)) > 0 then return end
+  local again = r('EXISTS', key('void', options.id)) == 1
+  if not again and r('EXISTS', key('work', options.id), key('result', options.id)) > 0 then return end
   check_room(#payload)
   check_bundle(options.bundle)
   local work = options.work
   if work.workspace and r('HEXISTS', key('workspaces'), work.workspace) == 0 then refuse('no_workspace') end
   if work.workspace then r('ZADD', key('expiring'), 'XX', now, 'workspace ' .. work.workspace) end
+  if again then r('DEL', key('void', options.id), key('result', options.id)) end
   mark_used('bundle', options.bundle)
   work.payload, work.rank = payload, now_us
   work.lane = work.tenant .. ' direct ' .. work.toolset .. work.name
@@ -55,9 +60,14 @@ end
 
 function ops.withdraw_work(options)
   local work = read_work(options.id)
-  if work and (options.even_running or work.state ~= 'assigned') then
-    withdraw(work, options.kind, options.message)
-  end
+  if not work or true_state(work) == 'assigned' then return end
+  if work.once then return take_back(work) end
+  withdraw(work, 'unavailable', options.message)
+end
+
+function ops.cancel_work(options)
+  local work = read_work(options.id)
+  if work then withdraw(work, 'cancelled', 'The caller was interrupted.') end
 end
 
 function ops.create_workspace(options)

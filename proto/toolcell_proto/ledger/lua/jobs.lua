@@ -5,6 +5,7 @@
 -- and over (a list that gets an item at the end, for those who want only the result).
 
 local JOB_PARTS = {'events', 'messages', 'inherited', 'open', 'running', 'pending', 'decided', 'over'}
+local VOID_SECONDS = 120
 local JOB_FIELDS = {'format', 'tenant', 'site', 'group', 'model', 'status', 'created', 'finished', 'cursor'}
 
 local function read_job(id)
@@ -83,7 +84,6 @@ local function finish_job(job, status, event)
   r('RPUSH', key('job', job.id, 'over'), 1)
   set_status(job, status)
   pin_bundles(job, -1)
-  r('SREM', key('site', job.site), job.id)
   mark_used('job', job.id)
 end
 
@@ -96,9 +96,20 @@ local function stop_job(job, status, result)
   queue_step(job)
 end
 
-local function delete_job(job)
+local function leave_site(job)
+  r('SREM', key('site', job.site), job.id)
+  if r('EXISTS', key('site', job.site)) == 0 then r('SREM', key('sites'), job.site) end
+end
+
+-- A finished job stays with its site until then, so that its last step too is adopted if the site dies.
+local function close_job(job)
   local step = read_work(job.id)
   if step then remove_work(step) end
+  leave_site(job)
+end
+
+local function delete_job(job)
+  close_job(job)
   for _, status in ipairs({'', job.status}) do
     for _, list in ipairs(lists_of(job, status)) do r('ZREM', list, job.id) end
   end
@@ -119,14 +130,20 @@ local function inherit(job, earlier)
   for _, entry in ipairs(current_turn(earlier)) do r('XADD', inherited, entry[1], unpack(entry[2])) end
 end
 
+-- A void result says only that the work could not be done then. Submitting the same key again tries again.
+local function keep_result(work, result)
+  local void = work.void and not work.once
+  local seconds = void and VOID_SECONDS or work.keep
+  r('ZREM', key('wanted'), work.id)
+  r('RPUSH', key('result', work.id), result)
+  r('EXPIRE', key('result', work.id), seconds)
+  if void then r('SET', key('void', work.id), 1, 'EX', seconds) end
+end
+
 -- Gives work its one result, and queues the step that the batch's last result is for.
 local function settle(work, result, spans)
   remove_work(work)
-  if not work.job then
-    r('ZREM', key('wanted'), work.id)
-    r('RPUSH', key('result', work.id), result)
-    return r('EXPIRE', key('result', work.id), work.keep)
-  end
+  if not work.job then return keep_result(work, result) end
   record_result(work.job, work.id, work.name, result, spans)
   r('SREM', key('job', work.job, 'running'), work.id)
   if r('EXISTS', key('job', work.job, 'running')) == 0 then queue_step(read_job(work.job)) end
@@ -148,7 +165,7 @@ local function move_work(work, site)
 end
 
 local function move_job(job, site)
-  r('SREM', key('site', job.site), job.id)
+  leave_site(job)
   r('SADD', key('site', site), job.id)
   r('SADD', key('sites'), site)
   r('HSET', key('job', job.id), 'site', site)

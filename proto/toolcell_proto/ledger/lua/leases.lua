@@ -25,7 +25,7 @@ local function take_back(work, max_lost)
     local message = 'Given up: ' .. max_lost .. ' processes in a row were lost while running this. See their logs.'
     if work.kind ~= 'step' then return settle(work, failed_result(work, 'crashed', message)) end
     local job = read_job(work.job)
-    if job.finished then return remove_work(work) end
+    if job.finished then return close_job(job) end
     return stop_job(job, 'failed', {finish_reason = 'error', error = message})
   end
   unschedule(work)
@@ -33,7 +33,9 @@ local function take_back(work, max_lost)
   enqueue(work)
 end
 
+-- A role that is in trouble stops taking work here, or it would get this straight back.
 ops.give_back = leased(function(work, options)
+  if options.trouble then r('HSET', key('role', work.role), 'slots', 0, 'trouble', options.trouble) end
   take_back(work, options.max_lost)
 end)
 
@@ -59,6 +61,7 @@ ops.finish = leased(function(work, options, result)
     if head ~= (options.base or '') then return {head} end
     r('HSET', key('workspaces'), work.workspace, options.workspace)
   end
+  work.void = options.void
   settle(work, result, options.spans)
 end)
 
@@ -81,25 +84,8 @@ ops.read_step = leased(function(work)
   }
 end)
 
--- Under a rate limit each step reserves its own moment, so a backlog wakes one step at a time.
-local function earliest_request(work, interval_ms)
-  local earliest = math.max(now, tonumber(r('GET', key('paused', work.name)) or 0))
-  local reserved = r('HDEL', key('work', work.id), 'reserved') == 1
-  if not interval_ms or (reserved and earliest == now) then return earliest end
-  earliest = math.max(earliest, tonumber(r('GET', key('reserved', work.name)) or 0))
-  local following = math.ceil(earliest + interval_ms)
-  r('SET', key('reserved', work.name), following, 'PXAT', following + 1)
-  if earliest > now then r('HSET', key('work', work.id), 'reserved', 1) end
-  return earliest
-end
-
 ops.begin_request = leased(function(work, options)
-  local earliest = earliest_request(work, options.interval_ms)
-  if earliest > now then
-    unschedule(work)
-    delay(work, earliest, 'the rate limit of ' .. work.name)
-    return 0
-  end
+  if not admit(work, options.interval_ms) then return 0 end
   set_status(read_job(work.job), 'running')
   if r('HSETNX', key('work', work.id), 'announced', 1) == 1 then
     add_event(work.job, options.event)
@@ -108,9 +94,7 @@ end)
 
 ops.postpone = leased(function(work, options)
   local until_ms = math.ceil(now + options.seconds * 1000)
-  if options.pause_model and until_ms > tonumber(r('GET', key('paused', work.name)) or 0) then
-    r('SET', key('paused', work.name), until_ms, 'PXAT', until_ms + 1)
-  end
+  if options.pause_model then pause_model(work.name, until_ms) end
   for _, event in ipairs(options.events) do add_event(work.job, event) end
   unschedule(work)
   r('HINCRBY', key('work', work.id), 'failures', 1)
@@ -150,5 +134,5 @@ ops.commit = leased(function(work, options)
 end)
 
 ops.release = leased(function(work)
-  remove_work(work)
+  close_job(read_job(work.job))
 end)

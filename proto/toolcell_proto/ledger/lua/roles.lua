@@ -1,15 +1,39 @@
 -- Heartbeats, and the sweep that each one carries: any one live role keeps the whole ledger moving.
 
 local SWEEP_BATCH = 200
-local BRIEFLY = 2  -- Seconds that the result of withdrawn work is kept, so that its key is soon free again.
+local GRACE_MS = 3000  -- Three heartbeats of the slowest role, whatever the sweeper's own lease.
 
-local function due(name, time)
-  return r('ZRANGE', key(name), '-inf', time, 'BYSCORE', 'LIMIT', 0, SWEEP_BATCH)
+local faults = {}
+
+-- A damaged record is reported, and stops neither the heartbeat nor the rest of the sweep.
+local function try(chore, subject, ...)
+  local done, fault = pcall(chore, subject, ...)
+  if not done then faults[#faults + 1] = subject .. ': ' .. tostring(fault) end
+end
+
+local function for_each_due(timetable, time, chore, ...)
+  for _, entry in ipairs(r('ZRANGE', key(timetable), '-inf', time, 'BYSCORE', 'LIMIT', 0, SWEEP_BATCH)) do
+    r('ZREM', key(timetable), entry)
+    try(chore, entry, ...)
+  end
 end
 
 local function withdraw(work, kind, message)
-  if not work.once then work.keep = BRIEFLY end
+  work.void = true
   settle(work, failed_result(work, kind, message))
+end
+
+local function drop_unwanted(id)
+  local work = read_work(id)
+  if work and work.state ~= 'assigned' then withdraw(work, 'cancelled', 'The caller stopped waiting.') end
+end
+
+local function end_lease(id, max_lost)
+  take_back(read_work(id), max_lost)
+end
+
+local function end_delay(id)
+  enqueue(read_work(id))
 end
 
 local function remove_role(id, max_lost)
@@ -18,13 +42,12 @@ local function remove_role(id, max_lost)
   end
   r('ZREM', key('roles'), id)
   r('DEL', key('role', id))
-  for _, work_id in ipairs(r('HKEYS', key('held', id))) do take_back(read_work(work_id), max_lost) end
-  r('DEL', key('warm', id), key('inbox', id), '_kombu.binding.' .. key('inbox', id))
+  for _, work_id in ipairs(r('HKEYS', key('held', id))) do try(end_lease, work_id, max_lost) end
+  r('DEL', key('held', id), key('warm', id), key('inbox', id), '_kombu.binding.' .. key('inbox', id))
 end
 
 local function expire(entry)
   local kind, name = string.match(entry, '(%a+) (.*)')
-  r('ZREM', key('expiring'), entry)
   if kind == 'job' then
     delete_job(read_job(name))
   elseif kind == 'workspace' then
@@ -34,39 +57,35 @@ local function expire(entry)
   end
 end
 
+local function adopt(id, site)
+  leave_site({id = id, site = site})
+  move_job(read_job(id), '')
+end
+
 local function adopt_orphans()
   for _, site in ipairs(r('SMEMBERS', key('sites'))) do
     if site ~= '' and not site_is_alive(site) then
-      local orphans = r('SRANDMEMBER', key('site', site), SWEEP_BATCH)
-      for _, id in ipairs(orphans) do move_job(read_job(id), '') end
-      if #orphans == 0 then r('SREM', key('sites'), site) end
+      for _, id in ipairs(r('SRANDMEMBER', key('site', site), SWEEP_BATCH)) do try(adopt, id, site) end
     end
   end
 end
 
--- After a silence Redis itself may have been away, so the living get time to renew before any lease expires.
-local function leases_can_expire(role)
+-- After a silence Redis itself may have been away, so the living get time to show that they are.
+local function silence_means_death(role)
   local last = tonumber(r('SET', key('swept'), now, 'GET') or 0)
-  if now - last > 3 * role.beat then r('SET', key('grace'), 1, 'PX', math.ceil(3 * role.beat)) end
+  if now - last > 3 * role.beat then r('SET', key('grace'), 1, 'PX', GRACE_MS) end
   return r('EXISTS', key('grace')) == 0
 end
 
 local function sweep(role)
-  if leases_can_expire(role) then
-    for _, id in ipairs(due('roles', now)) do remove_role(id, role.max_lost) end
-    for _, id in ipairs(due('leases', now)) do take_back(read_work(id), role.max_lost) end
-    for _, id in ipairs(due('wanted', now)) do
-      local work = read_work(id)
-      r('ZREM', key('wanted'), id)
-      if work and work.state ~= 'assigned' then withdraw(work, 'cancelled', 'The caller stopped waiting.') end
-    end
+  if silence_means_death(role) then
+    for_each_due('roles', now, remove_role, role.max_lost)
+    for_each_due('leases', now, end_lease, role.max_lost)
+    for_each_due('wanted', now, drop_unwanted)
+    if role.site == '' then adopt_orphans() end
   end
-  for _, id in ipairs(due('delayed', now)) do
-    r('ZREM', key('delayed'), id)
-    enqueue(read_work(id))
-  end
-  for _, entry in ipairs(due('expiring', now - role.retention)) do expire(entry) end
-  if role.site == '' then adopt_orphans() end
+  for _, queue in ipairs(r('SMEMBERS', key('queues'))) do try(give_out_moments, queue) end
+  for_each_due('delayed', now, end_delay)
 end
 
 -- A role that has left a message unread for two heartbeats gets no more until it reads again.
@@ -79,8 +98,10 @@ local function is_consuming(role)
   return now - r('HGET', name, 'unread_since') < 2 * role.beat
 end
 
--- Returns the tokens that the role no longer holds, how much it does hold, and the wait until delayed work is due.
+-- Returns the fields of membership.py's `Beat`.
 function ops.beat(role)
+  -- First, since a Redis at its memory limit refuses a script that begins by adding anything.
+  for_each_due('expiring', now - role.retention, expire)
   local queues, lost = {}, {}
   for i, queue in ipairs(role.queues) do
     queues[i] = role.site .. '/' .. queue
@@ -93,6 +114,7 @@ function ops.beat(role)
     lease = role.lease,
     fresh_until = now + 3 * role.beat,
     report = role.report,
+    trouble = role.trouble,
   })
   r('ZADD', key('roles'), now + role.lease, role.id)
   r('DEL', key('warm', role.id))
@@ -107,7 +129,7 @@ function ops.beat(role)
   sweep(role)
   freed[role.id] = true
   local next_due = r('ZRANGE', key('delayed'), 0, 0, 'WITHSCORES')[2]
-  return {lost, r('HLEN', key('held', role.id)), next_due and math.ceil(next_due - now) or role.beat}
+  return {lost, r('HLEN', key('held', role.id)), next_due and math.ceil(next_due - now) or role.beat, faults}
 end
 
 function ops.leave(role)

@@ -9,7 +9,7 @@ local WANTED_MS = 60000  -- How long a direct call waits in line after its calle
 
 local WORK_FIELDS = {
   'kind', 'tenant', 'site', 'queue', 'lane', 'rank', 'name', 'toolset', 'job', 'workspace', 'keep',
-  'state', 'role', 'token', 'since', 'attempt', 'failures', 'lost', 'once', 'waiting', 'session',
+  'state', 'role', 'token', 'since', 'attempt', 'failures', 'lost', 'once', 'waiting', 'session', 'interval',
 }
 
 local function read_work(id)
@@ -21,6 +21,7 @@ local function read_work(id)
 end
 
 local function queue_of(work)
+  if work.state == 'limited' then return work.name .. '/limited' end
   return work.site .. '/' .. work.queue
 end
 
@@ -96,11 +97,12 @@ local function best_role(work)
   return best
 end
 
+-- Newcomers join at the back. At the front, two callers who keep coming back would shut out a backlog.
 local function join_lane(work)
   local queue = queue_of(work)
   if r('EXISTS', key('lane', queue, work.lane)) == 0 then
-    if r('LPUSH', key('lanes', queue, work.tenant), work.lane) == 1 then
-      r('LPUSH', key('tenants', queue), work.tenant)
+    if r('RPUSH', key('lanes', queue, work.tenant), work.lane) == 1 then
+      r('RPUSH', key('tenants', queue), work.tenant)
       r('SADD', key('queues'), queue)
     end
   end
@@ -118,7 +120,7 @@ local function leave_lane(work)
 end
 
 local function enqueue(work)
-  work.since = now_us
+  work.state, work.since = 'ready', now_us
   r('HSET', key('work', work.id), 'state', 'ready', 'since', now_us)
   local role = best_role(work)
   if role then return assign(work, role) end
@@ -147,7 +149,7 @@ local function next_in_line(queue, role)
     local lanes = key('lanes', queue, rotate(key('tenants', queue)))
     for _ = 1, r('LLEN', lanes) do
       local lane = rotate(lanes)
-      if fits(role, lane) then return read_work(r('ZRANGE', key('lane', queue, lane), 0, 0)[1]) end
+      if not role or fits(role, lane) then return read_work(r('ZRANGE', key('lane', queue, lane), 0, 0)[1]) end
     end
   end
 end
@@ -193,9 +195,19 @@ local function remove_work(work)
   r('UNLINK', key('work', work.id))
 end
 
+-- If it is not, this also says what a role that would serve it is waiting for.
 local function is_served(queue)
+  local trouble
   for _, id in ipairs(r('SMEMBERS', key('servers', queue))) do
     if read_role(id).slots > 0 then return true end
+    local own = r('HGET', key('role', id), 'trouble')
+    if own and own ~= '' then trouble = own end
   end
-  return false
+  return false, trouble
+end
+
+-- Work whose lease or delay has run out is as good as ready, though no role may be left to sweep it.
+local function true_state(work)
+  local until_ms = r('ZSCORE', key(work.state == 'assigned' and 'leases' or 'delayed'), work.id)
+  return until_ms and tonumber(until_ms) < now and 'ready' or work.state
 end

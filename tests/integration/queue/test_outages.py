@@ -1,0 +1,49 @@
+"""Workers that lose Docker, and callers that lose their last worker."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.engine import EngineLine
+from tests.support.stack import eventually
+from toolcell import UnavailableError
+
+
+@pytest.fixture(scope="module")
+def line(engine):
+    with EngineLine(engine) as line:
+        yield line
+
+
+@pytest.fixture(scope="module")
+def fleet(line, start_module_stack, effects):
+    return start_module_stack(env={**effects.env, "TOOLCELL_LEASE_SECONDS": "2"}, workers=0, orchestrators=0)
+
+
+def test_a_worker_without_docker_leaves_its_work_to_others_until_docker_is_back(
+    fleet, line, client, effects, tmp_path
+):
+    ailing = fleet.start_role("worker", env={"DOCKER_HOST": line.host})
+    line.cut = True
+    with pytest.raises(UnavailableError, match="gave up waiting for Docker to answer the worker"):
+        effects.load_tools(client, tmp_path)
+    line.cut = False
+    eventually(lambda: client.status().roles[0].slots)
+    tools = effects.load_tools(client, tmp_path)
+
+    fleet.start_role("worker")
+    line.cut = True
+    result = tools.call("bounce", {"until": 1}, approved=True)  # It goes first to the warm worker.
+    assert (result.ok, result.attempts, effects.total) == (True, 2, 1)
+    assert [role.id for role in client.status().roles if not role.slots] == [ailing.id]
+    line.cut = False
+    ailing.terminate()
+    ailing.wait(30)
+
+
+def test_a_direct_call_does_not_hang_when_the_only_role_dies(fleet, tools, effects):
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(tools.call, "post", {"seconds": 20})
+        eventually(lambda: effects.total)
+        fleet.workers[0].kill()
+        assert call.result(60).error.kind == "outcome_unknown"
