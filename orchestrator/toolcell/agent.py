@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -15,6 +16,7 @@ from toolcell.client.blocking import Client, Job, Toolset
 from toolcell.client.client import AsyncClient
 from toolcell.client.gathering import gather_toolsets
 from toolcell.client.job import OnApproval
+from toolcell.client.toolset import AsyncToolset
 from toolcell.loop.checks import check_agent
 from toolcell.models.specs import HasSpec, check_hosted_tools, to_model_spec
 from toolcell_proto.errors import UsageError
@@ -62,6 +64,15 @@ class Agent:
         tools = list(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else [tools]
         self._tools = [item for item in tools if not isinstance(item, HostedTool)]
         self._allow = parse_grants(allow)
+        if self._allow and all(isinstance(item, Toolset | AsyncToolset) for item in self._tools):
+            raise UsageError(
+                "The agent's allow= is for its functions, and it has none. "
+                "Grant a toolset its permissions as you load it: client.load(path, allow=[...])."
+            )
+        if on_approval is not None and not callable(on_approval):
+            raise UsageError(
+                "on_approval is a function. To approve every call, pass approval={'*': 'allow'}."
+            )
         self._own_client: Client | None = None
         self._starting = threading.Lock()
         self.on_approval = on_approval
@@ -75,9 +86,9 @@ class Agent:
                 max_steps=max_steps,
                 max_tokens=max_tokens,
                 tool_choice=tool_choice,
-                approval=dict(approval or {}),
+                approval=approval or {},
                 output_schema=_schema_of(output_type),
-                settings=dict(settings or {}),
+                settings=settings or {},
             )
         except ValidationError as error:
             fault = error.errors()[0]
@@ -114,7 +125,7 @@ class Agent:
                 if refusal := describe_missing(tool, toolset.spec.grants):
                     raise UsageError(refusal)
         spec = self._spec.model_copy(update={"toolsets": tuple(toolset.spec for toolset in toolsets)})
-        check_agent(spec)
+        await client.backend.desk.link.offload(partial(check_agent, spec))  # An output schema can be slow.
         return spec, [toolset.archive for toolset in toolsets if toolset.archive]
 
 

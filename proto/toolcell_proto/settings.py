@@ -84,11 +84,11 @@ class Settings(_Section):
     tenant: str = "default"
     model: str | None = None
 
-    lease_seconds: float = Field(default=10, ge=1)
+    lease_seconds: float = Field(default=10, ge=1, le=3600)
     max_lost_workers: int = Field(default=5, ge=1)
     drain_seconds: float = Field(default=30, ge=0)
-    retention_seconds: int = Field(default=7 * 24 * 3600, ge=1)
-    rate_limits: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
+    retention_seconds: int = Field(default=7 * 24 * 3600, ge=1, le=10**10)  # Redis refuses huge expiries.
+    rate_limits: dict[str, Annotated[float, Field(ge=0.001)]] = Field(default_factory=dict)
     """Requests a minute, by model name or pattern."""
 
     base_image: str | None = None
@@ -127,9 +127,11 @@ class Settings(_Section):
         try:
             self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.mkdir(mode=0o700, exist_ok=True)
+            if not os.access(path, os.W_OK | os.X_OK):  # As after a run with sudo.
+                raise PermissionError(0, "Permission denied")
         except OSError as error:
             raise UsageError(
-                f"{path} cannot be made ({error.strerror}). Set TOOLCELL_HOME to a folder that you can write."
+                f"{path} cannot be used ({error.strerror}). Set TOOLCELL_HOME to a folder that you can write."
             ) from None
         return path
 
@@ -138,7 +140,7 @@ def load_settings() -> Settings:
     """Read the file that TOOLCELL_CONFIG names, or else ./toolcell.toml if there is one. Variables win."""
     named = os.environ.get(_FILE_VARIABLE)
     path = Path(named or "toolcell.toml")
-    values = _read_file(path) if named or path.exists() else {}
+    values = _read_file(path) if named or os.path.lexists(path) else {}
     origins: dict[tuple[str, ...], str] = {}
     for variable, text in sorted(os.environ.items()):  # So a whole table comes before its single entries.
         if variable.startswith(_PREFIX) and not variable.startswith(_NOT_SETTINGS):

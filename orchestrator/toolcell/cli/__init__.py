@@ -1,5 +1,6 @@
 """The `toolcell` command. A command imports what it needs when it runs, so that help is instant."""
 
+import io
 import signal
 import sys
 
@@ -7,15 +8,27 @@ from toolcell_proto.errors import ToolcellError, UsageError
 
 
 def main() -> None:
-    from toolcell.cli import console
-    from toolcell.cli.app import build_app
-
     # So that `kill` cancels the job and stops the embedded stack, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        _run_command()
+    except KeyboardInterrupt:  # Typer sees to those that come during a command.
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        for number in (signal.SIGINT, signal.SIGTERM):  # Python's own exit would print a traceback.
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _run_command() -> None:
+    from toolcell.cli import console
+    from toolcell.cli.app import build_app
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character of a result.
+    try:
         build_app()(prog_name="toolcell")
-    except ToolcellError as error:
-        if "--json" in sys.argv:
-            console.show_json({"ok": False, "error": str(error)})
+    except (ToolcellError, OSError) as error:
         console.note(f"Error: {error}", color="red")
+        if "--json" in sys.argv and isinstance(error, ToolcellError):
+            console.show_json({"ok": False, "error": str(error)})
         sys.exit(2 if isinstance(error, UsageError) else 1)

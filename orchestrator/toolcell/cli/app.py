@@ -1,6 +1,9 @@
 from importlib import import_module
+from typing import Annotated
 
 import typer
+
+from toolcell.cli.options import spread_options
 
 # By module, in the order that help lists them.
 _COMMANDS = {
@@ -28,6 +31,7 @@ Examples:
 def build_app() -> typer.Typer:
     app = typer.Typer(
         help=_HELP,
+        callback=_take_version,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,
@@ -36,5 +40,19 @@ def build_app() -> typer.Typer:
     )
     for module, names in _COMMANDS.items():
         for name in names:
-            app.command()(getattr(import_module(f"toolcell.cli.{module}"), name))
+            app.command()(spread_options(getattr(import_module(f"toolcell.cli.{module}"), name)))
     return app
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"toolcell {version('toolcell')}")
+        raise typer.Exit
+
+
+def _take_version(
+    _: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
+) -> None:
+    pass

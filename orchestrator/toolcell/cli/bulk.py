@@ -3,11 +3,10 @@
 import hashlib
 import json as jsonlib
 import shlex
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +18,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from toolcell.agent import Agent
 from toolcell.cli import console
-from toolcell.cli.follow import result_record
-from toolcell.cli.options import note_if_nothing_runs
-from toolcell.client.blocking import Client, Job
+from toolcell.cli.client import CommandClient
+from toolcell.cli.follow import explain_approvals, result_record
+from toolcell.client.blocking import Job
 from toolcell.client.checks import check_context, check_label, check_prompt
-from toolcell_proto.errors import NotFoundError, UsageError
+from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import JobStatus
 from toolcell_proto.limits import MAX_PROMPT_BYTES, MB
 
 MAX_LINES = 1_000_000
 _MAX_LINE_LENGTH = 2 * MAX_PROMPT_BYTES
 _REFRESH_SECONDS = 0.25
+_QUIET_SECONDS = 2
+_MAX_EXPLAINED = 5  # Jobs of each status.
 
 
 class Line(BaseModel):
@@ -45,7 +46,10 @@ def read_lines(path: Path, group: str) -> list[Line]:
     """Every job in the file, each with a key. One bad line refuses them all."""
     lines: dict[str, Line] = {}
     seen: Counter[str] = Counter()
-    for number, text in _numbered_lines(path):
+    texts = list(islice(_numbered_lines(path), MAX_LINES + 1))
+    if len(texts) > MAX_LINES:
+        raise UsageError(f"{path} holds over {MAX_LINES:,} jobs. Split it. Nothing was submitted.")
+    for number, text in texts:
         try:
             line = _parse(text)
             if line.key is None:
@@ -56,8 +60,6 @@ def read_lines(path: Path, group: str) -> list[Line]:
                 line.key = f"{digest}-{seen[digest]}"
             if line.key in lines:
                 raise UsageError(f"An earlier line has the key {line.key!r}, so this one would not run.")
-            if len(lines) == MAX_LINES:
-                raise UsageError(f"A file may hold {MAX_LINES:,} jobs. Split it.")
             line.files = [path.parent / file for file in line.files]
             if missing := next((file for file in line.files if not file.exists()), None):
                 raise UsageError(f"There is no file {missing}.")
@@ -70,7 +72,7 @@ def read_lines(path: Path, group: str) -> list[Line]:
 
 
 def submit_lines(
-    client: Client,
+    client: CommandClient,
     agent: Agent,
     lines: Sequence[Line],
     group: str,
@@ -82,24 +84,21 @@ def submit_lines(
     before = sum(client.counts(group=group).values())
     with _progress_bar() as bar:
         for line in bar.track(lines, description="submitting"):
-            options: dict[str, Any] = {
-                "context": line.context,
-                "key": line.key,
-                "group": group,
-                "after": after,
-            }
-            client.submit(agent, line.prompt, files=[*files, *line.files], **options)
+            own = [*files, *line.files]
+            client.submit(
+                agent, line.prompt, files=own, context=line.context, key=line.key, group=group, after=after
+            )
     added = sum(client.counts(group=group).values()) - before
     if json:
         console.show_json({"group": group, "submitted": added, "already_submitted": len(lines) - added})
     else:
         console.show(f"Submitted {added} jobs to {group}; {len(lines) - added} had been submitted before.")
-    note_if_nothing_runs(client, f"--group {shlex.quote(group)}")
+    client.note_if_nothing_runs(f"--group {shlex.quote(group)}")
 
 
-def watch_group(client: Client, group: str, *, json: bool) -> None:
-    if not any(client.counts(group=group).values()):
-        raise NotFoundError(f"There are no jobs in the group {group!r}.")
+def watch_group(client: CommandClient, group: str, *, json: bool) -> None:
+    client.check_group(group)
+    told: set[str] = set()
     with _progress_bar() as bar:
         task, shown, quiet_since = bar.add_task(""), None, 0.0
         while True:
@@ -113,8 +112,10 @@ def watch_group(client: Client, group: str, *, json: bool) -> None:
                 console.show_json(counts)
             if counts != shown and shown is not None:
                 quiet_since = time.monotonic()
-            elif time.monotonic() - quiet_since > 2:
+            elif time.monotonic() - quiet_since > _QUIET_SECONDS:
                 _resume_group(client, group)
+                if shown is not None:
+                    _explain_standstill(client, group, told)
                 quiet_since = time.monotonic()
             shown = counts
             time.sleep(_REFRESH_SECONDS)
@@ -122,22 +123,49 @@ def watch_group(client: Client, group: str, *, json: bool) -> None:
     raise typer.Exit(0 if counts[JobStatus.SUCCEEDED] == total else 1)
 
 
-def export_results(jobs: Sequence[Job], path: Path) -> None:
+def export_results(jobs: Sequence[Job], path: Path, *, json: bool) -> None:
     """One line a job, in the order of submission. A job that has not finished has no result yet."""
+    lines = (console.as_json(_export_record(job), ascii_only=True) for job in reversed(jobs))
+    if str(path) == "-":
+        for line in lines:
+            console.show(line)
+        return
     try:
-        with nullcontext(sys.stdout) if str(path) == "-" else path.open("w", encoding="utf-8") as file:
-            for job in reversed(jobs):
-                spec, status = job.spec(), job.summary.status
-                record = {"job_id": job.id, "key": spec.key, "prompt": spec.prompt, "context": spec.context}
-                result = result_record(job.result()) if status.finished else {}
-                result.pop("messages", None)
-                print(console.as_json({**record, "status": status, **result}, ascii_only=True), file=file)
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for line in lines)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    unfinished = sum(not job.summary.status.finished for job in jobs)
+    if json:
+        console.show_json({"exported": len(jobs), "unfinished": unfinished})
+    else:
+        console.note(
+            f"Wrote {len(jobs)} jobs to {path}, {unfinished or 'none'} of them unfinished.", dim=True
+        )
 
 
-def _resume_group(client: Client, group: str) -> None:
-    if client.inner.backend.stack.site:
+def _export_record(job: Job) -> dict[str, object]:
+    spec, status = job.spec(), job.summary.status
+    record = {"job_id": job.id, "key": spec.key, "prompt": spec.prompt, "context": spec.context}
+    result = result_record(job.result()) if status.finished else {}
+    result.pop("messages", None)
+    return {**record, "status": status, **result}
+
+
+def _explain_standstill(client: CommandClient, group: str, told: set[str]) -> None:
+    """Say, once each, why a group is not moving: an approval, a missing role or a rate limit."""
+    for status in (JobStatus.WAITING, JobStatus.QUEUED, JobStatus.RUNNING):
+        for job in client.jobs(group=group, status=status, limit=_MAX_EXPLAINED):
+            state = job.state()
+            explain_approvals([request for request in state.pending if request.call_id not in told])
+            told.update(request.call_id for request in state.pending)
+            if state.waiting and not state.pending and str(state.waiting) not in told:
+                told.add(str(state.waiting))
+                console.note(f"Job {job.id} is {state.waiting}.", dim=True)
+
+
+def _resume_group(client: CommandClient, group: str) -> None:
+    if client.stack.site:
         for status in (JobStatus.RUNNING, JobStatus.QUEUED):
             for job in reversed(client.jobs(group=group, status=status)):
                 job.resume()
@@ -147,6 +175,11 @@ def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, text in enumerate(iter(lambda: file.readline(_MAX_LINE_LENGTH), ""), start=1):
+                if len(text) == _MAX_LINE_LENGTH:
+                    raise UsageError(
+                        f"{path}, line {number}: The line is over {_MAX_LINE_LENGTH // MB} MB. "
+                        "Pass large data as files. Nothing was submitted."
+                    )
                 if text.strip():
                     yield number, text.strip()
     except OSError as error:
@@ -154,8 +187,6 @@ def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _parse(text: str) -> Line:
-    if len(text) >= _MAX_LINE_LENGTH - 1:
-        raise UsageError(f"The line is over {_MAX_LINE_LENGTH // MB} MB. Pass large data as files.")
     try:
         value = from_json(text.encode())
     except UnicodeEncodeError:

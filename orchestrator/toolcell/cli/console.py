@@ -1,4 +1,4 @@
-"""Output. Results go to stdout and commentary to stderr, and no text of either can steer a terminal."""
+"""Input and output. Results go to stdout and commentary to stderr, and neither can steer a terminal."""
 
 import json
 import sys
@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from toolcell_proto.errors import UsageError
+from toolcell_proto.limits import MB
 from toolcell_proto.terminal import inert
 
 if TYPE_CHECKING:
@@ -48,6 +50,16 @@ class _Progress:
 
 
 progress = _Progress()
+
+
+def read_if_dash(argument: str, max_bytes: int) -> str:
+    """The argument, or for `-` the standard input."""
+    if argument != "-":
+        return argument
+    data = sys.stdin.buffer.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise UsageError(f"The input is over {max_bytes // MB} MB. Pass large data with --file.")
+    return data.decode("utf-8-sig", "surrogateescape")
 
 
 def write(text: str) -> None:

@@ -14,7 +14,8 @@ from toolcell.cli.options import Json, open_client
 from toolcell_proto.errors import UnavailableError
 
 if TYPE_CHECKING:
-    from toolcell.client.blocking import Client, Toolset
+    from toolcell.cli.client import CommandClient
+    from toolcell.client.blocking import Toolset
     from toolcell.models.script import ScriptedStep
     from toolcell_proto.events import ApprovalRequested
     from toolcell_proto.jobs import JobResult
@@ -78,7 +79,7 @@ def demo(
     results: list[JobResult] = []
     with open_client() as client, redirect_stdout(sys.stderr) if json else nullcontext():
         console.show(f"Each tool call goes through the queue into a Docker sandbox.\nThe model is {driver}.")
-        client.inner.backend.stack.ensure_roles("orchestrator", "worker")
+        client.stack.ensure_roles("orchestrator", "worker")
         tools = client.load(Path(__file__).with_name("demo_tools.py"))
         for number, scene in enumerate(_SCENES, 1):
             _heading(number, scene.title)
@@ -101,7 +102,7 @@ def _heading(number: int, title: str) -> None:
     typer.secho(f"\n{number}. {title}", bold=True)
 
 
-def _play(client: "Client", tools: "Toolset", scene: _Scene, model: str | None) -> "JobResult":
+def _play(client: "CommandClient", tools: "Toolset", scene: _Scene, model: str | None) -> "JobResult":
     from toolcell import Agent, ScriptedModel
     from toolcell.cli.follow import conclude, follow
 
@@ -114,7 +115,7 @@ def _play(client: "Client", tools: "Toolset", scene: _Scene, model: str | None) 
     finally:
         job.cancel()
     with suppress(typer.Exit):
-        conclude(job, None)
+        conclude(client, job, None)
     return job.result()
 
 

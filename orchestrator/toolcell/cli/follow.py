@@ -13,6 +13,7 @@ from toolcell_proto.grants import needed_grants
 from toolcell_proto.jobs import JobResult
 
 if TYPE_CHECKING:
+    from toolcell.cli.client import CommandClient
     from toolcell.client.blocking import Job
     from toolcell.client.job import OnApproval
 
@@ -51,7 +52,7 @@ def describe_request(request: events.ApprovalRequested) -> str:
     return f"Approval needed: {call}\n  {request.reason}" + (f" It can use: {grants}." if grants else "")
 
 
-def conclude(job: "Job", out: Path | None, *, json: bool = False) -> None:
+def conclude(client: "CommandClient", job: "Job", out: Path | None, *, json: bool = False) -> None:
     """Save the workspace, say how the job ended, and exit accordingly."""
     result = job.result()
     if out:
@@ -60,7 +61,7 @@ def conclude(job: "Job", out: Path | None, *, json: bool = False) -> None:
         console.show_json(result_record(result))
     if not result.ok:
         console.note(f"The job ended with {result.finish_reason}. {result.error or ''}".strip(), color="red")
-    jaeger = job.inner.backend.stack.jaeger_url
+    jaeger = client.stack.jaeger_url
     trace = trace_url(jaeger, job.trace_id) if jaeger else job.trace_id
     console.note(f"job {job.id}, {result.usage.total_tokens} tokens, trace {trace}", dim=True)
     raise typer.Exit(0 if result.ok else 1)

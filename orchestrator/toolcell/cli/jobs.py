@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from toolcell.cli import console
-from toolcell.cli.options import Json, note_if_nothing_runs, open_client
+from toolcell.cli.options import AnyJob, Group, Json, open_client
 from toolcell_proto.errors import UsageError
 
 if TYPE_CHECKING:
-    from toolcell.client.blocking import Client, Job
+    from toolcell.cli.client import CommandClient
+    from toolcell.client.blocking import Job
 
-AnyJob = Annotated[str | None, Argument(metavar="[JOB]", help="A job's id.", show_default=False)]
 Target = Annotated[
     str,
     Argument(
@@ -25,7 +25,7 @@ All = Annotated[bool, Option("--all", help="Decide every call that the job has w
 
 
 def jobs(
-    group: Annotated[str | None, Option(metavar="NAME", help="Only this group.")] = None,
+    group: Group = None,
     status: Annotated[
         str | None, Option("--status", help="queued, running, waiting, succeeded, failed or cancelled.")
     ] = None,
@@ -48,7 +48,9 @@ def jobs(
         if export:
             from toolcell.cli.bulk import export_results
 
-            export_results(found, export)
+            if group:
+                client.check_group(group)  # Or a misspelt one would empty the file.
+            export_results(found, export, json=json)
         elif json:
             console.show_json([job.summary for job in found])
         elif found:
@@ -107,10 +109,10 @@ def deny(
 
 def cancel(
     job: AnyJob = None,
-    group: Annotated[str | None, Option(metavar="NAME", help="Cancel a whole group.")] = None,
+    group: Group = None,
     json: Json = False,
 ) -> None:
-    """End a job and its running tools.
+    """End a job, or a whole group, and the tools that are running.
 
     \b
     Example:
@@ -119,6 +121,8 @@ def cancel(
     if bool(job) == bool(group):
         raise UsageError("Give either a job's id or --group NAME.")
     with open_client() as client:
+        if group:
+            client.check_group(group)
         found = [client.job(job)] if job else client.jobs(group=group)
         for each in found:
             each.cancel()
@@ -137,6 +141,8 @@ def _decide(
     with open_client() as client:
         job = client.job(target.partition(".")[0])
         named = call_id or ("." in target and target)
+        if named and every:
+            raise UsageError(f"--all takes the job's id, {job.id}, and not a call's.")
         call_ids = [named] if named else [request.call_id for request in job.pending]
         if not call_ids:
             raise UsageError(f"Job {job.id} is {job.status}, with no call waiting for a decision.")
@@ -152,10 +158,10 @@ def _decide(
             console.show(f"{'Approved' if approved else 'Denied'} {', '.join(call_ids)}.")
         explain_approvals(pending)
         if not pending and not client.status().roles:
-            note_if_nothing_runs(client, job.id)
+            client.note_if_nothing_runs(job.id)
 
 
-def _show_job(client: "Client", job: "Job", json: bool) -> None:
+def _show_job(client: "CommandClient", job: "Job", json: bool) -> None:
     from toolcell.cli.follow import explain_approvals
 
     state = job.state()
@@ -168,13 +174,13 @@ def _show_job(client: "Client", job: "Job", json: bool) -> None:
     if state.waiting:
         console.show(f"{state.waiting}, for {_age(state.waiting.since)}")
         if not (state.pending or client.status().roles):
-            note_if_nothing_runs(client, job.id)
+            client.note_if_nothing_runs(job.id)
     if state.summary.status.finished and not (result := job.result()).ok:
         console.show(f"{result.finish_reason}: {result.error or ''}")
     explain_approvals(list(state.pending))
 
 
-def _show_stack(client: "Client", json: bool) -> None:
+def _show_stack(client: "CommandClient", json: bool) -> None:
     stack = client.status()
     if json:
         console.show_json(stack)

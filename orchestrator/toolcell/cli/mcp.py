@@ -6,16 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from toolcell.cli import console
-from toolcell.cli.options import (
-    TOOLS_HELP,
-    Allow,
-    Files,
-    Image,
-    Isolation,
-    Packages,
-    load_tools,
-    open_client,
-)
+from toolcell.cli.options import TOOLS_HELP, Files, Out, ToolOptions, note_unused_files, open_client
 
 if TYPE_CHECKING:
     from toolcell.client.backend import Backend
@@ -24,12 +15,9 @@ if TYPE_CHECKING:
 
 def mcp(
     tools: Annotated[list[str], Option(metavar="PATH", help=TOOLS_HELP, show_default=False)],
-    allow: Allow = None,
+    loading: ToolOptions,
     files: Files = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Save the workspace here as it changes.")] = None,
-    packages: Packages = None,
-    image: Image = None,
-    isolation: Isolation = "process",
+    out: Out = None,
     json: Annotated[bool, Option("--json", help="Changes nothing here: the protocol is JSON.")] = False,
 ) -> None:
     """Serve tools to an MCP client over stdio. Each call runs in a sandbox.
@@ -41,10 +29,13 @@ def mcp(
     import asyncio
 
     with open_client() as client:
-        toolsets = [load_tools(client, name, allow, packages, image, isolation).inner for name in tools]
-        has_files = any(tool.permissions.filesystem for toolset in toolsets for tool in toolset.tools)
+        toolsets = [toolset.inner for toolset in client.load_tools(tools, loading)]
+        specs = [tool for toolset in toolsets for tool in toolset.tools]
+        if files or out:
+            note_unused_files(specs)
+        has_files = any(tool.permissions.filesystem for tool in specs)
         workspace_id = client.workspace(files or ()).id if has_files else None
-        asyncio.run(_serve(client.inner.backend, toolsets, workspace_id, out))
+        asyncio.run(_serve(client.backend, toolsets, workspace_id, out))
 
 
 async def _serve(

@@ -1,75 +1,110 @@
-"""Options that several commands take, and what they open."""
+"""Options that several commands take, and the client that they open."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+import inspect
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from toolcell.cli import console
+from toolcell_proto.errors import UsageError
 
 if TYPE_CHECKING:
-    from toolcell.client.blocking import Client, Toolset
+    from toolcell.cli.client import CommandClient
+    from toolcell_proto.tools import ToolSpec
 
 TOOLS_HELP = "A file or a folder of tools, `code` for the code tools, or `mcp:COMMAND` for an MCP server."
 
+
+def _check_folder(folder: Path | None) -> Path | None:
+    """Now, and not once the work that would fill it has been paid for."""
+    if folder:
+        folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (Path raises for an unknown ~user)
+        nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise UsageError(f"--out needs a folder that you can write, and {nearest} is not one.")
+    return folder
+
+
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 JobId = Annotated[str, Argument(metavar="JOB", help="A job's id.", show_default=False)]
-Allow = Annotated[
-    list[str] | None,
-    Option(metavar="GRANT", help="network, network:HOST[:PORT], secret:NAME, scope:NAME or filesystem."),
-]
-Packages = Annotated[
-    list[str] | None, Option("--package", metavar="PACKAGE", help="A package for `code` or an MCP server.")
-]
-Image = Annotated[str | None, Option(metavar="NAME", help="The image to build the sandbox on.")]
-Isolation = Annotated[
-    Literal["process", "container"], Option(help="Give each call a new process, or a new container.")
-]
+AnyJob = Annotated[str | None, Argument(metavar="[JOB]", help="A job's id.", show_default=False)]
+Group = Annotated[str | None, Option(metavar="NAME", help="A group of jobs.")]
 Files = Annotated[
     list[Path] | None, Option("--file", metavar="PATH", help="A file or a folder to put in the workspace.")
 ]
-Out = Annotated[Path | None, Option(metavar="DIR", help="Save the workspace here afterwards.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="Save the workspace here.", callback=_check_folder)]
 
 
-@contextmanager
-def open_client(*, runs_jobs: bool = True) -> Iterator["Client"]:
-    """A client that shows progress. Without `runs_jobs`, an embedded stack leaves its jobs in the queue."""
-    from toolcell.client.blocking import Client
-
-    with Client(on_waiting=console.progress.show) as client:
-        try:
-            yield Client.over(replace(client.inner.backend, runs_jobs=runs_jobs))
-        finally:
-            console.end_line()
-
-
-def load_tools(
-    client: "Client",
-    name: str,
-    allow: Sequence[str] | None = None,
-    packages: Sequence[str] | None = None,
-    image: str | None = None,
-    isolation: Literal["process", "container"] = "process",
-) -> "Toolset":
-    allow, packages = allow or (), packages or ()
-    if name == "code":
-        from toolcell.coding import code_tools
-
-        source, archive = code_tools(packages=packages).pack()
-        source = source.model_copy(update={"image": image, "isolation": isolation})
-        return client.load_bundle(source, archive, allow=allow)
-    if name.startswith("mcp:"):
-        command = name.removeprefix("mcp:")
-        return client.load_mcp(command, dependencies=packages, image=image, allow=allow, isolation=isolation)
-    return client.load(name, allow=allow, image=image, isolation=isolation)
+@dataclass(frozen=True)
+class ToolOptions:
+    allow: Annotated[
+        list[str] | None,
+        Option(metavar="GRANT", help="network, network:HOST[:PORT], secret:NAME, scope:NAME or filesystem."),
+    ] = None
+    packages: Annotated[
+        list[str] | None, Option("--package", metavar="NAME", help="A package for `code` or an MCP server.")
+    ] = None
+    image: Annotated[str | None, Option(metavar="NAME", help="The image to build the sandbox on.")] = None
+    isolation: Annotated[
+        Literal["process", "container"], Option(help="Give each call a new process, or a new container.")
+    ] = "process"
 
 
-def note_if_nothing_runs(client: "Client", watch: str) -> None:
-    """After queueing work on an embedded stack, which ends with this command."""
-    if client.inner.backend.stack.site:
+@dataclass(frozen=True)
+class AgentOptions:
+    tools: Annotated[list[str] | None, Option("--tools", "-t", metavar="PATH", help=TOOLS_HELP)] = None
+    model: Annotated[
+        str | None, Option("--model", "-m", metavar="PROVIDER:MODEL", help="Defaults to TOOLCELL_MODEL.")
+    ] = None
+    instructions: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None
+    max_steps: Annotated[int, Option(min=1, metavar="N", help="How often the model may be asked.")] = 20
+    tool_choice: Annotated[str, Option(metavar="CHOICE", help="auto, required, none, or a tool's name.")] = (
+        "auto"
+    )
+    text_calls: Annotated[
+        bool, Option("--text-calls", help="Parse calls that a local model leaves in its text.")
+    ] = False
+
+
+def note_unused_files(tools: Iterable["ToolSpec"]) -> None:
+    """For a command that was given --file or --out."""
+    if not any(tool.permissions.filesystem for tool in tools):
         console.note(
-            f"No stack is running. `toolcell watch {watch}` runs it, and so does `toolcell up`.", dim=True
+            "No tool here can see the workspace of --file and --out. Give one "
+            "`permissions=Permissions(filesystem=True)`, or use the `code` tools.",
+            color="yellow",
         )
+
+
+def open_client(*, runs_jobs: bool = True) -> "CommandClient":
+    from toolcell.cli.client import CommandClient
+
+    return CommandClient(runs_jobs=runs_jobs)
+
+
+def spread_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer needs it: each parameter that is a dataclass becomes that class's fields."""
+    own = inspect.signature(command).parameters
+    groups = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
+    spread = [
+        each.replace(kind=each.KEYWORD_ONLY)
+        for name, whole in own.items()
+        for each in (inspect.signature(whole.annotation).parameters.values() if name in groups else [whole])
+    ]
+
+    @wraps(command)
+    def gather(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = own[name].annotation(
+                **{each.name: values.pop(each.name) for each in fields(group)}
+            )
+        command(**values)
+
+    vars(gather)["__signature__"] = inspect.Signature(spread)
+    gather.__annotations__ = {each.name: each.annotation for each in spread}
+    return gather

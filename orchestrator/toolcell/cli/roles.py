@@ -51,9 +51,8 @@ def health(
     from toolcell_proto.ledger.link import run_now
 
     with open_client() as client:
-        desk = client.inner.backend.desk
         local = [role.id for role in client.status().roles if role.host == socket.gethostname()]
-        answered = {id: run_now(desk.ping(id, timeout)) for id in local}
+        answered = {id: run_now(client.backend.desk.ping(id, timeout)) for id in local}
     healthy = bool(answered) and all(answered.values())
     if json:
         console.show_json({"ok": healthy, "roles": answered})

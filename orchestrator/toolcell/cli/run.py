@@ -1,61 +1,29 @@
 """Commands that start jobs and follow them."""
 
 import sys
-from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from toolcell.cli import console
-from toolcell.cli.options import (
-    TOOLS_HELP,
-    Allow,
-    Files,
-    Image,
-    Isolation,
-    Json,
-    Out,
-    Packages,
-    load_tools,
-    note_if_nothing_runs,
-    open_client,
-)
+from toolcell.cli.options import AgentOptions, AnyJob, Files, Group, Json, Out, ToolOptions, open_client
 from toolcell_proto.errors import UsageError
+from toolcell_proto.limits import MAX_PROMPT_BYTES
 
-if TYPE_CHECKING:
-    from toolcell.agent import Agent
-    from toolcell.client.blocking import Client
-    from toolcell_proto.jobs import ModelSpec
-
-Tools = Annotated[list[str] | None, Option("--tools", "-t", metavar="PATH", help=TOOLS_HELP)]
-Model = Annotated[
-    str | None, Option("--model", "-m", metavar="PROVIDER:MODEL", help="Defaults to TOOLCELL_MODEL.")
-]
-Instructions = Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")]
-MaxSteps = Annotated[int, Option(min=1, metavar="N", help="How often the model may be asked.")]
-ToolChoice = Annotated[str, Option(metavar="CHOICE", help="auto, required, none, or a tool's name.")]
-TextCalls = Annotated[bool, Option("--text-calls", help="Parse calls that a local model leaves in its text.")]
 After = Annotated[str | None, Option(metavar="JOB", help="Continue this job's messages and workspace.")]
-Group = Annotated[str | None, Option(metavar="NAME", help="A group of jobs.")]
+
+_PROMPT_HELP = "What to ask, or - to read it."
 
 
 def run(
-    prompt: Annotated[str, Argument(metavar="PROMPT", show_default=False)],
-    tools: Tools = None,
-    model: Model = None,
-    allow: Allow = None,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help=_PROMPT_HELP, show_default=False)],
+    options: AgentOptions,
+    loading: ToolOptions,
     files: Files = None,
     out: Out = None,
-    max_steps: MaxSteps = 20,
-    tool_choice: ToolChoice = "auto",
-    instructions: Instructions = None,
-    text_calls: TextCalls = False,
     after: After = None,
-    packages: Packages = None,
-    image: Image = None,
-    isolation: Isolation = "process",
     json: Json = False,
 ) -> None:
     """Run a job and stream it. Ctrl-C cancels it.
@@ -66,16 +34,9 @@ def run(
     """
     from toolcell.cli.follow import approval_prompt, conclude, follow
 
+    prompt = console.read_if_dash(prompt, MAX_PROMPT_BYTES)
     with open_client() as client:
-        agent = _build_agent(
-            client,
-            _choose_model(client, model, text_calls),
-            tools,
-            (allow, packages, image, isolation),
-            instructions=instructions,
-            max_steps=max_steps,
-            tool_choice=tool_choice,
-        )
+        agent = client.build_agent(options, loading, has_files=bool(files))
         job = client.submit(agent, prompt, files=files or (), after=after, on_approval=approval_prompt())
         try:
             with redirect_stdout(sys.stderr) if json else nullcontext():
@@ -85,7 +46,7 @@ def run(
             console.note(f"Cancelled job {job.id}.")
             raise
         if finished:
-            conclude(job, out, json=json)
+            conclude(client, job, out, json=json)
         if json:
             console.show_json({"ok": False, "job_id": job.id, "status": job.status, "pending": job.pending})
         console.note(f"The job is kept. After deciding, continue with: toolcell watch {job.id}")
@@ -93,22 +54,15 @@ def run(
 
 
 def submit(
-    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", show_default=False)] = None,
+    *,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help=_PROMPT_HELP, show_default=False)] = None,
     jsonl: Annotated[Path | None, Option(metavar="FILE", help="One job a line. Needs --group.")] = None,
     group: Group = None,
     key: Annotated[str | None, Option(help="Submit once: the same key again gives the first job.")] = None,
-    tools: Tools = None,
-    model: Model = None,
-    allow: Allow = None,
+    options: AgentOptions,
+    loading: ToolOptions,
     files: Files = None,
-    max_steps: MaxSteps = 20,
-    tool_choice: ToolChoice = "auto",
-    instructions: Instructions = None,
-    text_calls: TextCalls = False,
     after: After = None,
-    packages: Packages = None,
-    image: Image = None,
-    isolation: Isolation = "process",
     json: Json = False,
 ) -> None:
     """Queue a job, or a file of them, and return at once.
@@ -128,26 +82,21 @@ def submit(
     if jsonl and (key or not group):
         raise UsageError("--jsonl needs --group NAME, and takes each job's key from its line's \"key\".")
     lines = bulk.read_lines(jsonl, group) if jsonl and group else []
+    prompt = prompt and console.read_if_dash(prompt, MAX_PROMPT_BYTES)
     with open_client(runs_jobs=False) as client:
-        agent = _build_agent(
-            client,
-            _choose_model(client, model, text_calls),
-            tools,
-            (allow, packages, image, isolation),
-            instructions=instructions,
-            max_steps=max_steps,
-            tool_choice=tool_choice,
+        agent = client.build_agent(
+            options, loading, has_files=bool(files) or any(line.files for line in lines)
         )
         if prompt is not None:
             job = client.submit(agent, prompt, files=files or (), after=after, key=key, group=group)
             console.show_json(job.summary) if json else console.show(job.id)
-            note_if_nothing_runs(client, job.id)
+            client.note_if_nothing_runs(job.id)
         elif group:
             bulk.submit_lines(client, agent, lines, group, files or (), after, json=json)
 
 
 def watch(
-    job: Annotated[str | None, Argument(metavar="[JOB]", help="A job's id.", show_default=False)] = None,
+    job: AnyJob = None,
     group: Group = None,
     after: Annotated[str | None, Option(metavar="EVENT", help="Resume after this event's id.")] = None,
     out: Out = None,
@@ -165,34 +114,12 @@ def watch(
 
     if (job is None) == (group is None):
         raise UsageError("Give either a job's id or --group NAME.")
+    if group is not None and (after or out):
+        raise UsageError("--after and --out are for one job. For a group, see `toolcell jobs --export`.")
     with open_client() as client:
         if group is not None:
             watch_group(client, group, json=json)
         elif job is not None:
             found = client.job(job, on_approval=approval_prompt())
             follow(found, after=after, json=json)
-            conclude(found, out)
-
-
-def _choose_model(client: "Client", name: str | None, text_calls: bool) -> "ModelSpec":
-    from toolcell.models import local
-    from toolcell.models.specs import to_model_spec
-
-    if not (name := name or client.inner.backend.settings.model):
-        raise UsageError("Name a model, as in --model google:gemini-3.8-flash, or set TOOLCELL_MODEL.")
-    return to_model_spec(local.TextCalls(name) if text_calls else name)
-
-
-def _build_agent(
-    client: "Client",
-    model: "ModelSpec",
-    tools: Sequence[str] | None,
-    loading: tuple[Any, ...],
-    **options: Any,
-) -> "Agent":
-    from toolcell.agent import Agent
-
-    backend = client.inner.backend
-    if backend.runs_jobs:
-        backend.stack.ensure_roles("orchestrator", "worker")  # The orchestrator starts while the tools load.
-    return Agent(model, tools=[load_tools(client, name, *loading) for name in tools or ()], **options)
+            conclude(client, found, out)

@@ -1,23 +1,12 @@
 """Commands that use tools with no model."""
 
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from toolcell.cli import console
-from toolcell.cli.options import (
-    TOOLS_HELP,
-    Allow,
-    Files,
-    Image,
-    Isolation,
-    Json,
-    Out,
-    Packages,
-    load_tools,
-    open_client,
-)
+from toolcell.cli.options import TOOLS_HELP, Files, Json, Out, ToolOptions, note_unused_files, open_client
+from toolcell_proto.limits import MAX_ARGUMENTS_BYTES
 
 if TYPE_CHECKING:
     from toolcell_proto.calls import CallResult
@@ -30,14 +19,12 @@ def call(
     path: ToolsPath,
     tool: Annotated[str, Argument(metavar="TOOL", help="The tool's name.", show_default=False)],
     arguments: Annotated[str, Argument(metavar="JSON", help="Its arguments, or - to read them.")] = "{}",
-    allow: Allow = None,
+    *,
+    loading: ToolOptions,
     approved: Annotated[bool, Option("--approved", help="Agree to a tool that asks for approval.")] = False,
     key: Annotated[str | None, Option(help="Run once: the same key again gives the first result.")] = None,
     files: Files = None,
     out: Out = None,
-    packages: Packages = None,
-    image: Image = None,
-    isolation: Isolation = "process",
     json: Json = False,
 ) -> None:
     """Run one tool in a sandbox.
@@ -46,10 +33,11 @@ def call(
     Example:
       toolcell call tools.py sum_numbers '{"a": 15, "b": 27}'
     """
-    if arguments == "-":
-        arguments = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    arguments = console.read_if_dash(arguments, MAX_ARGUMENTS_BYTES)
     with open_client() as client:
-        toolset = load_tools(client, path, allow, packages, image, isolation)
+        [toolset] = client.load_tools([path], loading)
+        if (files or out) and (named := [each for each in toolset.tools if each.name == tool]):
+            note_unused_files(named)
         workspace = client.workspace(files or ()) if files or out else None
         result = toolset.call(tool, arguments, workspace=workspace, key=key, approved=approved)
         if json:
@@ -61,7 +49,7 @@ def call(
     raise Exit(0 if result.ok else 1)
 
 
-def tools(path: ToolsPath, packages: Packages = None, image: Image = None, json: Json = False) -> None:
+def tools(path: ToolsPath, loading: ToolOptions, json: Json = False) -> None:
     """List tools, their arguments and the permissions that each asks for.
 
     \b
@@ -69,7 +57,7 @@ def tools(path: ToolsPath, packages: Packages = None, image: Image = None, json:
       toolcell tools tools.py
     """
     with open_client() as client:
-        found = load_tools(client, path, packages=packages, image=image).tools
+        found = client.load_tools([path], loading)[0].tools
     if json:
         console.show_json(found)
     else:

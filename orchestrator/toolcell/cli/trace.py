@@ -14,10 +14,10 @@ def trace(job_id: JobId, json: Json = False) -> None:
     from toolcell.trace import trace_url, whole_trace
     from toolcell.trace.waterfall import waterfall
 
-    with open_client(runs_jobs=False) as client:
+    with open_client() as client:
         job = client.job(job_id)
         spans = whole_trace(job.spec(), job.history())
-        url = trace_url(client.inner.backend.stack.jaeger_url, job.trace_id)
+        url = trace_url(client.stack.jaeger_url, job.trace_id)
     if json:
         console.show_json({"job_id": job.id, "trace_id": job.trace_id, "url": url, "spans": spans})
         return

@@ -8,8 +8,9 @@ from pathlib import Path, PurePosixPath
 from pydantic import TypeAdapter, ValidationError
 
 from toolcell_proto.bundles import pack, pack_files
-from toolcell_proto.bundles.metadata import MAX_DEPENDENCIES, check_requirements
+from toolcell_proto.bundles.metadata import check_requirements
 from toolcell_proto.errors import UsageError
+from toolcell_proto.limits import MAX_DEPENDENCIES
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.settings import Size
 from toolcell_proto.tools import Isolation, McpServer, ToolsetSource

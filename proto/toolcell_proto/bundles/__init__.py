@@ -7,6 +7,7 @@ Nothing here imports or runs the code that it packs.
 import gzip
 import hashlib
 import io
+import os
 import tarfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +26,7 @@ def pack(
     path: Path, *, image: str | None = None, isolation: Isolation = "process", preload: bool = False
 ) -> tuple[ToolsetSource, bytes]:
     """Bundle a whole folder, or a file with the modules beside it that it imports."""
+    path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path raises for an unknown ~user)
     try:
         if path.is_dir():
             contents, name = read_folder(path), path.resolve().name

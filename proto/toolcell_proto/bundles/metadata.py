@@ -4,9 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from toolcell_proto.bundles.python import with_imported
 from toolcell_proto.errors import LoadError
-from toolcell_proto.limits import MB
-
-MAX_DEPENDENCIES = 200
+from toolcell_proto.limits import MAX_DEPENDENCIES, MB
 
 _SEARCHED_BYTES = 1 * MB
 _OPENING, _CLOSING = "# /// script", "# ///"

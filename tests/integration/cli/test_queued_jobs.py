@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -28,6 +31,19 @@ def test_status_says_why_a_job_waits_and_cancel_ends_it(stack):
     assert [job, "cancelled"] == stack.cli("jobs").stdout.splitlines()[1].split()[:2]
     watched = stack.cli("watch", job, "--json")
     assert (watched.returncode, json.loads(watched.stdout.splitlines()[-1])["type"]) == (1, "finish")
+
+
+def test_watching_a_group_says_why_it_stands_still(stack):
+    stack.cli("submit", "-", "--group", "stuck", *MODEL, input="From a pipe.")
+    command = [sys.executable, "-m", "toolcell", "watch", "--group", "stuck"]
+    with subprocess.Popen(command, env=os.environ | stack.env, stderr=subprocess.PIPE, text=True) as watching:
+        try:
+            assert "no orchestrator serves" in watching.stderr.readline()
+        finally:
+            watching.kill()
+            [job] = stack.client().jobs(group="stuck")
+            job.cancel()
+    assert job.summary.title == "From a pipe."
 
 
 def test_a_file_of_jobs_runs_once_and_its_results_are_exported(stack, provider, tmp_path):
@@ -62,3 +78,11 @@ def test_a_bad_line_is_named_before_anything_is_submitted(stack, tmp_path):
 
     assert (failed.returncode, "line 3" in failed.stderr, "promt" in failed.stderr) == (2, True, True)
     assert stack.client().jobs(group="typos") == []
+
+
+def test_a_misspelt_group_is_an_error_and_spares_the_last_export(stack, tmp_path):
+    (exported := tmp_path / "results.jsonl").write_text("precious")
+    for command in (("jobs", "--export", exported), ("cancel",)):
+        failed = stack.cli(*command, "--group", "shuots")
+        assert (failed.returncode, "no jobs in the group" in failed.stderr) == (2, True)
+    assert exported.read_text() == "precious"

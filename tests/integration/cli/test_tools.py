@@ -52,3 +52,16 @@ def test_run_without_a_model_or_a_key_says_which(stack, tools_path):
         True,
         False,
     )
+
+
+def test_options_that_would_do_nothing_are_pointed_out(stack, tools_path):
+    refused = stack.cli("tools", tools_path, "--package", "pandas")
+    assert (refused.returncode, '# dependencies = ["pandas"]' in refused.stderr) == (2, True)
+
+    called = stack.cli("call", tools_path, "add", '{"a": 1, "b": 2}', "--file", tools_path)
+    assert (called.stdout, "filesystem=True" in called.stderr) == ("3.0\n", True)
+
+
+def test_a_result_is_printed_in_a_locale_that_lacks_its_characters(stack, tmp_path):
+    (path := tmp_path / "arrow.py").write_text("from toolcell import tool\n@tool\ndef f(): return '\\u2192'")
+    assert stack.cli("call", path, "f", env={"PYTHONIOENCODING": "latin-1"}).stdout == "\\u2192\n"

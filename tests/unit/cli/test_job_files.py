@@ -59,3 +59,8 @@ def test_a_lines_key_follows_its_content_and_group_but_not_its_place(read):
 def test_a_bad_line_is_named(read, line, message):
     with pytest.raises(UsageError, match=f"line 2: .*{message}"):
         read(b'{"prompt": "a", "key": "k"}\n' + line)
+
+
+def test_too_many_lines_are_refused_before_any_is_parsed(read):
+    with pytest.raises(UsageError, match="over 1,000,000 jobs"):
+        read(b"{\n" * 1_000_001)

@@ -4,6 +4,7 @@ import io
 import os
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -206,3 +207,8 @@ def test_a_damaged_upload_is_packed_or_refused_and_never_crashes(archive, data):
         assert pack_archive("kit", bytes(damaged))[0].modules
     except LoadError as error:
         assert "kit" in str(error)
+
+
+def test_a_tilde_is_the_home_where_no_shell_has_expanded_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(write(tmp_path, {"tools.py": TOOL})))
+    assert pack(Path("~/tools.py")) == pack(tmp_path / "tools.py")

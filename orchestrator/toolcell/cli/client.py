@@ -1,0 +1,88 @@
+"""The client that commands use: it shows progress, and loads tools and agents as the options name them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from toolcell.cli import console
+from toolcell.cli.options import AgentOptions, ToolOptions, note_unused_files
+from toolcell.client.blocking import Client, Toolset
+from toolcell_proto.errors import NotFoundError, UsageError
+
+if TYPE_CHECKING:
+    from toolcell.agent import Agent
+
+_CODE, _MCP = "code", "mcp:"
+
+
+class CommandClient(Client):
+    def __init__(self, *, runs_jobs: bool = True) -> None:
+        """Without `runs_jobs`, an embedded stack leaves the jobs that it is given in the queue."""
+        super().__init__(on_waiting=console.progress.show)
+        self.backend = self.inner.backend = replace(self.inner.backend, runs_jobs=runs_jobs)
+        self.stack = self.backend.stack
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            console.end_line()
+        finally:
+            self.close()
+
+    def load_tools(self, paths: Sequence[str], options: ToolOptions) -> list[Toolset]:
+        if options.packages and not any(path == _CODE or path.startswith(_MCP) for path in paths):
+            raise UsageError(
+                "--package is for `code` and MCP servers. A tool file names its own packages, at its top:\n"
+                f"# /// script\n# dependencies = {console.as_json(options.packages)}\n# ///"
+            )
+        if not paths and options != ToolOptions():
+            raise UsageError("--allow, --image and --isolation apply to tools. Name some with --tools PATH.")
+        return [self._load(path, options) for path in paths]
+
+    def build_agent(self, options: AgentOptions, loading: ToolOptions, *, has_files: bool) -> "Agent":
+        from toolcell.agent import Agent
+        from toolcell.models.local import TextCalls
+        from toolcell.models.specs import to_model_spec
+
+        if not (name := options.model or self.backend.settings.model):
+            raise UsageError("Name a model, as in --model google:gemini-3.8-flash, or set TOOLCELL_MODEL.")
+        model = to_model_spec(TextCalls(name) if options.text_calls else name)
+        if self.backend.runs_jobs:
+            self.stack.ensure_roles("orchestrator", "worker")  # The orchestrator starts while the tools load.
+        toolsets = self.load_tools(options.tools or (), loading)
+        if has_files:
+            note_unused_files(tool for toolset in toolsets for tool in toolset.tools)
+        return Agent(
+            model,
+            tools=toolsets,
+            instructions=options.instructions,
+            max_steps=options.max_steps,
+            tool_choice=options.tool_choice,
+        )
+
+    def check_group(self, group: str) -> None:
+        if not any(self.counts(group=group).values()):
+            raise NotFoundError(
+                f"There are no jobs in the group {group!r}. `toolcell jobs` shows the groups."
+            )
+
+    def note_if_nothing_runs(self, watch: str) -> None:
+        """After queueing work on an embedded stack, which ends with this command."""
+        if self.stack.site:
+            console.note(
+                f"No stack is running. `toolcell watch {watch}` runs it, and so does `toolcell up`.", dim=True
+            )
+
+    def _load(self, path: str, options: ToolOptions) -> Toolset:
+        allow, packages = options.allow or (), options.packages or ()
+        image, isolation = options.image, options.isolation
+        if path == _CODE:
+            from toolcell.coding import code_tools
+
+            source, archive = code_tools(packages, image=image).pack()
+            return self.load_bundle(source.model_copy(update={"isolation": isolation}), archive, allow=allow)
+        if path.startswith(_MCP):
+            command = path.removeprefix(_MCP)
+            return self.load_mcp(
+                command, dependencies=packages, image=image, allow=allow, isolation=isolation
+            )
+        return self.load(path, allow=allow, image=image, isolation=isolation)
