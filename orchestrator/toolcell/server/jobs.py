@@ -17,11 +17,10 @@ from toolcell.server.routing import Client, IdempotencyKey, Job, new_router
 from toolcell.server.views import JobPage, JobView
 from toolcell.trace import trace_url
 from toolcell_proto.errors import UsageError
+from toolcell_proto.events import EVENT_ID_PATTERN
 from toolcell_proto.jobs import JobStatus
 
 router = new_router("jobs")
-
-_EVENT_ID = r"^[0-9]{1,15}-[0-9]{1,15}$"
 
 
 @router.post("/jobs", status_code=201)
@@ -65,8 +64,12 @@ async def read_job(
 
 async def _resume_point(
     job: Job,
-    after: Annotated[str | None, Query(pattern=_EVENT_ID, description="Begin after this event.")] = None,
-    last_event_id: Annotated[str | None, Header(pattern=_EVENT_ID, description="Overrides `after`.")] = None,
+    after: Annotated[
+        str | None, Query(pattern=EVENT_ID_PATTERN, description="Begin after this event.")
+    ] = None,
+    last_event_id: Annotated[
+        str | None, Header(pattern=EVENT_ID_PATTERN, description="Overrides `after`.")
+    ] = None,
 ) -> str | None:
     cursor = last_event_id or after
     if cursor and job.summary.status.finished and cursor == (await job.state()).last_event_id:

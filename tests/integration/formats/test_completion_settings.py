@@ -5,12 +5,15 @@ import asyncio
 import jsonschema
 import pytest
 from pydantic_ai.direct import model_request
+from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ModelRequest
 
 from tests.integration.formats.completion_server import CompletionServer
 from toolcell import UsageError
 from toolcell.models.completion import build
 from toolcell.models.completion_prompt import call_schema
+from toolcell.models.exchange import Request
+from toolcell.models.faults import classify
 from toolcell_proto.jobs import ModelSpec
 
 SPEC = ModelSpec(name="completion:local")
@@ -33,6 +36,18 @@ def test_the_endpoint_must_be_set(monkeypatch):
     monkeypatch.delenv("COMPLETION_BASE_URL", raising=False)
     with pytest.raises(UsageError, match="COMPLETION_BASE_URL"):
         build(SPEC)
+
+
+@pytest.mark.parametrize(("status", "passing"), [(400, False), (429, True), (503, True)])
+def test_the_servers_faults_are_judged_like_any_providers(server, status, passing):
+    server.expect(status)
+    with pytest.raises(ModelHTTPError) as raised:
+        ask()
+
+    fault = classify(raised.value, Request(SPEC))
+
+    assert (fault.passing, fault.rate_limited) == (passing, status == 429)
+    assert f"The server declines (HTTP {status})" in fault.message
 
 
 def test_the_operators_template_is_used_as_windows_saves_it(server, monkeypatch, tmp_path):
