@@ -3,6 +3,7 @@
 import socketserver
 import threading
 from collections import Counter
+from contextlib import suppress
 
 TOOLS = """
 import os, socket, time
@@ -89,7 +90,8 @@ class Effects(socketserver.ThreadingTCPServer):
 
 class _Handler(socketserver.StreamRequestHandler):
     def handle(self):
-        if name := self.rfile.readline().strip().decode():
-            with self.server.lock:
-                self.server.counts[name] += 1
-            self.wfile.write(b".")
+        with suppress(ConnectionError):  # Its worker was killed.
+            if name := self.rfile.readline().strip().decode():
+                with self.server.lock:
+                    self.server.counts[name] += 1
+                self.wfile.write(b".")

@@ -13,8 +13,8 @@ _ID = re.compile("[0-9a-f]{20}")
 
 
 def check_id(noun: str, id: str) -> str:
-    if not _ID.fullmatch(id):
-        raise NotFoundError(f"There is no {noun} {id[:40]!r}: an id is 20 hexadecimal digits.")
+    if not (isinstance(id, str) and _ID.fullmatch(id)):
+        raise NotFoundError(f"There is no {noun} {str(id)[:40]!r}: an id is 20 hexadecimal digits.")
     return id
 
 

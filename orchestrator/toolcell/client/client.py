@@ -16,7 +16,7 @@ from toolcell_proto.bundles import pack
 from toolcell_proto.calls import ErrorKind, Load
 from toolcell_proto.errors import LoadError, NotFoundError, UnavailableError, UsageError
 from toolcell_proto.grants import parse_grants
-from toolcell_proto.jobs import JobSpec, JobStatus
+from toolcell_proto.jobs import JobResult, JobSpec, JobStatus
 from toolcell_proto.ledger.desk import Desk
 from toolcell_proto.ledger.link import AsyncLink
 from toolcell_proto.ledger.status import StackStatus
@@ -148,7 +148,7 @@ class AsyncClient:
         *,
         files: Files | AsyncWorkspace | Workspace = (),
         context: Mapping[str, Any] | None = None,
-        after: HasId | str | None = None,
+        after: HasId | JobResult | str | None = None,
         key: str | None = None,
         group: str | None = None,
         on_approval: OnApproval | None = None,
@@ -159,9 +159,7 @@ class AsyncClient:
         """
         id, earlier = self.backend.new_id(key, "job"), None
         if after is not None:
-            earlier = await self._desk.read_spec(
-                check_id("job", after if isinstance(after, str) else after.id)
-            )
+            earlier = await self._desk.read_spec(check_id("job", _job_id(after)))
         check_prompt(prompt)
         if self.backend.runs_jobs:
             await self.backend.start_roles("orchestrator", "worker")
@@ -231,3 +229,7 @@ class AsyncClient:
         return (
             await self._desk.link.offload(partial(upload, self.backend.store, files, base)) if files else base
         )
+
+
+def _job_id(job: HasId | JobResult | str) -> str:
+    return job.job_id if isinstance(job, JobResult) else job if isinstance(job, str) else job.id

@@ -62,6 +62,10 @@ class AsyncToolset:
         `arguments` is a mapping or a model's JSON text. A `key` that was used with this tool before gives
         that call's result. `approved` says that a person has agreed, for a tool that asks for that.
         """
+        if workspace is not None and not hasattr(workspace, "id"):
+            raise UsageError(
+                f"{workspace!r} is not a workspace. Make one with client.workspace(files=[...])."
+            )
         tool = self._tools.get(name) or self._tools.get(self.wire_names.from_wire(name))
         if tool is None:
             return CallResult.failure(ErrorKind.UNKNOWN_TOOL, self._no_such_tool(name))
@@ -106,6 +110,8 @@ class AsyncToolset:
 
     def _narrow(self, names: Iterable[str], *, keep: bool) -> Self:
         for name in names:
+            if not isinstance(name, str):
+                raise UsageError('Give each name as an argument of its own, as in only("add", "subtract").')
             if name not in self._tools:
                 raise UsageError(self._no_such_tool(name))
         tools = tuple(tool for tool in self.tools if (tool.name in names) == keep)
@@ -116,7 +122,7 @@ class AsyncToolset:
 
 
 def _lacks_approval(tool: ToolSpec, approved: bool) -> str | None:
-    if approved or not tool.permissions.asks_by_default:
+    if approved is True or not tool.permissions.asks_by_default:
         return None
     return f"{tool.name} needs a person's approval. Pass approved=True, or --approved on the command line."
 

@@ -38,6 +38,7 @@ def test_arguments_that_cannot_be_used_are_a_result(tools, arguments):
 
 def test_a_destructive_tool_needs_approved(tools):
     assert "approved=True" in tools.call("wipe", {"name": "a"}).error.message
+    assert tools.call("wipe", {"name": "a"}, approved="no").error.kind == "denied"
     assert tools.call("wipe", {"name": "a"}, approved=True).output == "wiped a"
 
 
@@ -54,6 +55,15 @@ def test_only_and_without_hide_tools(tools):
     )
     with pytest.raises(UsageError, match="has no tool 'nothing'"):
         tools.only("nothing")
+
+
+def test_a_value_of_the_wrong_kind_is_explained(client, tools):
+    with pytest.raises(UsageError, match=r"client\.workspace"):
+        tools.call("add", workspace="/some/folder")
+    with pytest.raises(UsageError, match="an argument of its own"):
+        tools.only(["add"])
+    with pytest.raises(NotFoundError, match="20 hexadecimal digits"):
+        client.job(None)
 
 
 def test_a_toolset_is_found_by_id_within_its_tenant(stack, all_tools):

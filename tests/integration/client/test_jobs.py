@@ -146,3 +146,12 @@ def test_the_short_way_ships_the_file_or_says_why_it_cannot(
     ran = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=100)
 
     assert ran.stdout == expected or expected in ran.stderr.rpartition("LoadError: ")[2]
+
+
+def test_the_last_events_result_names_its_job_and_can_be_continued(client):
+    agent = Agent(ScriptedModel("Hello."))
+    job = client.submit(agent, "Hi.")
+    result = list(job.events())[-1].result
+
+    assert (result.job_id, result.trace_id) == (job.id, job.trace_id)
+    assert client.submit(agent, "Again.", after=result).spec().after == job.id

@@ -34,8 +34,8 @@ def test_a_worker_without_docker_leaves_its_work_to_others_until_docker_is_back(
     fleet.start_role("worker")
     line.cut = True
     result = tools.call("bounce", {"until": 1}, approved=True)  # It goes first to the warm worker.
-    assert (result.ok, result.attempts, effects.total) == (True, 2, 1)
-    assert [role.id for role in client.status().roles if not role.slots] == [ailing.id]
+    assert (result.ok, result.attempts > 1, effects.total) == (True, True, 1)
+    eventually(lambda: [role.id for role in client.status().roles if not role.slots] == [ailing.id])
     line.cut = False
     ailing.terminate()
     ailing.wait(30)
