@@ -15,6 +15,8 @@ def parse_grants(allow: Iterable[str]) -> tuple[str, ...]:
     """The grants, normalised and sorted. Raises UsageError for one that means nothing."""
     if isinstance(allow, str):
         raise UsageError(f"Grants come in a list, even of one: allow=[{allow!r}].")
+    if not isinstance(allow, Iterable):
+        raise UsageError(f"allow is {allow!r}. Give a list of grants, as in allow=['network'].")
     return tuple(sorted({_parse_grant(str(grant).strip()) for grant in allow}))
 
 

@@ -93,7 +93,13 @@ def _survey(files: Files) -> dict[str, _Source]:
 
 def _sources(files: Files) -> Iterator[tuple[str, _Source]]:
     if not isinstance(files, Mapping):
-        for path in map(Path, [files] if isinstance(files, str | os.PathLike) else files):
+        is_many = isinstance(files, Iterable) and not isinstance(files, str | bytes | io.IOBase)
+        for given in files if is_many else [files]:  # type: ignore[union-attr]
+            if not isinstance(given, str | os.PathLike):
+                raise UsageError(
+                    'Files are given by their paths, or by name, as in files={"a.csv": content}.'
+                )
+            path = Path(given)
             # As with `cp -r`, a folder keeps its name, and "." stands for what is in it.
             yield from _on_disk(path.resolve().name if path.name == ".." else path.name, path.expanduser())
         return
@@ -102,7 +108,7 @@ def _sources(files: Files) -> Iterator[tuple[str, _Source]]:
             yield from _on_disk(name, Path(value))
         elif isinstance(value, str | bytes | bytearray):
             yield name, io.BytesIO(value.encode() if isinstance(value, str) else value)
-        elif hasattr(value, "read"):
+        elif hasattr(value, "read") and not isinstance(value, io.TextIOBase):
             yield name, value
         else:
             raise UsageError(f"The content of {name!r} must be bytes, text, a Path or an open binary file.")

@@ -1,3 +1,4 @@
+import io
 import os
 import posixpath
 import random
@@ -90,6 +91,9 @@ def test_mistakes_in_an_upload_are_named_before_anything_is_stored(store, tmp_pa
         ([tmp_path / "pipe"], "neither a file nor a folder"),
         ({"a": b"", "a/b": b""}, "both a file and the folder"),
         ({"a": 1}, "must be bytes"),
+        ({"a": io.StringIO("a")}, "open binary file"),
+        ([io.BytesIO(b"a")], "by their paths"),
+        (io.BytesIO(), "by their paths"),
         (dict.fromkeys("abcdef", b"x"), "at most 5 files"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -104,3 +104,9 @@ def test_a_missing_grant_is_named_as_a_flag_and_in_python():
 def test_a_grant_that_means_nothing_is_refused(allow):
     with pytest.raises(UsageError, match=r"not a grant|in a list"):
         parse_grants(allow)
+
+
+@pytest.mark.parametrize("allow", [None, True])
+def test_what_is_no_list_of_grants_is_refused(allow):
+    with pytest.raises(UsageError, match="Give a list of grants"):
+        parse_grants(allow)
