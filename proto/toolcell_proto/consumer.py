@@ -10,6 +10,7 @@ from urllib.parse import quote, urlsplit
 
 from celery import Celery
 from celery.app.trace import setup_worker_optimizations
+from kombu.transport.redis import Channel
 from redis.connection import parse_url
 
 from toolcell_proto.errors import UnavailableError
@@ -25,6 +26,8 @@ def start_consumer(
     # These are meant for the user's own Celery app, as is the fix-up that would set up their Django project.
     for variable in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[variable]
+    # After a broken connection kombu would queue a running call again, or else dump it into a file in /tmp.
+    Channel.do_restore = False
     app = Celery("toolcell", fixups=[])
     app.conf.update(
         broker_url=_broker_url(redis_url),
