@@ -50,7 +50,7 @@ class Agent:
         model: str | ModelSpec | HasSpec,
         *,
         instructions: str | None = None,
-        tools: Iterable[Any] = (),
+        tools: Iterable[Any] | None = None,
         allow: Iterable[str] = (),
         max_steps: int = 20,
         max_tokens: int | None = None,
@@ -61,6 +61,7 @@ class Agent:
         settings: Mapping[str, Any] | None = None,
         name: str = "agent",
     ) -> None:
+        tools = () if tools is None else tools
         tools = list(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else [tools]
         self._tools = [item for item in tools if not isinstance(item, HostedTool)]
         self._allow = parse_grants(allow)

@@ -188,7 +188,7 @@ def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def _parse(text: str) -> Line:
     try:
-        value = from_json(text.encode())
+        value = from_json(text.encode(), allow_inf_nan=False)
     except UnicodeEncodeError:
         raise UsageError("This is not UTF-8 text. Save the file as UTF-8.") from None
     except ValueError as error:

@@ -83,7 +83,8 @@ def show(text: str = "") -> None:
 
 def note(text: str, color: str | None = None, *, dim: bool = False) -> None:
     end_line()
-    typer.secho(inert(text), err=True, fg=color, dim=dim or None)
+    # With err=True, typer would write past the stream that a progress bar puts in its place.
+    typer.secho(inert(text), file=sys.stderr, fg=color, dim=dim or None)
 
 
 def show_json(value: Any) -> None:

@@ -200,6 +200,9 @@ def _show_stack(client: "CommandClient", json: bool) -> None:
                 for r in stack.roles
             ),
         )
+        for role in stack.roles:
+            if role.trouble:
+                console.show(f"{role.id} is waiting for {role.trouble}.")
     else:
         console.show("No worker or orchestrator is running. `toolcell up` starts one of each.")
     console.show()
