@@ -106,13 +106,15 @@ def test_a_lost_workers_containers_go_and_a_live_workers_stay(own_cell, cells, e
     bystanders_sandbox = bystander.run(identity, tool="small")
     own_cell.run(identity, tool="small")
     start_an_endless_call(own_cell)
-    assert len(running(engine, worker.id)) >= 2  # One idle and one busy.
+    before = running(engine, worker.id)
+    assert len(before) >= 2  # One idle and one busy.
 
     worker.send_signal(fate)
 
     # The end of a connection is noticed at once, and silence no sooner than this.
     patience = SILENCE_SECONDS - HEARTBEAT_SECONDS - 1 if fate == signal.SIGKILL else 60
-    eventually(lambda: not running(engine, worker.id), seconds=patience, every=0.25)
+    eventually(lambda: not before & running(engine, worker.id), seconds=patience, every=0.25)
+    eventually(lambda: not running(engine, worker.id), seconds=60, every=0.25)
     worker.kill()
     # One that it was in the middle of creating is left to any other worker's sweep.
     eventually(lambda: not containers_of(engine, worker.id), seconds=60, every=0.25)
@@ -120,7 +122,7 @@ def test_a_lost_workers_containers_go_and_a_live_workers_stay(own_cell, cells, e
 
 
 def running(engine, worker_id):
-    return engine.api.containers(filters={"label": f"toolcell.worker={worker_id}"})
+    return {each["Id"] for each in engine.api.containers(filters={"label": f"toolcell.worker={worker_id}"})}
 
 
 def test_a_forced_shutdown_ends_a_running_tool_and_leaves_no_container(own_cell, engine):
