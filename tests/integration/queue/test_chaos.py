@@ -105,7 +105,7 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
         answers = [job.result(600).text for job in jobs]
 
     assert answers == [f"Done with job {number}." for number in range(job_count)]
-    outcomes = Counter()
+    outcomes, reruns = Counter(), 0
     for job in jobs:
         events = job.history()
         results = [event for event in events if event.type == "tool_result"]
@@ -114,10 +114,12 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
         ]
         for event in results:
             outcomes[event.result.error.kind if event.result.error else "ok"] += 1
+            reruns += event.result.attempts > 1
             check_effects(event, effects.counts[event.call_id])
-    print(dict(outcomes))
+    print(dict(outcomes), f"{reruns} ran again")
     assert outcomes.total() == CALLS_PER_JOB * job_count
-    assert 0.7 * outcomes.total() < outcomes["ok"] < outcomes.total()
+    assert outcomes["ok"] > 0.7 * outcomes.total()
+    assert reruns or outcomes["ok"] < outcomes.total(), "No fault struck a call."
 
     for worker in stack.workers:
         worker.kill()
