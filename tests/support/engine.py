@@ -36,7 +36,7 @@ class PrivateEngine:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def start(self):
-        name = self._folder.name
+        name = self._folder.name.replace("_", "0")  # containerd refuses "__", and a "_" at the end.
         paths = {"data-root": "data", "exec-root": "run", "pidfile": "pid", "config-file": "daemon.json"}
         command = [
             # Its own network and mounts, so that it cannot touch the machine's bridge or firewall.
