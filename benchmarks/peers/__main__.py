@@ -105,9 +105,9 @@ def rates(teams: Sequence[Sequence[Any]], work: Work, rounds: int) -> dict[str, 
     samples = defaultdict(list)
     for team in teams:
         rate(team, work, 2)
-    for _ in range(max(1, rounds // 3)):
+    for _ in range(rounds):
         for team in teams:
-            samples[team[0].name].append(rate(team, work, 2))
+            samples[team[0].name].append(rate(team, work, 0.8))
     return samples
 
 
