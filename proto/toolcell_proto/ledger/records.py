@@ -24,7 +24,7 @@ def work_fields(work: Call | Load) -> dict[str, Any]:
         kind="call",
         queue=queue_for(work.tool.permissions),
         name=work.tool.name,
-        session=work.toolset.id if work.job_id and work.toolset.lives_through_job else None,
+        mcp=work.toolset.id if work.job_id and work.toolset.lives_through_job else None,
         toolset=work.toolset.id,
         workspace=work.workspace_id and owned(work.tenant, work.workspace_id),
     )

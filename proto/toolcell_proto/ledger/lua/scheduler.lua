@@ -9,7 +9,7 @@ local WANTED_MS = 60000  -- How long a direct call waits in line after its calle
 
 local WORK_FIELDS = {
   'kind', 'tenant', 'site', 'queue', 'lane', 'rank', 'name', 'toolset', 'job', 'workspace', 'keep',
-  'state', 'role', 'token', 'since', 'attempt', 'failures', 'lost', 'once', 'waiting', 'session', 'interval',
+  'state', 'role', 'token', 'since', 'attempt', 'failures', 'lost', 'once', 'waiting', 'mcp', 'interval',
 }
 
 local function read_work(id)
@@ -56,8 +56,8 @@ end
 
 -- A job's MCP server lives on one worker. Numbering its calls lets a worker see that its own has missed one.
 local function take_turn(work, role)
-  r('HSET', key('job', work.job), 'host:' .. work.session, role.id)
-  return r('HINCRBY', key('job', work.job), 'turn:' .. work.session, 1)
+  r('HSET', key('job', work.job), 'host:' .. work.mcp, role.id)
+  return r('HINCRBY', key('job', work.job), 'turn:' .. work.mcp, 1)
 end
 
 local function assign(work, role)
@@ -74,7 +74,7 @@ local function assign(work, role)
     failures = tonumber(work.failures or 0),
     lost = tonumber(work.lost or 0),
     job_id = work.job,
-    turn = work.session and take_turn(work, role),
+    turn = work.mcp and take_turn(work, role),
     submitted_us = work.rank,
     queued_us = work.since,
     workspace = work.workspace and r('HGET', key('workspaces'), work.workspace) or nil,
@@ -84,7 +84,7 @@ end
 
 local function best_role(work)
   local best, best_score
-  local host = work.session and r('HGET', key('job', work.job), 'host:' .. work.session)
+  local host = work.mcp and r('HGET', key('job', work.job), 'host:' .. work.mcp)
   for _, id in ipairs(r('SMEMBERS', key('servers', queue_of(work)))) do
     local role = read_role(id)
     if fits(role, work.lane) then
