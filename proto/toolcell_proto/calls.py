@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from toolcell_proto.message import Message
+from toolcell_proto.sessions import Lost
 from toolcell_proto.spans import TraceContext
 from toolcell_proto.tools import ToolsetSource, ToolSpec
 
@@ -29,6 +30,8 @@ class Call(Message):
     """For the tool, if it is not the call's id. It stays the same when a failed keyed call is made again."""
     session_id: str | None = None
     """Calls with one session share a sandbox that keeps its processes. With none, a call starts clean."""
+    streams: bool = False
+    """The caller of this direct call reads what it prints while it runs."""
     parent_id: str | None = None
     """The call that made this one. It ends with its parent, and its effects count as its parent's."""
     target: Target = "sandbox"
@@ -118,8 +121,10 @@ class CallResult(Message):
     """The tool could write to the workspace and failed, so nothing that it wrote was saved."""
     notices: tuple[str, ...] = ()
     """What toolcell itself has to tell the model and the caller, such as a file that was not kept."""
+    lost: Lost | None = Field(default=None, exclude_if=lambda value: value is None)
+    """What the call's session lost before or during it."""
     server_restarted: bool = False
-    """The session's sandbox was replaced since its last call, so a job's MCP server has lost its state."""
+    """What was lost is an MCP server's memory of earlier calls."""
     attempts: int = 0
     trace_id: str = ""
 
@@ -138,18 +143,21 @@ class CallResult(Message):
             value = {"error": self.error.model_dump(mode="json", exclude_defaults=True)}
             if self.prints_are_output:
                 prints = {"stdout": self.stdout, "stderr": self.stderr}
-                value |= {stream: _both_ends(text) for stream, text in prints.items() if text}
+                value |= {stream: both_ends(text) for stream, text in prints.items() if text}
             if self.files_discarded:
                 value["note"] = "Any files that this call wrote were not saved."
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if self.dropped_bytes:
             text += f"\n[The tool's prints were cut: {self.dropped_bytes} bytes dropped.]"
-        if self.server_restarted:
+        if self.lost:
+            text += f"\n[{self.lost.message}]"
+        elif self.server_restarted:
             text += "\n[The server was restarted before this call, and has forgotten earlier calls.]"
         return text + "".join(f"\n[{notice}]" for notice in self.notices)
 
 
-def _both_ends(text: str) -> str:
+def both_ends(text: str) -> str:
+    """As much of a long output as a model is given."""
     if (cut := len(text) - 2 * _PRINT_END_CHARS) <= 0:
         return text
     return f"{text[:_PRINT_END_CHARS]}\n[cut here]\n{text[_PRINT_END_CHARS + cut :]}"

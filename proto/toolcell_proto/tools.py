@@ -55,6 +55,8 @@ class ToolsetSource(Message):
     isolation: Isolation = "process"
     preload: bool = False
     mcp: McpServer | None = None
+    has_kernel: bool = Field(default=False, exclude_if=lambda value: not value)
+    """These are the code tools as a session, which can be saved and woken."""
 
     @cached_property
     def id(self) -> str:
@@ -62,8 +64,9 @@ class ToolsetSource(Message):
 
     @property
     def lifetime(self) -> Lifetime:
-        """An MCP server has a session, unless it has files: they are synced only with no process alive."""
-        return "session" if self.mcp and not self.mcp.permissions.filesystem else "call"
+        """An MCP server with files has no session, since its writes land whole or not at all."""
+        is_server = self.mcp and not self.mcp.permissions.filesystem
+        return "session" if is_server or self.has_kernel else "call"
 
 
 class Origin(Message):
@@ -81,3 +84,5 @@ class ToolsetSpec(Message):
     tools: tuple[ToolSpec, ...]
     grants: tuple[str, ...] = ()
     origin: Origin | None = None
+    session_id: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    """A caller's session, in which every call runs. If it has a workspace, that has the same id."""

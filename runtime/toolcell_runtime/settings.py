@@ -72,6 +72,12 @@ class Ceiling(_Section):
     memory: Size = ByteSize(4096 * MB)
     disk: Size = ByteSize(4096 * MB)
     retries: int = Field(default=10, ge=0)
+    sessions: int = Field(default=1000, ge=0)
+    """How many may be open at once, awake or not."""
+    session_seconds: float = Field(default=24 * 3600, gt=0, le=10**10)
+    """A session's life, from its first call."""
+    session_size: Size = ByteSize(4096 * MB)
+    """The most that is saved of one session: its variables and /tmp together."""
 
 
 class Settings(_Section):
@@ -103,6 +109,8 @@ class Settings(_Section):
     pool_memory: Size | None = None
     """What a worker's idle sandboxes may hold between them. Unset, it follows the engine's memory."""
     idle_seconds: float = Field(default=600, gt=0)
+    session_idle_seconds: float = Field(default=60, ge=0)
+    """After this long an idle session gives up its sandbox, if that loses nothing. Otherwise `idle_seconds`."""
     private_hosts: Annotated[CommaSeparated, AfterValidator(_check_hosts)] = ()
     trust_proxy: bool = False
     """The upstream proxy resolves names and refuses private addresses itself."""

@@ -15,6 +15,7 @@ from toolcell.models.exchange import ChatRequest, OfferedTool
 from toolcell_proto.calls import Call, CallResult, ErrorKind
 from toolcell_proto.events import Event, Finished, ToolCalled, ToolFinished
 from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec
+from toolcell_proto.sessions import job_session_id
 from toolcell_proto.tools import ToolsetSpec, ToolSpec
 
 
@@ -104,7 +105,7 @@ def _unblocked(job: JobSpec, calls: Sequence[ToolCalled]) -> Iterator[Call]:
         tool, toolset = tools[call.name]
         filesystem, destructive = tool.permissions.filesystem, tool.permissions.destructive
         waits = (filesystem and after_writer) or (destructive and after_destructive)
-        session_id = f"{job.id}.{toolset.source.id}" if toolset.source.lifetime == "session" else None
+        session_id = _session_of(job, toolset)
         if not waits and session_id not in busy_sessions:
             yield Call(
                 id=call.call_id,
@@ -116,7 +117,7 @@ def _unblocked(job: JobSpec, calls: Sequence[ToolCalled]) -> Iterator[Call]:
                 arguments=json.dumps(call.arguments, ensure_ascii=False, separators=(",", ":")),
                 grants=toolset.grants,
                 context=job.context,
-                workspace_id=job.id if filesystem else None,
+                workspace_id=(toolset.session_id or job.id) if filesystem else None,
                 session_id=session_id,
                 trace=job.trace.child(call.call_id),
             )
@@ -124,6 +125,12 @@ def _unblocked(job: JobSpec, calls: Sequence[ToolCalled]) -> Iterator[Call]:
         after_destructive |= destructive
         if session_id:
             busy_sessions.add(session_id)
+
+
+def _session_of(job: JobSpec, toolset: ToolsetSpec) -> str | None:
+    if toolset.session_id or toolset.source.lifetime == "call":
+        return toolset.session_id
+    return job_session_id(job.id) if toolset.source.has_kernel else f"{job.id}.{toolset.source.id}"
 
 
 def _request(agent: AgentSpec, turn: Turn) -> ChatRequest:

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from toolcell_proto.calls import Call, CallResult, Load
 from toolcell_proto.errors import NotFoundError, UnavailableError, UsageError
-from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Event, Finished, Started
+from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Event, Finished, Started, ToolOutput
 from toolcell_proto.jobs import JobResult, JobSpec, JobStatus
 from toolcell_proto.limits import MB
 from toolcell_proto.tools import ToolsetSpec
@@ -27,6 +27,7 @@ _CHUNK_BYTES = MB  # Redis serves nobody else while it moves a value.
 _TITLE_LENGTH = 200
 _EVENTS_PER_READ = 500
 _CANCEL_SECONDS = 1
+_RELEASE_POLL_SECONDS = 0.01
 
 
 class Submitted(NamedTuple):
@@ -81,6 +82,9 @@ class LedgerClient:
     async def create_workspace(self, id: str, manifest: str | None) -> None:
         await self._run("create_workspace", workspace=owned(self.tenant, id), manifest=manifest)
 
+    async def delete_workspace(self, id: str) -> None:
+        await self._run("delete_workspace", id=id)
+
     async def workspace_head(self, id: str) -> str | None:
         """The digest of a workspace's manifest. A job's workspace has the job's id."""
         head = await self.connection.send(("HGET", key("workspaces"), owned(self.tenant, id)))
@@ -130,14 +134,41 @@ class LedgerClient:
         """Give its result to a call whose target is not a sandbox. False if it waits for none."""
         return bool(await self._run("answer_work", result.model_dump_json(exclude_defaults=True), id=id))
 
-    async def end_session(self, id: str) -> None:
-        """Its worker then removes its sandbox."""
-        await self._run("end_session", id=id)
+    async def read_output(self, id: str, start: int) -> list[ToolOutput]:
+        """What a call with `streams` has printed, from the piece with this number on."""
+        pieces = await self.connection.send(("LRANGE", key("output", id), start, -1))
+        return [ToolOutput.model_validate_json(piece) for piece in pieces]
 
     async def cancel_work(self, id: str) -> None:
         """For a caller on its way out, who cannot wait for Redis. Unwanted work is dropped anyway."""
         with suppress(UnavailableError):
             await self.connection.send(operation("cancel_work", id=id), patience_seconds=_CANCEL_SECONDS)
+
+    # Sessions
+
+    async def create_session(self, id: str, toolset: ToolsetSpec, origin: str | None = None) -> bool:
+        """With `origin`, it gets a copy of that session's save and files. False if the save is not current."""
+        return bool(await self._run("create_session", toolset.model_dump_json(), id=id, origin=origin))
+
+    async def find_session(self, id: str) -> ToolsetSpec:
+        return ToolsetSpec.model_validate_json(await self._run("find_session", id=id))
+
+    async def list_sessions(self) -> list[str]:
+        """The open sessions that callers own, once they have had a call."""
+        return sorted(id.decode() for id in await self._run("list_sessions"))
+
+    async def is_session_awake(self, id: str) -> bool:
+        """Whether a worker has its sandbox, as it does for a moment after its end."""
+        return bool(await self._run("is_session_awake", id=id))
+
+    async def end_session(self, id: str) -> None:
+        """Cancel its calls. Its worker then commits its files and removes its sandbox."""
+        await self._run("end_session", id=id)
+
+    async def wait_until_released(self, session_id: str) -> None:
+        """For a session that has ended. After this, its files and its save are final."""
+        while await self.is_session_awake(session_id):
+            await self.connection.sleep(_RELEASE_POLL_SECONDS)
 
     # Jobs
 

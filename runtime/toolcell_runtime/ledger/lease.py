@@ -5,16 +5,18 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
 from toolcell_proto.calls import CallError, CallResult, ErrorKind
 from toolcell_proto.events import Event
+from toolcell_proto.sessions import Inventory
 from toolcell_proto.spans import Span
 from toolcell_runtime.ledger.connection import BlockingConnection
+from toolcell_runtime.ledger.hosting import Hosting
 from toolcell_runtime.ledger.records import encode_event
-from toolcell_runtime.ledger.replies import Ticket
+from toolcell_runtime.ledger.replies import SavedSession, Ticket
 from toolcell_runtime.ledger.script import key, operation
 
 
@@ -67,14 +69,37 @@ class Lease:
         """Whether the lease still holds. With `once`, losing it from now on means `outcome_unknown`."""
         return bool(self._run("begin_effect", once=once))
 
-    def finish(self, result: CallResult, spans: Sequence[Span] = (), manifest: str | None = None) -> bool:
-        """Record the result, and with it the workspace's new manifest. False if the lease was lost."""
+    def host_session(self) -> Hosting:
+        assert self.session
+        return Hosting(self._connection, self.session)
+
+    def wake_session(
+        self, max_sessions: int, life_seconds: float
+    ) -> SavedSession | Literal["ended", "too_many"]:
+        """The limits apply to a session's first call."""
+        reply = self._run("wake_session", max_sessions=max_sessions, life_ms=round(life_seconds * 1000))
+        if reply in (None, b"ended", b"too_many"):
+            return "too_many" if reply == b"too_many" else "ended"
+        return SavedSession.model_validate_json(reply)
+
+    def finish(
+        self,
+        result: CallResult,
+        spans: Sequence[Span] = (),
+        manifest: str | None = None,
+        *,
+        inventory: Inventory | None = None,
+        never_began: bool = False,
+    ) -> bool:
+        """Record the result, with the new manifest or the session's inventory. False if the lease was lost."""
         error = result.error
         reply = self._run(
             "finish",
             result.model_dump_json(exclude_defaults=True),
             spans=_encode_spans(spans) if self.job_id else None,
             manifest=manifest,
+            inventory=inventory and inventory.model_dump_json(),
+            never_began=never_began or None,
             failed=not result.ok,
             had_no_effect=error and (error.retryable or error.kind is ErrorKind.INVALID_ARGUMENTS),
         )

@@ -1,9 +1,10 @@
 """The ledger as a role sees it, apart from the leases on its work."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.ledger.connection import BlockingConnection
+from toolcell_runtime.ledger.hosting import Hosting, Standing
 from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.ledger.records import owned
 from toolcell_runtime.ledger.replies import Heartbeat, StatusReply, parse
@@ -64,13 +65,13 @@ class Membership:
             raise MissingBundleError(BUNDLE_EXPIRED)
         return b"".join(self._connection.execute(("HGET", name, number)) for number in range(chunks))
 
-    def hosts_session(self, role_id: str, session_id: str) -> bool:
-        return bool(
-            self._connection.execute(("HGET", key("session", session_id), "role")) == role_id.encode()
-        )
+    def check_sessions(self, hostings: Sequence[Hosting]) -> list[Standing]:
+        sessions = [{"id": each.id, "generation": each.generation} for each in hostings]
+        standings = self._connection.execute(operation("check_sessions", sessions=sessions))
+        return [standing.decode() for standing in standings]
 
     def workspace_heads(self) -> set[str]:
-        """The manifest of every workspace of every tenant, and each that an unfinished call starts from."""
+        """The manifest of every workspace and saved session, and each that an unfinished call starts from."""
         heads: set[str] = set()
         cursor = b"0"
         while True:

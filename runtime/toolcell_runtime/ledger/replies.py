@@ -9,6 +9,7 @@ from toolcell_proto.events import ApprovalRequested, Event, event_adapter
 from toolcell_proto.jobs import JobSpec
 from toolcell_proto.message import Message
 from toolcell_proto.routing import QUEUES
+from toolcell_proto.sessions import Inventory, Lost
 from toolcell_runtime.ledger.status import JobSummary, QueueStatus, RoleStatus, StackStatus, WorkStatus
 
 T = TypeVar("T")
@@ -17,8 +18,27 @@ StreamEntry = tuple[bytes, tuple[bytes, bytes]]
 
 class SessionTicket(Message):
     id: str
-    sequence: int
-    """From 1, this attempt's place among all of the session's, on any worker."""
+    generation: str
+    """It changes whenever the session is given to a worker."""
+    is_presumed_begun: bool
+    """The ledger will not run the call again, so the worker need not say when it begins."""
+
+
+class SavedSession(Message):
+    manifest: str | None = None
+    is_current: bool
+    """No call has finished since the save, or ever."""
+    was_interrupted: bool
+    inventory: Json[Inventory] = Inventory()
+    """What the session held after its last call."""
+    unsaved: Json[Lost | None] = None
+    """What the save leaves out, and any earlier loss that no result has told of yet."""
+
+
+class SessionState(NamedTuple):
+    head: str
+    """The digest of its workspace's manifest, or empty."""
+    calls: int
 
 
 class Ticket(Message):

@@ -13,7 +13,9 @@ from redis import exceptions
 from toolcell_proto.errors import KeyClashError, NotFoundError, ToolcellError, UnavailableError, UsageError
 
 # Each part uses only those before it.
-_PARTS = "base scheduler work idempotency jobs rate_limits leases roles clients upgrade main".split()  # noqa: SIM905
+_PARTS = """
+    base scheduler work idempotency sessions jobs rate_limits leases hosting roles clients upgrade main
+""".split()  # noqa: SIM905
 
 Command = tuple[str | bytes | int | float, ...]
 
@@ -40,6 +42,7 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
         "Redis's answer to this submission was lost, and any record of it has expired since. It may have "
         "run, so it was not submitted again. Check what happened before repeating it.",
     ),
+    "in_use": (UsageError, "The workspace is in use. Wait for its job or its calls to end, or cancel them."),
     "key_clash": (KeyClashError, "{}. Nothing ran. If this is a different request, give it another key."),
     "key_in_doubt": (
         KeyClashError,
@@ -59,6 +62,10 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
     "no_bundle": (MissingBundleError, BUNDLE_EXPIRED),
     "no_job": (NotFoundError, "There is no job {}. It may have expired; `toolcell jobs` lists the rest."),
     "no_parent": (NotFoundError, "The call that made this one has ended."),
+    "no_session": (
+        NotFoundError,
+        "There is no session {}. It was closed, or has reached the end of its life.",
+    ),
     "no_workspace": (NotFoundError, "The workspace does not exist. It may have expired; make a new one."),
     "not_pending": (UsageError, "Call {} is not waiting for a decision. It may have been decided already."),
     "unfinished": (UsageError, "Job {} has not finished. Wait for its result before continuing it."),

@@ -5,6 +5,7 @@
 --   work:ID                    hash: a call, a load, an upload or a model step that has no result yet
 --   children:ID                set: the unfinished calls that this call has made
 --   result:ID                  list of one: the result of a direct call or a load
+--   output:ID                  list: what a direct call has printed so far, if its caller reads along
 --   void:ID                    present if that result does not use up its idempotency key
 --   key:ID                     hash: the direct calls that have used one idempotency key (idempotency.lua)
 --   queues                     set: the queues in which work waits for a slot (scheduler.lua)
@@ -16,7 +17,8 @@
 --   held:ID, warm:ID           the work that the role holds, and the toolsets that it has sandboxes for
 --   inbox:ID                   list: the role's Celery queue
 --   servers:Q                  set: the roles that take work from queue Q
---   session:ID                 hash: the worker that a session lives on, and how many calls it has had
+--   session:ID                 hash: where a session lives, and whether its save is current (sessions.lua)
+--   sessions:TENANT            set: the sessions that count against the tenant's limit
 --   job:ID, job:ID:PART        a job (jobs.lua)
 --   jobs:TENANT:STATUS:GROUP   sorted set: jobs by age. An empty status or group stands for all
 --   stacks, stack:STACK           sets: the stacks that have open jobs, and those jobs
@@ -24,9 +26,9 @@
 --   bundle:TENANT/DIGEST       hash: a toolset's code, in chunks
 --   pins                       hash: how many unfinished jobs need each bundle
 --   toolset:TENANT/ID          a loaded toolset's description
---   workspaces                 hash: each workspace's manifest, and the one that each call starts from
+--   workspaces                 hash: the manifest of each workspace and saved session, and the one that each call starts from
 --   line:ID                    list: the calls that wait for a workspace or a session (work.lua)
---   expires                    sorted set: jobs, workspaces and bundles, by when they are deleted
+--   expires                    sorted set: jobs, sessions, workspaces and bundles, by when they are deleted
 --   retentions:STACK            sorted set: roles, by their retention period
 --   last_retention:STACK       the period that holds while no role is running
 --   uploaded:ID                present once an upload has landed

@@ -10,6 +10,12 @@ local function find_job(options, id)
   return job
 end
 
+local function find_session(options, id)
+  local session = read_session(id)
+  if not session or session.ended or session.tenant ~= options.tenant then refuse('no_session', id) end
+  return session
+end
+
 -- The first chunk is stored last, so a bundle that has it is whole.
 local function check_bundle(bundle)
   if r('HEXISTS', key('bundle', bundle), 0) == 0 then refuse('no_bundle') end
@@ -33,6 +39,7 @@ end
 
 local function describe_work(work)
   local served, outage = is_served(queue_of(work))
+  if work.host and not served then served, outage = is_served(work.stack .. '/' .. work.queue) end
   return {
     id = work.id,
     name = work.name,
@@ -84,6 +91,7 @@ function ops.submit_work(options, payload)
   local parent = work.parent and (read_work(work.parent) or {})
   if parent and (parent.tenant ~= options.tenant or parent.state ~= 'assigned') then refuse('no_parent') end
   if parent and line_of(work) and line_of(work) == line_of(parent) then refuse('behind_parent') end
+  if work.session then find_session(options, work.session) end
   if work.workspace then use_workspace(work.workspace, retention) end
   if use then
     if is_on_record(id) then return id end  -- Still on record, though key:ID has expired.
@@ -128,8 +136,62 @@ function ops.answer_work(options, result)
   return true
 end
 
+-- With `origin`, it starts from that session's save and files. Returns false if the save is not current.
+function ops.create_session(options, toolset)
+  if read_session(options.id) then return true end
+  local origin = options.origin and find_session(options, options.origin)
+  if origin and not has_current_save(origin) then return false end
+  check_room(#toolset)
+  local retention = retention_seconds(options.stack, options.retention)
+  r('HSET', key('session', options.id), 'tenant', options.tenant, 'toolset', toolset)
+  keep_for(retention, 'session', options.id)  -- Until its first call, when a worker sets its life.
+  if origin then
+    local workspace = options.tenant .. '/' .. options.id
+    r('HSET', key('workspaces'), workspace, r('HGET', key('workspaces'), options.tenant .. '/' .. origin.id) or '')
+    use_workspace(workspace, retention)
+    copy_save(origin.id, options.id)
+  end
+  return true
+end
+
+function ops.find_session(options)
+  return r('HGET', key('session', find_session(options, options.id).id), 'toolset')
+end
+
+function ops.list_sessions(options)
+  local ids = {}
+  for _, id in ipairs(r('SMEMBERS', key('sessions', options.tenant))) do
+    if not r('HGET', key('session', id), 'job') then ids[#ids + 1] = id end
+  end
+  return ids
+end
+
+function ops.is_session_awake(options)
+  local session = read_session(options.id)
+  return session and session.tenant == options.tenant and is_hosted(session) and true or false
+end
+
 function ops.end_session(options)
-  r('DEL', key('session', options.id))
+  local session = read_session(options.id)
+  if not session or session.tenant ~= options.tenant or session.job then return end
+  for _, line in ipairs({session.id, session.tenant .. '/' .. session.id}) do
+    for _, id in ipairs(r('LRANGE', key('line', line), 0, -1)) do
+      local work = read_work(id)
+      if work and work.session == session.id then withdraw(work, 'cancelled', 'The session was closed.') end
+    end
+  end
+  end_session(session.id)
+end
+
+-- A job's workspace goes with the job, so it is only emptied.
+function ops.delete_workspace(options)
+  local workspace, job = options.tenant .. '/' .. options.id, read_job(options.id)
+  if r('HEXISTS', key('workspaces'), workspace) == 0 then return end
+  if r('EXISTS', key('line', workspace)) == 1 or (job and not job.finished) then refuse('in_use') end
+  ops.end_session(options)
+  if not job then return r('HDEL', key('workspaces'), workspace) end
+  r('HSET', key('workspaces'), workspace, '')
+  delete_session(code_session_of(job.id))
 end
 
 function ops.create_workspace(options)

@@ -43,11 +43,16 @@ local function pin_bundles(job, change)
   end
 end
 
+local function add_job_session(job, id)
+  r('SADD', key('job', job.id, 'sessions'), id)
+  r('HSET', key('session', id), 'tenant', job.tenant, 'job', job.id)
+end
+
 -- Older jobs go first in a lane, so that a backlog finishes jobs and does not half-finish them all.
 local function add_job_work(job, id, work)
   work.tenant, work.stack, work.job, work.rank = job.tenant, job.stack, job.id, job.created
   work.lane = job.tenant .. ' ' .. (job.group and 'bulk ' or 'job ') .. (work.toolset or '') .. work.name
-  if work.session then r('SADD', key('job', job.id, 'sessions'), work.session) end
+  if work.session and string.find(work.session, job.id .. '.', 1, true) then add_job_session(job, work.session) end
   add_work(id, work)
 end
 
@@ -85,7 +90,7 @@ local function finish_job(job, status, event)
     local result = failed_result(work or {}, 'cancelled', 'The job ended before this call had a result.')
     record_result(job.id, open[i], open[i + 1], result)
   end
-  for _, session in ipairs(r('SMEMBERS', key('job', job.id, 'sessions'))) do r('DEL', key('session', session)) end
+  for _, session in ipairs(r('SMEMBERS', key('job', job.id, 'sessions'))) do end_session(session) end
   r('DEL', key('job', job.id, 'running'), key('job', job.id, 'pending'))
   add_event(job.id, event)
   r('HSET', key('job', job.id), 'finished', now)
@@ -121,6 +126,7 @@ local function delete_job(job)
   for _, status in ipairs({'', job.status}) do
     for _, list in ipairs(lists_of(job, status)) do r('ZREM', list, job.id) end
   end
+  for _, session in ipairs(r('SMEMBERS', key('job', job.id, 'sessions'))) do delete_session(session) end
   for _, part in ipairs(JOB_PARTS) do r('UNLINK', key('job', job.id, part)) end
   r('UNLINK', key('job', job.id))
   r('HDEL', key('workspaces'), job.tenant .. '/' .. job.id)
@@ -134,6 +140,10 @@ end
 local function inherit(job, earlier)
   local inherited = key('job', job.id, 'inherited')
   r('COPY', key('job', earlier.id, 'messages'), key('job', job.id, 'messages'))
+  if read_session(code_session_of(earlier.id)) then
+    add_job_session(job, code_session_of(job.id))
+    copy_save(code_session_of(earlier.id), code_session_of(job.id))
+  end
   if not earlier.cursor then return r('COPY', key('job', earlier.id, 'inherited'), inherited) end
   for _, entry in ipairs(current_turn(earlier)) do r('XADD', inherited, entry[1], unpack(entry[2])) end
 end

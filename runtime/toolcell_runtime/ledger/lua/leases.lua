@@ -1,5 +1,7 @@
 -- What the holder of a lease can do. Each operation first checks the token, so a former holder can do nothing.
 
+local OUTPUT_SECONDS = 120
+
 local function leased(operation)
   return function(options, blob)
     if r('HGET', key('work', options.id), 'token') ~= options.token then return false end
@@ -7,14 +9,34 @@ local function leased(operation)
   end
 end
 
--- The calls that waited for this worker's sessions go to any worker, which will start the session anew.
-local function stop_hosting(role_id)
-  if r('HDEL', key('role', role_id), 'hosts') == 0 then return end
+-- The calls that wait for this worker choose again, since their session may have left it.
+local function reroute(role_id)
+  local waiting = {}
   local work = next_in_queue(role_id)  -- The queue that is named after the role.
   while work do
     leave_lane(work)
-    enqueue(work)
+    waiting[#waiting + 1] = work
     work = next_in_queue(role_id)
+  end
+  for _, each in ipairs(waiting) do enqueue(each) end
+end
+
+local function stop_hosting(role_id)
+  if r('HDEL', key('role', role_id), 'hosts') == 1 then reroute(role_id) end
+end
+
+local function drop_presumption(work)
+  if work.once ~= 'presumed' then return end
+  work.once = nil
+  r('HDEL', key('work', work.id), 'once')
+end
+
+-- Takes the work's message back, if its role has not read it.
+local function recall_message(work)
+  for _, message in ipairs(r('LRANGE', key('inbox', work.role), 0, -1)) do
+    if string.find(message, '"' .. work.id .. '@' .. work.token .. '"', 1, true) then
+      return r('LREM', key('inbox', work.role), 1, message)
+    end
   end
 end
 
@@ -27,7 +49,9 @@ end
 
 -- Deals with work whose role will not finish it. With `max_lost`, this counts as a lost attempt.
 local function take_back(work, max_lost)
+  if work.once == 'presumed' and recall_message(work) then drop_presumption(work) end
   if work.once then
+    work.is_lost = true
     return settle(work, failed_result(work, 'outcome_unknown', 'The worker went away after this call may ' ..
       'have had an effect, so it was not run again. Check what happened before repeating it.'))
   end
@@ -49,6 +73,7 @@ ops.give_back = leased(function(work, options)
   if options.outage then
     r('HSET', key('role', work.role), 'slots', 0, 'outage', options.outage)
     stop_hosting(work.role)
+    drop_presumption(work)  -- An outage is reported only before a call has begun.
   end
   take_back(work, options.max_lost)
 end)
@@ -61,7 +86,10 @@ end)
 ops.emit = leased(function(work, options)
   if options.number <= tonumber(r('HGET', key('work', work.id), 'emitted') or 0) then return end
   r('HSET', key('work', work.id), 'emitted', options.number)
-  for _, event in ipairs(options.events) do add_event(work.job, event) end
+  for _, event in ipairs(options.events) do
+    if work.job then add_event(work.job, event) else r('RPUSH', key('output', work.id), event) end
+  end
+  if not work.job then r('EXPIRE', key('output', work.id), OUTPUT_SECONDS) end
 end)
 
 -- A call's effect is also the effect of the calls above it, which would repeat it if they ran again.
@@ -77,6 +105,10 @@ end)
 ops.finish = leased(function(work, options, result)
   if options.manifest then r('HSET', key('workspaces'), work.workspace, options.manifest) end
   if options.had_no_effect and work.once ~= 'child' then work.once = nil end
+  if options.never_began then drop_presumption(work) end
+  if options.inventory and read_session(work.session) then
+    r('HSET', key('session', work.session), 'inventory', options.inventory)
+  end
   work.void = options.failed
   settle(work, result, options.spans)
 end)

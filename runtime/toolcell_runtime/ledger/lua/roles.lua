@@ -48,6 +48,7 @@ end
 
 local function expire(entry)
   local kind, name = string.match(entry, '(%a+) (.*)')
+  if kind == 'session' then return expire_session(name) end
   local job = kind == 'job' and read_job(name)
   if r('EXISTS', key('line', job and job.tenant .. '/' .. name or name)) == 1 then
     keep_for(IN_USE_SECONDS, kind, name)
@@ -109,7 +110,8 @@ function ops.beat(role)
   -- Format 1 recorded when each thing was last used, and not how long it was to be kept.
   local longest_ms = 1000 * math.max(retention_seconds(role.stack), DEFAULT_RETENTION_SECONDS)
   for_each_due('expiring', now - longest_ms, function(entry) r('ZADD', key('expires'), 'GT', now, entry) end)
-  local slots, queues, lost = is_consuming(role) and role.slots or 0, {role.id}, {}
+  local consuming = is_consuming(role)
+  local slots, queues, lost = consuming and role.slots or 0, {role.id}, {}
   for _, queue in ipairs(role.queues) do queues[#queues + 1] = role.stack .. '/' .. queue end
   for _, queue in ipairs(queues) do r('SADD', key('servers', queue), role.id) end
   write_hash(key('role', role.id), {
@@ -122,7 +124,8 @@ function ops.beat(role)
     outage = role.outage,
     message = role.message,
   })
-  if slots > 0 then r('HSET', key('role', role.id), 'hosts', 1) else stop_hosting(role.id) end
+  -- A draining worker keeps its sessions' calls waiting until it has saved and released each session.
+  if consuming and role.outage == '' then r('HSET', key('role', role.id), 'hosts', 1) else stop_hosting(role.id) end
   r('ZADD', key('roles'), now + role.lease, role.id)
   r('DEL', key('warm', role.id))
   for _, toolset in ipairs(role.warm) do r('SADD', key('warm', role.id), toolset) end

@@ -9,13 +9,14 @@ local WANTED_MS = 60000  -- How long a direct call waits for a slot after its ca
 
 -- records.py's `WorkFields` explains those that are given with the work.
 local WORK_FIELDS = {
-  'kind', 'queue', 'name', 'toolset', 'workspace', 'writes', 'session', 'target', 'parent', 'tenant', 'stack', 'job',
+  'kind', 'queue', 'name', 'toolset', 'workspace', 'writes', 'session', 'overlap', 'target', 'parent',
+  'tenant', 'stack', 'job',
   'key', 'keep',  -- Of a direct call: its idempotency key, and the seconds for which its result is kept.
   'lane', 'rank',  -- Where it waits, and its place there.
   'state', 'since', 'waiting',  -- One of states.py's, since when, and the reason that people are given.
   'role', 'token',  -- Who holds its lease.
   'attempt', 'failures', 'lost',  -- Counts of attempts: all, those that failed, and those whose role was lost.
-  'once',  -- Set when it begins an effect that must not be repeated.
+  'once',  -- Set when it begins an effect that must not be repeated, or is `presumed` to.
   'host',  -- The worker that it waits for, because its session lives there.
   'interval',  -- The milliseconds between its model's requests.
 }
@@ -61,13 +62,19 @@ local function send_task(role_id, blanks)
   r('LPUSH', key('inbox', role_id), message)
 end
 
--- A session's calls are numbered, so that a worker can tell if its sandbox has missed one.
+-- A session that moves gets a new generation, after which its former worker can record nothing of it.
+-- No call in a session may run twice. Where the session is awake, the call is presumed to begin at once, which
+-- saves the worker a write.
 local function enter_session(work, role)
   local name = key('session', work.session)
-  r('HSET', name, 'role', role.id)
-  -- A job or a client ends its own session. This is for a client that was killed.
-  if not work.job then extend_expiry(name, DEFAULT_RETENTION_SECONDS) end
-  return {id = work.session, sequence = r('HINCRBY', name, 'calls', 1)}
+  local host, generation, awake = unpack(r('HMGET', name, 'role', 'generation', 'awake'))
+  if host ~= role.id or not generation then
+    generation, awake = now_us, nil
+    r('HSET', name, 'role', role.id, 'generation', generation)
+    r('HDEL', name, 'awake')
+  end
+  if awake then r('HSET', key('work', work.id), 'once', 'presumed') end
+  return {id = work.session, generation = generation, is_presumed_begun = awake and true or false}
 end
 
 local function assign(work, role)

@@ -7,7 +7,7 @@ end
 
 local function add_session(job_id, toolset)
   local id = job_id .. '.' .. toolset
-  r('SADD', key('job', job_id, 'sessions'), id)
+  add_job_session(read_job(job_id), id)
   return id
 end
 

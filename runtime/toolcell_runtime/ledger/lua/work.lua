@@ -2,11 +2,13 @@
 --
 -- Calls use a workspace in the order in which they were submitted. Each joins the workspace's line. At the front
 -- it is given the current version, and keeps that through every wait and retry. A reader then leaves the line.
--- A writer stays at the front until it has its result. A session has a line too, in which every call is a writer.
+-- A writer stays at the front until it has its result. A session's calls all stay, and those at the front share it.
 
 -- Lines that lost a call in this operation. They move on after the work that waits for a slot has had its chance,
 -- or a long line of writers would keep one slot to itself.
 local released
+
+local MAX_SHARING = 16  -- How many of a session's calls can be at the front together.
 
 local function line_of(work)
   return work.workspace or work.session
@@ -25,12 +27,24 @@ local function start_work(work)
   expect_caller(work)
 end
 
+-- records.py's `WorkFields.overlap` says which of a session's calls wait for which.
+local function share_front(line, first)
+  local is_held = false
+  for _, id in ipairs(r('LRANGE', key('line', line), 0, MAX_SHARING - 1)) do
+    local work = id == first.id and first or read_work(id)
+    if not work or work.session ~= first.session then return end
+    if work.state == 'blocked' and (not is_held or work.overlap == 'all') then start_work(work) end
+    is_held = is_held or not work.overlap
+  end
+end
+
 local function advance_line(line)
   for _ = 1, r('LLEN', key('line', line)) do
     local work = read_work(r('LINDEX', key('line', line), 0))
+    if work and work.session then return share_front(line, work) end
     if work and work.state ~= 'blocked' then return end
     if work then start_work(work) end
-    if work and (work.writes or work.session) then return end
+    if work and work.writes then return end
     r('LPOP', key('line', line))
   end
 end
@@ -48,7 +62,16 @@ local function add_work(id, work)
   if line_of(work) then join_line(work) else start_work(work) end
 end
 
+-- Any call that may have run outdates its session's save, unless the call's worker was lost with all that it did.
+local function count_session_call(work)
+  local name = key('session', work.session)
+  if not work.once or r('EXISTS', name) == 0 then return end
+  if work.is_lost then return r('HSET', name, 'interrupted', 1) end
+  if work.writes or not work.workspace then r('HINCRBY', name, 'calls', 1) end
+end
+
 local function remove_work(work)
+  if work.session then count_session_call(work) end
   unschedule(work)
   r('UNLINK', key('work', work.id))
   if work.parent then r('SREM', key('children', work.parent), work.id) end

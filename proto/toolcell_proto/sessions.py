@@ -1,0 +1,45 @@
+"""What the client, the worker and the code tools agree on about a session."""
+
+from toolcell_proto.message import Message
+
+CELL_TOOL = "run_python"
+SHELL_TOOL = "run_shell"
+
+# No model is shown the tools from here on.
+COMMAND_TOOL = "run_command"
+"""`run_shell` for programs, with stdin, an environment and a working directory."""
+TRANSFER_TOOL = "transfer_file"
+SYNC_TOOL = "sync_session"
+"""Does nothing. As any call does, it wakes the session and commits its workspace."""
+CHECKPOINT_TOOL = "save_session"
+"""The worker answers it by saving the session."""
+SAVE_TOOL = "save_variables"
+RESTORE_TOOL = "restore_variables"
+"""The worker calls these two itself."""
+
+SILENT_TOOLS = frozenset({TRANSFER_TOOL, SYNC_TOOL, CHECKPOINT_TOOL})
+"""Nobody reads their results, so news of a loss waits for another call."""
+HIDDEN_TOOLS = SILENT_TOOLS | {COMMAND_TOOL, SAVE_TOOL, RESTORE_TOOL}
+
+MAX_NAMED = 200
+"""How many variables, processes or files a report names."""
+
+
+def job_session_id(job_id: str) -> str:
+    """That of a job's code tools. The ledger knows this suffix, and copies such a session to a later job."""
+    return f"{job_id}.code"
+
+
+class Inventory(Message):
+    """What a session holds, or has lost."""
+
+    variables: tuple[str, ...] = ()
+    processes: tuple[str, ...] = ()
+    """The command lines of background processes, and the names of the kernel's threads."""
+    files: tuple[str, ...] = ()
+    """Absolute paths. `/tmp` stands for all in it, which includes the home folder and installed packages."""
+
+
+class Lost(Inventory):
+    message: str
+    """What happened, and all of the above, in words for a model or a person."""

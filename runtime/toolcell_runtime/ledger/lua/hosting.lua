@@ -1,0 +1,96 @@
+-- What a worker does with the sessions that it hosts. Each operation checks the session's generation, as those
+-- on a lease check its token.
+
+local function hosted(operation)
+  return function(options)
+    local session = read_session(options.session)
+    if not session or session.generation ~= options.generation then return false end
+    return operation(session, options) or true
+  end
+end
+
+-- Admits the call's session if it is new. Returns replies.py's `SavedSession`, or why it may not wake.
+ops.wake_session = leased(function(work, options)
+  local name, open, session = key('session', work.session), key('sessions', work.tenant), read_session(work.session)
+  if not session or session.ended or session.tenant ~= work.tenant then
+    if not session then r('DEL', name) end  -- The call's assignment has named a worker in it.
+    return 'ended'
+  end
+  if r('SISMEMBER', open, session.id) == 0 then
+    if r('SCARD', open) >= options.max_sessions then return 'too_many' end
+    r('SADD', open, session.id)
+    r('ZADD', key('expires'), now + options.life_ms, 'session ' .. session.id)
+  end
+  r('HSET', name, 'awake', 1, 'workspace', work.workspace or '')
+  return cjson.encode({
+    manifest = r('HGET', key('workspaces'), save_field(session.id)) or nil,
+    is_current = has_current_save(session),
+    was_interrupted = session.interrupted ~= nil,
+    inventory = r('HGET', name, 'inventory') or nil,
+    unsaved = r('HGET', name, 'unsaved') or nil,
+  })
+end)
+
+-- Returns replies.py's `SessionState`.
+ops.read_hosted = hosted(function(session)
+  return {r('HGET', key('workspaces'), session.workspace or '') or '', session.calls or 0}
+end)
+
+-- Returns 0 if another writer has changed the workspace, or is about to.
+ops.commit_files = hosted(function(session, options)
+  local front = read_work(r('LINDEX', key('line', session.workspace), 0) or '')
+  if front and front.session ~= session.id then return 0 end
+  if r('HGET', key('workspaces'), session.workspace) ~= options.base then return 0 end
+  r('HSET', key('workspaces'), session.workspace, options.manifest)
+end)
+
+-- `calls` is the count from before the save began. Without it, the manifest is only kept from being collected.
+ops.save_session = hosted(function(session, options)
+  local name = key('session', session.id)
+  r('HSET', key('workspaces'), save_field(session.id), options.manifest)
+  r('HSET', name, 'saved_calls', options.calls or -1, 'inventory', options.inventory, 'unsaved', options.unsaved)
+  r('HDEL', name, 'interrupted')
+end)
+
+-- Returns 0 if a call is on its way to the session, which must then stay.
+ops.release_session = hosted(function(session, options)
+  local name = key('session', session.id)
+  for _, id in ipairs(session.ended and {} or r('HKEYS', key('held', session.role))) do
+    if r('HGET', key('work', id), 'session') == session.id then return 0 end
+  end
+  -- A call that was cancelled on its way has been counted, though it changed nothing.
+  if options.is_saved then r('HSET', name, 'saved_calls', session.calls or 0) end
+  r('HDEL', name, 'role', 'generation', 'awake')
+  local role_id = session.role
+  session.role = nil
+  delete_if_done(session)
+  reroute(role_id)
+end)
+
+-- Returns a `Standing` of hosting.py for each session.
+function ops.check_sessions(options)
+  local standings = {}
+  for i, each in ipairs(options.sessions) do
+    local session = read_session(each.id)
+    if not session or session.generation ~= each.generation then
+      standings[i] = 'gone'
+    else
+      standings[i] = not session.ended and 'open' or session.job and 'job_ended' or 'closed'
+    end
+  end
+  return standings
+end
+
+-- A caller's session ends with its life. A job's starts anew, and its next call is told what was lost.
+local function expire_session(id)
+  local session = read_session(id)
+  if not session or not session.job then
+    if session and not session.ended then end_session(id) else delete_session(id) end
+    if read_session(id) then keep_for(60, 'session', id) end
+  elseif not session.ended then
+    r('SREM', key('sessions', session.tenant), id)
+    r('HDEL', key('session', id), 'role', 'generation', 'awake')
+    r('HSET', key('session', id), 'saved_calls', -1)
+    r('HDEL', key('workspaces'), save_field(id))
+  end
+end

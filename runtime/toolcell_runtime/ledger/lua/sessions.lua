@@ -1,0 +1,68 @@
+-- A session's record. Its sandbox lives on one worker at a time, and its save in the file store.
+
+local SESSION_FIELDS = {
+  'tenant',
+  'job',  -- The job that it ends with, unless a caller owns it.
+  'workspace',
+  'role', 'generation', 'awake',  -- Its worker, if it has one; since when; and whether its sandbox has started.
+  'calls', 'saved_calls',  -- How many calls have changed it, and how many of those its save includes.
+  'interrupted',  -- Since its save, a call was lost with its worker.
+  'ended',
+}
+-- With its manifest, these make up a save. Only workers read the last two.
+local SAVE_FIELDS = {'calls', 'saved_calls', 'interrupted', 'inventory', 'unsaved'}
+
+local function read_session(id)
+  return read_record('session', id, SESSION_FIELDS)
+end
+
+local function is_hosted(session)
+  return session.awake and tonumber(r('ZSCORE', key('roles'), session.role) or 0) >= now
+end
+
+local function has_current_save(session)
+  return (session.calls or '0') == (session.saved_calls or '0')
+end
+
+local function code_session_of(job_id)
+  return job_id .. '.code'
+end
+
+-- The manifest is recorded beside the workspaces' own, which keeps its files from being collected.
+local function save_field(session_id)
+  return 'session ' .. session_id
+end
+
+local function delete_session(id)
+  local tenant = r('HGET', key('session', id), 'tenant')
+  if tenant then r('SREM', key('sessions', tenant), id) end
+  r('DEL', key('session', id))
+  r('HDEL', key('workspaces'), save_field(id))
+  r('ZREM', key('expires'), 'session ' .. id)
+end
+
+local function copy_save(from_id, to_id)
+  for i, value in ipairs(r('HMGET', key('session', from_id), unpack(SAVE_FIELDS))) do
+    if value then r('HSET', key('session', to_id), SAVE_FIELDS[i], value) end
+  end
+  local manifest = r('HGET', key('workspaces'), save_field(from_id))
+  if manifest then r('HSET', key('workspaces'), save_field(to_id), manifest) end
+end
+
+-- An ended session's record lasts until its worker lets go, or for as long as a later job could continue it.
+local function delete_if_done(session)
+  local is_continuable = session.job and session.id == code_session_of(session.job)
+  if session.ended and not is_hosted(session) and not is_continuable then delete_session(session.id) end
+end
+
+local function end_session(id)
+  local session = read_session(id)
+  if not session then return delete_session(id) end
+  session.ended = 1
+  r('HSET', key('session', id), 'ended', 1)
+  r('SREM', key('sessions', session.tenant), id)
+  if is_hosted(session) then
+    send_task(session.role, {task = 'toolcell.tend', title = 'toolcell.tend', id = id .. '@end', ticket = id})
+  end
+  delete_if_done(session)
+end
