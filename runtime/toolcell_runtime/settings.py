@@ -110,7 +110,7 @@ class Settings(_Section):
     """What a worker's idle sandboxes may hold between them. Unset, it follows the engine's memory."""
     idle_seconds: float = Field(default=600, gt=0)
     session_idle_seconds: float = Field(default=60, ge=0)
-    """After this long an idle session gives up its sandbox, if that loses nothing. Otherwise `idle_seconds`."""
+    """An idle session gives up its sandbox after this, or after `idle_seconds` if it would lose anything."""
     private_hosts: Annotated[CommaSeparated, AfterValidator(_check_hosts)] = ()
     trust_proxy: bool = False
     """The upstream proxy resolves names and refuses private addresses itself."""

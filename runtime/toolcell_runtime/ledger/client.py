@@ -147,7 +147,7 @@ class LedgerClient:
     # Sessions
 
     async def create_session(self, id: str, toolset: ToolsetSpec, origin: str | None = None) -> bool:
-        """With `origin`, it gets a copy of that session's save and files. False if the save is not current."""
+        """With `origin`, it starts from that session's save and files. False if that save is stale."""
         return bool(await self._run("create_session", toolset.model_dump_json(), id=id, origin=origin))
 
     async def find_session(self, id: str) -> ToolsetSpec:

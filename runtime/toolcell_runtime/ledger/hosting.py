@@ -23,7 +23,7 @@ class Hosting:
         return parse(SessionState, self._run("read_hosted"))
 
     def commit_files(self, base: str | None, manifest: str) -> bool:
-        """Replace the workspace's manifest. False if it is no longer `base`, or another writer has its turn."""
+        """Replace the workspace's manifest. False if it is no longer `base`, or another is writing."""
         return bool(self._run("commit_files", base=base or "", manifest=manifest))
 
     def save(self, manifest: str, calls: int | None, inventory: Inventory, unsaved: Lost | None) -> None:

@@ -91,7 +91,7 @@ class Lease:
         inventory: Inventory | None = None,
         never_began: bool = False,
     ) -> bool:
-        """Record the result, with the new manifest or the session's inventory. False if the lease was lost."""
+        """Record the result, with the new manifest or inventory. False if the lease was lost."""
         error = result.error
         reply = self._run(
             "finish",

@@ -26,7 +26,7 @@
 --   bundle:TENANT/DIGEST       hash: a toolset's code, in chunks
 --   pins                       hash: how many unfinished jobs need each bundle
 --   toolset:TENANT/ID          a loaded toolset's description
---   workspaces                 hash: the manifest of each workspace and saved session, and the one that each call starts from
+--   workspaces                 hash: the manifest of each workspace and saved session, and each call's first
 --   line:ID                    list: the calls that wait for a workspace or a session (work.lua)
 --   expires                    sorted set: jobs, sessions, workspaces and bundles, by when they are deleted
 --   retentions:STACK            sorted set: roles, by their retention period
