@@ -35,8 +35,10 @@ class CodeTools:
     def pack(self, **options: Unpack[Options]) -> tuple[ToolsetSource, bytes]:
         folder = Path(__file__).with_name("toolset")
         sources = {file.name: file.read_bytes() for file in folder.glob("*.py")}
-        limits = {"timeout": self.timeout, "memory": self.memory, "disk": self.disk}
-        sources["limits.py"] = f"LIMITS = {limits!r}\nPACKAGES = {self.packages!r}\n".encode()
+        sources["choices.py"] += (
+            f"TIMEOUT_SECONDS, MEMORY_BYTES, DISK_BYTES = {self.timeout, self.memory, self.disk}\n"
+            f"PACKAGES = {self.packages!r}\n"
+        ).encode()
         # This file never runs. It is there because a sandbox preloads whatever its toolset's files import.
         sources["ahead.py"] = "".join(f"import {_module_of(package)}\n" for package in self.packages).encode()
         options["image"] = options.get("image") or self.image

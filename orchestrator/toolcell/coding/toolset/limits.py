@@ -1,7 +1,38 @@
-"""The defaults. In a bundle, this file holds what the caller chose instead."""
+"""What every code tool declares. A session's tools share one container, so they all ask for the same."""
 
 from typing import Any
 
-# Enough for pandas to read, clean and write a CSV file of 200 MB.
-LIMITS: dict[str, Any] = {"timeout": 300, "memory": "2GB", "disk": "2GB"}
-PACKAGES: tuple[str, ...] = ()
+from toolcell import Permissions
+
+from .choices import ACCESS, DISK_BYTES, IS_SESSION, TIMEOUT_SECONDS
+from .choices import MEMORY_BYTES as MEMORY_BYTES
+from .choices import PACKAGES as PACKAGES
+
+LIMITS: dict[str, Any] = {"timeout": TIMEOUT_SECONDS, "memory": MEMORY_BYTES, "disk": DISK_BYTES}
+READS = Permissions(filesystem="read", **ACCESS)
+WRITES = Permissions(filesystem=True, **ACCESS)
+
+
+def _describe_network() -> str:
+    if (hosts := ACCESS.get("network")) is True:
+        return "Any public host can be reached."
+    return f"The network reaches only {', '.join(hosts)}." if hosts else "There is no network."
+
+
+def _describe_installing() -> str:
+    if ACCESS.get("packages"):
+        return "`pip install` works, from a package index that is set up."
+    return "No package index is set up." if ACCESS.get("network") else "Nothing can be installed."
+
+
+_LASTING = (
+    "Python variables, imports, exported shell variables, background processes and all files last between "
+    "calls. The user receives the files in the working directory, /workspace, and not those in /tmp. "
+    f"A call is interrupted after {TIMEOUT_SECONDS:g} seconds, so run longer work in the background."
+)
+_CLEAN = (
+    "Files in the working directory, /workspace, last between calls, and the user receives them. Nothing "
+    "else lasts: not variables, imports, background processes or /tmp. "
+    f"A call that runs over {TIMEOUT_SECONDS:g} seconds or out of memory changes no file."
+)
+WHAT_LASTS = f"{_LASTING if IS_SESSION else _CLEAN} {_describe_network()} {_describe_installing()}"
