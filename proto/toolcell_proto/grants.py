@@ -26,6 +26,8 @@ def needed_grants(permissions: Permissions) -> list[str]:
     needed = ["network"] if network is True else [f"network:{host}" for host in network or ()]
     if network and permissions.filesystem:  # Files can leave a sandbox only by the network.
         needed.append("filesystem")
+    if permissions.packages:
+        needed.append("packages")
     needed += [f"secret:{name}" for name in permissions.secrets]
     return needed + [f"scope:{name}" for name in permissions.scopes]
 
@@ -53,14 +55,16 @@ def allow_flag(grant: str) -> str:
 def _parse_grant(grant: str) -> str:
     kind, _, target = grant.partition(":")
     try:
-        if grant in ("network", "filesystem"):
+        if grant in ("network", "filesystem", "packages"):
             return grant
         if kind == "network":
             return "network" if target == "*" else f"network:{Host.parse(target)}"
         if kind in _NAME_CHECKS:
             _NAME_CHECKS[kind](target.replace("*", "_"))
             return grant
-        reason = "The grants are network, network:HOST[:PORT], secret:NAME, scope:NAME and filesystem"
+        reason = (
+            "The grants are network, network:HOST[:PORT], packages, secret:NAME, scope:NAME and filesystem"
+        )
     except ValueError as error:
         reason = str(error)
     raise UsageError(f"{grant[:300]!r} is not a grant. {reason}.")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from pydantic import ConfigDict, field_validator
+from pydantic import ConfigDict, Field, field_validator
 
 from toolcell_proto.hosts import Host
 from toolcell_proto.message import Message
@@ -24,6 +24,9 @@ class Permissions(Message):
     """True for any public host, or a list of `host[:port]`, where a host may start with `*.`."""
     filesystem: bool | Literal["read"] = False
     """Access to the job's workspace."""
+    # Left out of the JSON unless it is set, since a toolset's id is a hash of that JSON.
+    packages: bool = Field(default=False, exclude_if=lambda value: not value)
+    """Lets pip and uv install from the operator's package index."""
     secrets: Sequence[str] = ()
     scopes: Sequence[str] = ()
     destructive: bool = False

@@ -9,6 +9,6 @@ QUEUES = (*CALL_QUEUES, LOAD_QUEUE, STEP_QUEUE)
 
 
 def queue_for(permissions: Permissions) -> str:
-    if permissions.network:
+    if permissions.network or permissions.packages:
         return "network-secrets" if permissions.secrets else "network"
     return "secrets" if permissions.secrets else "plain"

@@ -27,6 +27,7 @@ from toolcell_runtime.trust import check_trusted
 FOLDER_FILE = Path("toolcell.toml")
 MAX_FILE_BYTES = 1 * MB
 
+_DEFAULT_GRANTS = ("network", "packages", "filesystem", "scope:*")
 _PREFIX = "TOOLCELL_"
 _FILE_VARIABLE = "TOOLCELL_CONFIG"
 _NOT_SETTINGS = (_FILE_VARIABLE, "TOOLCELL_SECRET_", "TOOLCELL_COMPOSE_", "TOOLCELL_TEST_")
@@ -66,7 +67,7 @@ class _Section(BaseModel):
 class Ceiling(_Section):
     """The most that a tenant's callers can grant, and that its tools can ask for."""
 
-    allow: Annotated[CommaSeparated, AfterValidator(_check_grants)] = ("network", "filesystem", "scope:*")
+    allow: Annotated[CommaSeparated, AfterValidator(_check_grants)] = _DEFAULT_GRANTS
     """Secrets are not among these: only the default tenant has them unless the operator says so."""
     timeout_seconds: float = Field(default=3600, gt=0)
     memory: Size = ByteSize(4096 * MB)

@@ -5,7 +5,7 @@ from toolcell_proto.grants import describe_missing, missing_grants
 from toolcell_proto.hosts import Host
 from toolcell_proto.limits import MB
 from toolcell_proto.tools import McpServer, ToolSpec
-from toolcell_proto.wire.allowlist import LOOPBACK_NAMES, Allowlist
+from toolcell_proto.wire.allowlist import LOOPBACK_NAMES, Allowlist, Flag
 from toolcell_runtime.settings import Ceiling, Settings
 
 _DEFAULT_TENANT = "default"
@@ -61,20 +61,23 @@ def refusal(call: Call, settings: Settings) -> str | None:
                 f"be at most {most / scale:g}{unit}. Lower it in @tool, or the operator can "
                 f"raise `{ceiling_field}` in {_section(call.tenant, settings)}."
             )
-    if call.session_id and tool.permissions.filesystem:  # Files are synced only while no process is alive.
-        return (
-            f"The tool {tool.name} uses the workspace, which a session cannot. Call it outside the session."
-        )
     return describe_missing(tool, call.grants)
 
 
 def allowlist_for(call: Call, settings: Settings) -> Allowlist | None:
-    """The hosts that the tool declared, however many more the caller granted. None if it has no network."""
-    network = call.tool.permissions.network
+    """The hosts that the tool declared, however many more the caller granted. None if it has no network.
+
+    The code tools always have an allowlist, if only an empty one, so that a refusal can name the grant.
+    """
+    permissions = call.tool.permissions
+    network = permissions.network
+    flags = (Flag.PACKAGES if permissions.packages else 0) | (
+        Flag.CODE_TOOLS if call.toolset.has_kernel else 0
+    )
     if network is True:
         listed = map(Host.parse, settings.private_hosts)
-        return Allowlist(tuple(host for host in listed if host.name in LOOPBACK_NAMES), any_host=True)
-    return Allowlist(tuple(map(Host.parse, network))) if network else None
+        return Allowlist(tuple(host for host in listed if host.name in LOOPBACK_NAMES), flags | Flag.ANY_HOST)
+    return Allowlist(tuple(map(Host.parse, network or ())), flags) if network or flags else None
 
 
 def confine(tool: ToolSpec, server: McpServer) -> ToolSpec:

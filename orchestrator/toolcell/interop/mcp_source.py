@@ -71,6 +71,7 @@ def permissions_of(grants: Sequence[str]) -> Permissions:
     return Permissions(
         network="network" in grants or targets("network"),
         filesystem="filesystem" in grants,
+        packages="packages" in grants,
         secrets=[name for name in targets("secret") if "*" not in name],
         scopes=[name for name in targets("scope") if "*" not in name],
     )

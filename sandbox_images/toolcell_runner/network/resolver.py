@@ -13,6 +13,7 @@ from toolcell_proto.wire.tunnel import MAX_CONNECTIONS
 # Where to listen for a host that has no port in its grant: web, mail, databases and brokers.
 USUAL_PORTS = (22, 80, 443, 465, 587, 993, 1433, 1521, 3306, 5432, 5671, 5672, 6379, 8080, 8443, 9092, 27017)
 _MAX_LISTENERS = 400  # Past this the oldest go, until their names are looked up again.
+_MAX_NAMES = NAMED_ADDRESSES.num_addresses - 1
 
 
 class Listener:
@@ -38,7 +39,7 @@ class Listener:
 
 
 class Resolver:
-    """Each call gets a new one."""
+    """Each call gets a new one, but a session keeps one for life, so the least recently used names go."""
 
     def __init__(self, allowlist: Allowlist, on_client: Callable[[socket.socket, Host], None]) -> None:
         self._allowlist = allowlist
@@ -49,15 +50,14 @@ class Resolver:
         for port in self._ports_of(*LOOPBACK_NAMES):
             if host := allowlist.on_worker(port):
                 self._listen(("127.0.0.1", port), host)
+        # No lookup would bring these back, so they are kept apart from those that may go.
+        self._worker_listeners, self._listeners = self._listeners, {}
 
-    def address_of(self, name: str) -> IPv4Address | None:
-        """None once the call has used up the addresses."""
-        if name not in self._addresses and len(self._addresses) + 1 < NAMED_ADDRESSES.num_addresses:
-            self._addresses[name] = NAMED_ADDRESSES[len(self._addresses) + 1]
-            self._names[str(self._addresses[name])] = name
-        if address := self._addresses.get(name):
-            for port in self._ports_of(name):
-                self._listen((str(address), port), Host(name, port))
+    def address_of(self, name: str) -> IPv4Address:
+        address = self._addresses.pop(name) if name in self._addresses else self._free_address()
+        self._addresses[name], self._names[str(address)] = address, name
+        for port in self._ports_of(name):
+            self._listen((str(address), port), Host(name, port))
         return address
 
     def reverse_lookup(self, host: Host) -> Host:
@@ -65,15 +65,26 @@ class Resolver:
         return host._replace(name=self._names.get(host.name, host.name))
 
     def close(self) -> None:
-        while self._listeners:
-            self._listeners.popitem()[1].close()
+        for listeners in (self._worker_listeners, self._listeners):
+            while listeners:
+                listeners.popitem()[1].close()
+
+    def _free_address(self) -> IPv4Address:
+        if len(self._addresses) < _MAX_NAMES:
+            return NAMED_ADDRESSES[len(self._addresses) + 1]
+        address = self._addresses.pop(next(iter(self._addresses)))
+        for place in [place for place in self._listeners if place[0] == str(address)]:
+            self._listeners.pop(place).close()
+        return address
 
     def _ports_of(self, *names: str) -> set[int]:
         ports = {port for name in names for port in self._allowlist.ports_of(name)}
         return {port for port in ports if port}.union(USUAL_PORTS if None in ports else ())
 
     def _listen(self, place: tuple[str, int], host: Host) -> None:
-        if place not in self._listeners:
+        if place in self._listeners:
+            self._listeners[place] = self._listeners.pop(place)  # It is now the last to go.
+        else:
             with suppress(OSError):  # The tool has a server of its own there.
                 self._listeners[place] = Listener(place, lambda client: self._on_client(client, host))
         if len(self._listeners) > _MAX_LISTENERS:

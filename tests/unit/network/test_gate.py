@@ -220,6 +220,25 @@ def test_endless_refusals_leave_a_bounded_record(start):
     assert relay.gate.explain(CallResult()).stderr.count("\n") == 5
 
 
+def test_taking_the_notes_gives_one_for_each_host_and_starts_the_limits_again(start):
+    _, _, relay = start()
+    for _ in range(2):
+        for host in ["a.test", "a.test:443", *(f"b.test:{port}" for port in range(1, 1200))]:
+            relay.send(Op.BLOCKED, host.encode())
+        notes = relay.gate.take_notes()
+        assert [note.split()[-1] for note in notes] == ["network:a.test", "network:b.test:1"]
+        assert relay.gate.take_notes() == ()
+    assert len(relay.attempt.spans) == 2000
+
+
+def test_a_connection_outlives_the_taking_of_notes(start):
+    _, host, relay = start()
+    assert relay.open(host) is None
+    relay.gate.take_notes()
+    relay.send(Op.DATA, b"still here")
+    assert relay.next() == (Op.DATA, b"still here")
+
+
 @settings(derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 2), st.none() | st.binary(max_size=5))))
 def test_no_messages_crash_or_hang_the_gate(start, caplog, messages):

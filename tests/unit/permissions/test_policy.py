@@ -2,9 +2,12 @@ import pytest
 
 from tests.support.gate import call_of
 from toolcell import Permissions
+from toolcell_proto.hosts import Host
 from toolcell_proto.limits import MB
+from toolcell_proto.routing import queue_for
+from toolcell_proto.wire.allowlist import PACKAGE_INDEX
 from toolcell_runtime.settings import Settings
-from toolcell_workers.policy import ceiling_for, fit_to_ceiling, refusal
+from toolcell_workers.policy import allowlist_for, ceiling_for, fit_to_ceiling, refusal
 
 WANTS_KEY = {"permissions": Permissions(secrets=["KEY"]), "grants": ["secret:KEY"]}
 
@@ -18,6 +21,32 @@ def test_a_request_without_its_grant_is_refused_by_the_flags_name():
     permissions = Permissions(network=["a.example"])
     assert "--allow network:a.example" in decide(call_of(permissions=permissions))
     assert decide(call_of(permissions=permissions, grants=["network"])) is None
+
+
+def test_installing_packages_needs_its_own_grant_and_no_other():
+    permissions = Permissions(packages=True, filesystem=True)
+    assert "`--allow packages`" in decide(call_of(permissions=permissions, grants=["network", "filesystem"]))
+    call = call_of(permissions=permissions, grants=["packages"])
+    assert (decide(call), queue_for(permissions), call.is_harmless) == (None, "network", True)
+    assert allowlist_for(call, Settings()).refusal(PACKAGE_INDEX) is None
+    assert allowlist_for(call, Settings()).refusal(Host("a.example", 443))
+    assert "packages" not in Permissions().model_dump_json()
+
+
+@pytest.mark.parametrize("network", [True, ["*.internal"], [PACKAGE_INDEX.name]])
+def test_no_network_grant_opens_the_package_index(network):
+    allowlist = allowlist_for(call_of(permissions=Permissions(network=network)), Settings())
+    assert "--allow packages" in allowlist.refusal(PACKAGE_INDEX)
+
+
+def test_the_code_tools_are_told_which_grant_to_ask_the_user_for():
+    call = call_of()
+    assert allowlist_for(call, Settings()) is None
+    call = call.model_copy(update={"toolset": call.toolset.model_copy(update={"has_kernel": True})})
+    allowlist = allowlist_for(call, Settings())
+    for host, grant in [(Host("a.example", 443), "network:a.example"), (PACKAGE_INDEX, "packages")]:
+        told = allowlist.refusal(host)
+        assert f"`--allow {grant}`" in told and f"allow=['{grant}']" in told and "Permissions" not in told
 
 
 def test_a_caller_cannot_grant_more_than_the_ceiling():

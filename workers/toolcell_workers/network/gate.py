@@ -1,22 +1,23 @@
-"""Decides and carries the connections of one call.
+"""Decides and carries the connections of one call, or of one session.
 
 All that the relay says is untrusted. The gate's thread starts with the relay's first message, so a
-call that connects to nothing costs nothing, and it ends before the call's result is reported.
+call that connects to nothing costs nothing, and it has ended when `close` returns.
 """
 
 import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 from toolcell_proto.calls import CallResult
 from toolcell_proto.hosts import Host
-from toolcell_proto.spans import SpanName
+from toolcell_proto.spans import Attributes, SpanName
 from toolcell_proto.wire.allowlist import Allowlist
 from toolcell_proto.wire.frames import FrameError
 from toolcell_proto.wire.tunnel import FLUSH_BYTES, MAX_CONNECTIONS, WINDOW_BYTES, Op, Stream, unpack
 from toolcell_runtime.settings import Settings
-from toolcell_workers.attempt import Attempt, SpanTimer
+from toolcell_workers.attempt import SpanTimer
 from toolcell_workers.network.dialer import Dialer, RefusedError, describe_failure
 
 MAX_SPANS = 1000
@@ -24,24 +25,39 @@ _MAX_NOTES = 5
 _MAX_HELD_BYTES = MAX_CONNECTIONS * WINDOW_BYTES + FLUSH_BYTES
 _MESSAGE_COST_BYTES = 256  # What a queued message takes beyond its payload.
 _FLUSH_SECONDS = 2
+_CATCH_UP_SECONDS = 1
+
+
+class GateOwner(Protocol):
+    """A call's attempt, or a session. The gate uses it from the gate's own thread."""
+
+    @property
+    def stopped(self) -> bool: ...
+
+    def begin_effect(self) -> bool:
+        """Whether connections may open. A yes holds until the notes are next taken."""
+
+    def span(self, name: str, attributes: Attributes) -> SpanTimer: ...
 
 
 class Gate:
     def __init__(
-        self, allowlist: Allowlist, attempt: Attempt, settings: Settings, send: Callable[[bytes], None]
+        self, allowlist: Allowlist, owner: GateOwner, settings: Settings, send: Callable[[bytes], None]
     ) -> None:
         self._allowlist = allowlist
         self._dialer = Dialer(settings, self._begin_effect)
-        self._attempt = attempt
+        self._owner = owner
         self._send_to_relay = send
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()  # For starting and closing, and for the notes.
         self._closed = False
         self._streams: dict[int, tuple[Stream, asyncio.Task[None]]] = {}
-        self._notes: dict[str, None] = {}
+        self._notes: dict[str, str] = {}  # By subject, so that a host gets one note.
+        self._blocked: set[Host] = set()
         self._span_count = 0
         self._effect_begun = False
-        # The call's thread writes the first counter and the gate's the second, so neither needs a lock.
+        # The reader's thread writes the first counter and the gate's the second, so neither needs a lock.
         self._queued_bytes = 0
         self._handled_bytes = 0
         self._overrun = False
@@ -49,33 +65,49 @@ class Gate:
     def receive(self, payload: bytes) -> None:
         """Never blocks. Raises FrameError if the relay has broken the protocol."""
         op, stream_id, data = unpack(payload)
-        if self._closed:
-            return
-        self._queued_bytes += len(data) + _MESSAGE_COST_BYTES
-        if self._overrun or self._queued_bytes - self._handled_bytes > 2 * _MAX_HELD_BYTES:
-            raise FrameError("more network data than was allowed")
-        if not self._loop:
-            self._loop = asyncio.new_event_loop()
-            self._thread = threading.Thread(target=self._loop.run_forever, name="gate", daemon=True)
-            self._thread.start()
-        self._loop.call_soon_threadsafe(self._handle, op, stream_id, data)
+        with self._lock:
+            if self._closed:
+                return
+            self._queued_bytes += len(data) + _MESSAGE_COST_BYTES
+            if self._overrun or self._queued_bytes - self._handled_bytes > 2 * _MAX_HELD_BYTES:
+                raise FrameError("more network data than was allowed")
+            if not self._loop:
+                self._loop = asyncio.new_event_loop()
+                self._thread = threading.Thread(target=self._loop.run_forever, name="gate", daemon=True)
+                self._thread.start()
+            self._loop.call_soon_threadsafe(self._handle, op, stream_id, data)
 
     def close(self) -> None:
         """Deliver what the tool had sent, then end every connection."""
-        was_closed, self._closed = self._closed, True
+        with self._lock:
+            was_closed, self._closed = self._closed, True
         if self._loop and self._thread and not was_closed:
             asyncio.run_coroutine_threadsafe(self._finish(), self._loop).result()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
 
+    def take_notes(self) -> tuple[str, ...]:
+        """What has gone wrong since the notes were last taken. The limits on notes and spans start again."""
+        if self._loop and not self._closed:
+            # A refusal that `receive` has been given must not be left for the next call to report.
+            caught_up = threading.Event()
+            with suppress(RuntimeError):  # The gate has just closed.
+                self._loop.call_soon_threadsafe(caught_up.set)
+                caught_up.wait(_CATCH_UP_SECONDS)
+        with self._lock:
+            notes, self._notes, self._blocked = self._notes, {}, set()
+            self._span_count, self._effect_begun = 0, False
+        return tuple(notes.values())
+
     def explain(self, result: CallResult) -> CallResult:
         """Add what the gate refused, which a tool may have caught, or seen only as a broken connection."""
-        stderr = result.stderr + "".join(f"[toolcell] {note}\n" for note in self._notes)
+        notes = self.take_notes()
+        stderr = result.stderr + "".join(f"[toolcell] {note}\n" for note in notes)
         error = result.error
-        if error and (untold := [note for note in self._notes if note not in error.message]):
+        if error and (untold := [note for note in notes if note not in error.message]):
             error = error.model_copy(update={"message": "\n".join([error.message, *untold])})
-        return result.model_copy(update={"stderr": stderr, "error": error}) if self._notes else result
+        return result.model_copy(update={"stderr": stderr, "error": error}) if notes else result
 
     def _handle(self, op: Op, stream_id: int, data: bytes) -> None:
         self._handled_bytes += len(data) + _MESSAGE_COST_BYTES
@@ -99,10 +131,12 @@ class Gate:
             return stream.send(Op.REFUSED, b"400 That is not a host and a port")
         refusal = self._allowlist.refusal(host)
         if wanted and not refusal and len(self._streams) >= MAX_CONNECTIONS:
-            refusal = f"A call may have at most {MAX_CONNECTIONS} connections open at once"
-        if refusal and (wanted or refusal not in self._notes):  # A DNS lookup is repeated, so record it once.
+            refusal = f"A sandbox may have at most {MAX_CONNECTIONS} connections open at once"
+        if refusal and (wanted or host not in self._blocked):  # A DNS lookup is repeated, so record it once.
+            if len(self._blocked) < MAX_SPANS:
+                self._blocked.add(host)
             with self._span(host) as span:
-                self._refuse(stream, span, "denied", refusal)
+                self._refuse(stream, span, host, "denied", refusal)
         elif wanted:
             self._streams[stream.id] = (stream, asyncio.create_task(self._connect(stream, host)))
         return None
@@ -114,30 +148,32 @@ class Gate:
                     stream.send(Op.OPENED)
                     await stream.carry(connection)
             except RefusedError as refusal:
-                self._refuse(stream, span, "denied", str(refusal))
+                self._refuse(stream, span, host, "denied", str(refusal))
             except OSError as error:
-                self._refuse(stream, span, "unreachable", f"Cannot reach {host}: {describe_failure(error)}")
+                reason = f"Cannot reach {host}: {describe_failure(error)}"
+                self._refuse(stream, span, host, "unreachable", reason)
             finally:
                 del self._streams[stream.id]
                 # As the tool sees them: what the gate's end received, the tool sent.
                 span.attributes["toolcell.bytes_sent"] = stream.received_bytes
                 span.attributes["toolcell.bytes_received"] = stream.sent_bytes
 
-    def _refuse(self, stream: Stream, span: SpanTimer, kind: str, reason: str) -> None:
+    def _refuse(self, stream: Stream, span: SpanTimer, host: Host, kind: str, reason: str) -> None:
         span.error = kind
-        self._note(reason)
+        self._note(reason, subject=f"{kind} {host.name}")
         stream.send(Op.REFUSED, f"{403 if kind == 'denied' else 502} {reason}".encode())
 
-    def _note(self, text: str) -> None:
-        if len(self._notes) < _MAX_NOTES:
-            self._notes[text] = None
+    def _note(self, text: str, subject: str = "") -> None:
+        with self._lock:
+            if len(self._notes) < _MAX_NOTES:
+                self._notes.setdefault(subject, text)
 
     def _begin_effect(self) -> None:
         """It blocks the gate's thread, so that `close` cannot return while the ledger is being written."""
-        if not self._effect_begun:
+        if not (begun := self._effect_begun):
             with suppress(Exception):  # If the ledger cannot be told, the connection must not open.
-                self._effect_begun = self._attempt.begin_effect()
-        if not self._effect_begun or self._attempt.stopped:
+                begun = self._effect_begun = self._owner.begin_effect()
+        if not begun or self._owner.stopped:
             raise RefusedError(
                 "The call has been stopped or has lost its lease, so it may open no connection"
             )
@@ -148,7 +184,7 @@ class Gate:
         flushing = [task for task, stream in tasks.items() if stream.inbox]
         for stream in tasks.values():
             stream.deliver(Op.RESET)
-        if flushing and not self._attempt.stopped:
+        if flushing and not self._owner.stopped:
             await asyncio.wait(flushing, timeout=_FLUSH_SECONDS)
         if any(stream.inbox for stream, _ in self._streams.values()):
             self._note("The tool ended before a server had taken all that it sent, and the rest was dropped")
@@ -160,12 +196,12 @@ class Gate:
         self._span_count += 1
         if self._span_count > MAX_SPANS:
             return SpanTimer(SpanName.CONNECT, "", {}, record=lambda _: None)
-        return self._attempt.span(
+        return self._owner.span(
             SpanName.CONNECT,
             {"server.address": host.name, **({"server.port": host.port} if host.port else {})},
         )
 
     def _send(self, payload: bytes) -> None:
         if not self._closed:
-            with suppress(OSError):  # The call's thread notices that the sandbox is gone.
+            with suppress(OSError):  # The reader's thread notices that the sandbox is gone.
                 self._send_to_relay(payload)
