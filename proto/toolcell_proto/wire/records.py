@@ -4,6 +4,13 @@
                      REMOVE, FOLDER, LINK, FILE, DATA..., END ─▶ ◀─ END
     after a success  COLLECT ─▶ ◀─ REMOVE, FOLDER, LINK, FILE, DATA, FORGET, DROPPED..., END
 
+A session's folders, whose tool runs on meanwhile, are synced at any time:
+
+    to write    REMOVE, FOLDER, LINK, FILE, DATA..., END ─▶ ◀─ FAILED..., END
+    to read     REREAD..., COLLECT ─▶ ◀─ REMOVE, FOLDER, LINK, FILE, DATA, FAILED, UNSAFE, DROPPED..., END
+                                   or ◀─ EXCESS, END
+                UNDO ─▶ if the worker could not store that report
+
 A payload is any number of whole records. No record names a digest, so a sandbox can add to a
 workspace only the bytes that it has itself.
 """
@@ -25,9 +32,9 @@ class Op(IntEnum):
     CLEAR = 1
     """Empty the folder. The mode is 0 if calls may only read it."""
     UNDO = 2
-    """Remove whatever the last call touched, and say what is now missing."""
+    """Remove what the last call touched, and say what is now missing. In a session: the report is void."""
     COLLECT = 3
-    """Say what the last call changed."""
+    """Say what the last call changed. In a session, the data is the Limits, as a JSON array."""
     REMOVE = 4
     FOLDER = 5
     """A new one, or a new mode for one that is there."""
@@ -40,7 +47,25 @@ class Op(IntEnum):
     """The file just sent belongs to the workspace, but the sandbox has not kept it."""
     END = 10
     DROPPED = 11
-    """The call left something that cannot be stored, and it was removed. The mode gives its type."""
+    """Something that cannot be stored. The mode gives its type. It was removed, unless in a session."""
+    FAILED = 12
+    """The entry could not be written or read, and counts as what it was before. The mode is the errno."""
+    UNSAFE = 13
+    """A link that no other sandbox may be given. Like DROPPED, it is repeated in each report of a session."""
+    EXCESS = 14
+    """The folder is past the Limits. The size is that of its files, or 0 if they are too many."""
+    REREAD = 15
+    """Report this file even if it seems unchanged."""
+
+
+class Limits(NamedTuple):
+    """What the store takes of a folder."""
+
+    size_bytes: int
+    entries: int
+    all_paths_bytes: int
+    path_bytes: int
+    depth: int
 
 
 _OPS = {op.value: op for op in Op}
@@ -73,8 +98,8 @@ class RecordWriter:
         self._size += length
 
     def write_data(self, data: bytes | memoryview) -> None:
-        for start in range(0, len(data), DATA_BYTES):
-            self.write(Record(Op.DATA, data=data[start : start + DATA_BYTES]))
+        for record in data_records(data):
+            self.write(record)
 
     def flush(self, last: Op | None = None) -> None:
         if last:
@@ -82,6 +107,11 @@ class RecordWriter:
         if self._parts:
             payload, self._parts, self._size = b"".join(self._parts), [], 0
             self._send(payload)
+
+
+def data_records(data: bytes | memoryview) -> Iterator[Record]:
+    for start in range(0, len(data), DATA_BYTES):
+        yield Record(Op.DATA, data=data[start : start + DATA_BYTES])
 
 
 def read_records(payload: bytes) -> Iterator[Record]:

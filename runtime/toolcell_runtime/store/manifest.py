@@ -49,6 +49,11 @@ class Manifest(NamedTuple):
     locations: Mapping[str, Location]
     """By chunk digest."""
 
+    @classmethod
+    def of(cls, entries: Mapping[str, Entry], locations: Mapping[str, Location]) -> "Manifest":
+        """With only the chunks in use, since garbage collection will delete the others."""
+        return cls(entries, {digest: locations[digest] for e in entries.values() for digest in e.digests})
+
     def find_file(self, path: str) -> Entry:
         """The file at the path, or at the path that `as_text` spells so. Links are followed."""
         actual = path if path in self.entries else next((p for p in self.entries if as_text(p) == path), path)
@@ -145,6 +150,14 @@ def overlay(under: Mapping[str, Entry], over: Mapping[str, Entry]) -> dict[str, 
                 break
             entries[parent] = FOLDER
     return entries
+
+
+def merge_changes(
+    base: Mapping[str, Entry], ours: Mapping[str, Entry], theirs: Mapping[str, Entry]
+) -> dict[str, Entry]:
+    """One tree with what each side has changed since `base`. Where both changed a path, `theirs` wins."""
+    kept = {path: entry for path, entry in ours.items() if path in theirs or path not in base}
+    return overlay(kept, {path: entry for path, entry in theirs.items() if entry != base.get(path)})
 
 
 def merge(store: FileStore, under: str, over: str) -> str:

@@ -22,7 +22,7 @@ from toolcell_proto.wire.layout import SCRATCH, TOOL_UID
 from toolcell_proto.wire.records import DATA_BYTES, Op, Record, RecordWriter, read_records
 from toolcell_runner.cleaning import empty_folder, remove_tree
 from toolcell_runner.workspace.inotify import ChangeWatcher
-from toolcell_runner.workspace.links import is_safe_link
+from toolcell_runner.workspace.links import find_unsafe_links
 
 _PATH_MAX = 4096
 _CLOSED, _OPEN = 0o700, 0o755
@@ -163,7 +163,7 @@ class Workspace:
     def _send_links(self, new_links: set[bytes]) -> None:
         # The old ones are judged again, since a new link can change where they lead.
         links = [path for path, fingerprint in self._fingerprints.items() if stat.S_ISLNK(fingerprint[0])]
-        for path in [path for path in links if not is_safe_link(self._root + path, self._root)]:
+        for path in find_unsafe_links({path: os.readlink(self._root + path) for path in links}):
             self._drop(path, self._fingerprints.pop(path)[0])
         for path in new_links & self._fingerprints.keys():
             self._out.write(Record(Op.LINK, path, os.readlink(self._root + path)))

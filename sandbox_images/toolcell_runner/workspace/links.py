@@ -1,17 +1,51 @@
 """Which links are kept. With one to /proc/self/environ, a tool could trick the next into leaking secrets."""
 
 import os
-from pathlib import Path
+from collections.abc import Mapping
+from contextlib import suppress
+from posixpath import dirname, join, normpath
 
 from toolcell_proto.wire.layout import WORKSPACE, is_in_image
 
+_MAX_LINKS = 40  # Linux gives up on a path after following this many.
+_LOOP = WORKSPACE  # A loop leads nowhere, so it is as safe as a place inside.
 
-def is_safe_link(link: bytes, root: bytes) -> bool:
-    """Follows the link to its end, which the worker cannot do: the image has links of its own."""
-    place = Path(os.fsdecode(link))
-    end = os.path.realpath(place)
+
+def find_unsafe_links(targets: Mapping[bytes, bytes]) -> list[bytes]:
+    """Follows each of a workspace's links to its end, which the worker cannot: the image has links too.
+
+    Only `targets` and the read-only image are consulted, so a running tool cannot sway the verdict.
+    """
+    links = {join(WORKSPACE, os.fsdecode(path)): os.fsdecode(target) for path, target in targets.items()}
+    return [path for path, place in zip(targets, links, strict=True) if not _is_safe(place, links)]
+
+
+def _is_safe(place: str, links: Mapping[str, str]) -> bool:
+    end = _follow(place, links)
     # The worker stores the target normalised, which changes where `other_link/..` leads.
-    if end != os.path.realpath(os.path.normpath(place.parent / place.readlink())):
+    if end is None or end != _follow(normpath(join(dirname(place), links[place])), links):
         return False
-    is_inside = f"{end}/".startswith((os.fsdecode(root), f"{WORKSPACE}/"))
-    return is_inside or (is_in_image(end) and os.access(end, os.F_OK))
+    return _is_in_workspace(end) or (is_in_image(end) and os.access(end, os.F_OK))
+
+
+def _follow(path: str, links: Mapping[str, str]) -> str | None:
+    """Where the path leads, or None if the way passes outside the workspace and the image."""
+    reached, names, followed = "/", path.split("/")[::-1], 0
+    while names:
+        reached = normpath(join(reached, names.pop()))
+        target = links.get(reached)
+        if is_in_image(reached):
+            with suppress(OSError):
+                target = os.readlink(reached)  # noqa: PTH115
+        elif reached != "/" and not _is_in_workspace(reached):
+            return None
+        if target:
+            if (followed := followed + 1) > _MAX_LINKS:
+                return _LOOP
+            reached = "/" if target.startswith("/") else dirname(reached)
+            names += target.split("/")[::-1]
+    return reached
+
+
+def _is_in_workspace(path: str) -> bool:
+    return f"{path}/".startswith(f"{WORKSPACE}/")

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from toolcell_proto.calls import Call, FileChange
-from toolcell_proto.wire.records import Op, Record, RecordWriter, read_records
+from toolcell_proto.wire.records import Op, Record, RecordWriter, data_records, read_records
 from toolcell_runtime.store import FileStore
 from toolcell_runtime.store.chunks import ChunkWriter
 from toolcell_runtime.store.manifest import EMPTY, Entry, Manifest, is_folder, load_manifest, save_manifest
@@ -56,7 +56,7 @@ class WorkspaceMirror:
             self.workspace_id, self._held, self.size_bytes = call.workspace_id, EMPTY.entries, 0
         elif self._uncollected:
             self._out.flush(Op.UNDO)
-            removed = read_removed(self._held, self._reply())
+            removed = read_removed(self._held, read_reply(self._receive))
             self._held = {path: entry for path, entry in self._held.items() if path not in removed}
         self._uncollected = writable
 
@@ -75,7 +75,7 @@ class WorkspaceMirror:
         self._out.flush(Op.COLLECT)
         self._uncollected = False
         before = self._manifest
-        records = self._reply()
+        records = read_reply(self._receive)
         if (first := next(records, None)) is None:
             return Collected()
         redactor = FileRedactor(secrets.in_data, self._store, before, self._found) if secrets.values else None
@@ -86,11 +86,7 @@ class WorkspaceMirror:
                 entries = redactor.redact_names(entries)
             self.size_bytes = check_fit(entries, call.tool)
         if entries != before.entries:
-            # Only the chunks in use are listed, since garbage collection will delete the others.
-            locations = {
-                digest: writer.locations[digest] for entry in entries.values() for digest in entry.digests
-            }
-            self._manifest = Manifest(entries, locations)
+            self._manifest = Manifest.of(entries, writer.locations)
             self._digest = save_manifest(self._store, self._manifest)
         self._held = self._manifest.entries
         redacted = redactor.redacted if redactor else set()
@@ -103,31 +99,36 @@ class WorkspaceMirror:
         )
 
     def _send_difference(self) -> None:
-        wanted = self._manifest.entries
-        stale = sorted(
-            path
-            for path, entry in self._held.items()
-            if wanted.get(path) != entry and not (is_folder(entry) and is_folder(wanted.get(path)))
-        )
-        missing = sorted(path for path, entry in wanted.items() if self._held.get(path) != entry)
-        if not stale and not missing:
-            return
-        for path in reversed(stale):
-            self._out.write(Record(Op.REMOVE, as_bytes(path)))
-        # `contents` gives folders first, in sorted order, so each comes before all that is in it.
-        for path, chunks in self._manifest.contents(self._store, missing):
-            entry = wanted[path]
-            op = {"file": Op.FILE, "folder": Op.FOLDER, "link": Op.LINK}[entry.kind]
-            target = as_bytes(entry.target)
-            self._out.write(Record(op, as_bytes(path), target, entry.size, entry.modified_ns, entry.mode))
-            for chunk in chunks:
-                self._out.write_data(chunk)
-        self._out.flush(Op.END)
-        next(self._reply(), None)  # The tool's time starts only when its files are there.
+        is_different = False
+        for record in difference(self._store, self._held, self._manifest):
+            self._out.write(record)
+            is_different = True
+        if is_different:
+            self._out.flush(Op.END)
+            next(read_reply(self._receive), None)  # The tool's time starts only when its files are there.
 
-    def _reply(self) -> Iterator[Record]:
-        while True:
-            for record in read_records(self._receive()):
-                if record.op is Op.END:
-                    return
-                yield record
+
+def difference(
+    store: FileStore, held: Mapping[str, Entry], wanted: Manifest, *, in_place: bool = False
+) -> Iterator[Record]:
+    """The records that turn one tree into the other. `in_place` replaces a file without first removing it."""
+    for path in sorted((path for path in held if wanted.entries.get(path) != held[path]), reverse=True):
+        old, new = held[path], wanted.entries.get(path)
+        if new is None or new.kind != old.kind or not (in_place or is_folder(old)):
+            yield Record(Op.REMOVE, as_bytes(path))
+    missing = sorted(path for path, entry in wanted.entries.items() if held.get(path) != entry)
+    # `contents` gives folders first, in sorted order, so each comes before all that is in it.
+    for path, chunks in wanted.contents(store, missing):
+        entry = wanted.entries[path]
+        op = {"file": Op.FILE, "folder": Op.FOLDER, "link": Op.LINK}[entry.kind]
+        yield Record(op, as_bytes(path), as_bytes(entry.target), entry.size, entry.modified_ns, entry.mode)
+        for chunk in chunks:
+            yield from data_records(chunk)
+
+
+def read_reply(receive: Callable[[], bytes]) -> Iterator[Record]:
+    while True:
+        for record in read_records(receive()):
+            if record.op is Op.END:
+                return
+            yield record

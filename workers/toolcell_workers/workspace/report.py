@@ -34,6 +34,7 @@ _INLINE_TARGET_BYTES = 128  # tmpfs gives a link with a longer target a page of 
 class Report:
     entries: dict[str, Entry]
     """As the call left them."""
+    written: set[str] = field(default_factory=set)
     forgotten: set[str] = field(default_factory=set)
     """Entries that the sandbox has not kept."""
     dropped_links: set[str] = field(default_factory=set)
@@ -56,7 +57,7 @@ def apply_report(
     redactor: FileRedactor | None = None,
 ) -> Report:
     report = Report(entries := dict(before))
-    written: set[str] = set()
+    written = report.written
     paths_bytes = content_bytes = 0
     for record in records:
         path = from_bytes(record.path)
@@ -70,7 +71,7 @@ def apply_report(
             paths_bytes += len(record.path) + len(record.data)
             check_count(len(written), paths_bytes)
             content_bytes += record.size
-            _check_size(content_bytes, tool)  # By the size that is claimed: a sparse file takes no disk.
+            check_size(content_bytes, tool)  # By the size that is claimed: a sparse file takes no disk.
             if record.op is Op.DROPPED:
                 (report.dropped_links if stat.S_ISLNK(record.mode) else report.dropped_specials).add(path)
             elif record.op is Op.FILE:
@@ -118,7 +119,7 @@ def check_fit(entries: Mapping[str, Entry], tool: ToolSpec) -> int:
         ceil(entry.size / _PAGE_BYTES) + (len(entry.target) >= _INLINE_TARGET_BYTES)
         for entry in entries.values()
     )
-    _check_size(pages * _PAGE_BYTES, tool)
+    check_size(pages * _PAGE_BYTES, tool)
     return pages * _PAGE_BYTES
 
 
@@ -150,7 +151,7 @@ def _content(missing_bytes: int, records: Iterator[Record]) -> Iterator[bytes | 
         yield record.data
 
 
-def _check_size(size_bytes: int, tool: ToolSpec) -> None:
+def check_size(size_bytes: int, tool: ToolSpec) -> None:
     if size_bytes > tool.disk_bytes:
         raise UsageError(
             f"The workspace would take {ceil(size_bytes / MB):,} MB, and {tool.name} has a disk of "

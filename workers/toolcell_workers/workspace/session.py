@@ -1,0 +1,137 @@
+"""Keeps a session's /workspace and the stored workspace alike, though both may change at any time."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+
+from toolcell_proto.errors import UsageError
+from toolcell_runtime.ledger.hosting import Hosting
+from toolcell_runtime.store import FileStore
+from toolcell_runtime.store.manifest import (
+    EMPTY,
+    Entry,
+    Manifest,
+    is_folder,
+    load_manifest,
+    merge_changes,
+    save_manifest,
+)
+from toolcell_workers.workspace.live import LiveMirror
+from toolcell_workers.workspace.mirror import Collected
+from toolcell_workers.workspace.report import Report, confine_links, list_changes
+
+
+class SessionWorkspace:
+    def __init__(self, mirror: LiveMirror, store: FileStore, hosting: Hosting) -> None:
+        self.is_behind = False
+        """The sandbox and the store are known to differ, so `commit` is due even if nothing new changes."""
+        self.private_links: dict[str, Entry] = {}
+        """Links that the sandbox has, and that a workspace may not hold."""
+        self._mirror = mirror
+        self._store = store
+        self._hosting = hosting
+        self._lock = threading.Lock()
+        self._is_filled = False
+        self._digest: str | None = None
+        self._head = EMPTY
+        self._base = EMPTY.entries
+        """What both sides' changes are measured from: the head's own `entries`, once all have arrived."""
+        self._pull_notices: tuple[str, ...] = ()
+
+    def pull(self, head_hint: str | None) -> None:
+        """Bring in what others have written. Only the first raises UsageError, if the files do not fit.
+
+        Later, `commit` gives a notice instead, so that a call can still run and make room.
+        """
+        if not self._holds(head_hint or None):
+            with self._lock:
+                self._pull()
+
+    def commit(self, *, thorough: bool = False) -> Collected:
+        """Store the session's changes. See `LiveMirror.collect` for `thorough`."""
+        with self._lock:
+            self.is_behind = True
+            try:
+                collected = self._commit(thorough)
+                if collected is None:
+                    self._pull()
+                    collected = self._commit(thorough=False) or Collected()
+            except UsageError as error:
+                collected = Collected(notices=(f"The changes to /workspace are not saved yet. {error}",))
+            return collected._replace(notices=collected.notices + self._pull_notices)
+
+    def restore_links(self, links: Mapping[str, Entry]) -> None:
+        """Put back an earlier sandbox's `private_links`, wherever the workspace still has room for them."""
+        with self._lock:
+            entries, locations = self._mirror.manifest
+            free = {
+                path: link
+                for path, link in links.items()
+                if path not in entries
+                and ("/" not in path or is_folder(entries.get(path.rpartition("/")[0])))
+            }
+            if free:
+                self._mirror.apply(Manifest({**entries, **free}, locations))
+                self.private_links = self.private_links | free
+
+    def _holds(self, digest: str | None) -> bool:
+        return self._is_filled and digest == self._digest and self._base is self._head.entries
+
+    def _pull(self) -> None:
+        mirror, digest = self._mirror, self._hosting.read().head or None
+        if self._holds(digest):
+            return
+        head = mirror.committed = self._head if digest == self._digest else load_manifest(self._store, digest)
+        if self._is_filled:
+            self.is_behind = True  # The sandbox will not mention these changes again.
+            with suppress(UsageError):  # The next commit says so.
+                mirror.collect()
+        wanted = merge_changes(self._base, mirror.manifest.entries, head.entries)
+        self._head, self._digest, self._pull_notices = head, digest, ()  # In this order, for `_holds`.
+        try:
+            mirror.apply(Manifest(wanted, {**mirror.manifest.locations, **head.locations}))
+        except UsageError as error:
+            if not self._is_filled:
+                raise
+            self._pull_notices = (
+                f"/workspace lacks some changes that were made outside the session. {error}",
+            )
+        finally:
+            # What did not arrive stays a change of the others', and is never taken for the session's.
+            held, self._base = mirror.manifest.entries, head.entries
+            if missed := {path for path in {*wanted, *held} if wanted.get(path) != held.get(path)}:
+                arrived = {path: entry for path, entry in head.entries.items() if path not in missed}
+                self._base = arrived | {path: held[path] for path in missed & held.keys()}
+        self._is_filled = True
+
+    def _commit(self, thorough: bool) -> Collected | None:
+        """None if the workspace has moved on, or another writer has its turn."""
+        mirror, head = self._mirror, self._head
+        mirror.collect(thorough=thorough)
+        own = entries = self._shareable_entries()
+        if not (is_whole := self._base is head.entries):
+            entries = merge_changes(self._base, own, head.entries)
+        collected = Collected()
+        if entries != head.entries:
+            manifest = Manifest.of(entries, {**mirror.manifest.locations, **head.locations})
+            digest = save_manifest(self._store, manifest)
+            if not self._hosting.commit_files(self._digest, digest):
+                return None
+            self._digest, self._head, self._base, mirror.committed = digest, manifest, own, manifest
+            collected = Collected(list_changes(head.entries, entries), digest=digest)
+        self.is_behind = bool(mirror.unread) or not is_whole
+        return collected
+
+    def _shareable_entries(self) -> dict[str, Entry]:
+        held, stored = self._mirror.manifest.entries, self._head.entries
+        report = Report(dict(held))
+        entries = confine_links(report)
+        links = {path for path, entry in entries.items() if entry.target}
+        unsafe = links & self._mirror.unsafe_links
+        # A stored link may be for another tool's image. Only a new link can make it lead anywhere new.
+        if all(entries[path] == stored.get(path) for path in links - unsafe):
+            unsafe = {path for path in unsafe if entries[path] != stored.get(path)}
+        for path in unsafe:
+            del entries[path]
+        self.private_links = {path: held[path] for path in unsafe | report.dropped_links}
+        return entries
