@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from toolcell.agent import hosted_tool as hosted_tool
     from toolcell.client.blocking import Client as Client
     from toolcell.client.blocking import Job as Job
+    from toolcell.client.blocking import Session as Session
     from toolcell.client.blocking import Toolset as Toolset
     from toolcell.client.client import AsyncClient as AsyncClient
     from toolcell.client.job import AsyncJob as AsyncJob
+    from toolcell.client.session import AsyncSession as AsyncSession
     from toolcell.client.toolset import AsyncToolset as AsyncToolset
     from toolcell.coding import code_tools as code_tools
     from toolcell.models.local import TextCalls as TextCalls
@@ -34,9 +36,10 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "toolcell.agent": ("Agent", "hosted_tool"),
-    "toolcell.client.blocking": ("Client", "Job", "Toolset"),
+    "toolcell.client.blocking": ("Client", "Job", "Session", "Toolset"),
     "toolcell.client.client": ("AsyncClient",),
     "toolcell.client.job": ("AsyncJob",),
+    "toolcell.client.session": ("AsyncSession",),
     "toolcell.client.toolset": ("AsyncToolset",),
     "toolcell.coding": ("code_tools",),
     "toolcell.models.local": ("TextCalls",),

@@ -9,6 +9,8 @@ SHELL_TOOL = "run_shell"
 COMMAND_TOOL = "run_command"
 """`run_shell` for programs, with stdin, an environment and a working directory."""
 TRANSFER_TOOL = "transfer_file"
+FETCH_TOOL = "fetch_file"
+"""These two write and read a piece of a file."""
 SYNC_TOOL = "sync_session"
 """Does nothing. As any call does, it wakes the session and commits its workspace."""
 CHECKPOINT_TOOL = "save_session"
@@ -17,7 +19,7 @@ SAVE_TOOL = "save_variables"
 RESTORE_TOOL = "restore_variables"
 """The worker calls these two itself."""
 
-SILENT_TOOLS = frozenset({TRANSFER_TOOL, SYNC_TOOL, CHECKPOINT_TOOL})
+SILENT_TOOLS = frozenset({TRANSFER_TOOL, FETCH_TOOL, SYNC_TOOL, CHECKPOINT_TOOL})
 """Nobody reads their results, so news of a loss waits for another call."""
 HIDDEN_TOOLS = SILENT_TOOLS | {COMMAND_TOOL, SAVE_TOOL, RESTORE_TOOL}
 

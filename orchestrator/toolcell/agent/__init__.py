@@ -41,6 +41,7 @@ class Agent:
     """`tools` are toolsets, decorated functions, `hosted_tool(...)` and `code_tools(...)`.
 
     `allow` grants permissions to the functions among them; a toolset has the grants that it was loaded with.
+    The code tools have an `allow` of their own, and take only `packages` from this one.
     `output_type` is a type, or a JSON Schema, that the final answer must fit.
     """
 

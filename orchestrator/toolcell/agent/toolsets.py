@@ -23,7 +23,7 @@ async def gather_toolsets(
         if isinstance(item, Toolset | AsyncToolset):
             toolsets.append(item.inner if isinstance(item, Toolset) else item)
         elif isinstance(item, CodeTools):
-            toolsets.append(await client.load(item, allow=allow))
+            toolsets.append(await client.load(item.as_session(), allow=allow))
         elif declared := tool_of(item):
             functions[await client.services.offload(program_of, declared, item)].append(declared)
         else:

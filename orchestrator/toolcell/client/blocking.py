@@ -1,4 +1,4 @@
-"""The client, its toolsets and its jobs, for code with no event loop. All are safe from many threads."""
+"""The client and what it gives, for code with no event loop. All are safe from many threads."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -6,6 +6,7 @@ from typing import Any, Self
 from toolcell.client.client import AsyncClient
 from toolcell.client.job import AsyncJob
 from toolcell.client.services import OnWaiting, Services, connect
+from toolcell.client.session import AsyncSession
 from toolcell.client.toolset import AsyncToolset
 from toolcell.client.workspace import Workspace
 from toolcell.client.wrappers import BlockingWrapper, blocking, blocking_as, iterating
@@ -41,6 +42,35 @@ class Toolset(BlockingWrapper[AsyncToolset]):
         from toolcell.interop.functions import as_functions
 
         return as_functions(self.tools, self.inner.wire_names, self.call, options)
+
+
+class Session(BlockingWrapper[AsyncSession]):
+    __doc__ = AsyncSession.__doc__
+
+    run_python = blocking(AsyncSession.run_python)
+    run_shell = blocking(AsyncSession.run_shell)
+    close = blocking(AsyncSession.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def id(self) -> str:
+        return self.inner.id
+
+    @property
+    def files(self) -> Workspace:
+        return Workspace(self.inner.files)
+
+    @property
+    def tools(self) -> Toolset:
+        return Toolset(self.inner.tools)
+
+    def fork(self, *, keep: bool = False) -> Self:
+        return type(self)(run_now(self.inner.fork(keep=keep)))
 
 
 class Job(BlockingWrapper[AsyncJob]):
@@ -87,6 +117,10 @@ def _jobs(jobs: list[AsyncJob]) -> list[Job]:
     return [Job(job) for job in jobs]
 
 
+def _sessions(sessions: list[AsyncSession]) -> list[Session]:
+    return [Session(session) for session in sessions]
+
+
 class Client(BlockingWrapper[AsyncClient]):
     __doc__ = AsyncClient.__doc__
 
@@ -117,6 +151,8 @@ class Client(BlockingWrapper[AsyncClient]):
     load_bundle = blocking_as(Toolset, AsyncClient.load_bundle)
     toolset = blocking_as(Toolset, AsyncClient.toolset)
     workspace = blocking_as(Workspace, AsyncClient.workspace)
+    session = blocking_as(Session, AsyncClient.session)
+    sessions = blocking_as(_sessions, AsyncClient.sessions)
     submit = blocking_as(Job, AsyncClient.submit)
     job = blocking_as(Job, AsyncClient.job)
     jobs = blocking_as(_jobs, AsyncClient.jobs)

@@ -1,4 +1,4 @@
-"""The client: where toolsets are loaded and jobs are submitted."""
+"""The client: where toolsets are loaded, sessions are opened and jobs are submitted."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from toolcell.client.checks import check_context, check_id, check_label, check_prompt
 from toolcell.client.job import AsyncJob, OnApproval
+from toolcell.client.opening import opening
 from toolcell.client.services import Archive, OnWaiting, Services, connect
+from toolcell.client.session import AsyncSession
 from toolcell.client.toolset import AsyncToolset, HasId
 from toolcell.client.workspace import (
     AsyncWorkspace,
@@ -20,17 +22,19 @@ from toolcell.client.workspace import (
     overlay_files,
     store_files,
 )
-from toolcell.coding import CodeTools
+from toolcell.coding import CodeTools, code_tools
+from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
 from toolcell_proto.calls import ErrorKind, Load
 from toolcell_proto.errors import LoadError, NotFoundError, UnavailableError, UsageError
 from toolcell_proto.grants import parse_grants
 from toolcell_proto.jobs import AgentSpec, JobResult, JobSpec, JobStatus
 from toolcell_proto.permissions import Permissions
+from toolcell_proto.sessions import HIDDEN_TOOLS, job_session_id
 from toolcell_proto.tools import Isolation, Origin, ToolsetSource, ToolsetSpec
 from toolcell_runtime.bundles import Options, pack
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import AsyncConnection
-from toolcell_runtime.ledger.idempotency import check_same_request, origin_of
+from toolcell_runtime.ledger.idempotency import check_same_request, digest, origin_of
 from toolcell_runtime.ledger.status import StackStatus
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import Files
@@ -79,9 +83,15 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        """Disconnect. The embedded stack's roles end; its unfinished jobs are kept for the next client."""
-        await self._ledger.connection.close()
-        await self.services.offload(self.services.stack.close)
+        """Close the sessions that this client made, and disconnect.
+
+        The embedded stack's roles end; its unfinished jobs are kept for the next client.
+        """
+        try:
+            await self.services.sessions.close(self._ledger.connection)
+        finally:
+            await self._ledger.connection.close()
+            await self.services.offload(self.services.stack.close)
 
     def for_tenant(self, tenant: str) -> Self:
         """A view for another tenant on the same connections. Close only the original."""
@@ -99,7 +109,7 @@ class AsyncClient:
         """Load `code_tools()`, or the tools in a file or a folder. They are imported only in a sandbox."""
         options = Options(image=image, isolation=isolation, preload=preload)
         if isinstance(path, CodeTools):
-            return await self.load_bundle(*path.pack(**options), allow=allow)
+            return await self._load_code_tools(path, parse_grants(allow), options)
         source, archive = await self.services.offload(pack, Path(path), **options)
         return await self.load_bundle(source, archive, allow=allow, origin=origin_of(path))
 
@@ -147,7 +157,8 @@ class AsyncClient:
         result = await self.services.perform(load, kept)
         if error := result.error:
             raise (LoadError if error.kind is ErrorKind.FAILED else UnavailableError)(error.message)
-        spec = ToolsetSpec(source=source, tools=result.output, grants=grants, origin=origin)
+        tools = [tool for tool in result.output if not (source.has_kernel and tool["name"] in HIDDEN_TOOLS)]
+        spec = ToolsetSpec(source=source, tools=tuple(tools), grants=grants, origin=origin)
         toolset = AsyncToolset(self.services, spec, kept)
         await self._ledger.save_toolset(toolset.id, toolset.spec)
         return toolset
@@ -171,6 +182,50 @@ class AsyncClient:
         else:
             await add_files(self.services, check_id("workspace", id), files)
         return AsyncWorkspace(self.services, id)
+
+    @opening
+    async def session(
+        self,
+        packages: Iterable[str] = (),
+        *,
+        files: Files = (),
+        allow: Iterable[str] = (),
+        env: Mapping[str, str] | None = None,
+        image: str | None = None,
+        timeout: float = TIMEOUT_SECONDS,
+        memory: int | str = MEMORY_BYTES,
+        disk: int | str = DISK_BYTES,
+        keep: bool = False,
+        id: str | None = None,
+    ) -> AsyncSession:
+        """A new session, whose workspace holds `files`. The other options are those of `code_tools`.
+
+        It ends with this client, unless `keep` is set. With an `id` alone, finds a session that is open.
+        """
+        tools = code_tools(
+            packages, allow=allow, env=env, image=image, timeout=timeout, memory=memory, disk=disk
+        )
+        if id is not None:
+            if files or tools != code_tools():
+                raise UsageError(
+                    "A session's options are set when it is made. To find one, give only its id."
+                )
+            spec = await self._ledger.find_session(check_id("session", id))
+            if not spec.source.has_kernel:
+                raise NotFoundError(f"There is no session {id} of the code tools.")
+            return AsyncSession(AsyncToolset(self.services, spec))
+        toolset = await self.load(tools.as_session())
+        session = AsyncSession(toolset.in_session(await create_workspace(self.services, files, None)))
+        await self._ledger.create_session(session.id, session.tools.spec)
+        return await session.start(keep)
+
+    async def sessions(self) -> list[AsyncSession]:
+        """This tenant's open sessions, whichever client made them. Those of jobs are not among them."""
+        found = []
+        for id in await self._ledger.list_sessions():
+            with suppress(NotFoundError):
+                found.append(await self.session(id=id))
+        return found
 
     async def submit(
         self,
@@ -198,7 +253,9 @@ class AsyncClient:
         if self.services.runs_jobs:
             await self.services.start_roles("orchestrator", "worker")
         agent_spec, archives = await agent.resolve(self)
+        _check_files_are_seen(agent_spec, files)
         if isinstance(files, AsyncWorkspace | Workspace):
+            await (files.inner if isinstance(files, Workspace) else files).settle()
             given = await self._ledger.workspace_head(files.id)
         else:
             given = await store_files(self.services, files)
@@ -215,7 +272,7 @@ class AsyncClient:
             conversation_id=earlier.conversation_id if earlier else id,
             trace=caller_context(),
         )
-        inherited = await self._ledger.workspace_head(earlier.id) if earlier else None
+        inherited = await self._final_files(earlier.id) if earlier else None
         manifest = await overlay_files(self.services, given, inherited)
         summary = await self.services.with_bundles(archives, partial(self._ledger.submit_job, spec, manifest))
         if key is not None:
@@ -258,6 +315,30 @@ class AsyncClient:
     def _ledger(self) -> LedgerClient:
         return self.services.ledger
 
+    async def _load_code_tools(
+        self, tools: CodeTools, grants: Iterable[str], options: Options
+    ) -> AsyncToolset:
+        tools = tools.granted(grants)
+        source, archive = await self.services.offload(tools.pack, **options)
+        grants = parse_grants([*grants, *tools.grants])
+        if not tools.is_session:
+            return await self.load_bundle(source, archive, allow=grants)
+        # Each session and each job loads these, and their source alone decides what a sandbox finds.
+        name = digest([source.id, grants])
+        if spec := await self._ledger.find_toolset(name):
+            await self.services.start_roles("worker")
+            return AsyncToolset(self.services, spec, Archive(source.bundle, archive))
+        toolset = await self.load_bundle(source, archive, allow=grants)
+        await self._ledger.save_toolset(name, toolset.spec)
+        return toolset
+
+    async def _final_files(self, job_id: str) -> str | None:
+        """A job's session commits its files, and is saved, a moment after the job has finished."""
+        if not (await self._ledger.read_job(job_id)).summary.status.finished:
+            raise UsageError(f"Job {job_id} has not finished. Wait for its result before continuing it.")
+        await self._ledger.wait_until_released(job_session_id(job_id))
+        return await self._ledger.workspace_head(job_id)
+
     async def _job_id_for(self, key: str | None, key_scope: str, group: str | None) -> str:
         of_tenant = self.services.new_id(key, "job")
         if key is None or group is None:
@@ -268,6 +349,18 @@ class AsyncClient:
             if (await self._ledger.read_job(other)).summary.group == group:
                 return other
         return own
+
+
+def _check_files_are_seen(agent: AgentSpec, files: Files | AsyncWorkspace | Workspace) -> None:
+    """A session's tools work on the session's files, and not on the job's."""
+    places = {
+        each.session_id for each in agent.toolsets for tool in each.tools if tool.permissions.filesystem
+    }
+    if files and places and None not in places and getattr(files, "id", None) not in places:
+        raise UsageError(
+            "The agent's tools belong to a session, so they would not see the job's files. Give them to the "
+            "session instead, with client.session(files=[...]) or session.files.write()."
+        )
 
 
 def _job_id(job: HasId | JobResult | str) -> str:

@@ -12,10 +12,12 @@ from typing import ParamSpec, Self, TypeVar
 from pydantic_core import to_json
 
 from toolcell.client.checks import check_label
+from toolcell.client.following import Follower
+from toolcell.client.ownership import OwnedSessions
 from toolcell.stack.joining import Stack, join_stack
 from toolcell_proto.calls import Call, CallError, CallResult, ErrorKind, Load
 from toolcell_runtime.ledger.client import LedgerClient
-from toolcell_runtime.ledger.connection import Connection, identify
+from toolcell_runtime.ledger.connection import BlockingConnection, Connection, identify
 from toolcell_runtime.ledger.idempotency import KeyUse
 from toolcell_runtime.ledger.script import InDoubtError, MissingBundleError
 from toolcell_runtime.settings import Settings, load_settings
@@ -27,6 +29,7 @@ T = TypeVar("T")
 OnWaiting = Callable[[str], None]
 
 _POLL_SECONDS = 0.5  # A result wakes its caller at once. This is only how often a slow call is checked on.
+_OUTPUT_POLL_SECONDS = 0.05
 _SMALL_RESULT_BYTES = 16_384  # A harmless call's result up to this size is left to expire, to save a write.
 _EXPIRED = CallError(
     kind=ErrorKind.OUTCOME_UNKNOWN,
@@ -54,6 +57,7 @@ class Services:
     stack: Stack
     ledger: LedgerClient
     store: FileStore
+    sessions: OwnedSessions
     on_waiting: OnWaiting | None = None
     runs_jobs: bool = True
 
@@ -80,20 +84,27 @@ class Services:
             return await submit()
 
     async def perform(
-        self, work: Call | Load, archive: Archive | None, key_use: KeyUse | None = None
+        self,
+        work: Call | Load,
+        archive: Archive | None,
+        key_use: KeyUse | None = None,
+        follower: Follower | None = None,
     ) -> CallResult:
         """Queue a direct call or a load, and wait for its result."""
         line = (work.workspace_id or work.session_id) if isinstance(work, Call) else None
         # Most calls are submitted and waited for in one exchange.
-        wait_seconds = 0 if line or key_use else _POLL_SECONDS
+        # A task cannot wait in that exchange, since the next task in its line would wait with it.
+        has_turns = line and not isinstance(self.ledger.connection, BlockingConnection)
+        poll_seconds = _OUTPUT_POLL_SECONDS if follower else _POLL_SECONDS
+        wait_seconds = 0 if has_turns or key_use else poll_seconds
         submit = partial(self.ledger.submit_work, work, key_use, wait_seconds)
         try:
             # Each task has a connection of its own, so gathered calls could reach Redis in any order.
             async with self.ledger.connection.in_order(line or work.id):
                 id, text, resent = await self.with_bundles([archive] if archive else [], submit)
             if not wait_seconds:
-                text = await self.ledger.wait_for_result(id, _POLL_SECONDS)
-            text = text or await self._wait(id)
+                text = await self.ledger.wait_for_result(id, poll_seconds)
+            text = text or await self._wait(id, poll_seconds, follower)
         except InDoubtError:
             text = None
         except BaseException as error:
@@ -103,19 +114,23 @@ class Services:
             raise
         if text is None:  # The result expired while this process was paused.
             if work.is_harmless:
-                return await self.perform(work, archive, key_use)
+                return await self.perform(work, archive, key_use, follower)
             return CallResult(error=_EXPIRED)
         if not (key_use or resent) and (len(text) > _SMALL_RESULT_BYTES or not work.is_harmless):
             await self.ledger.forget_result(id)
         result = CallResult.model_validate_json(text)
+        if follower:
+            await follower.finish(id, result)
         if key_use and id == key_use.key:
             return result.model_copy(update={"notices": (*result.notices, _FROM_FORMAT_1)})
         return result
 
-    async def _wait(self, id: str) -> bytes | None:
+    async def _wait(self, id: str, poll_seconds: float, follower: Follower | None) -> bytes | None:
         """Wait for slow work. If no worker can take it, start one, or give up after a lease's time."""
         stranded_since = None
         while True:
+            if follower:
+                await follower.catch_up(self.ledger, id)
             status = await self.ledger.inspect_work(id)
             if status and self.on_waiting:
                 self.on_waiting(str(status.waiting or ""))
@@ -126,8 +141,14 @@ class Services:
                     await self.ledger.withdraw_work(id, f"The call gave up {status.waiting}.")
             else:
                 stranded_since = None
-            if (text := await self.ledger.wait_for_result(id, _POLL_SECONDS)) or status is None:
+            if (text := await self.ledger.wait_for_result(id, poll_seconds)) or status is None:
                 return text
+
+    async def close_session(self, id: str) -> None:
+        """Returns once its sandbox is gone and its files are final."""
+        await self.ledger.end_session(id)
+        await self.ledger.wait_until_released(id)
+        self.sessions.discard(id)
 
     def new_id(self, key: str | None = None, *scope: str) -> str:
         """A random id, or the one that this tenant's key always gives."""
@@ -151,4 +172,4 @@ def connect(
         tenant = settings.tenant if tenant is None else tenant
         ledger = LedgerClient(connection_type(stack.redis_url), tenant, stack.id, retention)
         on_failure.pop_all()
-    return Services(settings, stack, ledger, store, on_waiting)
+    return Services(settings, stack, ledger, store, OwnedSessions(stack.redis_url), on_waiting)

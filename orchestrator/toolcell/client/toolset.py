@@ -8,7 +8,9 @@ from typing import Any, Protocol, Self
 from pydantic_core import PydanticSerializationError, to_json
 
 from toolcell.client.checks import check_context
+from toolcell.client.following import Follower, OnOutput
 from toolcell.client.services import Archive, Services
+from toolcell.coding.checks import check_seconds
 from toolcell.schemas.names import ToolNames, suggest
 from toolcell_proto.calls import Call, CallResult, ErrorKind
 from toolcell_proto.errors import UsageError
@@ -25,15 +27,8 @@ class HasId(Protocol):
 
 
 class AsyncToolset:
-    def __init__(
-        self,
-        services: Services,
-        spec: ToolsetSpec,
-        archive: Archive | None = None,
-        session_id: str | None = None,
-    ) -> None:
+    def __init__(self, services: Services, spec: ToolsetSpec, archive: Archive | None = None) -> None:
         self.services = services
-        self._session_id = session_id
         self.spec = spec
         self.archive = archive
         self._tools = {tool.name: tool for tool in spec.tools}
@@ -63,17 +58,19 @@ class AsyncToolset:
         context: Mapping[str, Any] | None = None,
         key: str | None = None,
         approved: bool = False,
+        timeout: float | None = None,
+        on_output: OnOutput | None = None,
     ) -> CallResult:
         """Run one tool in a sandbox. A failure is a result, not an exception.
 
         `arguments` is a mapping or a model's JSON text. The same call with the same `key` gives the first
         result, and a different one raises KeyClashError. `approved` says that a person has agreed, for a
-        tool that asks for that.
+        tool that asks for that. `timeout` is in seconds, and at most the tool's own. `on_output` is given
+        what the tool prints, while it runs.
         """
-        if workspace is not None and not hasattr(workspace, "id"):
-            raise UsageError(
-                f"{workspace!r} is not a workspace. Make one with client.workspace(files=[...])."
-            )
+        workspace_id, session_id = self._workspace_id(workspace), self.spec.session_id
+        if not (on_output is None or callable(on_output)):
+            raise UsageError("on_output is a function, which is given each piece of output.")
         tool = self._tools.get(name) or self._tools.get(self.wire_names.from_wire(name))
         if tool is None:
             return CallResult.failure(ErrorKind.UNKNOWN_TOOL, self._no_such_tool(name))
@@ -84,30 +81,27 @@ class AsyncToolset:
         except (PydanticSerializationError, ValueError) as error:
             return CallResult.failure(ErrorKind.INVALID_ARGUMENTS, f"The arguments cannot be sent: {error}")
         call = Call(
-            id=self.services.new_id(key, "call", tool.name),
+            id=self.services.new_id(key, "call", tool.name, *filter(None, [session_id])),
             tenant=self.services.ledger.tenant,
             toolset=self.spec.source,
-            tool=tool,
+            tool=tool if timeout is None else _with_timeout(tool, timeout),
             arguments=text,
             grants=self.spec.grants,
             context=check_context(context),
-            workspace_id=workspace.id if workspace and tool.permissions.filesystem else None,
-            session_id=self._session_id,
+            workspace_id=workspace_id if tool.permissions.filesystem else None,
+            session_id=session_id,
+            streams=on_output is not None,
             trace=caller_context(),
         )
+        follower = Follower(on_output) if on_output else None
         if key is None:
-            return await self.services.perform(call, self.archive)
+            return await self.services.perform(call, self.archive, None, follower)
         key_use = KeyUse.of(key, call, self.spec)
-        return await self.services.perform(key_use.apply_to(call), self.archive, key_use)
+        return await self.services.perform(key_use.apply_to(call), self.archive, key_use, follower)
 
-    def in_new_session(self) -> Self:
-        """The same toolset, whose calls share one sandbox if it is of a kind that keeps state."""
-        session_id = self.services.new_id() if self.spec.source.lifetime == "session" else None
-        return type(self)(self.services, self.spec, self.archive, session_id)
-
-    async def end_session(self) -> None:
-        if self._session_id:
-            await self.services.ledger.end_session(self._session_id)
+    def in_session(self, id: str) -> Self:
+        """The same toolset, with every call in this session. The ledger must be told of a new one."""
+        return type(self)(self.services, self.spec.model_copy(update={"session_id": id}), self.archive)
 
     def only(self, *names: str) -> Self:
         """The same toolset with just these tools."""
@@ -136,12 +130,35 @@ class AsyncToolset:
             if name not in self._tools:
                 raise UsageError(self._no_such_tool(name))
         tools = tuple(tool for tool in self.tools if (tool.name in names) == keep)
-        return type(self)(
-            self.services, self.spec.model_copy(update={"tools": tools}), self.archive, self._session_id
-        )
+        return type(self)(self.services, self.spec.model_copy(update={"tools": tools}), self.archive)
+
+    def _workspace_id(self, workspace: HasId | None) -> str | None:
+        if workspace is not None and not hasattr(workspace, "id"):
+            raise UsageError(
+                f"{workspace!r} is not a workspace. Make one with client.workspace(files=[...])."
+            )
+        if not self.spec.source.has_kernel:
+            return workspace.id if workspace else None
+        if not self.spec.session_id:
+            raise UsageError("These tools run only in a job or a session. Open one with client.session().")
+        if workspace and workspace.id != self.spec.session_id:
+            raise UsageError(
+                "A session's tools work on the session's own files. Leave out workspace=, and add files with "
+                "session.files.write() or client.session(files=[...])."
+            )
+        return self.spec.session_id
 
     def _no_such_tool(self, name: str) -> str:
         return f"{self.spec.source.name} has no tool {name[:200]!r}. {suggest(name[:200], self._tools)}"
+
+
+def _with_timeout(tool: ToolSpec, timeout: float) -> ToolSpec:
+    if check_seconds(timeout) > tool.timeout_seconds:
+        raise UsageError(
+            f"timeout is {timeout:g} seconds, and this tool may run for {tool.timeout_seconds:g} at most. "
+            "Raise that where it is set: in @tool, code_tools() or client.session()."
+        )
+    return tool.model_copy(update={"timeout_seconds": float(timeout)})
 
 
 def _lacks_approval(tool: ToolSpec, approved: bool) -> str | None:

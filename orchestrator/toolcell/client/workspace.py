@@ -1,19 +1,23 @@
 """The files of a job, or of a series of direct calls. Each method sees the latest version."""
 
 import os
-from collections.abc import AsyncGenerator, Sequence
+import posixpath
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from toolcell.client.services import Services
 from toolcell.client.wrappers import BlockingWrapper, blocking, iterating
+from toolcell_proto.errors import NotFoundError, UsageError
 from toolcell_runtime.ledger.idempotency import digest
-from toolcell_runtime.store import Files, download, merge, upload
+from toolcell_runtime.store import Files, FileStore, download, merge, upload
 from toolcell_runtime.store.chunks import read_chunks
-from toolcell_runtime.store.manifest import Manifest, load_manifest
-from toolcell_runtime.store.paths import as_text
+from toolcell_runtime.store.manifest import FOLDER, Entry, Manifest, load_manifest, overlay, save_manifest
+from toolcell_runtime.store.paths import as_text, check_path, parents
 
 _UPLOAD_POLL_SECONDS = 0.05
+_MAX_LINKS = 40  # In one path, as in Linux.
 
 _Names = list[str]  # In the classes below, `list` is a method.
 
@@ -64,7 +68,26 @@ class AsyncWorkspace:
         saved = await self._services.offload(download, self._services.store, manifest, target)
         return [as_text(path) for path in saved]
 
+    async def write(self, path: str | os.PathLike[str], data: str | bytes) -> None:
+        """Create or replace a file, with any folders that it needs. It waits for the calls that write."""
+        services, path, content = self._services, as_relative(path), as_content(data)
+        await services.ledger.workspace_head(self.id)
+        stored = await store_files(services, {path: content})
+        await _change(services, self.id, partial(_with_file, services.store, path, stored))
+
+    async def remove(self, path: str | os.PathLike[str]) -> None:
+        """Remove a file, a link, or a folder with all that is in it."""
+        await _change(self._services, self.id, partial(_without, self._services.store, as_relative(path)))
+
+    async def delete(self) -> None:
+        """Delete the workspace with all its files. That of a finished job is left empty."""
+        await self._services.ledger.delete_workspace(self.id)
+
+    async def settle(self) -> None:
+        """Bring the stored version up to date. Only a session's can be behind."""
+
     async def _manifest(self) -> Manifest:
+        await self.settle()
         head, last = await self._services.ledger.workspace_head(self.id), self._last
         if last is None or last[0] != head:  # Cached, or reading many files would take quadratic time.
             last = self._last = head, await self._services.offload(load_manifest, self._services.store, head)
@@ -77,6 +100,9 @@ class Workspace(BlockingWrapper[AsyncWorkspace]):
     read = blocking(AsyncWorkspace.read)
     stream = iterating(AsyncWorkspace.stream)
     download = blocking(AsyncWorkspace.download)
+    write = blocking(AsyncWorkspace.write)
+    remove = blocking(AsyncWorkspace.remove)
+    delete = blocking(AsyncWorkspace.delete)
 
     @property
     def id(self) -> str:
@@ -91,16 +117,20 @@ async def create_workspace(services: Services, files: Files, key: str | None) ->
 
 
 async def add_files(services: Services, id: str, files: Files) -> None:
-    """The upload waits for the workspace's earlier writers."""
+    await services.ledger.workspace_head(id)
+    if added := await store_files(services, files):
+        await _change(services, id, lambda head: merge(services.store, head, added) if head else added)
+
+
+async def _change(services: Services, id: str, change: Callable[[str | None], str]) -> None:
+    """Wait for the workspace's earlier writers. `change` then makes the next manifest from theirs."""
     ledger, upload_id = services.ledger, services.new_id()
-    await ledger.workspace_head(id)
-    added = await store_files(services, files)
     try:
-        while added:
+        while True:
             if (head := await ledger.begin_upload(upload_id, id)) is None:
                 await services.start_roles("worker")  # Some role must be there to notice a dead writer.
                 await ledger.connection.sleep(_UPLOAD_POLL_SECONDS)
-            elif await ledger.finish_upload(upload_id, await overlay_files(services, added, head) or added):
+            elif await ledger.finish_upload(upload_id, await services.offload(change, head or None)):
                 return
     except BaseException:
         await ledger.connection.shield(ledger.cancel_work(upload_id))
@@ -120,3 +150,54 @@ async def content_digest(services: Services, manifest: str | None) -> str:
     """Equal for equal files, whenever they were written or uploaded."""
     entries = (await services.offload(load_manifest, services.store, manifest)).entries
     return digest({path: (entry.kind, entry.digests, entry.target) for path, entry in entries.items()})
+
+
+def as_relative(path: str | os.PathLike[str]) -> str:
+    check_path(text := str(PurePosixPath(path)))
+    return text
+
+
+def as_content(data: str | bytes) -> bytes:
+    if not isinstance(data, str | bytes | bytearray):
+        raise UsageError(f"A file's content is text or bytes, and not {type(data).__name__}.")
+    try:
+        return data.encode() if isinstance(data, str) else data
+    except UnicodeEncodeError as error:
+        raise UsageError(f"The text is not valid Unicode at character {error.start + 1}.") from None
+
+
+def _with_file(store: FileStore, path: str, stored: str | None, head: str | None) -> str:
+    """As a write in a sandbox would, it follows links, keeps a file's mode and never replaces a folder."""
+    old, new = load_manifest(store, head), load_manifest(store, stored)
+    entry, target = new.entries[path], _follow_links(old.entries, path)
+    if old.entries.get(target, entry).kind == "folder":
+        raise UsageError(f"{path!r} is a folder. Remove it first, or write to another path.")
+    if clash := next(
+        (each for each in parents(target) if old.entries.get(each, FOLDER).kind == "file"), None
+    ):
+        raise UsageError(f"{clash!r} is a file, so it cannot be the folder of {path!r}.")
+    entries = overlay(old.entries, {target: entry._replace(mode=old.entries.get(target, entry).mode)})
+    return save_manifest(store, Manifest(entries, {**new.locations, **old.locations}))
+
+
+def _follow_links(entries: Mapping[str, Entry], path: str) -> str:
+    for _ in range(_MAX_LINKS):
+        link = next(
+            (each for each in (path, *parents(path)) if entries.get(each, FOLDER).kind == "link"), None
+        )
+        if link is None:
+            check_path(path)
+            return path
+        target = posixpath.join(posixpath.dirname(link), entries[link].target)
+        path = posixpath.normpath(target + path.removeprefix(link))
+    raise UsageError(f"{path!r} is in a loop of links.")
+
+
+def _without(store: FileStore, path: str, head: str | None) -> str:
+    old = load_manifest(store, head)
+    kept = {
+        each: entry for each, entry in old.entries.items() if not f"{as_text(each)}/".startswith(f"{path}/")
+    }
+    if len(kept) == len(old.entries):
+        raise NotFoundError(f"The workspace has no file {path!r}.")
+    return save_manifest(store, Manifest(kept, old.locations))

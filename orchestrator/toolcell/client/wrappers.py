@@ -25,7 +25,8 @@ def blocking_as(
 ) -> Callable[Concatenate[BlockingWrapper[A], P], U]:
     @wraps(method)
     def call(self: BlockingWrapper[A], /, *args: P.args, **kwargs: P.kwargs) -> U:
-        return wrap(run_now(method(self.inner, *args, **kwargs)))
+        # By name, since a subclass may override the method.
+        return wrap(run_now(getattr(self.inner, method.__name__)(*args, **kwargs)))
 
     return call
 
@@ -41,7 +42,7 @@ def iterating(
 ) -> Callable[Concatenate[BlockingWrapper[A], P], Generator[T, None, None]]:
     @wraps(method)
     def iterate(self: BlockingWrapper[A], /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
-        items = method(self.inner, *args, **kwargs)
+        items = getattr(self.inner, method.__name__)(*args, **kwargs)
         try:
             while True:
                 yield run_now(anext(items))

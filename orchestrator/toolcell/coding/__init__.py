@@ -1,16 +1,21 @@
-"""Ready-made tools with which a model runs code and works on the job's files."""
+"""Ready-made tools with which a model runs code and works on files."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Unpack
+from typing import Self, Unpack
 
-from toolcell.coding.toolset.limits import LIMITS
+from toolcell.coding.checks import check_env, check_grants, check_seconds, check_size
+from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
 from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.bundles import Options, pack_files
 from toolcell_runtime.bundles.metadata import parse_packages
 
+_ONLY_CLEAN = ("execution.py", "preloading.py", "programs.py", "script.py")
+_ONLY_SESSION = ("kernel/", "session/")
+_KERNEL_PACKAGES = ("cloudpickle<4,>=3", "ipython", "pip")
 _MODULES = {
     "beautifulsoup4": "bs4",
     "matplotlib": "matplotlib.pyplot",
@@ -27,43 +32,99 @@ _MODULES = {
 @dataclass(frozen=True)
 class CodeTools:
     packages: tuple[str, ...]
+    grants: tuple[str, ...]
+    env: tuple[tuple[str, str], ...]
     image: str | None
-    timeout: float
-    memory: int | str
-    disk: int | str
+    timeout_seconds: float
+    memory_bytes: int
+    disk_bytes: int
+    is_session: bool = False
+
+    def as_session(self) -> Self:
+        """The form that a job or an MCP connection uses, in which state lasts between calls."""
+        return replace(self, is_session=True)
+
+    def granted(self, grants: Iterable[str]) -> Self:
+        """With the one grant that they take from an agent. Its others are for the agent's own functions."""
+        return (
+            replace(self, grants=check_grants([*self.grants, "packages"])) if "packages" in grants else self
+        )
 
     def pack(self, **options: Unpack[Options]) -> tuple[ToolsetSource, bytes]:
-        folder = Path(__file__).with_name("toolset")
-        sources = {file.name: file.read_bytes() for file in folder.glob("*.py")}
-        sources["choices.py"] += (
-            f"TIMEOUT_SECONDS, MEMORY_BYTES, DISK_BYTES = {self.timeout, self.memory, self.disk}\n"
-            f"PACKAGES = {self.packages!r}\n"
-        ).encode()
-        # This file never runs. It is there because a sandbox preloads whatever its toolset's files import.
-        sources["ahead.py"] = "".join(f"import {_module_of(package)}\n" for package in self.packages).encode()
         options["image"] = options.get("image") or self.image
-        source, archive = pack_files("code", sources, **options)
-        return source.model_copy(update={"dependencies": self.packages}), archive
+        return _pack(self, **options)
 
 
 def code_tools(
     packages: Iterable[str] = (),
     *,
+    allow: Iterable[str] = (),
+    env: Mapping[str, str] | None = None,
     image: str | None = None,
-    timeout: float = LIMITS["timeout"],
-    memory: int | str = LIMITS["memory"],
-    disk: int | str = LIMITS["disk"],
+    timeout: float = TIMEOUT_SECONDS,
+    memory: int | str = MEMORY_BYTES,
+    disk: int | str = DISK_BYTES,
 ) -> CodeTools:
-    """Tools to run Python and shell commands, and to read, write, edit and list files. None has a network.
+    """Tools to run Python and shell commands, and to read, write, edit, list and search files.
+
+    In an agent they are a session, whose state lasts through the job. From `client.load`, each call is clean.
 
     Args:
         packages: What the code can import, such as `["pandas", "matplotlib>=3.9"]`.
+        allow: `network`, `network:HOST[:PORT]` or `packages`. Without these, the code reaches nothing.
+        env: Environment variables. The model can read them, so they are not for secrets.
         image: An image that has other programs, within the operator's list.
         timeout: Seconds for one call.
-        memory: For one call.
+        memory: For a session, or for one clean call.
         disk: The most that the workspace may hold.
     """
-    return CodeTools(parse_packages(packages, "pandas>=2"), image, timeout, memory, disk)
+    return CodeTools(
+        parse_packages(packages, "pandas>=2"),
+        check_grants(allow),
+        tuple(sorted(check_env(env).items())),
+        image,
+        check_seconds(timeout),
+        check_size("memory", memory),
+        check_size("disk", disk),
+    )
+
+
+@lru_cache(maxsize=32)
+def _pack(tools: CodeTools, **options: Unpack[Options]) -> tuple[ToolsetSource, bytes]:
+    folder, left_out = Path(__file__).with_name("toolset"), _ONLY_CLEAN if tools.is_session else _ONLY_SESSION
+    files = {
+        str(file.relative_to(folder)): file for end in ("py", "bash") for file in folder.rglob(f"*.{end}")
+    }
+    sources = {name: file.read_bytes() for name, file in files.items() if not name.startswith(left_out)}
+    sources |= {name: text.encode() for name, text in _write_files(tools).items()}
+    source, archive = pack_files("code", sources, **options)
+    extra = _KERNEL_PACKAGES if tools.is_session else ("pip",) * ("packages" in tools.grants)
+    fields = {"has_kernel": True, "preload": True, "isolation": "process"} if tools.is_session else {}
+    return source.model_copy(
+        update={"dependencies": tuple(sorted({*tools.packages, *extra})), **fields}
+    ), archive
+
+
+def _write_files(tools: CodeTools) -> dict[str, str]:
+    """The source files that carry the caller's choices into a sandbox."""
+    hosts = [grant.removeprefix("network:") for grant in tools.grants if grant.startswith("network:")]
+    access = {"network": "network" in tools.grants or hosts, "packages": "packages" in tools.grants}
+    choices = {
+        "IS_SESSION": tools.is_session,
+        "TIMEOUT_SECONDS": tools.timeout_seconds,
+        "MEMORY_BYTES": tools.memory_bytes,
+        "DISK_BYTES": tools.disk_bytes,
+        "PACKAGES": tools.packages,
+        "ACCESS": {field: value for field, value in access.items() if value},
+    }
+    variables = "".join(f"os.environ[{name!r}] = {value!r}\n" for name, value in tools.env)
+    return {
+        "choices.py": "".join(f"{name} = {value!r}\n" for name, value in choices.items()),
+        # A sandbox sets the variables that it finds here before it imports any package.
+        "__init__.py": f"import os, time\n{variables}_ = time.tzset()\n",
+        # This file never runs. It is there because a sandbox preloads whatever its toolset's files import.
+        "ahead.py": "".join(f"import {_module_of(package)}\n" for package in tools.packages),
+    }
 
 
 def _module_of(requirement: str) -> str:

@@ -20,6 +20,7 @@ from toolcell.client.services import Services
 from toolcell.client.toolset import AsyncToolset
 from toolcell.client.workspace import AsyncWorkspace
 from toolcell.mcp_server.approval import seek_approval
+from toolcell.mcp_server.sessions import Sessions
 from toolcell.schemas.names import ToolNames, suggest
 from toolcell.schemas.portable import portable
 from toolcell_proto.calls import CallResult, ErrorKind
@@ -35,16 +36,12 @@ def serve_toolsets(
     """Serve what a blocking client has loaded, over an async connection to the same ledger."""
     connection = AsyncConnection(services.stack.redis_url)
     services = replace(services.with_ledger(connection, services.ledger.tenant), on_waiting=None)
-    toolsets = [
-        AsyncToolset(services, toolset.spec, toolset.archive).in_new_session() for toolset in toolsets
-    ]
+    toolsets = [AsyncToolset(services, toolset.spec, toolset.archive) for toolset in toolsets]
     server = ToolServer(toolsets, AsyncWorkspace(services, workspace_id) if workspace_id else None, out)
 
     async def serve() -> None:
         try:
             await server.serve()
-            for toolset in toolsets:
-                await toolset.end_session()
         finally:
             await connection.close()
 
@@ -60,6 +57,7 @@ class ToolServer:
         self._workspace = workspace
         self._out = out
         self._saving = asyncio.Lock()
+        self._sessions = Sessions(workspace.id if workspace else None)
         owners: dict[str, AsyncToolset] = {}
         for toolset in toolsets:
             for tool in toolset.tools:
@@ -76,8 +74,13 @@ class ToolServer:
         server = Server(
             "toolcell", version=version("toolcell"), on_list_tools=self._list, on_call_tool=self._call
         )
-        async with stdio_server(_read_lines()) as (incoming, outgoing):  # type: ignore[arg-type]
-            await server.run(incoming, outgoing, server.create_initialization_options())
+        try:
+            async with stdio_server(_read_lines()) as (incoming, outgoing):  # type: ignore[arg-type]
+                await server.run(incoming, outgoing, server.create_initialization_options())
+        finally:
+            has_late_files = await self._sessions.close()
+        if has_late_files and self._workspace and self._out:
+            await self._workspace.download(self._out)
 
     async def _list(self, _: ServerRequestContext[Any], __: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[_describe(name, tool) for name, (tool, _) in self._tools.items()])
@@ -111,7 +114,10 @@ class ToolServer:
         self, toolset: AsyncToolset, tool: ToolSpec, arguments: dict[str, Any] | None
     ) -> CallResult:
         try:
-            result = await toolset.call(tool.name, arguments, workspace=self._workspace, approved=True)
+            result = await self._sessions.call(
+                toolset,
+                lambda each: each.call(tool.name, arguments, workspace=self._workspace, approved=True),
+            )
         except ToolcellError as error:
             return CallResult.failure(ErrorKind.UNAVAILABLE, str(error))
         if result.files and self._workspace and self._out:

@@ -5,12 +5,13 @@ from typing import Literal, NamedTuple
 from toolcell_proto.calls import Call, Load, Target
 from toolcell_proto.events import Event
 from toolcell_proto.routing import LOAD_QUEUE, queue_for
-from toolcell_proto.sessions import COMMAND_TOOL, SHELL_TOOL, SYNC_TOOL, TRANSFER_TOOL
+from toolcell_proto.sessions import COMMAND_TOOL, FETCH_TOOL, SHELL_TOOL, SYNC_TOOL, TRANSFER_TOOL
 
 _OVERLAPS: dict[str, Literal["later", "all"]] = {
     SHELL_TOOL: "later",
     COMMAND_TOOL: "all",
     TRANSFER_TOOL: "all",
+    FETCH_TOOL: "all",
     SYNC_TOOL: "all",
 }
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO, Literal
 
-from toolcell import Image, Permissions, ToolContext, ToolFailure, tool
+from toolcell import Image, ToolContext, ToolFailure, tool
 
-from .limits import LIMITS
+from .limits import LIMITS, READS, WRITES
 from .listing import list_folder
 from .paths import inside, near_name
 
@@ -15,12 +15,11 @@ _MAX_TEXT_BYTES = 32 * 1024
 _MAX_LINE_BYTES = 4 * 1024
 _MAX_IMAGE_BYTES = 3_750_000  # Five megabytes in base64, the least that a provider takes.
 _LINE_END = re.compile(r"(?:\r\n|(?<!\r)\n)")
-_READS, _WRITES = Permissions(filesystem="read"), Permissions(filesystem=True)
 
 _MediaType = Literal["image/png", "image/jpeg", "image/gif", "image/webp"]
 
 
-@tool(permissions=_READS, **LIMITS)
+@tool(permissions=READS, **LIMITS)
 def read_file(ctx: ToolContext, path: str, first_line: int = 1, line_count: int = 500) -> str | Image:
     """Read part of a text file in the workspace, or look at a PNG, JPEG, GIF or WebP image.
 
@@ -57,7 +56,7 @@ def read_file(ctx: ToolContext, path: str, first_line: int = 1, line_count: int 
             return f"[{_not_utf8(path)} Below, \\xNN stands for a byte.]\n{text}"
 
 
-@tool(permissions=_WRITES, **LIMITS)
+@tool(permissions=WRITES, **LIMITS)
 def write_file(ctx: ToolContext, path: str, content: str) -> str:
     """Create or replace a text file in the workspace. It lasts between calls, and the user receives it.
 
@@ -72,7 +71,7 @@ def write_file(ctx: ToolContext, path: str, content: str) -> str:
         return f"{wrote} It is a new file, and {twin} is unchanged." if twin else wrote
 
 
-@tool(permissions=_WRITES, **LIMITS)
+@tool(permissions=WRITES, **LIMITS)
 def edit_file(ctx: ToolContext, path: str, old: str, new: str, replace_all: bool = False) -> str:
     """Replace a passage in a text file in the workspace. The change lasts between calls.
 
@@ -108,9 +107,9 @@ def edit_file(ctx: ToolContext, path: str, old: str, new: str, replace_all: bool
         return f"Edited {path} in {count} {'place' if count == 1 else 'places'}."
 
 
-@tool(permissions=_READS, **LIMITS)
+@tool(permissions=READS, **LIMITS)
 def list_files(ctx: ToolContext, path: str = ".") -> str:
-    """List the files in the workspace, with their sizes. They are all that lasts between calls.
+    """List the files in the workspace, with their sizes.
 
     Args:
         path: A folder, relative to the workspace.

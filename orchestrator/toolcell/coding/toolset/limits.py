@@ -27,7 +27,8 @@ def _describe_installing() -> str:
 
 _LASTING = (
     "Python variables, imports, exported shell variables, background processes and all files last between "
-    "calls. The user receives the files in the working directory, /workspace, and not those in /tmp. "
+    "calls. The user receives the files in the working directory, /workspace, and not those in /tmp. The "
+    "file tools reach both. "
     f"A call is interrupted after {TIMEOUT_SECONDS:g} seconds, so run longer work in the background."
 )
 _CLEAN = (

@@ -4,6 +4,8 @@ import heapq
 from collections import Counter
 from pathlib import Path
 
+from .paths import shown
+
 _MAX_LISTED = 500
 _NAMES_PER_ROUND = 20
 _MAX_FOLDERS_NAMED = 20
@@ -20,12 +22,12 @@ def list_folder(top: Path, root: Path) -> str:
     lines: list[str] = []
     while waiting and len(lines) < _MAX_LISTED:
         _, depth, path = heapq.heappop(waiting)
-        name = path.relative_to(root)
+        name = shown(path, root)
         if path.is_symlink():
             lines.append(f"{name} -> {path.readlink()}")
         elif not path.is_dir():
             lines.append(f"{name} ({path.stat().st_size} bytes)")
-        elif path.name in _GENERATED_NAMES or any((path / mark).exists() for mark in _GENERATED_MARKS):
+        elif is_generated(path):
             lines.append(f"{name}/ (not opened: give it as the path to see inside)")
         else:
             lines.append(f"{name}/")
@@ -34,8 +36,12 @@ def list_folder(top: Path, root: Path) -> str:
     lines.sort()
     if waiting:
         counts = Counter(path.parent for *_, path in waiting).most_common(_MAX_FOLDERS_NAMED)
-        where = ", ".join(f"{count} in {folder.relative_to(root)}/" for folder, count in counts)
+        where = ", ".join(f"{count} in {shown(folder, root)}/" for folder, count in counts)
         lines.append(
             f"[At least {len(waiting)} names are left out: {where}. List one folder, or use run_shell.]"
         )
     return "\n".join(lines) or "[There are no files.]"
+
+
+def is_generated(folder: Path) -> bool:
+    return folder.name in _GENERATED_NAMES or any((folder / mark).exists() for mark in _GENERATED_MARKS)

@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import signal
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,15 +11,23 @@ from pathlib import Path
 
 from toolcell import ToolContext, ToolFailure
 
+from .choices import IS_SESSION
+
+SCRATCH = Path("/tmp")
+
 
 @contextmanager
 def inside(ctx: ToolContext, path: str) -> Iterator[Path]:
     if "\0" in path:
         raise ToolFailure("file_error", "A path cannot hold a NUL character.")
     place = Path(os.path.realpath(ctx.workspace / path))
-    if not place.is_relative_to(ctx.workspace.resolve()):
-        raise ToolFailure("outside_workspace", f"{path} is outside the workspace, {ctx.workspace}.")
+    if not (place.is_relative_to(ctx.workspace.resolve()) or (IS_SESSION and place.is_relative_to(SCRATCH))):
+        other = f", and outside {SCRATCH}. Use run_shell" if IS_SESSION else ""
+        raise ToolFailure("outside_workspace", f"{path} is outside the workspace, {ctx.workspace}{other}.")
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # How a session stops a slow call.
     try:
+        if place.is_fifo():  # Opening it would wait for its other end.
+            raise ToolFailure("file_error", f"{path} is a pipe, and not a file.")
         yield place
     except FileNotFoundError:
         near = near_name(ctx, place, likeness=0.8)
@@ -26,11 +35,19 @@ def inside(ctx: ToolContext, path: str) -> Iterator[Path]:
         raise ToolFailure("not_found", f"There is no {path}. {advice}") from None
     except OSError as error:
         raise ToolFailure("file_error", f"{path}: {error.strerror}.") from None
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+
+
+def shown(place: Path, workspace: Path) -> Path:
+    """The path by which the model knows a place."""
+    return place.relative_to(workspace) if place.is_relative_to(workspace) else place
 
 
 def near_name(ctx: ToolContext, place: Path, likeness: float) -> str | None:
     """Another path like this one, spelt out. At a likeness of 1, only its case or Unicode form differs."""
-    found = root = ctx.workspace.resolve()
+    workspace = ctx.workspace.resolve()
+    found = root = workspace if place.is_relative_to(workspace) else SCRATCH
     with suppress(OSError, IndexError):
         for part in place.relative_to(root).parts:
             if not (found / part).exists():
@@ -39,7 +56,7 @@ def near_name(ctx: ToolContext, place: Path, likeness: float) -> str | None:
             else:
                 found /= part
         if found != place:
-            return _spell(str(found.relative_to(root)))
+            return _spell(str(shown(found, workspace)))
     return None
 
 

@@ -1,0 +1,58 @@
+"""What the clean tools and a session's share for running a program."""
+
+import os
+
+SHELL = "/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
+# Buffered output is lost when a program is stopped, and bytecode would land among the user's files.
+PYTHON_SETTINGS = {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+MODEL_BYTES = 16 * 1024  # Of each stream.
+
+_MIRRORED_BYTES = 32 * 1024
+
+
+class Output:
+    """One of a program's streams. Both ends are kept, since errors come last.
+
+    Its start is mirrored to the call's own prints: watchers see those, and they outlive a stopped call.
+    """
+
+    def __init__(self, mirror: int, max_bytes: int = MODEL_BYTES) -> None:
+        self.outlet, self.inlet = os.pipe()
+        self.cut_bytes = 0
+        self._mirror = mirror
+        self._mirror_room = _MIRRORED_BYTES
+        self._max_bytes = max_bytes
+        self._kept = bytearray()
+
+    def read(self) -> bool:
+        """False at the end of the stream."""
+        data = os.read(self.outlet, 1024 * 1024)
+        if data and self._mirror_room >= 0:
+            cut = b"\n[The output goes on, and is cut here.]\n" if len(data) > self._mirror_room else b""
+            os.write(self._mirror, data[: self._mirror_room] + cut)
+        self._mirror_room -= len(data)
+        self._kept += data
+        self.limit(self._max_bytes)
+        return bool(data)
+
+    def limit(self, max_bytes: int) -> None:
+        """Cut from the middle, until at most this much is kept."""
+        self._max_bytes = max_bytes
+        if (excess := len(self._kept) - max_bytes) > 0:
+            del self._kept[max_bytes // 2 : max_bytes // 2 + excess]
+            self.cut_bytes += excess
+
+    def mirror_end(self) -> None:
+        if self._mirror_room < 0:
+            os.write(self._mirror, self._kept[-min(MODEL_BYTES // 2, -self._mirror_room) :])
+
+    def text(self) -> str:
+        gap, middle = f"\n[{self.cut_bytes} bytes cut here]\n".encode(), self._max_bytes // 2
+        kept = self._kept[:middle] + gap + self._kept[middle:] if self.cut_bytes else self._kept
+        return kept.decode(errors="replace")
+
+
+def report(return_code: int, stdout: Output, stderr: Output) -> dict[str, int | str]:
+    """As in a shell, the exit code of a program that a signal ended is 128 more than the signal."""
+    code = return_code if return_code >= 0 else 128 - return_code
+    return {"exit_code": code, "stdout": stdout.text(), "stderr": stderr.text()}

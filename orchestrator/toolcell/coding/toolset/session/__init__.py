@@ -1,0 +1,1 @@
+"""The tools that only a session has, other than those of its kernel."""

@@ -1,0 +1,121 @@
+"""Runs a program in a session, where it may leave processes behind and its call may be interrupted."""
+
+import errno
+import math
+import os
+import select
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from ..output import Output
+
+TIMED_OUT = 124  # The exit code that `timeout` gives.
+
+_GRACE_SECONDS = 0.5  # Between SIGTERM and SIGKILL, for a program to remove its lock files.
+
+
+def run(
+    argv: Sequence[str],
+    environment: Mapping[str, str],
+    outputs: tuple[Output, Output],
+    stdin: IO[bytes] | None = None,
+    timeout_seconds: float = math.inf,
+) -> int | None:
+    """The program's return code, or None if it was stopped."""
+    stdout, stderr = outputs
+    with _signals() as alarm:
+        try:
+            # In a process group of its own, which a `kill 0` in it cannot reach beyond.
+            process = subprocess.Popen(
+                argv,
+                env=environment,
+                stdin=stdin,
+                stdout=stdout.inlet,
+                stderr=stderr.inlet,
+                start_new_session=True,
+            )
+        except OSError as error:
+            os.write(stderr.inlet, os.fsencode(f"{argv[0][:200]}: {error.strerror}\n"))
+            stderr.read()
+            for output in outputs:
+                os.close(output.outlet)
+            return 127 if error.errno == errno.ENOENT else 126
+        finally:
+            for output in outputs:
+                os.close(output.inlet)
+        streams = {output.outlet: output for output in outputs}
+        if not (has_ended := _follow(process, streams, alarm, time.monotonic() + timeout_seconds)):
+            _stop(process, streams, alarm)
+    for output in streams.values():
+        _finish(output)
+    if has_ended:
+        return process.returncode
+    for output in outputs:
+        output.mirror_end()
+    return None
+
+
+@contextmanager
+def _signals() -> Iterator[int]:
+    """A descriptor from which to read the number of each SIGINT and SIGCHLD."""
+    alarm, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    earlier_bell = signal.set_wakeup_fd(bell)
+    earlier = {number: signal.signal(number, lambda *_: None) for number in (signal.SIGINT, signal.SIGCHLD)}
+    try:
+        yield alarm
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(earlier_bell)
+        os.close(alarm)
+        os.close(bell)
+
+
+def _follow(
+    process: subprocess.Popen[bytes], streams: dict[int, Output], alarm: int, deadline: float
+) -> bool:
+    """Read until the program itself exits, whoever still holds its pipes. False if interrupted or late."""
+    while process.poll() is None:
+        if (seconds := deadline - time.monotonic()) <= 0:
+            return False
+        for ready in select.select([alarm, *streams], [], [], min(seconds, 3600))[0]:
+            if ready == alarm:
+                if signal.SIGINT in os.read(alarm, 4096):
+                    return False
+            elif not streams[ready].read():
+                os.close(streams.pop(ready).outlet)
+    return True
+
+
+def _stop(process: subprocess.Popen[bytes], streams: dict[int, Output], alarm: int) -> None:
+    """End the program and all that it started."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGTERM)
+        _follow(process, streams, alarm, deadline)
+        while time.monotonic() < deadline:
+            os.killpg(process.pid, 0)  # Raises once the group is empty.
+            time.sleep(0.005)
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _finish(output: Output) -> None:
+    """Take what the program left in the pipe. A background process may hold it, and must be able to write."""
+    os.set_blocking(output.outlet, False)
+    with suppress(BlockingIOError):
+        if not (output.read() and output.read()):  # One read empties a pipe.
+            return os.close(output.outlet)
+    os.set_blocking(output.outlet, True)
+    return threading.Thread(target=_discard, args=(output.outlet,), daemon=True).start()
+
+
+def _discard(outlet: int) -> None:
+    while os.read(outlet, 64 * 1024):
+        pass
+    os.close(outlet)

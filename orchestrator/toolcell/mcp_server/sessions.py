@@ -1,0 +1,65 @@
+"""One connection's sessions: that of the code tools, and one for each MCP server that keeps state."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from toolcell.client.toolset import AsyncToolset
+from toolcell_proto.calls import CallResult
+from toolcell_proto.errors import NotFoundError
+from toolcell_proto.sessions import Lost
+
+_RENEWED = Lost(
+    message="The session had reached the end of its life, so this call ran in a new one. The workspace's "
+    "files are kept. Variables, processes and all other state are gone."
+)
+
+
+class Sessions:
+    """The code tools' session has the id of the connection's workspace, which makes that its own."""
+
+    def __init__(self, workspace_id: str | None) -> None:
+        self._workspace_id = workspace_id
+        self._open: dict[AsyncToolset, AsyncToolset] = {}
+        """For each toolset that has been called, the same toolset in its session."""
+        self._opening = asyncio.Lock()
+
+    async def call(
+        self, toolset: AsyncToolset, call: Callable[[AsyncToolset], Awaitable[CallResult]]
+    ) -> CallResult:
+        """Make the call, in the toolset's session if it is of a kind that has one."""
+        if toolset.spec.source.lifetime == "call":
+            return await call(toolset)
+        bound = await self._bind(toolset, None)
+        try:
+            return await call(bound)
+        except NotFoundError:  # The call was refused, so nothing has run.
+            result = await call(await self._bind(toolset, bound))
+            return result.model_copy(update={"lost": _RENEWED})
+
+    async def close(self) -> bool:
+        """Returns whether the workspace changed, as it does if a background process wrote since its call."""
+        has_changed = False
+        for toolset in self._open.values():
+            services, id = toolset.services, str(toolset.spec.session_id)
+            if id != self._workspace_id:
+                await services.ledger.end_session(id)
+                continue
+            with suppress(NotFoundError):  # Deleting the workspace has ended the session.
+                head = await services.ledger.workspace_head(id)
+                await services.close_session(id)
+                has_changed = head != await services.ledger.workspace_head(id)
+        return has_changed
+
+    async def _bind(self, toolset: AsyncToolset, ended: AsyncToolset | None) -> AsyncToolset:
+        async with self._opening:
+            if self._open.get(toolset) is ended:
+                ledger = toolset.services.ledger
+                id = (toolset.spec.source.has_kernel and self._workspace_id) or toolset.services.new_id()
+                if ended:  # Its record must be gone before its id is used again.
+                    await ledger.wait_until_released(id)
+                    await ledger.end_session(id)
+                bound = toolset.in_session(id)
+                await ledger.create_session(id, bound.spec)
+                self._open[toolset] = bound
+            return self._open[toolset]
