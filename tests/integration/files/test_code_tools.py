@@ -34,6 +34,7 @@ def test_the_descriptions_say_what_lasts_and_no_grant_is_needed(tools):
         "write_file",
         "edit_file",
         "list_files",
+        "search_files",
     }
     assert all("between calls" in described[name].description for name in described.keys() - {"read_file"})
     assert not any(tool.permissions.network for tool in tools.tools)
