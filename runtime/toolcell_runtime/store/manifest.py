@@ -123,7 +123,7 @@ def load_manifest(store: FileStore, digest: str | None) -> Manifest:
 
 
 def save_manifest(store: FileStore, manifest: Manifest) -> str:
-    entries = dict(sorted(manifest.entries.items()))
+    entries = {path: manifest.entries[path] for path in sorted(manifest.entries)}
     check_count(len(entries), sum(len(path) + len(entry.target) for path, entry in entries.items()))
     objects: dict[str, int] = {}
     chunks = {}
@@ -133,7 +133,7 @@ def save_manifest(store: FileStore, manifest: Manifest) -> str:
             chunks[digest] = (objects.setdefault(name, len(objects)), offset, size)
     record = {"format": _FORMAT, "entries": entries, "chunks": chunks, "objects": list(objects)}
     # The standard library's JSON, because it can escape a name that is not UTF-8.
-    return store.add(json.dumps(record, separators=(",", ":")).encode())
+    return store.add(json.dumps(record, separators=(",", ":"), check_circular=False).encode())
 
 
 def overlay(under: Mapping[str, Entry], over: Mapping[str, Entry]) -> dict[str, Entry]:

@@ -7,7 +7,7 @@ from posixpath import dirname, join, normpath
 
 from toolcell_proto.wire.layout import WORKSPACE, is_in_image
 
-_MAX_LINKS = 40  # Linux gives up on a path after following this many.
+_MAX_LINKS = 40  # Linux follows no more, but `realpath` does, so a longer chain is not harmless.
 _LOOP = WORKSPACE  # A loop leads nowhere, so it is as safe as a place inside.
 
 
@@ -29,8 +29,9 @@ def _is_safe(place: str, links: Mapping[str, str]) -> bool:
 
 
 def _follow(path: str, links: Mapping[str, str]) -> str | None:
-    """Where the path leads, or None if the way passes outside the workspace and the image."""
+    """Where the path leads, or None if the way is too long, or leaves the workspace and the image."""
     reached, names, followed = "/", path.split("/")[::-1], 0
+    following: dict[str, int] = {}  # Links that are not yet resolved, each with the count of names after it.
     while names:
         reached = normpath(join(reached, names.pop()))
         target = links.get(reached)
@@ -40,8 +41,12 @@ def _follow(path: str, links: Mapping[str, str]) -> str | None:
         elif reached != "/" and not _is_in_workspace(reached):
             return None
         if target:
-            if (followed := followed + 1) > _MAX_LINKS:
+            following = {link: after for link, after in following.items() if after <= len(names)}
+            if reached in following:
                 return _LOOP
+            if (followed := followed + 1) > _MAX_LINKS:
+                return None
+            following[reached] = len(names)
             reached = "/" if target.startswith("/") else dirname(reached)
             names += target.split("/")[::-1]
     return reached

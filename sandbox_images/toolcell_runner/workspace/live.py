@@ -39,8 +39,7 @@ class LiveFolder:
             match record.op:
                 case Op.COLLECT:
                     self._is_collecting = True
-                    limits = Limits(*json.loads(bytes(record.data)))
-                    self._start(limits)
+                    self._start(Limits(*json.loads(bytes(record.data))))
                 case Op.REREAD:
                     self._tree.touched.add(record.path)
                 case Op.UNDO:

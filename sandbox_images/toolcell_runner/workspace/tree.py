@@ -97,22 +97,32 @@ class Tree:
             for folder, _, name in (path.rpartition(b"/") for path in self.touched):
                 names.setdefault(folder, []).append(name)
             scan = self._walk(names, limits)
-            if all(path in scan.found and scan.found[path].link_count == 1 for path in self.touched):
-                return Scan(self.known | scan.found, self.dropped | scan.dropped)
+            entries = self.known | scan.found
+            if self.touched <= scan.found.keys() and all(
+                self._is_local(path, entries) for path in scan.found
+            ):
+                return Scan(entries, self.dropped | scan.dropped)
         self.needs_full_scan = True
         return self._walk({b"": []}, limits)
 
+    def _is_local(self, path: bytes, entries: dict[bytes, Fingerprint]) -> bool:
+        """Whether the change says nothing of other paths: it is no hard link, and no folder has gone."""
+        is_same_kind = is_folder(entries, path) or not is_folder(self.known, path)
+        return entries[path].link_count == 1 and is_same_kind and is_folder(entries, path.rpartition(b"/")[0])
+
     def _walk(self, pending: dict[bytes, list[bytes]], limits: Limits) -> Scan:
-        """`pending` has folders, each with the names to look at, or none for all."""
+        """`pending` has folders, each with the names to look at, or none for all. Stops past the limit."""
         found, dropped = scan = Scan({}, set())
-        while pending and len(found) + len(dropped) <= limits.entries:
+        while pending:
             parent, names = pending.popitem()
             prefix, is_too_deep = parent + b"/" if parent else b"", parent.count(b"/") + 2 > limits.depth
-            with unless_vanished(), self.open_folder(parent) as folder:
+            with _unless_vanished(), self.open_folder(parent) as folder:
                 if not names:
                     self.watch(folder, parent)  # First, so that what the listing misses is an event.
                     names = [os.fsencode(name) for name in os.listdir(folder)]  # noqa: PTH208
-                for name in names[: limits.entries + 1]:
+                for name in names:
+                    if len(found) + len(dropped) > limits.entries:
+                        return scan
                     if not (entry := look(folder, name)):
                         continue
                     path, kind = prefix + name, stat.S_IFMT(entry.mode)
@@ -126,6 +136,10 @@ class Tree:
         return scan
 
 
+def is_folder(entries: dict[bytes, Fingerprint], path: bytes) -> bool:
+    return not path or (path in entries and stat.S_ISDIR(entries[path].mode))
+
+
 def look(folder: int, name: bytes) -> Fingerprint | None:
     try:
         entry = Fingerprint.of(os.lstat(name, dir_fd=folder))
@@ -137,7 +151,7 @@ def look(folder: int, name: bytes) -> Fingerprint | None:
 
 
 @contextmanager
-def unless_vanished() -> Iterator[None]:
+def _unless_vanished() -> Iterator[None]:
     """Any other error is raised, since an entry that could not be seen must not count as deleted."""
     try:
         yield

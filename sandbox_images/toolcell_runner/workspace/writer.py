@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 from toolcell_proto.wire.layout import TOOL_UID
 from toolcell_proto.wire.records import Op, Record
-from toolcell_runner.workspace.tree import FOLDER_FLAGS, Fingerprint, Tree, look
+from toolcell_runner.workspace.tree import FOLDER_FLAGS, Fingerprint, Tree, is_folder, look
 
 
 class TreeWriter:
@@ -34,6 +34,7 @@ class TreeWriter:
     def finish(self) -> list[Record]:
         """Returns a FAILED for each entry that was not written."""
         self._abandon(errno.ECANCELED)  # The worker stops within a file if the store fails.
+        self._tree.read_events()
         failures, self._failures = self._failures, []
         return failures
 
@@ -49,9 +50,9 @@ class TreeWriter:
         self._tree.needs_full_scan = True
 
     def _begin(self, entry: Record) -> None:
-        self._entry, temporary = entry, self._tree.temporary_name
+        self._entry, self._folder, temporary = entry, -1, self._tree.temporary_name
         parent, _, name = entry.path.rpartition(b"/")
-        if parent and not stat.S_ISDIR(self._tree.known.get(parent, Fingerprint(0, 0)).mode):
+        if not is_folder(self._tree.known, parent):
             raise OSError(errno.ENOTDIR, "Its folder could not be made.")
         folder = self._folder = self._cleanup.enter_context(self._tree.open_folder(parent))
         if entry.op is Op.FILE:
@@ -93,21 +94,19 @@ class TreeWriter:
         tree.read_events(entry.path)
         present = look(self._folder, name)
         self._cleanup.close()
-        if present and present[:-2] == written[:-2]:  # The rename has moved the time of change.
+        is_intact = present is not None and present[:-2] == written[:-2]
+        if present and is_intact:  # The rename has moved the time of change.
             tree.known[entry.path] = written._replace(changed_ns=present.changed_ns)
-        else:
-            tree.needs_full_scan = True
-        if entry.path in tree.dropped:
-            tree.needs_full_scan = True
+        # What was replaced may have been a pipe, or a hard link through which another file was written.
+        tree.needs_full_scan |= not is_intact or entry.path in tree.dropped or entry.path in tree.touched
 
     def _abandon(self, cause: int) -> None:
         if self._entry:
             self._failures.append(Record(Op.FAILED, self._entry.path, mode=cause))
             self._close_file()
-            with suppress(OSError), self._tree.open_folder(self._entry.path.rpartition(b"/")[0]) as folder:
-                remove = os.rmdir if self._entry.op is Op.FOLDER else os.unlink
-                remove(self._tree.temporary_name, dir_fd=folder)
-            self._tree.read_events()
+            remove = os.rmdir if self._entry.op is Op.FOLDER else os.unlink
+            with suppress(OSError):
+                remove(self._tree.temporary_name, dir_fd=self._folder)
         self._entry = None
         self._cleanup.close()
 

@@ -21,7 +21,7 @@ from toolcell_workers.workspace.report import apply_report, check_fit, check_siz
 
 _UNLISTED_SECONDS = 900
 """How long after its hour an object that no committed manifest lists is surely not yet garbage."""
-_MENTIONS = 3  # A report names a path at most so often: as written, as failed and as unsafe.
+_MENTIONS = 4  # A report has four lists of paths: the removed, the written, the failed and the unsafe.
 
 
 class LiveMirror:

@@ -57,12 +57,13 @@ def apply_report(
     redactor: FileRedactor | None = None,
 ) -> Report:
     report = Report(entries := dict(before))
-    written = report.written
+    written, removed = report.written, set()
     paths_bytes = content_bytes = 0
     for record in records:
         path = from_bytes(record.path)
         if record.op is Op.REMOVE and path in entries:
             del entries[path]
+            removed.add(path)
         elif record.op is Op.FORGET and path in written and path not in report.forgotten:
             report.forgotten.add(path)
         elif record.op in (Op.FILE, Op.FOLDER, Op.LINK, Op.DROPPED) and path not in written:
@@ -85,7 +86,12 @@ def apply_report(
                 entries[path] = FOLDER._replace(mode=record.mode & 0o777)
         else:
             raise FrameError("a workspace record that is out of place")
-    if not all(is_folder(entries.get(path.rpartition("/")[0])) for path in entries if "/" in path):
+    # Unless a folder has gone, only a new entry can lack its parent.
+    has_lost_folder = any(
+        is_folder(before.get(p)) and not is_folder(entries.get(p)) for p in removed | written
+    )
+    suspects = entries.keys() if has_lost_folder else written & entries.keys()
+    if not all(is_folder(entries.get(path.rpartition("/")[0])) for path in suspects if "/" in path):
         raise FrameError("a workspace entry whose parent is not a folder")
     return report
 

@@ -81,11 +81,12 @@ class SessionWorkspace:
         mirror, digest = self._mirror, self._hosting.read().head or None
         if self._holds(digest):
             return
-        head = mirror.committed = self._head if digest == self._digest else load_manifest(self._store, digest)
+        head = self._head if digest == self._digest else load_manifest(self._store, digest)
         if self._is_filled:
             self.is_behind = True  # The sandbox will not mention these changes again.
             with suppress(UsageError):  # The next commit says so.
                 mirror.collect()
+        mirror.committed = head
         wanted = merge_changes(self._base, mirror.manifest.entries, head.entries)
         self._head, self._digest, self._pull_notices = head, digest, ()  # In this order, for `_holds`.
         try:
@@ -128,9 +129,12 @@ class SessionWorkspace:
         entries = confine_links(report)
         links = {path for path, entry in entries.items() if entry.target}
         unsafe = links & self._mirror.unsafe_links
-        # A stored link may be for another tool's image. Only a new link can make it lead anywhere new.
-        if all(entries[path] == stored.get(path) for path in links - unsafe):
-            unsafe = {path for path in unsafe if entries[path] != stored.get(path)}
+        new = {path for path in links if entries[path] != stored.get(path)}
+        if new <= unsafe:
+            # A stored link may be for another tool's image. Only a new link can make it lead anywhere new.
+            unsafe = new
+        elif any(entry.target and entry != self._base.get(path) for path, entry in stored.items()):
+            unsafe |= new  # They were judged without a link that has not arrived.
         for path in unsafe:
             del entries[path]
         self.private_links = {path: held[path] for path in unsafe | report.dropped_links}
