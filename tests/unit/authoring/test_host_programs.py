@@ -104,7 +104,7 @@ def send(function):
     async def offload(work, *arguments):
         return work(*arguments)
 
-    async def perform(call, archive, key_use=None):
+    async def perform(call, archive, *_):
         assert json.loads(call.arguments).keys() == {"name", "again"}  # No value goes to a sandbox.
         with imported_afresh(call.toolset, archive) as (tools, root):
             return CallResult(
