@@ -38,6 +38,13 @@ def add_user(uid: int, home: str) -> None:
     passwd.write_text(f"{others}nobody:x:{uid}:{uid}:nobody:{home}:/bin/sh\n")
 
 
+def name_git_author() -> None:
+    """Git refuses to commit without one. The image's own settings come later in the file, and so win."""
+    config = Path("/etc/gitconfig")
+    own = config.read_bytes() if config.exists() else b""
+    config.write_bytes(b"[user]\n\tname = toolcell\n\temail = toolcell@localhost\n" + own)
+
+
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[1]))
     from toolcell_proto.wire.layout import PACKAGES, RUNNER, SCRATCH, TOOL_UID
@@ -47,3 +54,4 @@ if __name__ == "__main__":
     expose_packages(RUNNER, PACKAGES)
     pin_scripts(PACKAGES)
     add_user(TOOL_UID, SCRATCH)
+    name_git_author()

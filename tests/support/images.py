@@ -10,24 +10,18 @@ from pathlib import Path
 from tests.support.components import missing
 from toolcell_runtime.settings import Settings, load_settings
 from toolcell_workers.engine.connection import base_image_name, find_image
-from toolcell_workers.engine.images.debian_base import build_debian_base
 
 _IN_EVERY_BASE = re.compile(r"lib(c|m|dl|rt|pthread|resolv)\.so")
 
 
-def base_image(engine):
-    name = base_image_name(engine, load_settings().base_image)
+def base_image(engine, for_code=False):
+    name = base_image_name(engine, load_settings().base_image, for_code=for_code)
     return name if find_image(engine, name) else missing(f"There is no {name}. Run scripts/setup.")
 
 
 def programs_image(engine):
-    """A base with git and pip. `scripts/setup --tests` builds it ahead."""
-    tag = "toolcell-test-programs"
-    if not find_image(engine, tag):
-        if not shutil.which("mmdebstrap"):
-            missing("mmdebstrap is not on the path.")
-        build_debian_base(tag, ["git", "python3-venv"])
-    return tag
+    """The code tools' base, which has git, curl and pip."""
+    return base_image(engine, for_code=True)
 
 
 def build_image(engine, tag, folder, **arguments):

@@ -14,7 +14,7 @@ from toolcell_proto.message import Message
 from toolcell_runtime.ledger.connection import BlockingConnection, identify, run_now
 from toolcell_runtime.ledger.membership import Membership
 from toolcell_runtime.settings import Settings, load_settings
-from toolcell_workers.engine.connection import describe_engine
+from toolcell_workers.engine.connection import DEBIAN_BASE, describe_engine, has_outdated_base
 
 _TOOL = '''\
 import platform
@@ -45,7 +45,7 @@ def examine(on_waiting: Callable[[str], None]) -> Iterator[Finding]:
         return
     checks: dict[str, Callable[[Settings], str]] = {
         "settings": _check_settings,
-        "docker": lambda settings: describe_engine(settings.runtime, settings.base_image),
+        "docker": _check_docker,
         "redis": _check_redis,
     }
     if settings.redis_url:
@@ -69,6 +69,16 @@ def _find(subject: str, check: Callable[[Settings], str], settings: Settings) ->
 
 def _check_settings(settings: Settings) -> str:
     return f"Set: {', '.join(sorted(settings.model_fields_set)) or 'nothing'}. Home: {settings.home}."
+
+
+def _check_docker(settings: Settings) -> str:
+    description = describe_engine(settings.runtime, settings.base_image)
+    if has_outdated_base(settings.base_image):
+        raise _Warning(
+            f"{description} An earlier release built {DEBIAN_BASE}, so the code tools lack git, curl, ps, "
+            "patch and venv. Run `toolcell build-base` again, with any --package that you gave before."
+        )
+    return description
 
 
 def _check_redis(settings: Settings) -> str:

@@ -16,12 +16,13 @@ from docker.errors import NotFound
 from tests.support.images import base_image, build_image
 from tests.support.stack import eventually
 from tests.support.wheels import Index
+from toolcell.cli import doctor
 from toolcell_proto.errors import LoadError, UnavailableError
 from toolcell_proto.spans import SpanName
 from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.settings import Settings, load_settings
 from toolcell_workers.attempt import Attempt
-from toolcell_workers.engine.connection import find_image
+from toolcell_workers.engine.connection import PROGRAMS_LABEL, find_image
 from toolcell_workers.engine.images import Images, layers
 from toolcell_workers.engine.images.cache import KEEP_UNUSED_SECONDS, ImageCache
 
@@ -208,6 +209,26 @@ def test_a_failed_pull_names_build_base_and_after_that_no_registry_is_asked(engi
             assert not requests
         finally:
             registry.shutdown()
+
+
+def test_only_the_code_tools_get_the_fuller_official_image(engine, monkeypatch):
+    monkeypatch.setattr("toolcell_workers.engine.connection.DEBIAN_BASE", "toolcell-test-base:absent")
+    images = new_images(engine, base_image=None)
+    chosen = [
+        images._choose_base(ToolsetSource(name="t", bundle="b", **fields))
+        for fields in ({}, {"has_kernel": True}, {"has_kernel": True, "image": "python:3.13-slim"})
+    ]
+    assert chosen == ["python:3.13-slim", "python:3.13", "python:3.13-slim"]
+
+
+@pytest.mark.parametrize(("labels", "verdict"), [([], "warning"), ([f"LABEL {PROGRAMS_LABEL}=1"], "ok")])
+def test_doctor_notices_a_base_from_an_earlier_release(engine, own, monkeypatch, labels, verdict):
+    tag = own(f"toolcell-test-base:{secrets.token_hex(6)}")
+    engine.api.import_image_from_data(bytes(tarfile.RECORDSIZE), repository=tag, changes=labels)
+    monkeypatch.setattr("toolcell_workers.engine.connection.DEBIAN_BASE", tag)
+    monkeypatch.setattr(doctor, "load_settings", Settings)
+    finding = next(each for each in doctor.examine(print) if each.subject == "docker")
+    assert (finding.verdict, "toolcell build-base" in finding.detail) == (verdict, verdict == "warning")
 
 
 @pytest.fixture

@@ -16,8 +16,12 @@ ENGINE_ERRORS = (DockerException, OSError)
 """All that a request to the engine can raise: the errors of `requests` are OSErrors."""
 
 OFFICIAL_BASE = "python:3.13-slim"
+OFFICIAL_CODE_BASE = "python:3.13"
+"""For the code tools, since the slim image has no git, curl, ps or patch."""
 DEBIAN_BASE = "toolcell-base:debian"
 """What `toolcell build-base` makes. Where it exists, it is the default."""
+PROGRAMS_LABEL = "toolcell.programs"
+"""Marks a Debian base that has git, curl, pip and the like. Earlier releases built it without them."""
 
 _MAX_IDLE_CONNECTIONS = 64
 
@@ -77,8 +81,15 @@ def find_image(engine: docker.DockerClient, name: str) -> Image | None:
         return None
 
 
-def base_image_name(engine: docker.DockerClient, configured: str | None) -> str:
-    return configured or (DEBIAN_BASE if find_image(engine, DEBIAN_BASE) else OFFICIAL_BASE)
+def base_image_name(engine: docker.DockerClient, configured: str | None, *, for_code: bool = False) -> str:
+    official = OFFICIAL_CODE_BASE if for_code else OFFICIAL_BASE
+    return configured or (DEBIAN_BASE if find_image(engine, DEBIAN_BASE) else official)
+
+
+def has_outdated_base(configured: str | None) -> bool:
+    with closing(connect_docker()) as engine, engine_errors("Docker does not answer"):
+        base = find_image(engine, DEBIAN_BASE) if configured in (None, DEBIAN_BASE) else None
+        return base is not None and PROGRAMS_LABEL not in base.labels
 
 
 def _explain(error: Exception) -> str:

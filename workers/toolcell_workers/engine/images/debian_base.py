@@ -8,15 +8,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from toolcell_proto.errors import UnavailableError
-from toolcell_workers.engine.connection import connect_docker, engine_errors
+from toolcell_workers.engine.connection import PROGRAMS_LABEL, connect_docker, engine_errors
 
 # Wheels such as numpy's count on the system for libstdc++.
 PACKAGES = ("python3", "python-is-python3", "ca-certificates", "libstdc++6", "netbase", "tzdata")
+# What a model reaches for in a shell.
+PROGRAMS = ("curl", "git", "patch", "procps", "python3-pip", "python3-venv", "ripgrep", "unzip")
 
 _FALLBACK_SUITE = "stable"
 _APT_SOURCES = (Path("/etc/apt/sources.list.d/debian.sources"), Path("/etc/apt/sources.list"))
 _FIRST_WITH_PYTHON_311 = 12
 _UNREAD = ("/usr/share/doc/*", "/usr/share/info/*", "/usr/share/locale/*", "/usr/share/man/*")
+_SLOWS_PYTHON = "/usr/lib/python3/dist-packages/distutils-precedence.pth"  # Run at every start.
 
 
 def build_debian_base(tag: str, extra_packages: Sequence[str] = (), mirror: str | None = None) -> None:
@@ -27,10 +30,11 @@ def build_debian_base(tag: str, extra_packages: Sequence[str] = (), mirror: str 
         )
     docker = connect_docker()
     suite, sources = _choose_release()
+    packages = ",".join([*PACKAGES, *PROGRAMS, *extra_packages])
     with tempfile.TemporaryFile() as archive:
         command = [
-            *("mmdebstrap", "--variant=essential", f"--include={','.join([*PACKAGES, *extra_packages])}"),
-            *(f"--dpkgopt=path-exclude={pattern}" for pattern in _UNREAD),
+            *("mmdebstrap", "--variant=essential", f"--include={packages}"),
+            *(f"--dpkgopt=path-exclude={pattern}" for pattern in (*_UNREAD, _SLOWS_PYTHON)),
             "--dpkgopt=path-include=/usr/share/doc/*/copyright",
             '--customize-hook=rm -rf "$1"/etc/apt/sources.list*',  # A mirror's URL may hold a password.
             *("--format=tar", "--", suite, "-", *([mirror] if mirror else sources)),
@@ -44,7 +48,7 @@ def build_debian_base(tag: str, extra_packages: Sequence[str] = (), mirror: str 
             )
         archive.seek(0)
         with engine_errors("Docker could not import the base image"):
-            docker.api.import_image_from_data(archive, repository=tag)
+            docker.api.import_image_from_data(archive, repository=tag, changes=[f"LABEL {PROGRAMS_LABEL}=1"])
             docker.images.get(tag)
 
 

@@ -25,6 +25,7 @@ from toolcell_runtime.settings import Settings
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.connection import (
     OFFICIAL_BASE,
+    OFFICIAL_CODE_BASE,
     base_image_name,
     connect_docker,
     engine_errors,
@@ -61,7 +62,7 @@ class Images:
     def ensure(self, toolset: ToolsetSource, attempt: Attempt) -> str:
         """The name of the toolset's image. It is good for days, but ask again for each container."""
         dependencies = check_dependencies(toolset.dependencies)
-        base_name = self._choose_base(toolset.image)
+        base_name = self._choose_base(toolset)
         base_id = self._fetch_base(base_name, attempt)
         key = _digest(base_id, self._packages_recipe, *dependencies)
 
@@ -93,17 +94,17 @@ class Images:
                 if path.stat().st_mtime < time.time() - _SCRATCH_SECONDS:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
-    def _choose_base(self, requested: str | None) -> str:
-        allowed = self._settings.images
+    def _choose_base(self, toolset: ToolsetSource) -> str:
+        requested, allowed = toolset.image, self._settings.images
         if requested and any(fnmatchcase(requested, pattern) for pattern in allowed):
             return requested
-        default = base_image_name(self._docker, self._settings.base_image)
-        if requested and requested != default:
+        default = base_image_name(self._docker, self._settings.base_image, for_code=toolset.has_kernel)
+        if requested and requested not in (default, base_image_name(self._docker, self._settings.base_image)):
             raise LoadError(
                 f"The image {requested!r} is not among those that the operator allows "
                 f"({', '.join(allowed) or 'none'}). Add it to TOOLCELL_IMAGES on the workers."
             )
-        return default
+        return requested or default
 
     def _fetch_base(self, name: str, attempt: Attempt) -> str:
         pull = partial(self._pull, name)
@@ -125,7 +126,7 @@ class Images:
         if failure:
             remedy = (
                 "Where no registry can be reached, `toolcell build-base` makes one from Debian's packages."
-                if name == OFFICIAL_BASE
+                if name in (OFFICIAL_BASE, OFFICIAL_CODE_BASE)
                 else "Check the name, or build or load the image on the workers' engine."
             )
             raise fault(f"The base image {name} could not be pulled ({failure}). {remedy}")
