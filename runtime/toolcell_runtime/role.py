@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 L = TypeVar("L", bound=Lease)
 
+_HOLDING_SECONDS = 0.05
 _STOP_SECONDS = 5  # For stopped tasks to end their tools and record what they can.
 
 
@@ -90,6 +91,15 @@ class Role:
 
         self._tasks[task] = run
 
+    def on_message(self, task: str, handle: Callable[[], None]) -> None:
+        """Run `handle` for a task that carries no work, but says that something in the ledger has ended."""
+
+        def run(_: object) -> None:
+            self._wake.set()
+            handle()
+
+        self._tasks[task] = run
+
     def every(self, seconds: float, chore: Callable[[], None]) -> None:
         """Do a chore now and then, where it cannot hold up the heartbeat."""
 
@@ -104,8 +114,13 @@ class Role:
 
         threading.Thread(target=repeat, daemon=True).start()
 
-    def run(self, sandboxes: Callable[[], dict[str, int]] = dict) -> None:
-        """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the drain short."""
+    def run(
+        self, sandboxes: Callable[[], dict[str, int]] = dict, let_go: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the drain short.
+
+        A drain calls `let_go` until that says that the role holds nothing else.
+        """
         from toolcell_runtime.broker.consumer import Consumer
 
         for fault in self.membership.durability_faults():
@@ -122,7 +137,7 @@ class Role:
         consuming = consumer.start(self._tasks, 2 * self._status.slots + 2)
         gc.freeze()  # Or each full collection would pause a call to look through all that is imported.
         try:
-            self._beat_until_drained(sandboxes, consuming, consumer.message_template())
+            self._beat_until_drained(sandboxes, let_go, consuming, consumer.message_template())
         finally:
             self._leave()
 
@@ -141,7 +156,11 @@ class Role:
         threading.Thread(target=self._wake.set).start()
 
     def _beat_until_drained(
-        self, sandboxes: Callable[[], dict[str, int]], consumer: threading.Thread, message: str
+        self,
+        sandboxes: Callable[[], dict[str, int]],
+        let_go: Callable[[], bool],
+        consumer: threading.Thread,
+        message: str,
     ) -> None:
         announced = cut_off = False
         while not self._deadline or time.monotonic() < self._deadline:
@@ -176,9 +195,15 @@ class Role:
                 log.info("%s serves %s.", self.id, ", ".join(self._status.queues))
                 if self._on_ready:
                     self._on_ready()
-            if draining and not beat.held and not self._leases:
+            is_holding = draining and not let_go()
+            if draining and not (beat.held or self._leases or is_holding):
                 return
-            self._wake.wait(min(self.membership.beat_seconds, max(beat.next_due_ms / 1000, 0.005)))
+            self._wake.wait(
+                min(
+                    _HOLDING_SECONDS if is_holding else self.membership.beat_seconds,
+                    max(beat.next_due_ms / 1000, 0.005),
+                )
+            )
 
     def _leave(self) -> None:
         """Give back what is left before stopping it, so that it runs elsewhere and is not `cancelled`."""

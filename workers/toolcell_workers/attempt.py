@@ -41,17 +41,19 @@ class SpanTimer:
 
 
 class Attempt:
-    def __init__(self, lease: Lease, *, idempotent: bool = False) -> None:
+    def __init__(self, lease: Lease, *, idempotent: bool = False, streams: bool = False) -> None:
         self._lease = lease
         self._idempotent = idempotent
         self.number = lease.attempt
-        self.session = lease.session
+        self._streams = streams
         self.manifest = lease.manifest
         """The digest of the manifest that the call starts from."""
         self.start_ns = time.time_ns()
         self.span_id = new_span_id()
         self.spans: list[Span] = []
         self._had_effect = False
+        self.has_begun = False
+        """The call has been given to its session's sandbox."""
 
     @property
     def had_effect(self) -> bool:
@@ -75,9 +77,19 @@ class Attempt:
             self._had_effect = not self._idempotent
         return not self.stopped
 
+    def begin_in_session(self) -> bool:
+        """No call runs twice in a session, whatever its effects. If False, it must not start."""
+        assert self._lease.session
+        if not (
+            self.has_begun or self._lease.session.is_presumed_begun or self._lease.begin_effect(once=True)
+        ):
+            return False
+        self.has_begun = self.has_begun or not self.stopped
+        return not self.stopped
+
     def report_print(self, stream: Literal["stdout", "stderr"], text: str) -> None:
-        """Show a job's watchers what the tool has printed. Each report is a write to Redis."""
-        if self._lease.job_id:
+        """Show the call's watchers what the tool has printed. Each report is a write to Redis."""
+        if self._lease.job_id or self._streams:
             self._lease.emit(ToolOutput(call_id=self._lease.id, stream=stream, text=text))
 
     @contextmanager

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
-from toolcell_proto.calls import Call, CallError, CallResult, ErrorKind, Load
+from toolcell_proto.calls import KINDS_FROM_SANDBOX, Call, CallError, CallResult, ErrorKind, Load
 from toolcell_proto.errors import ToolcellError, UnavailableError, UsageError
 from toolcell_proto.permissions import Permissions
+from toolcell_proto.sessions import Inventory
 from toolcell_proto.spans import Span
 from toolcell_proto.tools import ToolSpec
 from toolcell_proto.wire.layout import SCRATCH, WORKSPACE
-from toolcell_proto.wire.messages import CallContext, Invocation
+from toolcell_proto.wire.messages import CallContext, Invocation, Lifetime
+from toolcell_runtime.ledger.membership import Membership
 from toolcell_runtime.ledger.script import MissingBundleError
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore
@@ -28,6 +30,8 @@ from toolcell_workers.sandbox.provisioner import Provisioner, SandboxKey
 from toolcell_workers.sandbox.requests import NO_SERVICES, ServiceTable
 from toolcell_workers.sandbox.sandbox import Execution, Sandbox, SetupError, StaleError
 from toolcell_workers.secrets import Secrets
+from toolcell_workers.session import Sessions, Visit
+from toolcell_workers.session.base import Order
 
 logger = logging.getLogger(__name__)
 
@@ -44,18 +48,27 @@ class Outcome(NamedTuple):
     """The digest of the new manifest, if the call changed any files."""
     had_effect: bool = False
     cold_start: bool = False
+    inventory: Inventory | None = None
+    lost_sandbox: bool = False
+    """Its session's sandbox ended during the call, and with it all that the call did there."""
 
 
 class Executor:
-    def __init__(
-        self, settings: Settings, store: FileStore, worker_id: str, fetch_bundle: Callable[[str, str], bytes]
-    ) -> None:
+    def __init__(self, settings: Settings, store: FileStore, worker_id: str, membership: Membership) -> None:
         self._settings = settings
         self._images = Images.connect(settings)
         self._containers = Containers(settings, worker_id)
-        self.sandboxes = Provisioner(settings, store, self._containers, self._images, fetch_bundle)
+        self.sandboxes = Provisioner(settings, store, self._containers, self._images, membership.fetch_bundle)
+        idle_bytes = (
+            self._containers.engine_memory_bytes // 2
+            if settings.pool_memory is None
+            else settings.pool_memory
+        )
+        self.sessions = Sessions(settings, store, self.sandboxes, membership.check_sessions, idle_bytes)
 
-    def run(self, call: Call, attempt: Attempt, services: ServiceTable = NO_SERVICES) -> Outcome:
+    def run(
+        self, call: Call, attempt: Attempt, services: ServiceTable = NO_SERVICES, visit: Visit | None = None
+    ) -> Outcome:
         """`services` are what the tool's code may ask the worker for while it runs."""
         tool = call.tool
         try:
@@ -64,14 +77,19 @@ class Executor:
             return Outcome(CallResult.failure(ErrorKind.DENIED, str(error)))
         allowlist = policy.allowlist_for(call, self._settings)
         spec = ContainerSpec(tool.memory_bytes, tool.disk_bytes, bool(tool.permissions.filesystem), allowlist)
-        permissions = (call.toolset.mcp or tool).permissions.model_dump_json()
-        session_id = attempt.session.id if attempt.session else None
-        key = SandboxKey(call.toolset.id, call.tenant, permissions, spec, session_id)
+        permissions = (call.toolset.mcp or tool).permissions
+        if call.toolset.has_kernel:  # Its readers and its writers share one sandbox.
+            permissions = permissions.model_copy(update={"filesystem": True})
+        lifetime: Lifetime = "session" if visit else "call"
+        key = SandboxKey(call.toolset.id, call.tenant, permissions.model_dump_json(), spec, lifetime)
 
         try:
-            execution = self._with_sandbox(
-                key, call, attempt, partial(self._run, call, attempt, secrets, services)
-            )
+            if visit:
+                order = Order(call, attempt, _invocation(call, attempt, secrets), secrets, services)
+                execution = self.sessions.run(visit, key, order)
+            else:
+                use = partial(self._run, call, attempt, secrets, services)
+                execution = self._with_sandbox(key, call, attempt, use)
         except ToolcellError as error:
             code = TOOLSET_EXPIRED if isinstance(error, MissingBundleError) else None
             failure = CallError(kind=ErrorKind.UNAVAILABLE, message=str(error), code=code)
@@ -80,8 +98,17 @@ class Executor:
         if attempt.stopped and not result.ok:
             result = result.model_copy(update={"error": results.cancelled().error})
         spans = secrets.in_diagnostics.redact((*attempt.spans, *execution.tool_spans))
+        # What a cell or a command did before it was stopped stays done.
+        was_stopped = result.error is not None and result.error.kind not in KINDS_FROM_SANDBOX
+        is_half_done = call.toolset.has_kernel and attempt.has_begun and was_stopped
         return Outcome(
-            secrets.redact_result(result), spans, execution.manifest, attempt.had_effect, execution.cold_start
+            secrets.redact_result(result),
+            spans,
+            execution.manifest,
+            attempt.had_effect or is_half_done,
+            execution.cold_start,
+            execution.inventory,
+            lost_sandbox=bool(visit) and not execution.reusable,
         )
 
     def describe(self, load: Load, attempt: Attempt) -> tuple[ToolSpec, ...]:
@@ -112,6 +139,7 @@ class Executor:
                 logger.warning("Housekeeping failed, and will be tried again: %s", error)
 
     def close(self) -> None:
+        self.sessions.close()
         self._containers.close()
 
     def _with_sandbox(
@@ -132,7 +160,7 @@ class Executor:
             reusable = False
             try:
                 attempt.on_stop(sandbox.interrupt)
-                sandbox.check_usable(attempt.session)
+                sandbox.check_usable()
                 execution = use(sandbox)
                 reusable = execution.reusable
                 return execution._replace(cold_start=cold_starts > 0)

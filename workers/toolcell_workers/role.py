@@ -2,7 +2,6 @@
 
 import os
 from contextlib import closing
-from functools import partial
 
 from toolcell_proto.errors import UsageError
 from toolcell_proto.routing import CALL_QUEUES, LOAD_QUEUE
@@ -17,7 +16,6 @@ from toolcell_workers.executor import Executor
 from toolcell_workers.tasks import Tasks
 
 _MAINTAIN_SECONDS = 10
-_SESSION_SECONDS = 2
 _COLLECT_SECONDS = 600
 _RECOVER_SECONDS = 0.5
 
@@ -31,7 +29,6 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
     allow_many_connections()  # The gate holds a socket for each connection of each call.
     role = Role("worker", settings, options, queues, slots)
     store = FileStore(settings.store_url, role.ledger_id)
-    hosts_session = partial(role.membership.hosts_session, role.id)
 
     def live_workers() -> set[str]:
         return {role.id} | {other.id for other in role.membership.status().roles}
@@ -48,14 +45,14 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
 
     with (
         closing(Telemetry("worker")) as telemetry,
-        closing(Executor(settings, store, role.id, role.membership.fetch_bundle)) as executor,
+        closing(Executor(settings, store, role.id, role.membership)) as executor,
     ):
         telemetry.observe_queues(lambda: role.membership.status().queues)
         tasks = Tasks(settings, executor, telemetry)
         role.serve("call", Lease, tasks.run_call)
         role.serve("load", Lease, tasks.load_toolset)
         role.every(_MAINTAIN_SECONDS, lambda: executor.maintain(live_workers))
-        role.every(_SESSION_SECONDS, lambda: executor.sandboxes.end_sessions(hosts_session))
+        role.on_message("tend", executor.sessions.nudge)
         role.every(_MAINTAIN_SECONDS, collect_files)
         role.every(_RECOVER_SECONDS, recover)
-        role.run(executor.sandboxes.count_by_toolset)
+        role.run(executor.sandboxes.count_by_toolset, executor.sessions.drain)

@@ -2,11 +2,12 @@
 
 import logging
 import time
+from contextlib import nullcontext
 
 from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
 from toolcell_proto.errors import ToolcellError, UsageError
 from toolcell_proto.spans import Span, SpanName
-from toolcell_runtime.ledger.lease import Lease
+from toolcell_runtime.ledger.lease import Lease, SessionNews
 from toolcell_runtime.role import OutageError
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.telemetry import Telemetry, log_context, tool_span
@@ -34,13 +35,19 @@ class Tasks:
         if (payload := lease.payload()) is None:
             return None
         call = policy.fit_to_ceiling(Call.model_validate_json(payload), self._settings)
-        attempt = Attempt(lease, idempotent=call.tool.idempotent and not call.tool.permissions.destructive)
-        with log_context(job_id=call.job_id, call_id=call.id, trace_id=call.trace.trace_id):
+        idempotent = call.tool.idempotent and not call.tool.permissions.destructive
+        attempt = Attempt(lease, idempotent=idempotent, streams=call.streams)
+        with (
+            log_context(job_id=call.job_id, call_id=call.id, trace_id=call.trace.trace_id),
+            self._executor.sessions.visit(lease) if lease.session else nullcontext() as visit,
+        ):
             if refusal := policy.refusal(call, self._settings):
                 outcome = Outcome(CallResult.failure(ErrorKind.DENIED, refusal))
             else:
-                outcome = self._executor.run(call, attempt)
+                outcome = self._executor.run(call, attempt, visit=visit)
             result, spans = self._record(call, lease, attempt, outcome)
+            if visit and not lease.stopped.is_set():
+                visit.untold = None
         self._telemetry.export(call.trace, spans)
         seconds = (time.time_ns() - attempt.start_ns) / 1e9
         self._telemetry.record_call(call, result, seconds, not outcome.cold_start)
@@ -76,7 +83,7 @@ class Tasks:
         result = self._handle_outage(outcome, call.tenant)
         update: dict[str, object] = {"attempts": attempt.number, "trace_id": call.trace.trace_id}
         if error := result.error and retries.assess(result.error, had_effect=outcome.had_effect):
-            is_writer = call.tool.permissions.filesystem is True
+            is_writer = call.tool.permissions.filesystem is True and not lease.session
             update["error"] = error
             update["prints_are_output"] = call.tool.prints_are_output and error.kind in _STOPPED_KINDS
             update["files_discarded"] = is_writer and error.kind not in _UNSTARTED_KINDS
@@ -86,7 +93,10 @@ class Tasks:
             lease.retry(error, seconds, spans)
             return result, spans
         manifest = outcome.manifest if result.ok and outcome.manifest != lease.manifest else None
-        if lease.finish(result, spans, manifest) and not call.job_id:
+        session = (
+            SessionNews(attempt.has_begun, outcome.lost_sandbox, outcome.inventory) if lease.session else None
+        )
+        if lease.finish(result, spans, manifest, session) and not call.job_id:
             # In a job, the orchestrator makes this span.
             times, content = (lease.submitted_ns, time.time_ns()), self._telemetry.captures_content
             spans.append(

@@ -22,7 +22,7 @@ class Kind(IntEnum):
     BUNDLE = 2
     """The toolset's archive, sent once."""
     READY = 3
-    """Imports are done. The supervisor adds the COUNT of bytes in use, and repeats it in a session."""
+    """Imports are done. The supervisor adds the COUNT of bytes in use."""
     HEARTBEAT = 4
     CALL = 5
     """An Invocation."""
@@ -43,15 +43,38 @@ class Kind(IntEnum):
     WORKSPACE = 14
     """`records`, between the two halves of the workspace sync."""
     FORK = 15
-    """Asks the template for a child, and names the tool that is likeliest to be called."""
+    """Asks the template for a child, and names the tool that is likeliest to be called.
+
+    In a session the template answers with the child's pid, or with 0 if it could not fork.
+    """
     EXITED = 16
-    """The template's report of how its child ended: the exit code, or minus the signal, as text."""
+    """The template's report of how its child ended: the exit code, or minus the signal, as text.
+
+    In a session, the pid and a space come first.
+    """
     CONTEXT = 17
     """A CallContext, sent ahead of the CALL to a child that executes the tool file with its secrets."""
     REQUEST = 18
     """A Request from the child to the worker, during a call."""
     REPLY = 19
     """The worker's Reply. Replies may come in any order."""
+
+    # The rest are only for sessions, whose calls may overlap.
+    CHANNEL = 20
+    """The COUNT that the worker gave the call to which the following frames belong."""
+    KERNEL_CALL = 21
+    """A CALL for the one child that holds the session's state: its Python kernel, or its MCP client."""
+    KERNEL_CHORE = 22
+    """The same, made by the worker itself. What is printed meanwhile waits for the next KERNEL_CALL."""
+    CANCEL = 23
+    STATUS = 24
+    """A Status, which comes before each outcome, and in answer to an empty STATUS."""
+    RESTART = 25
+    """Replace the kernel. Once one has ended, its calls are answered with TAINTED until this comes."""
+    SCRATCH = 26
+    """As WORKSPACE, for /tmp."""
+    CLEAN = 27
+    """The session is over. Its processes are killed and its files wiped, and READY follows."""
 
 
 Frame = tuple[Kind, bytes]

@@ -14,11 +14,18 @@ SCRATCH = "/tmp"
 WORKING_FOLDER = f"{SCRATCH}/toolcell-cwd"
 """Of a tool with no workspace. It is not SCRATCH, so that its files can be told from temporary ones."""
 SHARED_MEMORY = "/dev/shm"
+USER_BASE = f"{SCRATCH}/.local"
+"""Where pip installs in a session."""
 
 IMPORT_SECONDS = 5
 """How long executing the tool file may take before it starts to count against the call's timeout."""
 SHUTDOWN_SECONDS = 5
 """How long a call waits, after the tool has returned, for its threads and exit handlers."""
+
+INTERRUPT_SECONDS = 3
+"""How long a session's call has to heed an interrupt, before its process is killed."""
+CHORE_INTERRUPT_SECONDS = 30
+"""The same for a save, which must not cost the variables that it is there to keep."""
 
 MAX_TOOL_SPANS = 200
 MAX_SPAN_ATTRIBUTES = 32

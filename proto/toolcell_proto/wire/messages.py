@@ -13,6 +13,8 @@ Lifetime = Literal["call", "session"]
 """How long a sandbox keeps its processes and files."""
 
 MAX_PENDING_REQUESTS = 64
+FIRST_KERNEL, LATER_KERNEL = "(first kernel)", "(later kernel)"
+"""What a FORK says in place of a tool's name, for the child that will hold a session's state."""
 
 _INVOCATION_HEADER = struct.Struct("!dHI")
 _REQUEST_HEADER = struct.Struct("!QH")
@@ -31,6 +33,10 @@ class Setup(NamedTuple):
     server_command: Sequence[str]
     """An MCP server to run in place of `modules`."""
     server_secret_names: Sequence[str]
+
+    @property
+    def has_kernel(self) -> bool:
+        return self.lifetime == "session" and not self.server_command
 
     def encode(self) -> bytes:
         return json.dumps(self._asdict()).encode()
@@ -92,6 +98,23 @@ class Failure(NamedTuple):
     @classmethod
     def decode(cls, payload: bytes) -> Self:
         return cls(*payload[:200].decode(errors="replace").split(" ", 1))
+
+
+class Status(NamedTuple):
+    """How a session's sandbox stands."""
+
+    memory_bytes: int = 0
+    workspace_changed: bool = False
+    scratch_changed: bool = False
+    processes: Sequence[str] = ()
+    """The command lines of the tool's background processes."""
+    killed: Sequence[str] = ()
+    """Those ended for their memory since the last Status."""
+    kernel_end: str = ""
+    """Why there is no kernel."""
+
+    def encode(self) -> bytes:
+        return json.dumps(self).encode()
 
 
 class Request(NamedTuple):

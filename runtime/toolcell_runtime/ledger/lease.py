@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -18,6 +18,19 @@ from toolcell_runtime.ledger.hosting import Hosting
 from toolcell_runtime.ledger.records import encode_event
 from toolcell_runtime.ledger.replies import SavedSession, Ticket
 from toolcell_runtime.ledger.script import key, operation
+
+
+class SessionNews(NamedTuple):
+    """What a call has done to its session."""
+
+    has_begun: bool
+    lost_sandbox: bool
+    inventory: Inventory | None
+    """If it has changed."""
+
+    def as_options(self) -> dict[str, Any]:
+        inventory = self.inventory and self.inventory.model_dump_json()
+        return {"never_began": not self.has_begun, "lost_sandbox": self.lost_sandbox, "inventory": inventory}
 
 
 class Lease:
@@ -87,19 +100,16 @@ class Lease:
         result: CallResult,
         spans: Sequence[Span] = (),
         manifest: str | None = None,
-        *,
-        inventory: Inventory | None = None,
-        never_began: bool = False,
+        session: SessionNews | None = None,
     ) -> bool:
-        """Record the result, with the new manifest or inventory. False if the lease was lost."""
+        """Record the result, and with it the workspace's new manifest. False if the lease was lost."""
         error = result.error
         reply = self._run(
             "finish",
             result.model_dump_json(exclude_defaults=True),
             spans=_encode_spans(spans) if self.job_id else None,
             manifest=manifest,
-            inventory=inventory and inventory.model_dump_json(),
-            never_began=never_began or None,
+            **(session.as_options() if session else {}),
             failed=not result.ok,
             had_no_effect=error and (error.retryable or error.kind is ErrorKind.INVALID_ARGUMENTS),
         )

@@ -2,30 +2,38 @@
 
 import os
 import select
+import signal
 import socket
+from collections.abc import Callable
 
 from toolcell_proto.limits import MAX_RESULT_BYTES
-from toolcell_proto.wire.frames import COUNT, Frame, FrameError, FrameReader, FrameTooLargeError, Kind, encode
+from toolcell_proto.wire.frames import Frame, FrameError, FrameReader, FrameTooLargeError, Kind, encode
 from toolcell_proto.wire.messages import Failure, Invocation
-from toolcell_runner.supervisor.link import Link
 from toolcell_runner.supervisor.poller import Poller
 from toolcell_runner.supervisor.prints import PrintPipe
 from toolcell_runner.supervisor.template import Template, as_tool
 
 
 class Child:
-    def __init__(self, template: Template, poller: Poller, link: Link, likely_tool: str) -> None:
+    def __init__(
+        self,
+        template: Template,
+        poller: Poller,
+        send: Callable[[Frame], None],
+        likely_tool: str,
+        keeps_end: bool = False,
+    ) -> None:
         self.ready = False
         self.called = False
         self.outcome: Frame | None = None
         """Its ANSWER, or the FAILURE that took the place of one."""
         self._poller = poller
-        self._link = link
+        self._send_to_worker = send
         self._reader = FrameReader(MAX_RESULT_BYTES)
         self._spans: list[Frame] = []
         self._unsent = memoryview(b"")
         with as_tool():  # Or it could not open /dev/stdout and /dev/stderr.
-            self._pipes = (PrintPipe(Kind.STDOUT), PrintPipe(Kind.STDERR))
+            self._pipes = (PrintPipe(Kind.STDOUT, keeps_end), PrintPipe(Kind.STDERR, keeps_end))
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
 
@@ -48,9 +56,18 @@ class Child:
     def fail(self, kind: str, detail: str = "") -> None:
         self.outcome = self.outcome or (Kind.FAILURE, Failure(kind, detail).encode())
 
+    def fail_by_exit(self, code: int) -> None:
+        ending = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else ""
+        self.fail("crashed", f"it {ending or f'exited with status {code}'}")
+
     def drain(self) -> None:
         while select.select([self._socket], [], [], 0)[0] and self._read():
             pass
+
+    def read_last_prints(self) -> None:
+        for pipe in self._pipes:
+            if select.select([pipe.descriptor], [], [], 0)[0]:
+                pipe.read()
 
     def take_prints(self) -> list[Frame]:
         return [frame for pipe in self._pipes for frame in pipe.take()]
@@ -58,17 +75,11 @@ class Child:
     def report(self) -> list[Frame]:
         """The call's remaining frames for the worker, ending with its outcome."""
         assert self.outcome
-        frames = self.take_prints()
-        for pipe in self._pipes:
-            if pipe.dropped_bytes:
-                frames.append((Kind.DROPPED, bytes([pipe.kind]) + COUNT.pack(pipe.dropped_bytes)))
-        return [*frames, *self._spans, self.outcome]
+        return [*(frame for pipe in self._pipes for frame in pipe.take_last()), *self._spans, self.outcome]
 
     def renew(self) -> None:
         """Get ready for the session's next call."""
         self.called, self.outcome, self._spans = False, None, []
-        for pipe in self._pipes:
-            pipe.renew()
 
     def close(self) -> None:
         self._poller.remove(self._socket.fileno())
@@ -117,6 +128,6 @@ class Child:
         elif frame[0] is Kind.ANSWER and self.called:
             self.outcome = frame
         elif frame[0] is Kind.REQUEST and self.called:
-            self._link.send(frame)
+            self._send_to_worker(frame)
         else:
             raise FrameError

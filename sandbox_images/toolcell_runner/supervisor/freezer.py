@@ -1,4 +1,4 @@
-"""Keeps a session's processes stopped between its calls."""
+"""Keeps an MCP server's processes stopped between its calls."""
 
 import os
 import signal

@@ -42,6 +42,6 @@ class Link:
     def send_network(self, payload: bytes) -> None:
         self.send((Kind.NETWORK, payload))
 
-    def send_workspace(self, payload: bytes) -> None:
-        self.send((Kind.WORKSPACE, payload))
+    def send_files(self, kind: Kind, payload: bytes) -> None:
+        self.send((kind, payload))
         self.reset_alarm()  # Heartbeats are not read during a sync, however long it takes.

@@ -1,39 +1,39 @@
 """A sandbox's main loop: fork a child, pass it a call, report its outcome, kill it and wipe its files.
 
 The answer is sent before the cleaning, but the next child is not forked until the cleaning is done.
-In a session, the child is frozen between calls instead, until one of them fails.
+A session's sandbox starts here too, and then has a loop of its own.
 """
 
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from toolcell_proto.limits import MB
 from toolcell_proto.wire.frames import COUNT, Kind
 from toolcell_proto.wire.layout import IMPORT_SECONDS, SCRATCH, SHARED_MEMORY, TOOLSET, WORKSPACE
 from toolcell_proto.wire.messages import Failure, Invocation, Setup
 from toolcell_runner.cleaning import empty_folder
 from toolcell_runner.supervisor.child import Child
-from toolcell_runner.supervisor.freezer import Freezer
 from toolcell_runner.supervisor.link import Link
-from toolcell_runner.supervisor.memory import MemoryGauge
+from toolcell_runner.supervisor.memory import (
+    IDLE_GAUGE_SECONDS,
+    MIN_GAUGE_SECONDS,
+    OWN_BYTES,
+    MemoryGauge,
+    seconds_to_fill,
+)
 from toolcell_runner.supervisor.poller import Poller
+from toolcell_runner.supervisor.prints import PRINT_SECONDS
 from toolcell_runner.supervisor.template import TaintedError, Template
 
 if TYPE_CHECKING:
     from toolcell_runner.network.relay import Relay
     from toolcell_runner.workspace import Workspace
 
-_MAX_GROWTH_BYTES_PER_SECOND = 4096 * MB
-_MIN_GAUGE_SECONDS = 0.01
-_IDLE_GAUGE_SECONDS = 3
 _HEAD_START_SECONDS = 0.001  # Cleaning waits this long, so as not to take a core from the outgoing answer.
-_PRINT_SECONDS = 0.25
-_OWN_BYTES = 8 * MB  # The supervisor's memory, which does not count against the tool's limit.
 
 
 class Supervisor:
@@ -46,11 +46,10 @@ class Supervisor:
         self._poller.add(self._link.descriptor, self._read_worker)
         self._gauge = MemoryGauge([SCRATCH, SHARED_MEMORY, TOOLSET])
         self._memory_bytes = sys.maxsize
-        self._gauge_seconds = _MIN_GAUGE_SECONDS
+        self._gauge_seconds = MIN_GAUGE_SECONDS
         self._relay: Relay | None = None
         self._workspace: Workspace | None = None
-        self._freezer: Freezer | None = None
-        """Only in a session."""
+        self._setup: Setup | None = None
         self._child: Child | None = None
         self._call: Invocation | None = None
         """A call that has arrived, and that no child has been given yet."""
@@ -61,8 +60,10 @@ class Supervisor:
         if failure := self._wait_for_template():
             self._link.send((Kind.FAILURE, failure.encode()))
             os._exit(0)
-        self._link.send((Kind.READY, COUNT.pack(self._gauge.used_bytes())))
         try:
+            if self._setup and self._setup.lifetime == "session":
+                self._serve_sessions(self._setup)
+            self._link.send((Kind.READY, COUNT.pack(self._gauge.used_bytes())))
             while True:
                 empty_folder(SCRATCH)
                 empty_folder(SHARED_MEMORY)
@@ -80,20 +81,25 @@ class Supervisor:
                 return Failure("crashed", "its process ended during the imports")
         return None
 
+    def _serve_sessions(self, setup: Setup) -> NoReturn:
+        from toolcell_runner.supervisor.session import Session
+
+        while True:
+            empty_folder(SCRATCH)
+            empty_folder(SHARED_MEMORY)
+            Session(setup, self._poller, self._template, self._link, self._gauge, self._relay).serve()
+
     def _serve_one_child(self) -> None:
         if self._workspace and self._template.on_gvisor:
             # There, a waiting child could reopen another job's files through /proc/1/fd during a sync.
             self._wait_for_call()
-        child = self._child = Child(self._template, self._poller, self._link, self._likely_tool)
+        child = self._child = Child(self._template, self._poller, self._link.send, self._likely_tool)
         if self._has_secrets:  # The tool file may read them, so it is not executed until they have come.
             child.send(Kind.CONTEXT, self._wait_for_call().context)
         self._wait(child, lambda: child.ready, time.monotonic() + IMPORT_SECONDS)
         if child.outcome and self._call is None:
             self._template.kill_tool()  # The import has failed, which the next call will be told.
         self._run_call(child)
-        while self._freezer and child.outcome and child.outcome[0] is Kind.ANSWER:
-            self._suspend(child, self._freezer)
-            self._run_call(child)
         self._finish(child)
 
     def _run_call(self, child: Child) -> None:
@@ -110,23 +116,21 @@ class Supervisor:
                 child.fail("timeout")
 
     def _wait_for_call(self) -> Invocation:
-        next_gauge = time.monotonic() + _IDLE_GAUGE_SECONDS
+        next_gauge = time.monotonic() + IDLE_GAUGE_SECONDS
         while self._call is None:
             if not self._template.alive:
                 raise TaintedError("the template ended")
             if time.monotonic() >= next_gauge:  # A thread that the tool file started may be growing.
-                next_gauge = time.monotonic() + _IDLE_GAUGE_SECONDS
+                next_gauge = time.monotonic() + IDLE_GAUGE_SECONDS
                 if self._is_over_memory():
                     raise TaintedError("an idle child outgrew its memory")
-                if self._freezer:
-                    self._freezer.check()
-            self._poller.poll(_IDLE_GAUGE_SECONDS)
+            self._poller.poll(IDLE_GAUGE_SECONDS)
         return self._call
 
     def _wait(self, child: Child, until: Callable[[], bool], deadline: float) -> bool:
         """Enforce the limits until `until()` holds or the child has an outcome. False if the time ran out."""
         now = time.monotonic()
-        next_gauge, next_prints = now + self._gauge_seconds, now + _PRINT_SECONDS
+        next_gauge, next_prints = now + self._gauge_seconds, now + PRINT_SECONDS
         while not child.outcome and not until():
             if self._template.child_exit is not None or not self._template.alive:
                 self._explain_exit(child)
@@ -140,7 +144,7 @@ class Supervisor:
                     child.fail("out_of_memory")
                 next_gauge = now + self._gauge_seconds
             if now >= next_prints:
-                next_prints = now + _PRINT_SECONDS
+                next_prints = now + PRINT_SECONDS
                 if child.called:
                     self._link.send(*child.take_prints())
         return True
@@ -148,38 +152,24 @@ class Supervisor:
     def _is_over_memory(self) -> bool:
         """Also schedules the next check, for before the remaining memory could be used up."""
         room_bytes = self._memory_bytes - self._gauge.used_bytes()
-        self._gauge_seconds = min(
-            max(room_bytes / _MAX_GROWTH_BYTES_PER_SECOND, _MIN_GAUGE_SECONDS), _IDLE_GAUGE_SECONDS
-        )
-        return room_bytes < 0 or self._gauge.kernel_has_killed()
+        self._gauge_seconds = seconds_to_fill(room_bytes)
+        return room_bytes < 0 or self._gauge.count_kills() > 0
 
     def _explain_exit(self, child: Child) -> None:
         child.drain()  # One that has answered may exit before its answer is read.
         code = self._template.child_exit
-        if self._gauge.kernel_has_killed():
+        if self._gauge.count_kills():
             child.fail("out_of_memory")
         elif code is None:
             child.fail("crashed", "the process that forks it ended")
-        elif code < 0:
-            child.fail("crashed", f"it was ended by signal {-code} ({signal.strsignal(-code)})")
         else:
-            child.fail("crashed", f"it exited with status {code}")
+            child.fail_by_exit(code)
 
     def _grant_access(self) -> None:
         if self._workspace:
             self._workspace.open()
         if self._relay:
             self._relay.open()
-        if self._freezer:
-            self._freezer.thaw()
-
-    def _suspend(self, child: Child, freezer: Freezer) -> None:
-        freezer.freeze()
-        self._poller.poll(0)
-        if self._relay:
-            self._relay.close(hang_up=True)
-        self._link.send((Kind.READY, COUNT.pack(self._gauge.total_bytes())), *child.report())
-        child.renew()
 
     def _finish(self, child: Child) -> None:
         self._poller.poll(0)  # Its last prints.
@@ -204,7 +194,7 @@ class Supervisor:
             self._poller.poll(_HEAD_START_SECONDS)
             self._template.kill_tool()
         child.close()
-        if child.outcome[0] is Kind.FAILURE and self._gauge.kernel_has_killed():
+        if child.outcome[0] is Kind.FAILURE and self._gauge.count_kills():
             raise TaintedError("the kernel ended a process for want of memory")
 
     def _read_worker(self) -> bool:
@@ -227,16 +217,16 @@ class Supervisor:
         return True
 
     def _set_up(self, setup: Setup) -> None:
-        self._memory_bytes = setup.memory_bytes + _OWN_BYTES
+        self._memory_bytes = setup.memory_bytes + OWN_BYTES
         self._has_secrets = bool(setup.secret_names)
-        if setup.lifetime == "session":
-            self._freezer = Freezer()
+        self._setup = setup
         if setup.has_workspace:
+            self._gauge = MemoryGauge([SCRATCH, SHARED_MEMORY, TOOLSET, WORKSPACE])
+        if setup.has_workspace and setup.lifetime == "call":
             from toolcell_runner.workspace import Workspace
 
             Path(WORKSPACE).chmod(0o700)
-            self._workspace = Workspace(WORKSPACE, self._link.send_workspace)
-            self._gauge = MemoryGauge([SCRATCH, SHARED_MEMORY, TOOLSET, WORKSPACE])
+            self._workspace = Workspace(WORKSPACE, partial(self._link.send_files, Kind.WORKSPACE))
         if setup.allowlist:
             from toolcell_runner.network.relay import Relay
 

@@ -8,6 +8,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from toolcell_proto.limits import MB
+
+MIN_GAUGE_SECONDS = 0.01
+IDLE_GAUGE_SECONDS = 3
+OWN_BYTES = 8 * MB  # The supervisor's memory, which does not count against the tool's limit.
+
+_MAX_GROWTH_BYTES_PER_SECOND = 4096 * MB
+
 
 class MemoryGauge:
     def __init__(self, mounts: Sequence[str], root: Path = Path("/")) -> None:
@@ -26,22 +34,24 @@ class MemoryGauge:
     def used_bytes(self) -> int:
         """Private and shared memory, less the files on the mounts."""
         # Files are measured before and after, so that one being written or deleted never counts as memory.
-        file_bytes = self._file_bytes()
+        file_bytes = self.file_bytes()
         counters = _read_counters(self._statistics)
         held_bytes = sum(counters[name] * size for name, size in self._bytes_per_count.items())
-        return max(0, held_bytes - max(file_bytes, self._file_bytes()))
+        return max(0, held_bytes - max(file_bytes, self.file_bytes()))
 
-    def total_bytes(self) -> int:
-        return self.used_bytes() + self._file_bytes()
+    def count_kills(self) -> int:
+        """How many processes the container has lost to its hard limit."""
+        return _read_counters(self._events)["oom_kill"] if self._events else 0
 
-    def kernel_has_killed(self) -> bool:
-        """Whether the container has ever reached its hard limit and lost a process to it."""
-        return self._events is not None and _read_counters(self._events)["oom_kill"] > 0
-
-    def _file_bytes(self) -> int:
+    def file_bytes(self) -> int:
         return sum(
             (mount.f_blocks - mount.f_bfree) * mount.f_frsize for mount in map(os.statvfs, self._mounts)
         )
+
+
+def seconds_to_fill(room_bytes: int) -> float:
+    """How long the next check can wait, and still come before this much memory is used up."""
+    return min(max(room_bytes / _MAX_GROWTH_BYTES_PER_SECOND, MIN_GAUGE_SECONDS), IDLE_GAUGE_SECONDS)
 
 
 def _read_counters(path: Path) -> dict[str, int]:

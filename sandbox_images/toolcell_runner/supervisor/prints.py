@@ -3,19 +3,22 @@
 import os
 
 from toolcell_proto.limits import MAX_PRINT_BYTES
-from toolcell_proto.wire.frames import Frame, Kind
+from toolcell_proto.wire.frames import COUNT, Frame, Kind
+
+PRINT_SECONDS = 0.25
+"""How often a running call's prints are sent on."""
+
+_END_BYTES = 8 * 1024
 
 
 class PrintPipe:
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: Kind, keeps_end: bool) -> None:
+        """`keeps_end` is only for a call with no secrets: one that the cut had split would not be redacted."""
         self.kind = kind
+        self._keeps_end = keeps_end
         self._unsent = b""
         self.descriptor, self.write_end = os.pipe()
-        self.renew()
-
-    def renew(self) -> None:
-        self._room = MAX_PRINT_BYTES
-        self.dropped_bytes = 0
+        self._renew()
 
     def read(self) -> bool:
         """Take in what has been printed. False once nobody can print any more."""
@@ -23,9 +26,27 @@ class PrintPipe:
         kept = data[: self._room]
         self._unsent += kept
         self._room -= len(kept)
-        self.dropped_bytes += len(data) - len(kept)
+        self._dropped_bytes += len(data) - len(kept)
+        if self._keeps_end:
+            self._end = (self._end + data[len(kept) :][-_END_BYTES:])[-_END_BYTES:]
         return bool(data)
 
     def take(self) -> list[Frame]:
         unsent, self._unsent = self._unsent, b""
         return [(self.kind, unsent)] if unsent else []
+
+    def take_last(self) -> list[Frame]:
+        """All that is left to say of this call's prints."""
+        cut_bytes = self._dropped_bytes - len(self._end)
+        if self._end:
+            self._unsent += (b"\n[%d bytes cut here]\n" % cut_bytes if cut_bytes else b"") + self._end
+        frames = self.take()
+        if cut_bytes and not self._end:
+            frames.append((Kind.DROPPED, bytes([self.kind]) + COUNT.pack(cut_bytes)))
+        self._renew()
+        return frames
+
+    def _renew(self) -> None:
+        self._room = MAX_PRINT_BYTES - (2 * _END_BYTES if self._keeps_end else 0)
+        self._dropped_bytes = 0
+        self._end = b""

@@ -1,11 +1,12 @@
 """The supervisor's handle on the template. It also kills every process but these two after a call."""
 
+import ctypes
 import os
 import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from toolcell_proto.wire.layout import PACKAGES, TEMPLATE_UID, TOOL_UID
 from toolcell_runner.supervisor.poller import Poller
 
 _KILL_SECONDS = 3
+_SETRESUID = {"x86_64": 117, "aarch64": 147, "riscv64": 147, "ppc64le": 164, "s390x": 208}[os.uname().machine]
+_syscall = ctypes.CDLL(None).syscall
 
 
 class TaintedError(Exception):
@@ -28,13 +31,14 @@ class Template:
         self.alive = True
         self.child_exit: int | None = None
         """The exit code of its latest child, or minus the signal that ended it."""
+        self.on_report: Callable[[Kind, bytes], None] = self._note_exit
         self._poller = poller
-        self._reader = FrameReader(max_payload_bytes=16)
+        self._reader = FrameReader(max_payload_bytes=32)
         # gVisor ignores Docker's seccomp profile, which gives it away.
         self.on_gvisor = "Seccomp:\t2" not in Path("/proc/self/status").read_text()
         self._socket, theirs = socket.socketpair()
-        self._pid = os.fork()
-        if self._pid == 0:
+        self.pid = os.fork()
+        if self.pid == 0:
             self._socket.close()
             _become_template(theirs, self.on_gvisor)
         theirs.close()
@@ -74,11 +78,11 @@ class Template:
             while os.waitpid(-1, os.WNOHANG)[0]:  # Orphans become pid 1's.
                 pass
         names = os.listdir("/proc")  # noqa: PTH208  (A Path for each entry would cost more than the killing.)
-        return set(filter(str.isdigit, names)) == {"1", str(self._pid)}
+        return set(filter(str.isdigit, names)) == {"1", str(self.pid)}
 
     def _read_scheduling(self) -> object:
         """All that the kernel lets a child change in the template, and so in later children."""
-        pid = self._pid
+        pid = self.pid
         return os.getpriority(os.PRIO_PROCESS, pid), os.sched_getaffinity(pid), os.sched_getscheduler(pid)
 
     def _read(self) -> bool:
@@ -90,25 +94,30 @@ class Template:
             if frame[0] is Kind.READY and not self.ready:
                 self.ready, self._scheduling = True, self._read_scheduling()
             else:
-                self.child_exit = int(frame[1])
+                self.on_report(*frame)
         self.alive = bool(data)
         return self.alive
+
+    def _note_exit(self, _: Kind, code: bytes) -> None:
+        self.child_exit = int(code)
 
 
 @contextmanager
 def as_tool() -> Iterator[None]:
-    os.seteuid(TOOL_UID)
+    """For this thread alone. `os.seteuid` would also change those that carry files and connections."""
+    if _syscall(_SETRESUID, -1, TOOL_UID, -1):
+        raise PermissionError("The supervisor cannot change its user.")
     try:
         yield
     finally:
-        os.seteuid(0)
+        _syscall(_SETRESUID, -1, 0, -1)
 
 
-def signal_tool(number: int) -> None:
-    # Signals the tool's processes atomically, so none escapes by forking. The template has other users.
+def signal_tool(number: int, pid: int = -1) -> None:
+    # -1 signals the tool's processes atomically, so none escapes by forking. The template has other users.
     # When it finds nobody, Linux reports success and gVisor an error.
     with as_tool(), suppress(ProcessLookupError, PermissionError):
-        os.kill(-1, number)
+        os.kill(pid, number)
 
 
 def _become_template(supervisor: socket.socket, on_gvisor: bool) -> None:

@@ -8,7 +8,7 @@ import time
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pydantic_core import from_json, to_json
 
@@ -16,7 +16,7 @@ from toolcell_proto.calls import CallResult, ErrorKind
 from toolcell_proto.errors import LoadError
 from toolcell_proto.wire.frames import Kind, encode
 from toolcell_proto.wire.layout import TOOL_UID, TOOLSET, WORKING_FOLDER, WORKSPACE
-from toolcell_proto.wire.messages import Invocation, Setup
+from toolcell_proto.wire.messages import FIRST_KERNEL, LATER_KERNEL, Invocation, Setup
 from toolcell_runner.authoring import Tool, ToolContext
 from toolcell_runner.authoring.loading import PATH_ADVICE, forget_modules, load_tools
 from toolcell_runner.authoring.tools import FINGERPRINT_TOOL
@@ -42,7 +42,9 @@ def become_child(
             os.dup2(source, target)
             os.close(source)
         os.set_inheritable(supervisor, False)
-        _serve_calls(tools, likely_tool, socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, supervisor))
+        _prepare_and_serve(
+            tools, likely_tool, socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, supervisor)
+        )
         os._exit(0)
     except BaseException:
         sys.excepthook(*sys.exc_info())
@@ -50,12 +52,11 @@ def become_child(
         os._exit(1)
 
 
-def _serve_calls(tools: "Toolset | Server", likely_tool: str, supervisor: socket.socket) -> None:
-    """Only a session's child gets a second call. Any other is killed while it waits for one."""
+def _prepare_and_serve(tools: "Toolset | Server", likely_tool: str, supervisor: socket.socket) -> None:
     channel = Channel(supervisor)
     if isinstance(tools, Toolset):
         tools.prepare(likely_tool, supervisor)
-    spans = []
+    spans: list[Any] = []
     if "opentelemetry.sdk.trace" in sys.modules:
         from toolcell_runner.template.spans import collect_spans
 
@@ -63,7 +64,15 @@ def _serve_calls(tools: "Toolset | Server", likely_tool: str, supervisor: socket
     if channel.is_forked():  # The tool file forked, and both processes came back here.
         return
     supervisor.sendall(encode(Kind.READY))
+    if isinstance(tools, Toolset) and likely_tool in (FIRST_KERNEL, LATER_KERNEL):
+        from toolcell_runner.template.session import leave_if_shadowed
 
+        leave_if_shadowed(tools.setup, supervisor)
+    serve_calls(tools, channel, spans)
+
+
+def serve_calls(tools: "Toolset | Server", channel: Channel, spans: list[Any]) -> None:
+    """Only a session's child gets a second call. Any other is killed while it waits for one."""
     while True:
         call = Invocation.decode(channel.receive_call())
         deadline = time.monotonic() + call.timeout_seconds
@@ -78,7 +87,7 @@ def _serve_calls(tools: "Toolset | Server", likely_tool: str, supervisor: socket
 
 class Toolset:
     def __init__(self, setup: Setup, declared_secrets: set[str]) -> None:
-        self._setup = setup
+        self.setup = setup
         self._other_secrets = sorted(declared_secrets - {*setup.secret_names, *os.environ})
         self._root = Path(TOOLSET)
         self._sample_tool = Tool(_sample, {})
@@ -92,9 +101,9 @@ class Toolset:
     def prepare(self, likely_tool: str, supervisor: socket.socket) -> None:
         """Do all that can be done before the call arrives."""
         self.warm_up()
-        if not self._setup.has_workspace:
+        if not self.setup.has_workspace:
             os.mkdir(WORKING_FOLDER)  # noqa: PTH102  (pathlib would cost page faults.)
-        if self._setup.secret_names:
+        if self.setup.secret_names:
             os.environ.update(from_json(receive(supervisor)[1])["secrets"])
         self._load()
         if likely_tool in self._tools:
@@ -119,10 +128,10 @@ class Toolset:
 
     def finish(self, deadline: float) -> bool:
         """Returns whether the tool has left files in a working directory that is not kept."""
-        if self._setup.lifetime == "call":
-            shut_down(deadline, keeps_files=self._setup.has_workspace)
+        if self.setup.lifetime == "call":
+            shut_down(deadline, keeps_files=self.setup.has_workspace)
         flush_prints()
-        if self._setup.lifetime == "call" and not self._setup.has_workspace:
+        if self.setup.lifetime == "call" and not self.setup.has_workspace:
             try:
                 os.rmdir(WORKING_FOLDER)  # noqa: PTH106
             except OSError as error:
@@ -138,7 +147,7 @@ class Toolset:
     def preload(self) -> None:
         """Execute the files in the template, unless they turn out to need a secret, which only a call has."""
         environment = dict(os.environ)
-        with stopping_at_secrets(self._setup.secret_names, or_listing=True) as asked:
+        with stopping_at_secrets(self.setup.secret_names, or_listing=True) as asked:
             self._load()
         if asked:
             self._unload()
@@ -149,7 +158,8 @@ class Toolset:
         """Execute the files, unless the template already has."""
         if not self._tools and not self._problem:
             try:
-                with noting_missed_paths(self._missed_paths) if self._setup.has_workspace else nullcontext():
+                may_reload = self.setup.has_workspace and self.setup.lifetime == "call"
+                with noting_missed_paths(self._missed_paths) if may_reload else nullcontext():
                     self._tools = self._execute_files()
             except LoadError as error:
                 self._problem = str(error)
@@ -160,13 +170,13 @@ class Toolset:
 
     def _execute_files(self) -> dict[str, Tool]:
         try:
-            return load_tools(self._root, self._setup.modules)
+            return load_tools(self._root, self.setup.modules)
         except LoadError:
             if not self._other_secrets:
                 raise
         forget_modules(self._root)
         self._omissions = Omissions(self._other_secrets)
-        return load_tools(self._root, self._setup.modules, self._omissions.execute)
+        return load_tools(self._root, self.setup.modules, self._omissions.execute)
 
     def _reload_in_workspace(self) -> None:
         """Execute the files again, if their module-level code looked for a file that the workspace has."""
@@ -190,7 +200,7 @@ class Toolset:
             forget_modules(self._root)
             try:
                 with placeholders_for(self._other_secrets):
-                    tools = load_tools(self._root, self._setup.modules)
+                    tools = load_tools(self._root, self.setup.modules)
             except LoadError as error:
                 if str(error) == self._problem:
                     raise
@@ -203,7 +213,7 @@ class Toolset:
         if call.tool == FINGERPRINT_TOOL:
             from toolcell_runner.authoring.fingerprint import observe
 
-            probe = Tool(partial(observe, tools, self._root, self._setup.modules[0]), {})
+            probe = Tool(partial(observe, tools, self._root, self.setup.modules[0]), {})
             return probe.invoke(call.arguments.decode(), ToolContext())
         return CallResult(output=[tool.spec for tool in tools.values()])
 

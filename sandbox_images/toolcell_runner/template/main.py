@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from toolcell_proto.wire.frames import HEADER, Kind, encode
-from toolcell_proto.wire.layout import PACKAGES, SCRATCH, TEMPLATE_UID, TOOL_UID, TOOLSET
-from toolcell_proto.wire.messages import Setup
+from toolcell_proto.wire.layout import PACKAGES, SCRATCH, TEMPLATE_UID, TOOL_UID, TOOLSET, USER_BASE
+from toolcell_proto.wire.messages import FIRST_KERNEL, Setup
 from toolcell_runner.authoring.loading import warm_up
 from toolcell_runner.authoring.stand_in import install_toolcell_module
-from toolcell_runner.template.channel import receive
-from toolcell_runner.template.child import Toolset, become_child
+from toolcell_runner.template.channel import Channel, receive
+from toolcell_runner.template.child import Toolset, become_child, serve_calls
 from toolcell_runner.template.dependencies import find_imports, import_dependencies, parse_files
 from toolcell_runner.template.randomness import find_reseeders
 from toolcell_runner.template.scratch import restore_snapshot, take_snapshot
@@ -38,18 +38,9 @@ def serve(supervisor: socket.socket) -> NoReturn:
     # Imports run as the tool's user. `os.access` and programs go by the real user, so that must match.
     os.setresuid(TOOL_UID, TOOL_UID, TEMPLATE_UID)
 
-    os.chdir(TOOLSET)
-    del sys.argv[1:]
-    sys.path.append(str(Path(__file__).with_name("path")))
-    os.environ.update(
-        USER="nobody", LANG="C.UTF-8", HOME=SCRATCH, PATH=f"{PACKAGES}/bin:{os.environ['PATH']}"
-    )
-    if setup.allowlist:
-        from toolcell_runner.network.sockets import use_proxy
-
-        use_proxy(setup.allowlist)
-    site.addsitedir(PACKAGES)
-    install_toolcell_module()
+    programs = f"{USER_BASE}/bin:{PACKAGES}/bin" if setup.has_kernel else f"{PACKAGES}/bin"
+    os.environ.update(USER="nobody", LANG="C.UTF-8", HOME=SCRATCH, PATH=f"{programs}:{os.environ['PATH']}")
+    _prepare_interpreter(setup)
     if setup.server_command:
         from toolcell_runner.mcp.server import Server
 
@@ -66,20 +57,57 @@ def serve(supervisor: socket.socket) -> NoReturn:
     gc.freeze()  # Or a child's first collection would copy every page of the heap.
     supervisor.sendall(encode(Kind.READY))
 
-    while True:
+    def fork() -> int:
         header, descriptors, _, _ = socket.recv_fds(supervisor, HEADER.size, 3)
         likely_tool = receive(supervisor, header)[1].decode()
-        child = os.fork()
-        if child == 0:
+        try:
+            if child := os.fork():
+                return child
             supervisor.close()
             for reseed in reseeders:
                 reseed()
-            restore_snapshot(scratch)
+            if setup.lifetime == "call" or likely_tool == FIRST_KERNEL:
+                restore_snapshot(scratch)
             become_child(tools, likely_tool, *descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
-        _, status = os.waitpid(child, 0)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    if setup.lifetime == "session":
+        from toolcell_runner.template.session import fork_on_demand
+
+        fork_on_demand(supervisor, fork)
+    while True:
+        _, status = os.waitpid(fork(), 0)
         supervisor.sendall(encode(Kind.EXITED, b"%d" % os.waitstatus_to_exitcode(status)))
+
+
+def serve_as_fresh_kernel() -> NoReturn:
+    """A kernel goes on here in a new interpreter, if what the template imported is of no use to it."""
+    setup, supervisor = Setup.decode(sys.argv[1].encode()), socket.socket(fileno=int(sys.argv[2]))
+    supervisor.set_inheritable(False)
+    _prepare_interpreter(setup)
+    toolset = Toolset(setup, set())
+    toolset.preload()
+    serve_calls(toolset, Channel(supervisor), [])
+    os._exit(0)
+
+
+def _prepare_interpreter(setup: Setup) -> None:
+    os.chdir(TOOLSET)
+    del sys.argv[1:]
+    sys.path.append(str(Path(__file__).with_name("path")))
+    if setup.allowlist:
+        from toolcell_runner.network.sockets import use_proxy
+
+        use_proxy(setup.allowlist)
+    if setup.has_kernel:
+        from toolcell_runner.title import set_title
+
+        set_title()
+        signal.signal(signal.SIGINT, lambda *_: None)  # A tool that can be interrupted sets its own handler.
+    site.addsitedir(PACKAGES)
+    install_toolcell_module()
 
 
 def _import_toolset(setup: Setup) -> Toolset:

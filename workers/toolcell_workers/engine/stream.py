@@ -75,6 +75,10 @@ class AttachStream:
         with self._sending:
             self._write(encode(kind, payload), _SEND_SECONDS)
 
+    def send_together(self, *frames: Frame) -> None:
+        with self._sending:
+            self._write(b"".join([encode(*frame) for frame in frames]), _SEND_SECONDS)
+
     def send_heartbeat(self) -> None:
         if self._sending.acquire(blocking=False):  # Whatever else is being sent serves as a heartbeat.
             with suppress(OSError):

@@ -49,9 +49,7 @@ class _Group(Generic[Member]):
 
 
 class Pool(Generic[Key, Member]):
-    def __init__(self, max_idle_bytes: int, is_session: Callable[[Key], bool] = lambda _: False) -> None:
-        """A session's sandbox holds state, so it never gets a second one, and is evicted last."""
-        self._is_session = is_session
+    def __init__(self, max_idle_bytes: int) -> None:
         self._max_idle_bytes = max_idle_bytes
         self._idle_bytes = 0
         self._lock = threading.RLock()
@@ -63,7 +61,7 @@ class Pool(Generic[Key, Member]):
         """An idle sandbox, or one that is given back in a moment."""
         with self._lock:
             group = self._groups.get(key)
-            if group and (group.idle or group.busy) and not self._is_session(key):
+            if group and (group.idle or group.busy):
                 self._grow_if_needed(key, group)
             if group and not group.idle and group.busy:
                 group.changed.wait_for(lambda: group.idle, _GIVE_BACK_SECONDS)
@@ -81,8 +79,7 @@ class Pool(Generic[Key, Member]):
                         raise group.failure
                     if stopped():
                         return None
-                    if not (group.busy and self._is_session(key)):  # A cancelled call may still be ending.
-                        self.start_ahead(key, 0)
+                    self.start_ahead(key, 0)
                     group.changed.wait(0.1)
                 return self._choose(group, None)
             finally:
@@ -112,11 +109,6 @@ class Pool(Generic[Key, Member]):
             return {
                 key: count for key, group in self._groups.items() if (count := len(group.idle) + group.busy)
             }
-
-    def evict(self, key: Key) -> None:
-        with self._lock:
-            for member in list(self._groups[key].idle if key in self._groups else ()):
-                self._evict(member)
 
     def reclaim(self, idle_seconds: float) -> None:
         with self._lock:
@@ -176,14 +168,13 @@ class Pool(Generic[Key, Member]):
         if self._idle_bytes > self._max_idle_bytes:
             self._make_room(keep=1, idle_seconds=_SPARE_SECONDS)  # Spares go before any group's last.
             self._make_room()
-            self._make_room(sessions=True)
 
-    def _make_room(self, keep: int = 0, idle_seconds: float = 0, sessions: bool = False) -> None:
+    def _make_room(self, keep: int = 0, idle_seconds: float = 0) -> None:
         for oldest, (since, key) in list(self._idle_since.items()):
             if self._idle_bytes <= self._max_idle_bytes or time.monotonic() - since < idle_seconds:
                 return
             group = self._groups[key]
-            if len(group.idle) > keep and not group.waiting and self._is_session(key) == sessions:
+            if len(group.idle) > keep and not group.waiting:
                 self._evict(oldest)
 
     def _remove_idle(self, member: Member) -> None:

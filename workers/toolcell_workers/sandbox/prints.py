@@ -1,23 +1,25 @@
-"""A call's prints: redacted as they arrive, and shown to a job's watchers if the call is slow."""
+"""A call's prints: redacted as they arrive, and shown to its watchers if the call is slow."""
 
 import codecs
 import time
+from collections.abc import Callable
 from typing import Literal
 
 from toolcell_proto.limits import MAX_PRINT_BYTES
 from toolcell_proto.wire.frames import FrameError
-from toolcell_workers.attempt import Attempt
 from toolcell_workers.secrets import RedactedStream, Secrets
+
+Report = Callable[[Literal["stdout", "stderr"], str], None]
 
 _QUICK_SECONDS = 0.2  # A call that ends sooner is not worth a write to Redis: its result has the prints.
 
 
 class Prints:
-    def __init__(self, stream: Literal["stdout", "stderr"], secrets: Secrets, attempt: Attempt) -> None:
+    def __init__(self, stream: Literal["stdout", "stderr"], secrets: Secrets, report: Report) -> None:
         self.dropped_bytes = 0
         self._stream = stream
         self._redacted = RedactedStream(secrets.in_diagnostics)
-        self._attempt = attempt
+        self._report = report
         self._report_after = time.monotonic() + _QUICK_SECONDS
         self._received_bytes = 0
         self._undecoded = b""
@@ -43,4 +45,4 @@ class Prints:
     def _append(self, text: str) -> None:
         self._text += text
         if text and time.monotonic() > self._report_after:
-            self._attempt.report_print(self._stream, text)
+            self._report(self._stream, text)

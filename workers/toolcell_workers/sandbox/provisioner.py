@@ -10,7 +10,7 @@ from toolcell_proto.limits import MB
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.spans import SpanName
 from toolcell_proto.tools import ToolsetSource
-from toolcell_proto.wire.messages import Setup
+from toolcell_proto.wire.messages import Lifetime, Setup
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore
 from toolcell_workers.attempt import Attempt
@@ -33,7 +33,7 @@ class SandboxKey(NamedTuple):
     permissions: str
     """As JSON."""
     spec: ContainerSpec
-    session_id: str | None = None
+    lifetime: Lifetime = "call"
 
 
 class Provisioner:
@@ -53,9 +53,9 @@ class Provisioner:
         idle_bytes: int | None = settings.pool_memory
         if idle_bytes is None:
             idle_bytes = min(_MOST_IDLE_BYTES, containers.engine_memory_bytes // 4)
-        self._pool: Pool[SandboxKey, Sandbox] = Pool(idle_bytes, lambda key: key.session_id is not None)
+        self._pool: Pool[SandboxKey, Sandbox] = Pool(idle_bytes)
         self._standby = Standby(containers)
-        self.take_warm = self._pool.take
+        self.take_warm, self.start_ahead = self._pool.take, self._pool.start_ahead
 
     def start_cold(self, key: SandboxKey, toolset: ToolsetSource, attempt: Attempt) -> Sandbox:
         start = partial(self._start, key, toolset, self._images.ensure(toolset, attempt))
@@ -66,17 +66,11 @@ class Provisioner:
         return sandbox
 
     def give_back(self, key: SandboxKey, sandbox: Sandbox, reusable: bool, single_use: bool = False) -> None:
-        """With `single_use`, a container serves one call or one session, and the next are started ahead."""
-        if single_use and not key.session_id:
+        """With `single_use`, a container serves one call, and the next are started ahead."""
+        if single_use:
             self._pool.start_ahead(key, _STARTED_AHEAD)
             reusable = False
         self._pool.give_back(key, sandbox, reusable=reusable)
-
-    def end_sessions(self, is_live: Callable[[str], bool]) -> None:
-        """Discard the sandboxes of sessions that have ended or moved, which would crowd out the others."""
-        for key in self._pool.counts():
-            if key.session_id and not is_live(key.session_id):
-                self._pool.evict(key)
 
     def count_by_toolset(self) -> dict[str, int]:
         held: Counter[str] = Counter()
@@ -91,7 +85,7 @@ class Provisioner:
     def _start(self, key: SandboxKey, toolset: ToolsetSource, image: str) -> Sandbox:
         setup = Setup(
             memory_bytes=key.spec.memory_bytes,
-            lifetime="session" if key.session_id else "call",
+            lifetime=key.lifetime,
             has_workspace=key.spec.has_workspace,
             allowlist=key.spec.allowlist,
             modules=toolset.modules,

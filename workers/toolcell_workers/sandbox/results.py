@@ -56,6 +56,8 @@ def read_failure(payload: bytes, seconds: float, memory_bytes: int) -> CallResul
             return timed_out(seconds, importing=bool(detail))
         case ErrorKind.OUT_OF_MEMORY:
             return out_of_memory(memory_bytes)
+        case ErrorKind.CANCELLED:
+            return cancelled()
         case ErrorKind.CRASHED:
             return crashed(detail)
         case ErrorKind.OUTPUT_TOO_LARGE:

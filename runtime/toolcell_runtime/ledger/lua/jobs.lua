@@ -77,7 +77,7 @@ local function failed_result(work, kind, message)
   return cjson.encode({
     error = {kind = kind, message = message, may_have_run = work.once ~= nil},
     attempts = tonumber(work.attempt or 0),
-    files_discarded = work.writes and work.attempt and true,
+    files_discarded = work.writes and work.attempt and not work.session or nil,
   })
 end
 

@@ -109,7 +109,7 @@ ops.finish = leased(function(work, options, result)
   if options.inventory and read_session(work.session) then
     r('HSET', key('session', work.session), 'inventory', options.inventory)
   end
-  work.void = options.failed
+  work.void, work.is_lost = options.failed, options.lost_sandbox
   settle(work, result, options.spans)
 end)
 

@@ -1,0 +1,34 @@
+"""What /proc says of the tool's processes, any of which may end while it is read."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from toolcell_runner.title import TITLE
+
+_MAX_COMMAND_LENGTH = 120
+# Libraries start these again when they need them, so nothing is lost with them.
+_HELPERS = ("resource_tracker", "popen_loky", "multiprocessing.forkserver")
+
+
+def list_pids() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}  # noqa: PTH208  (This is on each call's path.)
+
+
+def describe(pids: Iterable[int]) -> list[str]:
+    """Their command lines, each once."""
+    commands = {}
+    for pid in sorted(pids):
+        with suppress(OSError), Path(f"/proc/{pid}/cmdline").open("rb") as file:
+            command = " ".join(file.read(4096).decode(errors="replace").replace("\0", " ").split())
+            if command and not any(helper in command for helper in _HELPERS):  # A zombie has none.
+                is_fork = command == TITLE or "toolcell_runner" in command
+                commands["a process that a cell forked" if is_fork else command[:_MAX_COMMAND_LENGTH]] = None
+    return list(commands)
+
+
+def resident_bytes(pid: int) -> int:
+    with suppress(OSError):
+        return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return 0

@@ -1,0 +1,108 @@
+"""What the host asks of any session that has a sandbox, and what the two kinds share."""
+
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import NamedTuple
+
+from toolcell_proto.calls import Call, CallResult
+from toolcell_proto.spans import SpanName
+from toolcell_proto.wire.frames import FrameError, Kind
+from toolcell_proto.wire.messages import Invocation, Status
+from toolcell_runtime.ledger.replies import SavedSession
+from toolcell_workers.attempt import Attempt
+from toolcell_workers.network import Gate
+from toolcell_workers.sandbox import results
+from toolcell_workers.sandbox.call_reader import CallReader
+from toolcell_workers.sandbox.requests import ServiceTable
+from toolcell_workers.sandbox.sandbox import UNMEASURED_BYTES, Execution, Sandbox
+from toolcell_workers.secrets import Secrets
+from toolcell_workers.session.link import Link
+from toolcell_workers.session.losses import Losses
+
+
+class Order(NamedTuple):
+    """A call, with all that it takes to run it."""
+
+    call: Call
+    attempt: Attempt
+    invocation: Invocation
+    secrets: Secrets
+    services: ServiceTable
+
+
+class Session(ABC):
+    """OSError, FrameError and StaleError from any method mean that the sandbox is lost."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+        self.losses = Losses()
+        self.status = Status()
+        self._gate: Gate | None = None
+        self.link = Link(sandbox.stream, self._receive_network)
+
+    @property
+    def memory_bytes(self) -> int:
+        return max(self.sandbox.memory_bytes, self.status.memory_bytes + UNMEASURED_BYTES)
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether the ledger's save includes every call."""
+        return False
+
+    @property
+    def is_whole_when_saved(self) -> bool:
+        """Whether giving up the sandbox would lose nothing."""
+        return False
+
+    @abstractmethod
+    def wake(self, saved: SavedSession, order: Order) -> None: ...
+
+    @abstractmethod
+    def run(self, order: Order) -> Execution: ...
+
+    def is_due_to_save(self, *, is_leaving: bool) -> bool:
+        return False
+
+    def save(self, *, only_workspace: bool = False) -> None:  # noqa: B027  (An MCP server cannot be saved.)
+        pass
+
+    def close_gate(self) -> None:
+        if gate := self._gate:
+            gate.close()
+
+    def clean(self) -> bool:
+        """Returns whether the sandbox can serve another session."""
+        with suppress(OSError):
+            return not self.link.error and self.link.clean()
+        return False
+
+    def _invoke(self, kind: Kind, order: Order) -> tuple[Execution | None, Status]:
+        """No execution if the call has not begun, because there is no kernel."""
+        attempt, seconds = order.attempt, order.invocation.timeout_seconds
+        reader = CallReader(
+            seconds, self.sandbox.spec.memory_bytes, order.secrets, order.services, attempt.report_print
+        )
+        result: CallResult | None
+        with self.link.channel() as channel, attempt.span(SpanName.SANDBOX) as timer:
+            if not attempt.begin_in_session():
+                return Execution(results.cancelled()), self.status._replace(killed=())
+            attempt.on_stop(channel.cancel)
+            try:
+                result = channel.call(kind, order.invocation, reader)
+            except (OSError, FrameError) as error:
+                self.link.fail(error)
+                result = self.sandbox.abandon(error, seconds, attempt)
+            finally:
+                attempt.on_stop(None)
+            timer.error = result.error.kind if result and result.error else None
+        self.status = channel.status
+        if not result:
+            return None, channel.status
+        return Execution(
+            reader.with_prints(result), not self.link.error, reader.tool_spans(timer.span)
+        ), channel.status
+
+    def _receive_network(self, payload: bytes) -> None:
+        if not (gate := self._gate):
+            raise FrameError("an unexpected NETWORK")
+        gate.receive(payload)

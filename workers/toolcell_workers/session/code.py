@@ -1,0 +1,253 @@
+"""A session of the code tools: runs its calls, commits its workspace after each, and saves and wakes it."""
+
+import threading
+import time
+from functools import partial
+
+from toolcell_proto.calls import CallResult, ErrorKind, both_ends
+from toolcell_proto.errors import UsageError
+from toolcell_proto.limits import MB
+from toolcell_proto.sessions import CELL_TOOL, CHECKPOINT_TOOL, SILENT_TOOLS, Inventory
+from toolcell_proto.spans import Attributes, SpanName
+from toolcell_proto.wire.frames import Kind
+from toolcell_proto.wire.layout import SCRATCH, WORKSPACE
+from toolcell_proto.wire.messages import Status
+from toolcell_runtime.ledger.hosting import Hosting
+from toolcell_runtime.ledger.replies import SavedSession
+from toolcell_runtime.settings import Settings
+from toolcell_runtime.store import FileStore
+from toolcell_runtime.store.manifest import EMPTY
+from toolcell_runtime.store.paths import as_text
+from toolcell_workers import policy
+from toolcell_workers.attempt import Attempt, SpanTimer
+from toolcell_workers.network import Gate
+from toolcell_workers.sandbox import results
+from toolcell_workers.sandbox.sandbox import Execution, Sandbox
+from toolcell_workers.session import losses
+from toolcell_workers.session.base import Order, Session
+from toolcell_workers.session.kernel import Kernel, KernelReport
+from toolcell_workers.session.saves import Save, size_of
+from toolcell_workers.workspace import LiveMirror, SessionWorkspace
+
+_RESAVE_SECONDS = 30  # While something runs in the background, and may change what was saved.
+_MAX_RESTARTS = 3
+_NEW_PACKAGES = "a package that it had imported was replaced"
+
+
+class _Caller:
+    """Stands for a call towards the gate, so that a connection appears in the trace of the latest."""
+
+    stopped = False
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+
+    def span(self, name: str, attributes: Attributes | None = None) -> SpanTimer:
+        return self.attempt.span(name, attributes)
+
+    def begin_effect(self) -> bool:
+        return True  # No call in a session is rerun, so the ledger need not be told.
+
+
+class CodeSession(Session):
+    def __init__(
+        self, sandbox: Sandbox, settings: Settings, store: FileStore, hosting: Hosting, first: Order
+    ) -> None:
+        super().__init__(sandbox)
+        self._store, self._hosting = store, hosting
+        self._most_bytes = int(policy.ceiling_for(first.call.tenant, settings).session_size)
+        self._caller = _Caller(first.attempt)
+        if allowlist := sandbox.spec.allowlist:
+            self._gate = Gate(allowlist, self._caller, settings, sandbox.send_network)
+        self._files, self._scratch = (
+            LiveMirror(
+                store,
+                partial(sandbox.stream.send, kind),
+                partial(self.link.receive_files, kind),
+                first.call.tool,
+            )
+            for kind in (Kind.WORKSPACE, Kind.SCRATCH)
+        )
+        self._workspace = SessionWorkspace(self._files, store, hosting)
+        self._kernel = Kernel(
+            self.link,
+            store,
+            self.losses,
+            first.invocation.context,
+            sandbox.spec.memory_bytes,
+            self._most_bytes,
+        )
+        self._saving = threading.Lock()
+        self._changes = self._saved_changes = 0
+        self._saved_at = time.monotonic()
+        self._left_out = self._recorded = Inventory()
+        self._warning = ""
+        self._is_too_large = False
+
+    @property
+    def is_saved(self) -> bool:
+        return self._changes == self._saved_changes
+
+    @property
+    def is_whole_when_saved(self) -> bool:
+        return self._left_out == Inventory() and not self._workspace.is_behind
+
+    def is_due_to_save(self, *, is_leaving: bool) -> bool:
+        is_at_work = bool(self._left_out.processes) or self._workspace.is_behind
+        return not self.is_saved or (
+            is_at_work and (is_leaving or time.monotonic() > self._saved_at + _RESAVE_SECONDS)
+        )
+
+    def wake(self, saved: SavedSession, order: Order) -> None:
+        """Raises UsageError if its files do not fit."""
+        self._recorded = saved.inventory
+        with order.attempt.span(SpanName.SESSION_WAKE):
+            self._workspace.pull(order.attempt.manifest)
+            if not saved.is_current:
+                self.losses.add(losses.never_saved(saved.inventory))
+            elif saved.manifest:
+                save = Save.load(self._store, saved.manifest)
+                self._workspace.restore_links(save.links)
+                self._scratch.collect()
+                self._scratch.apply(save.scratch)
+                self.losses.add(saved.unsaved)
+                absent = saved.unsaved.variables if saved.unsaved else ()
+                self._kernel.restore(
+                    save.variables, tuple(v for v in saved.inventory.variables if v not in absent)
+                )
+            if saved.is_current and saved.was_interrupted:
+                self.losses.add(losses.CALL_UNDONE)
+        self._changes += bool(self.losses.peek())
+
+    def run(self, order: Order) -> Execution:
+        name = order.call.tool.name
+        self._caller.attempt = order.attempt
+        self._workspace.pull(order.attempt.manifest)
+        if name == CHECKPOINT_TOOL:
+            return Execution(self._checkpoint())
+        try:
+            execution, status = self._run_cell(order) if name == CELL_TOOL else self._invoke(Kind.CALL, order)
+        finally:
+            self._changes += order.call.tool.permissions.filesystem is True
+        if not execution:
+            return Execution(results.crashed("Python ended each time that it was started"))
+        if not execution.reusable:
+            return execution
+
+        update: dict[str, object] = {}
+        notices: tuple[str, ...] = ()
+        if status.workspace_changed or self._workspace.is_behind:
+            with order.attempt.span(SpanName.WORKSPACE_SYNC):
+                update["files"], notices, _ = self._workspace.commit()
+        self.losses.add(losses.killed_for_memory(status.killed))
+        if name not in SILENT_TOOLS:
+            warning, self._warning = self._warning, ""
+            notices += (*(self._gate.take_notes() if self._gate else ()), *([warning] if warning else ()))
+            if lost := self.losses.take():
+                update["lost"] = lost
+                self._changes += 1  # Or the next to wake the save would be told again.
+        if notices:
+            update["notices"] = (*execution.result.notices, *notices)
+        inventory, recorded = self._inventory(), self._recorded
+        self._recorded = inventory
+        result = execution.result.model_copy(update=update) if update else execution.result
+        return execution._replace(result=result, inventory=None if inventory == recorded else inventory)
+
+    def save(self, *, only_workspace: bool = False, yields: bool = True) -> None:
+        """Unless it `yields`, a cell that comes meanwhile has to wait."""
+        with self._saving:
+            if only_workspace:
+                self._workspace.commit()
+                return
+            changes, calls = self._changes, self._hosting.read().calls
+            if not yields:
+                with self._kernel.turn():
+                    self._kernel.save()
+            elif not self._kernel.save_if_free():
+                return
+            variables, left_out = self._kernel.saved, self._kernel.left_out
+            self.status = self.link.ask_status()
+            self.losses.add(losses.killed_for_memory(self.status.killed))
+            if self.status.workspace_changed or self._workspace.is_behind:
+                self._workspace.commit()
+            save = Save(variables, EMPTY, dict(self._workspace.private_links))
+            digest, has_scratch = self._store_with_scratch(save)
+            files = [f"{WORKSPACE}/{path}" for path in self._files.dropped]
+            files += [f"{SCRATCH}/{path}" for path in self._scratch.dropped] if has_scratch else [SCRATCH]
+            files += [f"the latest changes to {WORKSPACE}"] if self._workspace.is_behind else []
+            self._left_out = Inventory(
+                variables=left_out.variables,
+                processes=losses.tidy((*self.status.processes, *left_out.processes)),
+                files=losses.tidy(map(as_text, sorted(files))),
+            )
+            self._warn_if(self._kernel.is_too_large or not has_scratch)
+            unsaved = losses.join(self.losses.peek(), losses.left_behind(self._left_out))
+            self._hosting.save(digest, calls, self._inventory(), unsaved)
+            self._saved_changes, self._saved_at = changes, time.monotonic()
+
+    def _store_with_scratch(self, save: Save) -> tuple[str, bool]:
+        """Returns the save's digest, and whether /tmp could be included."""
+        try:
+            self._scratch.collect()
+            if size_of(self._scratch.manifest) + size_of(save.variables) <= self._most_bytes:
+                return save._replace(scratch=self._scratch.manifest).store(self._store), True
+        except UsageError:
+            pass
+        return save.store(self._store), False
+
+    def _warn_if(self, is_too_large: bool) -> None:
+        if is_too_large and not self._is_too_large:
+            self._warning = (
+                f"The session's variables and /tmp are too large to be saved whole: the limit is "
+                f"{self._most_bytes / MB:,.0f} MB in 100,000 files. Delete what you no longer need, or some will "
+                "be lost when the session has been idle for long, or moves."
+            )
+        self._is_too_large = is_too_large
+
+    def _checkpoint(self) -> CallResult:
+        self.save(yields=False)
+        if self._is_too_large:
+            message = f"The session is over the {self._most_bytes / MB:,.0f} MB that can be saved. Delete some of it."
+            return CallResult.failure(ErrorKind.OUTPUT_TOO_LARGE, message)
+        return CallResult()
+
+    def _run_cell(self, order: Order) -> tuple[Execution | None, Status]:
+        kernel = self._kernel
+        with kernel.turn():
+            for _ in range(_MAX_RESTARTS):
+                execution, status = self._invoke(Kind.KERNEL_CALL, order)
+                if not execution:
+                    self.losses.add(losses.killed_for_memory(status.killed))
+                    kernel.restart(status.kernel_end)
+                    continue
+                report = KernelReport.of(execution.result)
+                if report and report.restart:
+                    kernel.save()
+                    kernel.restart(_NEW_PACKAGES, is_planned=True)
+                    continue
+                if status.kernel_end:
+                    kernel.restart(status.kernel_end, undid_cell=True)
+                else:
+                    kernel.is_saved = False
+                if report and report.variables is not None:
+                    kernel.variables = losses.tidy(report.variables)
+                return execution._replace(result=self._cell_result(execution.result, report)), status
+        return None, status
+
+    def _cell_result(self, result: CallResult, report: KernelReport | None) -> CallResult:
+        if not report:
+            return result
+        if report.out_of_memory:
+            return result.model_copy(
+                update={"output": None, "error": results.out_of_memory(self.sandbox.spec.memory_bytes).error}
+            )
+        output = {
+            "exit_code": report.exit_code,
+            "stdout": both_ends(result.stdout),
+            "stderr": both_ends(result.stderr),
+        }
+        images = {"images": [f"[image {n}: {image.media_type}]" for n, image in enumerate(result.images, 1)]}
+        return result.model_copy(update={"output": output | images if result.images else output})
+
+    def _inventory(self) -> Inventory:
+        return Inventory(variables=self._kernel.variables, processes=losses.tidy(self.status.processes))

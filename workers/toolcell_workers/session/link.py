@@ -1,0 +1,150 @@
+"""The worker's end of a session's sandbox. One thread reads the stream, and hands each frame to its call."""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from queue import Empty, SimpleQueue
+
+from pydantic import TypeAdapter, ValidationError
+
+from toolcell_proto.calls import CallResult
+from toolcell_proto.wire.frames import COUNT, Frame, FrameError, Kind
+from toolcell_proto.wire.layout import CHORE_INTERRUPT_SECONDS, INTERRUPT_SECONDS
+from toolcell_proto.wire.messages import Invocation, Status
+from toolcell_workers.engine.stream import AttachStream
+from toolcell_workers.sandbox.call_reader import GRACE_SECONDS, CallReader
+from toolcell_workers.sandbox.sandbox import SYNC_SILENCE_SECONDS, StaleError
+
+_MAX_WAITING_FRAMES = 16
+_MAX_STATUS_BYTES = 512 * 1024
+_ANSWER_SECONDS = 20
+_STATUS = TypeAdapter(Status)
+
+Inbox = SimpleQueue[Frame | Exception]
+
+
+class Channel:
+    """One call's share of the stream. Failures are OSErrors and FrameErrors, and end the sandbox."""
+
+    def __init__(self, stream: AttachStream, number: int) -> None:
+        self.inbox: Inbox = SimpleQueue()
+        self.status = Status()
+        """As the call left the sandbox."""
+        self._stream = stream
+        self._heading = (Kind.CHANNEL, COUNT.pack(number))
+
+    def send(self, kind: Kind, payload: bytes = b"") -> None:
+        self._stream.send_together(self._heading, (kind, payload))
+
+    def cancel(self) -> None:
+        """From any thread. It never blocks, since the call's own thread does the sending."""
+        self.inbox.put((Kind.CANCEL, b""))
+
+    def call(self, kind: Kind, invocation: Invocation, reader: CallReader) -> CallResult | None:
+        """None if the call has not begun, because there is no kernel."""
+        self.send(kind, invocation.encode())
+        to_stop = CHORE_INTERRUPT_SECONDS if kind is Kind.KERNEL_CHORE else INTERRUPT_SECONDS
+        deadline = time.monotonic() + reader.patience_seconds + to_stop
+        try:
+            while True:
+                kind, payload = _take(self.inbox, deadline)
+                if kind is Kind.STATUS:
+                    self.status = _read_status(payload)
+                elif kind is Kind.TAINTED:
+                    return None
+                elif kind is Kind.CANCEL:
+                    self.send(kind)
+                    deadline = min(deadline, time.monotonic() + to_stop + _ANSWER_SECONDS + GRACE_SECONDS)
+                elif result := reader.feed(kind, payload, self.send):
+                    return result
+        finally:
+            reader.close()
+
+
+class Link:
+    def __init__(self, stream: AttachStream, on_network: Callable[[bytes], None]) -> None:
+        self.error: Exception | None = None
+        """Why nothing more will be read."""
+        self._stream = stream
+        self._on_network = on_network
+        self._numbers = itertools.count(1)
+        self._inboxes: dict[int, Inbox] = {}
+        self._files: dict[Kind, Inbox] = {Kind.WORKSPACE: SimpleQueue(), Kind.SCRATCH: SimpleQueue()}
+        self._is_cleaning = self._is_clean = False
+        self._thread = threading.Thread(target=self._read, name="session link", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def channel(self) -> Iterator[Channel]:
+        channel = Channel(self._stream, number := next(self._numbers))
+        self._inboxes[number] = channel.inbox
+        try:
+            if self.error:
+                raise StaleError from self.error
+            yield channel
+        finally:
+            del self._inboxes[number]
+
+    def ask_status(self) -> Status:
+        with self.channel() as channel:
+            channel.send(Kind.STATUS)
+            return _read_status(_take(channel.inbox, time.monotonic() + _ANSWER_SECONDS)[1])
+
+    def receive_files(self, kind: Kind) -> bytes:
+        return _take(self._files[kind], time.monotonic() + SYNC_SILENCE_SECONDS)[1]
+
+    def clean(self) -> bool:
+        """End the session in the sandbox, and stop reading. Returns whether it can serve another."""
+        self._is_cleaning = True
+        self._stream.send(Kind.CLEAN, b"")
+        self._thread.join(_ANSWER_SECONDS)
+        return self._is_clean
+
+    def fail(self, error: Exception) -> None:
+        """Wake all who wait for the sandbox."""
+        self.error = self.error or error
+        for inbox in (*self._inboxes.copy().values(), *self._files.values()):
+            inbox.put(self.error)
+
+    def _read(self) -> None:
+        number = 0
+        try:
+            while not self.error:
+                kind, payload = frame = self._stream.receive(math.inf)
+                if kind is Kind.CHANNEL and len(payload) == COUNT.size:
+                    (number,) = COUNT.unpack(payload)
+                elif kind is Kind.NETWORK:
+                    self._on_network(payload)
+                elif kind is Kind.READY and self._is_cleaning:
+                    self._is_clean = True
+                    return
+                elif kind is Kind.TAINTED and payload:
+                    raise FrameError(f"word that {payload[:200].decode(errors='replace')}")
+                elif inbox := self._files.get(kind) or self._inboxes.get(number):
+                    # Not reading on makes a fast sandbox wait for a slow store.
+                    while inbox.qsize() > _MAX_WAITING_FRAMES and not self.error:
+                        time.sleep(0.002)
+                    inbox.put(frame)
+        except (OSError, FrameError) as error:
+            self.fail(error)
+
+
+def _take(inbox: Inbox, deadline: float) -> Frame:
+    try:
+        item = inbox.get(timeout=max(0, deadline - time.monotonic()))
+    except Empty:
+        raise TimeoutError from None
+    if isinstance(item, Exception):
+        inbox.put(item)  # For the next reader too.
+        raise item
+    return item
+
+
+def _read_status(payload: bytes) -> Status:
+    try:
+        return _STATUS.validate_json(payload[:_MAX_STATUS_BYTES])
+    except ValidationError:
+        raise FrameError("a malformed status") from None
