@@ -25,6 +25,7 @@ class SpanName(StrEnum):
     ATTEMPT = "attempt"
     IMAGE_BUILD = "image build"
     COLD_START = "cold start"
+    SESSION_WAKE = "session wake"
     WORKSPACE_SYNC = "workspace sync"
     SANDBOX = "sandbox"
     CONNECT = "connect"

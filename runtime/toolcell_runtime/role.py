@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 L = TypeVar("L", bound=Lease)
 
+_SAVING_SECONDS = 15  # How far past its end a drain waits for `let_go`.
 _HOLDING_SECONDS = 0.05
 _STOP_SECONDS = 5  # For stopped tasks to end their tools and record what they can.
 
@@ -63,6 +64,7 @@ class Role:
         self._leases: dict[str, Lease] = {}
         self._wake = threading.Event()
         self._deadline: float | None = None
+        self._saving_seconds = _SAVING_SECONDS
         self._leaving = threading.Event()
 
     def serve(self, task: str, lease_type: type[L], handle: Callable[[L], str | None]) -> None:
@@ -119,7 +121,7 @@ class Role:
     ) -> None:
         """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the drain short.
 
-        A drain calls `let_go` until that says that the role holds nothing else.
+        A drain calls `let_go`, which saves what the role holds besides its work, until that returns True.
         """
         from toolcell_runtime.broker.consumer import Consumer
 
@@ -151,7 +153,10 @@ class Role:
         return found
 
     def _drain(self) -> None:
-        self._deadline = time.monotonic() + (0 if self._deadline else self._settings.drain_seconds)
+        if self._deadline:
+            self._deadline, self._saving_seconds = time.monotonic(), 0
+        else:
+            self._deadline = time.monotonic() + self._settings.drain_seconds
         # A signal handler must not take a lock that the interrupted code may hold.
         threading.Thread(target=self._wake.set).start()
 
@@ -162,8 +167,8 @@ class Role:
         consumer: threading.Thread,
         message: str,
     ) -> None:
-        announced = cut_off = False
-        while not self._deadline or time.monotonic() < self._deadline:
+        announced = cut_off = is_holding = False
+        while not self._deadline or time.monotonic() < self._deadline + is_holding * self._saving_seconds:
             if not consumer.is_alive():
                 raise UnavailableError("Celery's consumer has stopped; the log above says why.")
             self._wake.clear()

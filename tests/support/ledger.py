@@ -1,6 +1,7 @@
 """The ledger on a real Redis, with roles that the test moves by hand and a clock that it can push."""
 
 import itertools
+import json
 
 from toolcell_proto.calls import Call, CallResult
 from toolcell_proto.events import ApprovalRequested, Finished, StepFinished, ToolCalled
@@ -20,7 +21,7 @@ from toolcell_runtime.ledger.step_lease import StepLease
 from toolcell_runtime.settings import Settings
 
 BUNDLE = "b" * 64
-MESSAGE = '"<ticket>"'
+MESSAGE = '["<tag>","<ticket>"]'
 
 
 class BlockingLedgerClient:
@@ -50,8 +51,9 @@ class HandRole:
     def take(self):
         """The leases that have arrived in the role's Celery queue."""
         messages = self._ledger.redis.rpop(key("inbox", self.id), 1000) or []
+        tickets = [json.loads(message)[1] for message in messages]
         taken = [
-            StepLease(self._ledger.connection, Ticket.model_validate_json(message)) for message in messages
+            StepLease(self._ledger.connection, Ticket(**each)) for each in tickets if isinstance(each, dict)
         ]
         self.leases += taken
         return taken
@@ -90,6 +92,8 @@ class HandLedger:
     def submit_call(self, tenant="default", stack_id="", id=None, key=None, **options):
         call = make_call(id or self.new_id(), tenant, **options)
         self.client(tenant).store_bundle(BUNDLE, b"code")
+        if call.session_id:
+            self.client(tenant).create_session(call.session_id, ToolsetSpec(source=call.toolset, tools=()))
         use = key and KeyUse.of(key, call, ToolsetSpec(source=call.toolset, tools=()))._replace(key=key)
         return self.client(tenant, stack_id).submit_work(call, use).id
 
@@ -133,12 +137,12 @@ class HandLedger:
         run_now(self.connection.close())
 
 
-def make_call(id, tenant="default", tool="work", toolset="tools", **options):
+def make_call(id, tenant="default", tool="work", toolset="tools", has_kernel=False, **options):
     fields = {name: options.pop(name) for name in options.keys() & Call.model_fields.keys()}
     return Call(
         id=id,
         tenant=tenant,
-        toolset=ToolsetSource(name=toolset, bundle=BUNDLE),
+        toolset=ToolsetSource(name=toolset, bundle=BUNDLE, has_kernel=has_kernel),
         tool=ToolSpec(name=tool, permissions=Permissions(**options)),
         arguments="{}",
         trace=TraceContext.new(),

@@ -13,7 +13,7 @@ _END_BYTES = 8 * 1024
 
 class PrintPipe:
     def __init__(self, kind: Kind, keeps_end: bool) -> None:
-        """`keeps_end` is only for a call with no secrets: one that the cut had split would not be redacted."""
+        """`keeps_end` is only for a call with no secrets: one that the cut split would not be redacted."""
         self.kind = kind
         self._keeps_end = keeps_end
         self._unsent = b""

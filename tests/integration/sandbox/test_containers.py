@@ -23,7 +23,6 @@ from toolcell_proto.spans import TraceContext
 from toolcell_proto.tools import ToolSpec
 from toolcell_proto.wire.messages import MAX_PENDING_REQUESTS
 from toolcell_runtime.bundles import pack_files
-from toolcell_runtime.ledger.replies import SessionTicket
 from toolcell_runtime.ledger.script import MissingBundleError
 from toolcell_runtime.settings import load_settings
 from toolcell_workers.attempt import Attempt
@@ -53,18 +52,18 @@ class Worker:
     def __init__(self, engine, **settings):
         self.id, self.bundles, self._engine = f"test-{os.urandom(4).hex()}", {}, engine
         settings = load_settings().model_copy(update=settings)
-        self.executor = Executor(settings, None, self.id, lambda _, digest: self.bundles[digest])
+        self.executor = Executor(
+            settings, None, self.id, Mock(fetch_bundle=lambda _, digest: self.bundles[digest])
+        )
 
-    def call(
-        self, version="", arguments="{}", tool=WHERE, source=SOURCE, services=None, session=None, **options
-    ):
+    def call(self, version="", arguments="{}", tool=WHERE, source=SOURCE, services=None, **options):
         toolset, self.bundles[toolset.bundle] = pack_files(
             "t", {"t.py": f"{source}#{version}".encode()}, **options
         )
         call = Call(
             id="c", tenant="t", toolset=toolset, tool=tool, arguments=arguments, trace=TraceContext.new()
         )
-        lease = Mock(stopped=threading.Event(), attempt=1, job_id=None, session=session)
+        lease = Mock(stopped=threading.Event(), attempt=1, job_id=None)
         self.outcome = self.executor.run(call, Attempt(lease), services or {})
         return self.outcome.result
 
@@ -154,7 +153,9 @@ def test_another_tenant_is_told_that_its_toolset_has_expired_but_not_the_cause_o
     lease.finish.return_value = False
 
     with closing(
-        Executor(load_settings(), None, "test-expiry", Mock(side_effect=fault("The cause.")))
+        Executor(
+            load_settings(), None, "test-expiry", Mock(fetch_bundle=Mock(side_effect=fault("The cause.")))
+        )
     ) as executor:
         Tasks(load_settings(), executor, Mock()).run_call(lease)
 
@@ -313,8 +314,8 @@ def leave():
 """
 
 
-def ask(worker, services=None, session=None, **arguments):
-    return worker.call(arguments=json.dumps(arguments), source=ASKING, services=services, session=session)
+def ask(worker, services=None, **arguments):
+    return worker.call(arguments=json.dumps(arguments), source=ASKING, services=services)
 
 
 def test_threads_in_a_sandbox_ask_the_worker_at_once_and_each_gets_its_own_reply(start_worker):
@@ -372,16 +373,3 @@ def test_a_late_reply_never_reaches_the_next_call(start_worker):
     # In each child the ids start again, so one of these has the id of the slow request.
     assert ask(worker, {"shout": shout}, texts=["a", "b"]).output["replies"] == ["a", "b"]
     assert not worker.started_cold
-
-
-def test_a_session_keeps_its_process_until_it_misses_a_call(start_worker):
-    worker = start_worker()
-
-    def call(id, sequence):
-        result = ask(worker, {"shout": bytes.upper}, SessionTicket(id=id, sequence=sequence), texts=["a"])
-        assert result.output["replies"] == ["A"]
-        return result.output["calls"], result.server_restarted
-
-    seen = [call("one", 1), call("one", 2), call("two", 1), call("one", 3), call("one", 5)]
-
-    assert seen == [(1, False), (2, False), (1, False), (3, False), (1, True)]

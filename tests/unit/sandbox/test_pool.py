@@ -93,14 +93,6 @@ def test_threads_never_share_a_sandbox_or_start_more_than_they_can_use(clock):
     assert 1 <= len(started) <= 8
 
 
-def test_a_session_whose_sandbox_is_busy_gets_no_second_one():
-    pool, start = Pool(max_idle_bytes=100, is_session=lambda _: True), Mock(side_effect=Member)
-    borrow(pool, "a", start)
-
-    assert pool.wait_for("a", start, stopped=Mock(side_effect=[False, True])) is None
-    assert start.call_count == 1
-
-
 def test_a_call_takes_a_sandbox_that_comes_back_before_its_own_has_started():
     pool, starting, finish = Pool(max_idle_bytes=100), threading.Event(), threading.Event()
     first = borrow(pool, "a", Member)
@@ -178,33 +170,18 @@ def new_provisioner(monkeypatch, sandbox_bytes, engine_bytes, **settings):
     return Provisioner(Settings(**settings), None, Mock(engine_memory_bytes=engine_bytes), Mock(), None)
 
 
-def lend(provisioner, toolset_id, session_id=None):
-    key = SandboxKey(toolset_id, "tenant", "", DEFAULT_SPEC, session_id)
+def lend(provisioner, toolset_id):
+    key = SandboxKey(toolset_id, "tenant", "", DEFAULT_SPEC)
     sandbox = provisioner.take_warm(key) or provisioner.start_cold(key, None, MagicMock(stopped=False))
     finish_starts()
     provisioner.give_back(key, sandbox, reusable=True)
     return sandbox
 
 
-def test_a_sessions_sandbox_is_evicted_after_ordinary_ones_or_when_it_has_ended(monkeypatch):
-    provisioner = new_provisioner(monkeypatch, MB, 0, pool_memory=2 * MB)
-    for toolset_id, session_id in [("first", "1"), ("a", None), ("b", None)]:
-        lend(provisioner, toolset_id, session_id)
-    assert provisioner.count_by_toolset().keys() == {"first", "b"}
-
-    for toolset_id, session_id in [("second", "2"), ("third", "3")]:
-        lend(provisioner, toolset_id, session_id)
-    assert provisioner.count_by_toolset().keys() == {"second", "third"}
-
-    provisioner.end_sessions(is_live=lambda id: id == "2")
-    assert provisioner.count_by_toolset().keys() == {"second"}
-
-
-@pytest.mark.parametrize(("job_id", "expected"), [("job", 1), (None, 4)])
-def test_however_quick_its_calls_a_jobs_server_stays_one_process(clock, monkeypatch, job_id, expected):
+def test_quick_calls_get_enough_sandboxes_to_keep_the_cores_busy(clock, monkeypatch):
     provisioner = new_provisioner(monkeypatch, MB, 8192 * MB)
 
-    assert len({lend(provisioner, "server", job_id) for _ in range(200)}) == expected
+    assert len({lend(provisioner, "tools") for _ in range(200)}) == 4
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_memory_is_gauged_on_either_version_of_cgroups(tmp_path, files, kills):
 
     gauge = MemoryGauge([], tmp_path)
 
-    assert (gauge.used_bytes(), gauge.kernel_has_killed()) == (4096, bool(kills))
+    assert (gauge.used_bytes(), gauge.count_kills()) == (4096, kills or 0)
 
 
 def plan(files):

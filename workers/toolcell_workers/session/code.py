@@ -198,16 +198,16 @@ class CodeSession(Session):
     def _warn_if(self, is_too_large: bool) -> None:
         if is_too_large and not self._is_too_large:
             self._warning = (
-                f"The session's variables and /tmp are too large to be saved whole: the limit is "
-                f"{self._most_bytes / MB:,.0f} MB in 100,000 files. Delete what you no longer need, or some will "
-                "be lost when the session has been idle for long, or moves."
+                "The session's variables and /tmp are too large to be saved whole: the limit is "
+                f"{self._most_bytes / MB:,.0f} MB in 100,000 files. Delete what you no longer need, "
+                "or some will be lost when the session has been idle for long, or moves."
             )
         self._is_too_large = is_too_large
 
     def _checkpoint(self) -> CallResult:
         self.save(yields=False)
         if self._is_too_large:
-            message = f"The session is over the {self._most_bytes / MB:,.0f} MB that can be saved. Delete some of it."
+            message = f"Only {self._most_bytes / MB:,.0f} MB of a session can be saved. Delete some of it."
             return CallResult.failure(ErrorKind.OUTPUT_TOO_LARGE, message)
         return CallResult()
 

@@ -130,10 +130,10 @@ class Sessions:
         self._nudged.set()
 
     def drain(self) -> bool:
-        """Save every session and let it go. Returns whether none is left."""
+        """Save every session and let it go. Returns whether none is left but those in use."""
         self._is_draining = True
         self._nudged.set()
-        return not self._hosted
+        return all(hosted.visits for hosted in list(self._hosted.values()))
 
     def close(self) -> None:
         self._is_closed = True

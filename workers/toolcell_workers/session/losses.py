@@ -56,7 +56,7 @@ def join(*parts: Lost | None) -> Lost | None:
 
 
 def never_saved(held: Inventory) -> Lost:
-    cause = "The session has started anew, because its sandbox was lost before it could be saved, or its life ran out."
+    cause = "The session has started anew: its sandbox was lost before it was saved, or its life ran out."
     lost = _describe(cause, held.model_copy(update={"files": (SCRATCH,)}))
     return lost.model_copy(update={"message": f"{lost.message} The files in /workspace are kept."})
 

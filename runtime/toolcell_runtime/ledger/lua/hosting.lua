@@ -61,10 +61,9 @@ ops.release_session = hosted(function(session, options)
   -- A call that was cancelled on its way has been counted, though it changed nothing.
   if options.is_saved then r('HSET', name, 'saved_calls', session.calls or 0) end
   r('HDEL', name, 'role', 'generation', 'awake')
-  local role_id = session.role
-  session.role = nil
+  session.awake = nil
   delete_if_done(session)
-  reroute(role_id)
+  reroute(session.role)
 end)
 
 -- Returns a `Standing` of hosting.py for each session.

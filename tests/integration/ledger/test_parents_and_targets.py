@@ -1,55 +1,10 @@
-"""Calls that are tied to a session, to a parent, or to an answer from outside."""
+"""Calls that are tied to a parent, or to an answer from outside."""
 
 import pytest
 
 from tests.support.ledger import commit_calls
 from toolcell import NotFoundError, UsageError
 from toolcell_proto.calls import CallError, CallResult
-from toolcell_runtime.ledger.script import key
-
-
-def test_a_sessions_calls_wait_for_its_own_worker_and_are_numbered(ledger):
-    host = ledger.worker()
-    ledger.submit_call(session_id="notes")
-    [first], other = host.take(), ledger.worker()
-    ledger.submit_call(session_id="notes")
-    assert other.take() == []
-
-    first.finish(CallResult())
-    assert [lease.session.sequence for lease in (first, *host.take())] == [1, 2]
-
-
-@pytest.mark.parametrize("end", ["drains", "leaves", "stops reading", "dies"])
-def test_a_sessions_waiting_calls_move_when_its_worker_goes(ledger, end):
-    host = ledger.worker()
-    ledger.submit_call(session_id="notes")
-    host.finish_all()
-    ledger.submit_call(tool="long")
-    waiting, other = ledger.submit_call(session_id="notes"), ledger.worker(slots=2)
-    assert sum(queue.depth for queue in ledger.client().status().queues) == 1
-    if end == "drains":
-        host.beat(slots=0)
-    elif end == "leaves":
-        host.membership.leave(host.id)
-    elif end == "stops reading":
-        host.beat()
-        ledger.redis.hset(key("role", host.id), "unread_since", 0)
-        host.beat()
-    else:
-        ledger.make_due("roles", host.id)
-        other.beat()
-
-    assert [(lease.id, lease.session.sequence) for lease in other.take() if lease.session] == [(waiting, 2)]
-
-
-def test_a_jobs_session_ends_with_it(ledger):
-    orchestrator, job = ledger.orchestrator(), ledger.submit_job()
-    ledger.worker()
-    commit_calls(orchestrator.take()[0], 1, 1, session_id="notes")
-    assert ledger.redis.exists(key("session", "notes"))
-
-    ledger.client().cancel_job(job)
-    assert not ledger.redis.exists(key("session", "notes"))
 
 
 def test_a_call_whose_child_had_an_effect_is_not_run_again_and_takes_its_children_along(ledger):
