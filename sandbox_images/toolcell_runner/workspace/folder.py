@@ -55,11 +55,7 @@ class Workspace:
     def close(self) -> None:
         os.chmod(self._root, _CLOSED)
         if self._watcher:
-            # The root folder is reused for other workspaces, so reset all that the tool could have set on it.
-            os.lchown(self._root, 0, 0)
-            _remove_attributes(self._root)
-            _remove_flags(self._root)
-            os.utime(self._root)
+            reset_root(self._root)
 
     def receive(self, payload: bytes) -> None:
         for record in read_records(payload):
@@ -190,6 +186,14 @@ class Workspace:
     def _keep(self, path: bytes, mode: int) -> None:
         _remove_attributes(self._root + path)
         self._register(path, mode)
+
+
+def reset_root(root: bytes) -> None:
+    """The folder is reused for other workspaces, so undo all that a tool could have set on it."""
+    os.lchown(root, 0, 0)
+    _remove_attributes(root)
+    _remove_flags(root)
+    os.utime(root)
 
 
 def _remove_attributes(place: bytes) -> None:

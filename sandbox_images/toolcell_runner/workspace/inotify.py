@@ -28,6 +28,10 @@ class ChangeWatcher:
         self._prefixes: dict[int, bytes] = {}
         self.has_gaps = False
 
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+
     def watch(self, folder: bytes, prefix: bytes) -> None:
         """Report the folder's entries, each as `prefix` and its name."""
         watch = self._libc.inotify_add_watch(self._descriptor, folder, _CHANGES)

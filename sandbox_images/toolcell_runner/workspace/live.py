@@ -31,6 +31,9 @@ class LiveFolder:
         self._links: dict[bytes, bytes] = {}
         self._unsafe_links: list[bytes] = []
 
+    def close(self) -> None:
+        self._tree.close()
+
     def has_changes(self) -> bool:
         return self._is_collecting or self._tree.has_changes()
 

@@ -60,6 +60,10 @@ class Tree:
         self.watch(self._root, b"")
         self.needs_full_scan = bool(os.listdir(self._root))  # noqa: PTH208
 
+    def close(self) -> None:
+        self._watcher.close()
+        os.close(self._root)
+
     def has_changes(self) -> bool:
         return bool(self.touched or self.needs_full_scan) or self.has_news()
 

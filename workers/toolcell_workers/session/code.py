@@ -1,11 +1,12 @@
 """A session of the code tools: runs its calls, commits its workspace after each, and saves and wakes it."""
 
+import logging
 import threading
 import time
 from functools import partial
 
 from toolcell_proto.calls import CallResult, ErrorKind, both_ends
-from toolcell_proto.errors import UsageError
+from toolcell_proto.errors import UnavailableError, UsageError
 from toolcell_proto.limits import MB
 from toolcell_proto.sessions import CELL_TOOL, CHECKPOINT_TOOL, SILENT_TOOLS, Inventory
 from toolcell_proto.spans import Attributes, SpanName
@@ -29,8 +30,13 @@ from toolcell_workers.session.kernel import Kernel, KernelReport
 from toolcell_workers.session.saves import Save, size_of
 from toolcell_workers.workspace import LiveMirror, SessionWorkspace
 
+logger = logging.getLogger(__name__)
+
 _RESAVE_SECONDS = 30  # While something runs in the background, and may change what was saved.
 _MAX_RESTARTS = 3
+_STORE_FAILED = (
+    "The changes to /workspace are not saved yet, because the file store failed. It will be tried again."
+)
 _NEW_PACKAGES = "a package that it had imported was replaced"
 
 
@@ -108,6 +114,7 @@ class CodeSession(Session):
             elif saved.manifest:
                 save = Save.load(self._store, saved.manifest)
                 self._workspace.restore_links(save.links)
+                self._scratch.committed = save.scratch
                 self._scratch.collect()
                 self._scratch.apply(save.scratch)
                 self.losses.add(saved.unsaved)
@@ -138,7 +145,11 @@ class CodeSession(Session):
         notices: tuple[str, ...] = ()
         if status.workspace_changed or self._workspace.is_behind:
             with order.attempt.span(SpanName.WORKSPACE_SYNC):
-                update["files"], notices, _ = self._workspace.commit()
+                try:
+                    update["files"], notices, _ = self._workspace.commit()
+                except UnavailableError as error:  # The call has run, so its result must not be replaced.
+                    logger.warning("%s", error)
+                    notices = (_STORE_FAILED,)
         self.losses.add(losses.killed_for_memory(status.killed))
         if name not in SILENT_TOOLS:
             warning, self._warning = self._warning, ""
@@ -183,6 +194,7 @@ class CodeSession(Session):
             self._warn_if(self._kernel.is_too_large or not has_scratch)
             unsaved = losses.join(self.losses.peek(), losses.left_behind(self._left_out))
             self._hosting.save(digest, calls, self._inventory(), unsaved)
+            self._scratch.committed = self._scratch.manifest if has_scratch else EMPTY
             self._saved_changes, self._saved_at = changes, time.monotonic()
 
     def _store_with_scratch(self, save: Save) -> tuple[str, bool]:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from toolcell_runtime.store import FileStore
-from toolcell_runtime.store.chunks import Location
 from toolcell_runtime.store.manifest import EMPTY, Entry, Manifest, load_manifest, save_manifest
 from toolcell_workers.session.kernel import SAVED_NAME
 
@@ -25,9 +24,9 @@ class Save(NamedTuple):
             for part in (_SCRATCH, _LINKS)
         )
         variables = (
-            _with_own_chunks({SAVED_NAME: entries[SAVED_NAME]}, locations) if SAVED_NAME in entries else None
+            Manifest.of({SAVED_NAME: entries[SAVED_NAME]}, locations) if SAVED_NAME in entries else None
         )
-        return cls(variables, _with_own_chunks(scratch, locations), links)
+        return cls(variables, Manifest.of(scratch, locations), links)
 
     def store(self, store: FileStore) -> str:
         variables = self.variables or EMPTY
@@ -39,9 +38,3 @@ class Save(NamedTuple):
 
 def size_of(manifest: Manifest | None) -> int:
     return sum(entry.size for entry in (manifest or EMPTY).entries.values())
-
-
-def _with_own_chunks(entries: Mapping[str, Entry], locations: Mapping[str, Location]) -> Manifest:
-    return Manifest(
-        entries, {digest: locations[digest] for entry in entries.values() for digest in entry.digests}
-    )
