@@ -16,7 +16,7 @@ class PrintPipe:
         """`keeps_end` is only for a call with no secrets: one that the cut split would not be redacted."""
         self.kind = kind
         self._keeps_end = keeps_end
-        self._unsent = b""
+        self._unsent = self._end = b""
         self.descriptor, self.write_end = os.pipe()
         self._renew()
 

@@ -18,7 +18,7 @@ def list_pids() -> set[int]:
 
 def describe(pids: Iterable[int]) -> list[str]:
     """Their command lines, each once."""
-    commands = {}
+    commands: dict[str, None] = {}
     for pid in sorted(pids):
         with suppress(OSError), Path(f"/proc/{pid}/cmdline").open("rb") as file:
             command = " ".join(file.read(4096).decode(errors="replace").replace("\0", " ").split())

@@ -33,7 +33,7 @@ def fork_on_demand(supervisor: socket.socket, fork: Callable[[], int]) -> NoRetu
 
     os.register_at_fork(after_in_child=leave_signals_to_child)
     while True:
-        if supervisor in select.select([supervisor, alarm], [], [])[0]:
+        if supervisor.fileno() in select.select([supervisor.fileno(), alarm], [], [])[0]:
             pid = 0
             with suppress(BlockingIOError):  # The session has all the processes that it may.
                 pid = fork()
@@ -60,4 +60,6 @@ def leave_if_shadowed(setup: Setup, supervisor: socket.socket) -> None:
     if (names & sys.modules.keys()) - sys.stdlib_module_names - {"__main__"}:
         supervisor.set_inheritable(True)
         options = ["-I", "-B", "-u", "-X", "utf8", "-c", _FRESH_KERNEL]
-        os.execv(sys.executable, [sys.executable, *options, setup.encode(), str(supervisor.fileno())])
+        os.execv(
+            sys.executable, [sys.executable, *options, setup.encode().decode(), str(supervisor.fileno())]
+        )
