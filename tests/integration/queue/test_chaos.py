@@ -1,11 +1,13 @@
 """Jobs of safe and destructive calls, while every kind of process is killed, frozen or restarted."""
 
+import itertools
 import json
 import os
 import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -32,6 +34,17 @@ SCRIPT = ScriptedModel(
     delay=0.05,
 )
 CALLS_PER_JOB = 5
+COUNT = """
+import contextlib, os, socket
+count = globals().get("count", 0) + 1
+for path in ("/tmp/count", "count"):
+    with open(path, "a") as file:
+        file.write(".")
+with contextlib.suppress(OSError), socket.create_connection(("localhost", {port})) as server:
+    server.sendall(b"{label}\\n")
+    server.recv(1)
+print(count, os.path.getsize("/tmp/count"), os.path.getsize("count"))
+"""
 
 
 class Callers:
@@ -69,6 +82,50 @@ class Callers:
     def outcomes(self):
         lines = [line for path in self.folder.glob("caller-*.out") for line in path.read_text().splitlines()]
         return dict(map(json.loads, lines))
+
+
+class Counting(threading.Thread):
+    """Sessions that count in a variable, in /tmp and in the workspace, with pauses in which they are saved."""
+
+    def __init__(self, client, effects):
+        super().__init__(daemon=True)
+        self.effects, self.stop, self.failure = effects, threading.Event(), None
+        self.sessions = [client.session(allow=[f"network:localhost:{effects.port}"]) for _ in range(2)]
+        self.results = [[] for _ in self.sessions]
+        self.start()
+
+    def run(self):
+        try:
+            for turn in itertools.count():
+                for number, session in enumerate(self.sessions):
+                    label = f"cell {number} {turn}"
+                    result = session.run_python(COUNT.format(label=label, port=self.effects.port))
+                    self.results[number].append((label, result))
+                if self.stop.wait(turn % 3 * 0.5):
+                    return
+        except BaseException as error:
+            self.failure = error
+
+    def check(self):
+        self.stop.set()
+        self.join()
+        assert self.failure is None
+        for results in self.results:
+            counts, doubts, was_told = (0, 0, 0), 0, False
+            for label, result in results:
+                assert self.effects.counts[label] <= 1, label
+                was_told |= result.lost is not None
+                if not result.ok:
+                    doubts += result.error.may_have_run
+                    continue
+                earlier, counts = counts, tuple(map(int, result.output["stdout"].split()))
+                steps = [now - before for before, now in zip(earlier, counts, strict=True)]
+                # The workspace is never lost. A call whose outcome is unknown may have counted.
+                for step in steps[2:] if was_told else steps:
+                    assert 1 <= step <= 1 + doubts, (label, earlier, counts)
+                doubts, was_told = 0, False
+            print(counts, "counted;", sum(result.lost is not None for _, result in results), "losses")
+            assert counts[2] > 3
 
 
 class Faults:
@@ -150,18 +207,21 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
         client = stack.client()
         agent = Agent(SCRIPT, tools=[effects.load_tools(client, tmp_path)], approval={"*": "allow"})
 
+        counting = Counting(client, effects)
+
         jobs, schedule = [], faults.each(rounds)
         for number, fault in enumerate(schedule, start=1):
-            before = effects.total
+            before = job_effects(effects)
             jobs += [
                 client.submit(agent, f"job {n}")
                 for n in range(len(jobs), job_count * number // len(schedule))
             ]
             eventually(
-                lambda before=before: effects.total > before + 2, 120
+                lambda before=before: job_effects(effects) > before + 2, 120
             )  # So that it strikes work under way.
             fault()
         answers = [job.result(600).text for job in jobs]
+        counting.check()
 
     assert answers == [f"Done with job {number}." for number in range(job_count)]
     outcomes, reruns = Counter(), 0
@@ -195,6 +255,10 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
     eventually(lambda: all(each["Labels"][WORKER_LABEL] == reaper.id for each in containers()), 120)
     stack.close()
     eventually(lambda: not containers())
+
+
+def job_effects(effects):
+    return sum(count for label, count in effects.counts.copy().items() if not label.startswith("cell"))
 
 
 def check_effects(event, count):

@@ -1,0 +1,248 @@
+"""What a session keeps when a cell, its kernel, its sandbox or its worker goes wrong, and what it admits to."""
+
+import asyncio
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.integration.sandbox.cell import containers_of
+from tests.support.sessions import is_awake, printed, wait_until_saved
+from tests.support.stack import eventually
+from toolcell import Agent, AsyncClient, NotFoundError, ScriptedModel, ToolcellError, code_tools
+
+FURNISH = """
+import os
+rows = alias = [1, 2]
+def total(): return sum(rows)
+open("/tmp/note", "w").write("kept")
+os.chmod("/tmp/note", 0o640)
+os.symlink("/tmp/note", "link")
+"""
+INSPECT = (
+    "alias.append(3); rows = [*rows, 4]; print(total(), open('link').read(), oct(os.stat('link').st_mode))"
+)
+INTACT = "10 kept 0o100640\n"
+STUCK_IN_C = "sum(range(10**12))"
+
+
+@pytest.fixture
+def session(client):
+    with client.session(memory="256MB") as session:
+        printed(session.run_python(FURNISH))
+        yield session
+
+
+@pytest.fixture(scope="module")
+def frail(start_module_stack):
+    """Its workers may be killed, and soon put an idle session away."""
+    env = {"LEASE_SECONDS": "2", "SESSION_IDLE_SECONDS": "2", "IDLE_SECONDS": "4"}
+    env |= {
+        "TENANTS__SMALL": '{"sessions": 1, "session_size": "1MB"}',
+        "TENANTS__BRIEF__SESSION_SECONDS": "4",
+    }
+    return start_module_stack(env={f"TOOLCELL_{name}": value for name, value in env.items()})
+
+
+def replace_worker(stack, number=signal.SIGKILL):
+    [old] = stack.workers
+    stack.start_role("worker")
+    old.send_signal(number)
+    old.wait()
+
+
+def test_a_timeout_costs_only_the_cell_and_shows_what_it_printed(session):
+    result = session.run_python("before = 1; print('so far')\nwhile True: pass", timeout=0.5)
+
+    assert (result.error.kind, result.lost) == ("timeout", None)
+    assert "so far" in result.for_model()
+    assert printed(session.run_python(f"{INSPECT}; before")) == f"{INTACT}1\n"
+
+
+def test_a_cancel_costs_only_the_cell(stack, session):
+    async def cancel_once_it_runs():
+        async with AsyncClient(settings=stack.settings()) as client:
+            same, running = await client.session(id=session.id), asyncio.Event()
+            task = asyncio.create_task(
+                same.run_python("print(1)\nwhile True: pass", on_output=lambda _: running.set())
+            )
+            await running.wait()
+            task.cancel()
+            await asyncio.wait([task])
+
+    asyncio.run(cancel_once_it_runs())
+    assert printed(session.run_python(INSPECT)) == INTACT
+
+
+@pytest.mark.parametrize("code", ["b'x' * 10**10", "heap = []\nwhile True: heap.append(b'x' * 10**6)"])
+def test_running_out_of_memory_costs_only_the_cell(session, code):
+    result = session.run_python(code)
+
+    assert (result.error.kind, result.lost) == ("out_of_memory", None)
+    assert printed(session.run_python(f"heap = None; {INSPECT}")) == INTACT
+
+
+def test_a_command_that_takes_too_much_memory_is_killed_and_not_the_kernel(session):
+    result = session.run_shell("python -c 'import time; x = b\"x\" * 400_000_000; time.sleep(60)'")
+
+    assert result.output["exit_code"] == 137
+    assert "time.sleep" in result.lost.processes[0]
+    assert printed(session.run_python(INSPECT)) == INTACT
+
+
+@pytest.mark.parametrize(("code", "kind"), [(STUCK_IN_C, "timeout"), ("os.abort()", "crashed")])
+def test_a_kernel_that_has_to_be_killed_gets_its_saved_variables_back(stack, session, code, kind):
+    wait_until_saved(stack, session.id)
+    result = session.run_python(f"rows.clear(); {code}", timeout=0.5)
+
+    assert (result.error.kind, result.lost.variables) == (kind, ())
+    assert "as they were before that cell" in result.for_model()
+    assert printed(session.run_python(INSPECT)) == INTACT
+
+
+def test_variables_that_were_not_saved_in_time_are_named_and_never_restored_stale(stack, session):
+    wait_until_saved(stack, session.id)
+    with ThreadPoolExecutor() as threads:  # The crash is queued behind the change, so no save comes between.
+        threads.submit(
+            session.run_python, "rows = 'newer'; open('begun', 'w').close(); import time; time.sleep(1)"
+        )
+        eventually(lambda: session.run_shell("test -e begun").output["exit_code"] == 0)
+        result = session.run_python("os.abort()")
+
+    assert {"rows", "alias", "total"} <= set(result.lost.variables)
+    assert "NameError" in session.run_python("rows").output["stderr"]
+
+
+def test_pkill_python_spares_the_session(session):
+    session.run_shell("python -c 'import time; time.sleep(600)' &")
+    assert printed(session.run_shell("sleep 0.2; pkill -9 python; echo $?")) == "0\n"
+
+    assert (result := session.run_python(INSPECT)).lost is None
+    assert printed(result) == INTACT
+
+
+def test_a_kernel_killed_between_cells_comes_back(stack, session):
+    wait_until_saved(stack, session.id)
+    session.run_shell("kill -9 -1")
+
+    result = session.run_python(INSPECT)
+    assert printed(result) == INTACT
+    assert "Python was restarted" in result.for_model()
+
+
+def test_a_fork_is_independent_and_names_what_it_did_not_get(session):
+    session.run_python("numbers = (n for n in rows)")
+    session.run_shell("sleep 600 &")
+    with session.fork() as copy:
+        first = copy.run_python(
+            f"{INSPECT}; _ = open('/tmp/note', 'w').write('changed'); open('new', 'w').close()"
+        )
+        assert (printed(first), first.lost.variables, first.lost.processes) == (
+            INTACT,
+            ("numbers",),
+            ("sleep 600",),
+        )
+        assert copy.run_python("1").lost is None
+
+    assert (
+        printed(session.run_python(f"{INSPECT}; next(numbers), os.listdir()")) == f"{INTACT}(1, ['link'])\n"
+    )
+
+
+def test_a_conversation_keeps_its_session_and_each_branch_has_its_own(client):
+    def say(code, after=None):
+        agent = Agent(
+            ScriptedModel(("run_python", {"code": code}), "{{result.stdout}}"), tools=[code_tools()]
+        )
+        job = client.submit(agent, "Go.", after=after)
+        job.result(60)
+        return job, [event.result for event in job.history() if event.type == "tool_result"][-1]
+
+    first, _ = say(FURNISH)
+    for _ in range(2):
+        _, result = say(INSPECT, after=first)
+        assert (printed(result), result.lost) == (INTACT, None)
+    assert "NameError" in say("rows")[1].output["stderr"]
+
+
+def test_an_idle_session_gives_up_its_sandbox_and_wakes_whole(frail):
+    with frail.client().session() as session:
+        session.run_python(FURNISH)
+        eventually(lambda: not is_awake(frail, session.id))
+
+        assert printed(result := session.run_python(INSPECT)) == INTACT
+        assert result.lost is None
+
+
+def test_what_an_idle_session_could_not_keep_is_named_once(frail):
+    with frail.client().session() as session:
+        session.run_python(f"{FURNISH}import sqlite3; db = sqlite3.connect(':memory:')")
+        session.run_shell("mkfifo /tmp/pipe; (sleep 1; echo late > late; exec sleep 600) &")
+        eventually(lambda: not is_awake(frail, session.id))
+        assert session.files.read("late") == b"late\n"
+
+        lost = (result := session.run_python(INSPECT)).lost
+        assert printed(result) == INTACT
+        assert (lost.variables, lost.processes, lost.files) == (("db",), ("sleep 600",), ("/tmp/pipe",))
+        eventually(lambda: not is_awake(frail, session.id))
+        assert session.run_python("1").lost is None
+
+
+def test_a_session_survives_a_drain_at_once_and_a_kill_once_it_is_saved(frail):
+    with frail.client().session() as session:
+        session.run_python(FURNISH)
+        replace_worker(frail, signal.SIGTERM)
+        assert session.run_python("later = 5").lost is None
+        wait_until_saved(frail, session.id)
+        replace_worker(frail)
+
+        result = session.run_python(f"{INSPECT}; later")
+        assert (printed(result), result.lost) == (f"{INTACT}5\n", None)
+
+
+@pytest.mark.parametrize("victim", ["worker", "container"])
+def test_a_call_that_is_lost_does_not_run_again_and_the_next_result_says_so(frail, engine, victim):
+    def strike(_):
+        if victim == "worker":
+            return replace_worker(frail)
+        for container in containers_of(engine, frail.workers[0].id):
+            engine.api.remove_container(container, force=True)
+        return None
+
+    with frail.client().session() as session:
+        session.run_python(FURNISH)
+        wait_until_saved(frail, session.id)
+        error = session.run_python("rows.clear(); print(end='.')\nwhile True: pass", on_output=strike).error
+        assert (error.kind, error.may_have_run) == (
+            "outcome_unknown" if victim == "worker" else "crashed",
+            True,
+        )
+
+        result = session.run_python(INSPECT)
+        assert printed(result) == INTACT
+        assert "as they were before that call" in result.lost.message
+
+
+def test_a_tenants_sessions_are_limited_in_number_and_in_saved_size(frail):
+    client = frail.client("small")
+    with client.session() as session:
+        with pytest.raises(ToolcellError, match="already has 1 open sessions"):
+            client.session()
+        session.run_python("import os; large = os.urandom(2_000_000)")
+        wait_until_saved(frail, session.id)
+        assert "too large to be saved" in session.run_shell("true").for_model()
+        with pytest.raises(ToolcellError, match="Only 1 MB"):
+            session.fork()
+        eventually(lambda: not is_awake(frail, session.id))
+        assert "large" in session.run_python("1").lost.variables
+    client.session().close()
+
+
+def test_a_session_ends_with_its_life_and_leaves_its_files(frail):
+    session = frail.client("brief").session()
+    session.run_shell("echo kept > note; sleep 600 &")
+    assert session.run_shell("sleep 600").error.kind == "cancelled"
+
+    with pytest.raises(NotFoundError, match="end of its life"):
+        session.run_python("1")
+    assert session.files.read("note") == b"kept\n"
