@@ -31,6 +31,7 @@ _PROTO_MODULES = (
     "limits",
     "message",
     "permissions",
+    "sessions",
     "sizes",
     "spans",
     "tools",
