@@ -255,8 +255,7 @@ class AsyncClient:
         agent_spec, archives = await agent.resolve(self)
         _check_files_are_seen(agent_spec, files)
         if isinstance(files, AsyncWorkspace | Workspace):
-            await (files.inner if isinstance(files, Workspace) else files).settle()
-            given = await self._ledger.workspace_head(files.id)
+            given = await (files.inner if isinstance(files, Workspace) else files).version()
         else:
             given = await store_files(self.services, files)
         spec = JobSpec(

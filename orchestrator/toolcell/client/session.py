@@ -9,8 +9,9 @@ from typing import Any, Self
 
 from toolcell.client.following import OnOutput
 from toolcell.client.opening import opening
-from toolcell.client.session_files import AsyncSessionFiles
+from toolcell.client.session_files import PIECE_BYTES, AsyncSessionFiles
 from toolcell.client.toolset import AsyncToolset
+from toolcell.client.workspace import as_content
 from toolcell_proto.calls import CallResult, ErrorKind, both_ends
 from toolcell_proto.errors import ToolcellError, UnavailableError, UsageError
 from toolcell_proto.limits import MB
@@ -22,8 +23,8 @@ from toolcell_proto.sessions import (
     SYNC_TOOL,
     TRANSFER_TOOL,
 )
+from toolcell_proto.wire.layout import SCRATCH
 
-_MAX_STDIN_BYTES = 10 * MB
 _FORK_ATTEMPTS = 5
 _WRITING_TOOLS = (CELL_TOOL, COMMAND_TOOL, TRANSFER_TOOL)
 _READING_TOOLS = (FETCH_TOOL, SYNC_TOOL, CHECKPOINT_TOOL)
@@ -81,10 +82,10 @@ class AsyncSession:
             raise UsageError(f"max_output_bytes is {max_output_bytes!r}. Give a whole number, above 0.")
         arguments = {
             "command": command,
-            "stdin": _encode_stdin(stdin),
             "env": dict(env) if isinstance(env, Mapping) else env,
             "cwd": cwd,
             "max_output_bytes": max_output_bytes,
+            **await self._send_stdin(b"" if stdin is None else as_content(stdin)),
         }
         result = await self._own_tools.call(COMMAND_TOOL, arguments, timeout=timeout, on_output=on_output)
         return _modest_for_model(result) if result.ok else result
@@ -123,6 +124,14 @@ class AsyncSession:
             self._services.sessions.add(ledger.tenant, self.id)
         return self
 
+    async def _send_stdin(self, data: bytes) -> dict[str, str]:
+        """The argument that gives a command its input. Much of it goes ahead, as a file."""
+        if len(data) <= PIECE_BYTES:
+            return {"stdin": b64encode(data).decode()}
+        path = f"{SCRATCH}/.toolcell-stdin-{self._services.new_id()}"
+        await self.files.write(path, data)
+        return {"stdin_path": path}
+
 
 def _as_own_tools(tools: AsyncToolset) -> AsyncToolset:
     """The tools that a session calls by itself. They have the same limits, and no text for a model."""
@@ -139,15 +148,6 @@ def _require(result: CallResult) -> CallResult:
         is_refusal = error.kind in (ErrorKind.DENIED, ErrorKind.FAILED, ErrorKind.OUTPUT_TOO_LARGE)
         raise (UsageError if is_refusal else UnavailableError)(error.message)
     return result
-
-
-def _encode_stdin(stdin: str | bytes | None) -> str:
-    if not isinstance(stdin, str | bytes | bytearray | None):
-        raise UsageError(f"stdin is text or bytes, and not {type(stdin).__name__}.")
-    data = stdin.encode(errors="surrogateescape") if isinstance(stdin, str) else stdin or b""
-    if len(data) > _MAX_STDIN_BYTES:
-        raise UsageError(f"stdin is over {_MAX_STDIN_BYTES // MB} MB. Write it with session.files.write.")
-    return b64encode(data).decode()
 
 
 def _modest_for_model(result: CallResult) -> CallResult:

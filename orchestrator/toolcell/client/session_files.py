@@ -12,7 +12,7 @@ from toolcell_proto.errors import NotFoundError, UnavailableError, UsageError
 from toolcell_proto.limits import MB
 from toolcell_proto.sessions import FETCH_TOOL, SYNC_TOOL, TRANSFER_TOOL
 
-_PIECE_BYTES = 2 * MB  # Each passes through Redis, which serves nobody else meanwhile.
+PIECE_BYTES = 2 * MB  # Each passes through Redis, which serves nobody else meanwhile.
 
 
 class AsyncSessionFiles(AsyncWorkspace):
@@ -35,32 +35,28 @@ class AsyncSessionFiles(AsyncWorkspace):
             return await self._transfer(os.fspath(path), content)
         path = as_relative(path)
         # A write to the store would wait for the commands that are running.
-        if len(content) <= _PIECE_BYTES and await self._services.ledger.is_session_awake(self.id):
+        if len(content) <= PIECE_BYTES and await self._services.ledger.is_session_awake(self.id):
             return await self._transfer(path, content)
-        await self.settle()
         return await super().write(path, content)
-
-    async def remove(self, path: str | os.PathLike[str]) -> None:
-        await self.settle()
-        await super().remove(path)
 
     async def delete(self) -> None:
         """Close the session, and delete its workspace."""
         await self._services.close_session(self.id)
         await super().delete()
 
-    async def settle(self) -> None:
+    async def version(self) -> str | None:
         """Background processes write between calls, and only a call commits what they wrote."""
         if await self._services.ledger.is_session_awake(self.id):
             try:
                 await self._call(SYNC_TOOL)
             except NotFoundError:  # It has ended, and its worker commits its files as it lets go.
                 await self._services.ledger.wait_until_released(self.id)
+        return await super().version()
 
     async def _fetch(self, path: str) -> AsyncGenerator[bytes, None]:
         offset, inodes = 0, set()
-        while offset % _PIECE_BYTES == 0:
-            piece = await self._call(FETCH_TOOL, path=path, offset=offset, size=_PIECE_BYTES)
+        while offset % PIECE_BYTES == 0:
+            piece = await self._call(FETCH_TOOL, path=path, offset=offset, size=PIECE_BYTES)
             inodes.add(piece["inode"])
             if len(inodes) > 1:
                 raise UnavailableError(f"{path} was replaced while it was being read. Read it again.")
@@ -71,8 +67,8 @@ class AsyncSessionFiles(AsyncWorkspace):
 
     async def _transfer(self, path: str, content: bytes) -> None:
         transfer_id, view = self._services.new_id(), memoryview(content)
-        for offset in range(0, len(content) or 1, _PIECE_BYTES):
-            end = offset + _PIECE_BYTES
+        for offset in range(0, len(content) or 1, PIECE_BYTES):
+            end = offset + PIECE_BYTES
             piece = {"data": b64encode(view[offset:end]).decode(), "is_last": end >= len(content)}
             await self._call(TRANSFER_TOOL, path=path, transfer_id=transfer_id, offset=offset, **piece)
 

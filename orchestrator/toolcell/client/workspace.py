@@ -71,24 +71,26 @@ class AsyncWorkspace:
     async def write(self, path: str | os.PathLike[str], data: str | bytes) -> None:
         """Create or replace a file, with any folders that it needs. It waits for the calls that write."""
         services, path, content = self._services, as_relative(path), as_content(data)
-        await services.ledger.workspace_head(self.id)
+        await self.version()
         stored = await store_files(services, {path: content})
         await _change(services, self.id, partial(_with_file, services.store, path, stored))
 
     async def remove(self, path: str | os.PathLike[str]) -> None:
         """Remove a file, a link, or a folder with all that is in it."""
-        await _change(self._services, self.id, partial(_without, self._services.store, as_relative(path)))
+        services, path = self._services, as_relative(path)
+        await self.version()
+        await _change(services, self.id, partial(_without, services.store, path))
 
     async def delete(self) -> None:
         """Delete the workspace with all its files. That of a finished job is left empty."""
         await self._services.ledger.delete_workspace(self.id)
 
-    async def settle(self) -> None:
-        """Bring the stored version up to date. Only a session's can be behind."""
+    async def version(self) -> str | None:
+        """The digest of the latest manifest, which changes with any file."""
+        return await self._services.ledger.workspace_head(self.id)
 
     async def _manifest(self) -> Manifest:
-        await self.settle()
-        head, last = await self._services.ledger.workspace_head(self.id), self._last
+        head, last = await self.version(), self._last
         if last is None or last[0] != head:  # Cached, or reading many files would take quadratic time.
             last = self._last = head, await self._services.offload(load_manifest, self._services.store, head)
         return last[1]
@@ -159,7 +161,7 @@ def as_relative(path: str | os.PathLike[str]) -> str:
 
 def as_content(data: str | bytes) -> bytes:
     if not isinstance(data, str | bytes | bytearray):
-        raise UsageError(f"A file's content is text or bytes, and not {type(data).__name__}.")
+        raise UsageError(f"Give text or bytes, and not {type(data).__name__}.")
     try:
         return data.encode() if isinstance(data, str) else data
     except UnicodeEncodeError as error:

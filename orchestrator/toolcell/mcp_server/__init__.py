@@ -57,6 +57,7 @@ class ToolServer:
         self._workspace = workspace
         self._out = out
         self._saving = asyncio.Lock()
+        self._copied: str | None = None
         self._sessions = Sessions(workspace.id if workspace else None)
         owners: dict[str, AsyncToolset] = {}
         for toolset in toolsets:
@@ -74,13 +75,13 @@ class ToolServer:
         server = Server(
             "toolcell", version=version("toolcell"), on_list_tools=self._list, on_call_tool=self._call
         )
+        self._copied = await self._workspace.version() if self._workspace else None
         try:
             async with stdio_server(_read_lines()) as (incoming, outgoing):  # type: ignore[arg-type]
                 await server.run(incoming, outgoing, server.create_initialization_options())
         finally:
-            has_late_files = await self._sessions.close()
-        if has_late_files and self._workspace and self._out:
-            await self._workspace.download(self._out)
+            await self._sessions.close()
+        await self._copy_out()  # A background process may have written since the last call.
 
     async def _list(self, _: ServerRequestContext[Any], __: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[_describe(name, tool) for name, (tool, _) in self._tools.items()])
@@ -120,15 +121,21 @@ class ToolServer:
             )
         except ToolcellError as error:
             return CallResult.failure(ErrorKind.UNAVAILABLE, str(error))
-        if result.files and self._workspace and self._out:
+        if result.files:
             try:
-                async with self._saving:
-                    await self._workspace.download(self._out)
+                await self._copy_out()
             except ToolcellError as error:
                 # Not a failure: the client would repeat a call that has had its effect.
                 notice = f"The files are in the workspace, but could not be copied out: {error}"
                 return result.model_copy(update={"notices": (*result.notices, notice)})
         return result
+
+    async def _copy_out(self) -> None:
+        if self._workspace and self._out:
+            async with self._saving:
+                if (version := await self._workspace.version()) != self._copied:
+                    await self._workspace.download(self._out)
+                    self._copied = version
 
 
 async def _read_lines() -> AsyncIterator[str]:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from toolcell.client.toolset import AsyncToolset
 from toolcell_proto.calls import CallResult
@@ -10,8 +9,8 @@ from toolcell_proto.errors import NotFoundError
 from toolcell_proto.sessions import Lost
 
 _RENEWED = Lost(
-    message="The session had reached the end of its life, so this call ran in a new one. The workspace's "
-    "files are kept. Variables, processes and all other state are gone."
+    message="The session was closed or had reached the end of its life, so this call ran in a new one. The "
+    "workspace's files are kept. Variables, processes and all other state are gone."
 )
 
 
@@ -37,19 +36,11 @@ class Sessions:
             result = await call(await self._bind(toolset, bound))
             return result.model_copy(update={"lost": _RENEWED})
 
-    async def close(self) -> bool:
-        """Returns whether the workspace changed, as it does if a background process wrote since its call."""
-        has_changed = False
+    async def close(self) -> None:
         for toolset in self._open.values():
             services, id = toolset.services, str(toolset.spec.session_id)
-            if id != self._workspace_id:
-                await services.ledger.end_session(id)
-                continue
-            with suppress(NotFoundError):  # Deleting the workspace has ended the session.
-                head = await services.ledger.workspace_head(id)
-                await services.close_session(id)
-                has_changed = head != await services.ledger.workspace_head(id)
-        return has_changed
+            # The workspace is final only once its session's worker has let go.
+            await (services.close_session if id == self._workspace_id else services.ledger.end_session)(id)
 
     async def _bind(self, toolset: AsyncToolset, ended: AsyncToolset | None) -> AsyncToolset:
         async with self._opening:

@@ -33,8 +33,8 @@ def keeping_exports(command: str, environment: dict[str, str]) -> Iterator[dict[
     script = Path(__file__).with_suffix(".bash")
     try:
         yield environment | {"BASH_ENV": str(script), "TOOLCELL_EXPORTS": str(final)}
-        # There is no such file after `exec`, a trap of the command's own, or a kill.
-        with suppress(FileNotFoundError):
+        # There is no such file after `exec`, a trap of the command's own or a kill, or if /tmp is full.
+        with suppress(OSError):
             if (text := os.fsdecode(final.read_bytes())).endswith("\0"):
                 _record(environment, dict(each.partition("=")[::2] for each in text[:-1].split("\0")))
     finally:

@@ -5,8 +5,9 @@ import math
 import os
 import tempfile
 from base64 import b64decode
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import IO
 
 from toolcell import ToolFailure, tool
@@ -52,17 +53,18 @@ def run_command(
     command: str | list[str],
     max_output_bytes: int,
     stdin: str = "",
+    stdin_path: str | None = None,
     env: dict[str, str] | None = None,
     cwd: str | None = None,
 ) -> dict[str, int | str]:
-    """`stdin` is base64. The result has `cut_bytes` if a stream was longer than `max_output_bytes`."""
-    _check(command, env or {})
-    with ExitStack() as cleanup:
-        with passing_errno(cwd or "stdin"):
+    """The input is `stdin`, in base64, or the file at `stdin_path`, which is removed.
+
+    The result has `cut_bytes` if a stream was longer than `max_output_bytes`.
+    """
+    with _opened(stdin, stdin_path) as file:
+        _check(command, env or {})
+        with passing_errno(cwd or "."):
             os.chdir(cwd or ".")
-            if file := cleanup.enter_context(tempfile.TemporaryFile()) if stdin else None:
-                file.write(b64decode(stdin))
-                file.seek(0)
         outputs = Output(1, max_output_bytes), Output(2, max_output_bytes)
         code = _run(command, env or {}, outputs, file, math.inf)
     while not _fits(result := report(TIMED_OUT if code is None else code, *outputs)):
@@ -71,6 +73,21 @@ def run_command(
             output.limit(max_output_bytes)
     cut_bytes = sum(output.cut_bytes for output in outputs)
     return result | {"cut_bytes": cut_bytes} if cut_bytes else result
+
+
+@contextmanager
+def _opened(stdin: str, path: str | None) -> Iterator[IO[bytes] | None]:
+    """A file and not a pipe, which would have to be fed while the output is read."""
+    if not (stdin or path):
+        yield None
+        return
+    with passing_errno("stdin"), Path(path).open("rb") if path else tempfile.TemporaryFile() as file:
+        if path:
+            Path(path).unlink()
+        else:
+            file.write(b64decode(stdin))
+            file.seek(0)
+        yield file
 
 
 def _check(command: str | list[str], env: Mapping[str, str]) -> None:
