@@ -36,7 +36,7 @@ def test_the_descriptions_say_what_lasts_and_no_grant_is_needed(tools):
         "list_files",
         "search_files",
     }
-    assert all("between calls" in described[name].description for name in described.keys() - {"read_file"})
+    assert all("between calls" in described[name].description for name in ("run_python", "run_shell"))
     assert not any(tool.permissions.network for tool in tools.tools)
 
 
@@ -296,3 +296,63 @@ def test_a_stopped_command_gives_its_output_so_far_and_no_invitation(client, com
     assert seen["error"]["kind"] == kind
     assert seen["stdout"].endswith(last)
     assert "not saved" in text and "retryable" not in text and len(text) < 25_000
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"allow": ["secret:KEY"]}, "whatever a model writes"),
+        ({"allow": ["scope:orders"]}, "whatever a model writes"),
+        ({"env": ["A=1"]}, "maps names to text"),
+        ({"env": {"A B": "1"}}, "not a variable's name"),
+        ({"env": {"PORT": 80}}, "PORT in env must be valid text"),
+        ({"env": {"A": "x" * 70_000}}, "over 64 KB"),
+        ({"timeout": float("nan")}, "number of seconds"),
+        ({"memory": "lots"}, "512MB"),
+        ({"disk": 0}, "above 0"),
+    ],
+)
+def test_a_bad_option_is_refused_at_once(options, words):
+    with pytest.raises(UsageError, match=words):
+        code_tools(**options)
+
+
+SOURCES = {
+    "a.py": "\ufeffimport os\r\nx = f(1)\r\n",
+    "src/deep/b.ts": "const X = f(2)",
+    "src/c.tsx": b"caf\xe9 f(3)\n",
+    "long.js": f"{'a' * 5000}needle{'b' * 5000}",
+    "many.txt": "row\n" * 1000,
+    "blob": b"\0f(4)",
+    "node_modules/d.py": "f(5)",
+}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "found"),
+    [
+        (
+            {"pattern": r"f\(\d\)$"},
+            "a.py:2:x = f(1)\nsrc/c.tsx:1:caf\ufffd f(3)\nsrc/deep/b.ts:1:const X = f(2)",
+        ),
+        ({"pattern": "^import"}, "a.py:1:import os"),
+        ({"pattern": "f(", "literal": True, "glob": "*.py"}, "a.py:2:x = f(1)"),
+        (
+            {"pattern": "x =", "ignore_case": True, "glob": "src/**/*.{ts,tsx}"},
+            "src/deep/b.ts:1:const X = f(2)",
+        ),
+        ({"pattern": "f", "path": "node_modules"}, "node_modules/d.py:1:f(5)"),
+        ({"pattern": "needle"}, f"long.js:1:[...]{'a' * 100}needle{'b' * 194}[...]"),
+        ({"pattern": "absent", "glob": "src/**/*.ts*"}, "[Nothing matches, in 2 files.]"),
+    ],
+)
+def test_a_search_finds_lines_in_the_projects_text_files(client, tools, arguments, found):
+    assert tools.call("search_files", arguments, workspace=client.workspace(SOURCES)).output == found
+
+
+def test_a_search_is_bounded_and_explains_a_bad_pattern(client, tools):
+    *lines, last = tools.call(
+        "search_files", {"pattern": "row"}, workspace=client.workspace(SOURCES)
+    ).output.split("\n")
+    assert (len(lines), "There are more" in last) == (200, True)
+    assert "set literal" in tools.call("search_files", {"pattern": "f("}).error.message

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.components import missing
 from tests.support.trees import ODD_TREE, make_tree, read_tree
-from toolcell import Agent, AsyncClient, Client, NotFoundError, ScriptedModel
+from toolcell import Agent, AsyncClient, Client, NotFoundError, ScriptedModel, UsageError
 
 READ_ALL = "result = {str(path): path.read_text() for path in Path().rglob('*') if path.is_file()}"
 VANDALISE = "Path('kept').write_text('spoilt'); os.remove('d/inner'); os.rmdir('d'); Path('new').touch()\n"
@@ -244,3 +244,45 @@ def test_writes_are_atomic_under_gvisor(engine, start_stack, file_tools_path, tm
 
     workspace.download(tmp_path / "out")
     assert read_tree(tmp_path / "out/moved") == ODD_TREE | {".hidden": b"Hidden"}
+
+
+def test_a_caller_can_write_and_remove_files(client, run):
+    workspace = client.workspace(START)
+    run("writer", "os.chmod('kept', 0o700); os.symlink('kept', 'link'); os.symlink('d', 'e')", workspace)
+    workspace.write("link", "é")
+    workspace.write("./e/new/file", b"3")
+    assert (workspace.read("kept"), workspace.read("d/new/file")) == ("é".encode(), b"3")
+    assert run("writer", "result = os.stat('kept').st_mode & 0o777", workspace).output == 0o700
+
+    workspace.write("dd", "")
+    for path in ("link", "d", "e"):
+        workspace.remove(path)
+    assert workspace.list() == ["dd", "kept"]
+
+
+def test_a_write_or_a_removal_that_makes_no_sense_changes_nothing(client):
+    workspace = client.workspace(START)
+    for path, data, words in [
+        ("d", "", "is a folder"),
+        ("kept/a", "", "is a file"),
+        ("../a", "", "relative path"),
+        ("/tmp/a", "", "relative path"),
+        ("a", 1, "text or bytes"),
+    ]:
+        with pytest.raises(UsageError, match=words):
+            workspace.write(path, data)
+    with pytest.raises(NotFoundError, match="no file 'kep'"):
+        workspace.remove("kep")
+    with pytest.raises(UsageError, match="relative path"):
+        workspace.remove(".")
+    workspace.write("a", "3")
+    assert stored(workspace) == START | {"a": "3"}
+
+
+def test_a_deleted_workspace_is_gone(client):
+    workspace = client.workspace(START)
+    workspace.delete()
+    workspace.delete()
+    for use in (workspace.list, partial(workspace.write, "a", "")):
+        with pytest.raises(NotFoundError):
+            use()

@@ -1,0 +1,166 @@
+"""A session's shell and file tools, as a model and as a program use them."""
+
+import errno
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.stack import eventually
+
+
+@pytest.fixture
+def shell(shared_session):
+    """The model's tool."""
+
+    def shell(command, **others):
+        result = shared_session.tools.call("run_shell", {"command": command, **others})
+        assert result.ok, result.error
+        return result.output
+
+    return shell
+
+
+def test_a_command_gives_its_exit_code_and_both_streams(shell):
+    assert shell("echo out; echo err >&2; exit 3") == {"exit_code": 3, "stdout": "out\n", "stderr": "err\n"}
+    assert shell("kill -9 0")["exit_code"] == 137
+    assert shell("yes | head -1") == {"exit_code": 0, "stdout": "y\n", "stderr": ""}
+
+
+def test_each_command_starts_in_the_workspace(shared_session, shell):
+    shell("A=1; cd /tmp")
+    assert shared_session.run_shell("pwd", cwd="/usr").output["stdout"] == "/usr\n"
+    assert shell("pwd; echo $PWD")["stdout"] == "/workspace\n/workspace\n"
+
+
+def test_a_background_process_may_go_on_printing_after_its_command_has_returned(shell):
+    flood = "until [ -e /tmp/go ]; do sleep 0.01; done; seq 500000 && seq 500000 >&2 && touch /tmp/flooded"
+    assert shell(f"({flood}) & echo started")["stdout"] == "started\n"
+    assert shell("touch /tmp/go; until [ -e /tmp/flooded ]; do sleep 0.01; done", timeout=20) == {
+        "exit_code": 0,
+        "stdout": "",
+        "stderr": "",
+    }
+
+
+@pytest.mark.parametrize(
+    ("command", "value"),
+    [
+        ("export KEPT=$'two\\nlines é'", "two\nlines é"),
+        ("echo 'export KEPT''='sourced > /tmp/settings; . /tmp/settings; exit 4", "sourced"),
+        ("KEPT+=' more'", "before more"),
+        ("set -eux -o noclobber; export KEPT=strict PATH=$PATH:/nowhere; false", "strict"),
+        ("unset KEPT", "unset"),
+        ("KEPT=once true", "before"),
+        ("(export KEPT=inner)", "before"),
+    ],
+)
+def test_exported_variables_last(shared_session, shell, command, value):
+    shell("export KEPT=before")
+    assert "env -0" not in shell(command)["stderr"]
+    assert shell('printf %s "${KEPT-unset}$BASH_ENV"')["stdout"] == value
+    assert shared_session.run_shell(["sh", "-c", 'printf %s "${KEPT-unset}"']).output["stdout"] == value
+
+
+def test_a_virtual_environment_stays_active_in_a_copy_of_the_session(session):
+    session.run_shell("python3 -m venv --without-pip /tmp/v && source /tmp/v/bin/activate")
+    with session.fork() as copy:
+        assert copy.run_shell("command -v python").output["stdout"] == "/tmp/v/bin/python\n"
+
+
+def test_commands_that_overlap_keep_each_others_exports(shared_session, shell):
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(shell, "export SLOW=1; touch /tmp/a; until [ -e /tmp/b ]; do sleep 0.01; done")
+        shell("until [ -e /tmp/a ]; do sleep 0.01; done; export QUICK=2")
+        shell("touch /tmp/b")
+        slow.result()
+    assert shell("echo $SLOW $QUICK")["stdout"] == "1 2\n"
+
+
+def test_a_timeout_ends_the_command_and_spares_earlier_ones(shared_session, shell):
+    server = shell("sleep 600 & echo $!")["stdout"].strip()
+    command = "trap '' TERM; sleep 600 & echo $! > /tmp/pid; seq 100000; wait; touch went-on"
+    result = shared_session.tools.call("run_shell", {"command": command}, timeout=0.5)
+
+    assert result.error.kind == "timeout"
+    shown = json.loads(result.for_model().partition("\n")[0])["stdout"]
+    assert shown.startswith("1\n2\n") and shown.endswith("99999\n100000\n")
+    eventually(lambda: shell("kill -0 $(cat /tmp/pid)")["exit_code"], 10)
+    assert shell(f"kill {server} && test ! -e went-on")["exit_code"] == 0
+
+
+def test_a_model_can_give_a_command_less_time(shared_session, shell):
+    output = shell("trap 'echo tidied' EXIT; echo begun; sleep 600", timeout=0.3)
+    assert (output["exit_code"], output["stdout"]) == (124, "begun\ntidied\n")
+    assert "0.3 seconds" in output["note"]
+    assert (
+        "more than 0" in shared_session.tools.call("run_shell", {"command": "", "timeout": 0}).error.message
+    )
+
+
+def test_a_program_gets_its_arguments_input_and_variables_as_they_are(shared_session):
+    def run(*command, **options):
+        return shared_session.run_shell(command, **options).output["stdout"]
+
+    assert run("printf", "%s|", "$HOME *", "", "é") == "$HOME *||é|"
+    assert run("wc", "-c", stdin=bytes(range(256)) * 20_000) == "5120000\n"
+    assert run("find", "/tmp", "-name", "*stdin*") == ""
+    assert run("cat", stdin="é") + run("cat") == "é"
+    assert shared_session.run_shell("B=1; echo $ONCE", env={"ONCE": "a b"}).output["stdout"] == "a b\n"
+    assert run("printenv", "ONCE") == ""
+
+
+def test_a_command_that_cannot_start_says_why(shared_session):
+    run = shared_session.run_shell
+    assert run(["nope"]).output == {
+        "exit_code": 127,
+        "stdout": "",
+        "stderr": "nope: No such file or directory\n",
+    }
+    assert run(["/etc/passwd"]).output["exit_code"] == 126
+    assert run("true", cwd="nowhere").error.details == {"errno": errno.ENOENT}
+    for command, env, words in [
+        ([], {}, "empty"),
+        ("\0", {}, "NUL"),
+        ("", {"A=": ""}, "name"),
+        ("#" * 2**17, {}, "128 KB"),
+    ]:
+        assert words in run(command, env=env).error.message
+
+
+def test_a_program_gets_all_of_a_long_output_and_a_model_its_ends(shared_session):
+    whole = shared_session.run_shell("seq 300000")
+    assert whole.output == {
+        "exit_code": 0,
+        "stdout": "".join(f"{n + 1}\n" for n in range(300_000)),
+        "stderr": "",
+    }
+    assert len(whole.for_model()) < 30_000 and "300000" in whole.for_model()
+
+    cut = shared_session.run_shell("printf 0123456789", max_output_bytes=4).output
+    assert (cut["stdout"], cut["cut_bytes"]) == ("01\n[6 bytes cut here]\n89", 6)
+    # As JSON, each of these takes six bytes.
+    assert shared_session.run_shell("head -c 3M /dev/zero; exit 2").output["exit_code"] == 2
+
+
+def test_the_models_file_tools_reach_tmp_and_no_further(shared_session, shell):
+    def call(name, **arguments):
+        return shared_session.tools.call(name, arguments).for_model()
+
+    call("write_file", path="/tmp/logs/a.txt", content="one\n")
+    call("edit_file", path="/tmp/logs/a.txt", old="one", new="two")
+    assert call("read_file", path="/tmp/logs/a.txt") == "two\n"
+    assert call("list_files", path="/tmp/logs") == "/tmp/logs/a.txt (4 bytes)"
+    assert call("search_files", pattern="tw", path="/tmp/logs") == "/tmp/logs/a.txt:1:two"
+    assert "/tmp/logs/a.txt" in call("read_file", path="/tmp/logs/A.txt")
+    assert "outside_workspace" in call("read_file", path="/etc/passwd")
+    shell("mkfifo /tmp/logs/pipe")
+    assert "is a pipe" in call("read_file", path="/tmp/logs/pipe")
+    assert call("search_files", pattern="tw", path="/tmp/logs") == "/tmp/logs/a.txt:1:two"
+
+
+def test_a_search_that_never_ends_is_interrupted(shared_session):
+    shared_session.files.write("/tmp/slow.txt", "a" * 100)
+    arguments = {"pattern": "(a+)+b", "path": "/tmp/slow.txt"}
+    result = shared_session.tools.call("search_files", arguments, timeout=0.2)
+    assert (result.error.kind, result.lost) == ("timeout", None)
