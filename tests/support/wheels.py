@@ -24,11 +24,11 @@ class Index:
             for path, text in files.items():
                 wheel.writestr(path, text)
 
-    def add_source(self, name, setup_py):
+    def add_source(self, name, text, file="setup.py"):
         with tarfile.open(self._publish(name, f"{name}-1.0.tar.gz"), "w:gz") as archive:
-            member = tarfile.TarInfo(f"{name}-1.0/setup.py")
-            member.size = len(setup_py)
-            archive.addfile(member, io.BytesIO(setup_py.encode()))
+            member = tarfile.TarInfo(f"{name}-1.0/{file}")
+            member.size = len(text)
+            archive.addfile(member, io.BytesIO(text.encode()))
 
     def _publish(self, name, file_name):
         page = self.folder / name / "index.html"

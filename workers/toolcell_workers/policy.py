@@ -5,7 +5,7 @@ from toolcell_proto.grants import describe_missing, missing_grants
 from toolcell_proto.hosts import Host
 from toolcell_proto.limits import MB
 from toolcell_proto.tools import McpServer, ToolSpec
-from toolcell_proto.wire.allowlist import LOOPBACK_NAMES, Allowlist, Flag
+from toolcell_proto.wire.allowlist import Allowlist, Flag, is_local
 from toolcell_runtime.settings import Ceiling, Settings
 
 _DEFAULT_TENANT = "default"
@@ -76,7 +76,7 @@ def allowlist_for(call: Call, settings: Settings) -> Allowlist | None:
     )
     if network is True:
         listed = map(Host.parse, settings.private_hosts)
-        return Allowlist(tuple(host for host in listed if host.name in LOOPBACK_NAMES), flags | Flag.ANY_HOST)
+        return Allowlist(tuple(filter(is_local, listed)), flags | Flag.ANY_HOST)
     return Allowlist(tuple(map(Host.parse, network or ())), flags) if network or flags else None
 
 

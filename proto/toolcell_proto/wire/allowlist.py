@@ -18,6 +18,13 @@ PACKAGE_INDEX = Host("packages.toolcell.internal", 80)
 """No such host exists. The gate answers for it, from the operator's package index."""
 
 
+def is_local(host: Host) -> bool:
+    """Whether the host names the machine on which it is used."""
+    if address := host.address:
+        return (address.is_loopback or address.is_unspecified) and address not in NAMED_ADDRESSES
+    return host.name == "localhost"
+
+
 class Flag(IntFlag):
     ANY_HOST = auto()
     """Then `hosts` holds only the ports of the worker's loopback that the operator has opened."""
@@ -62,6 +69,12 @@ class Allowlist(NamedTuple):
             return {PACKAGE_INDEX.port} if self.flags & Flag.PACKAGES else set()
         ports = {host.port for host in self.hosts if host.covers(Host(name, host.port))}
         return ports | {None} if self.flags & Flag.ANY_HOST and name not in LOOPBACK_NAMES else ports
+
+    def destination(self, host: Host) -> Host | None:
+        """What to ask the gate for. None if the host is the sandbox itself, and no port of the worker's."""
+        if host.name in LOOPBACK_NAMES and host.port:
+            return self.on_worker(host.port)
+        return None if is_local(host) and not any(each.covers(host) for each in self.hosts) else host
 
     def on_worker(self, port: int) -> Host | None:
         """Where a connection to the sandbox's localhost goes, if the tool may use that port on the worker."""

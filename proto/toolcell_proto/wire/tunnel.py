@@ -22,7 +22,8 @@ _HEADER = struct.Struct("!BQ")
 _CREDIT = struct.Struct("!I")
 _READ_BYTES = WINDOW_BYTES // 2
 _MAX_TEXT_BYTES = 2048
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_PROBE_SECONDS = 15
+RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Op(IntEnum):
@@ -115,7 +116,8 @@ class Stream:
         self, connection: socket.socket, first: bytes = b"", edit: Callable[[bytes], bytes] | None = None
     ) -> None:
         """Copy both ways until both have ended. `first` has been read already; `edit` filters writes."""
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         reading = asyncio.create_task(self._read(connection, first))
         try:
             await self._write(connection, edit)
@@ -123,7 +125,7 @@ class Stream:
             reading.cancel()
             self.sent_all.set()
             if self.inbox or not self._ended:  # A cut stream must not look like a complete one.
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
             await asyncio.wait([reading])
 
     async def _read(self, connection: socket.socket, first: bytes) -> None:
@@ -139,8 +141,12 @@ class Stream:
                     self._credited.clear()
                     await self._credited.wait()
             self.send(Op.END)
+            self.sent_all.set()
+            self._arrived.set()
+            await _wait_until_gone(connection)
         except OSError:
-            self._give_up()
+            pass
+        self._give_up()
         self.sent_all.set()
         self._arrived.set()
 
@@ -173,3 +179,16 @@ class Stream:
     def _give_up(self) -> None:
         self._reset = True
         self.send(Op.RESET)
+
+
+async def _wait_until_gone(connection: socket.socket) -> None:
+    """A peer that has stopped sending may still be reading, or may have closed. Only a probe can tell.
+
+    Without it, a server that never hangs up would use up one of a session's connections for good.
+    """
+    await asyncio.sleep(_PROBE_SECONDS)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if connection.family != socket.AF_UNIX and hasattr(socket, "TCP_KEEPIDLE"):  # macOS waits two hours.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
+    while not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        await asyncio.sleep(_PROBE_SECONDS)

@@ -4,5 +4,6 @@
     Python's sockets ── `sockets` ────────────────▶ proxy ─────┼─▶ `tunnel` ─▶ the worker's gate
     other clients ── `dns` gives a loopback address ▶ listener ┘
 
+A server that the sandbox has started is reached directly, or by the proxy without the gate.
 Nothing here is a protection. The sandbox has no other way out, and the gate decides each connection.
 """

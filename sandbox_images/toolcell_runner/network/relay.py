@@ -8,12 +8,19 @@ import itertools
 import socket
 import threading
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from ipaddress import IPv4Address
 
 from toolcell_proto.hosts import Host
-from toolcell_proto.wire.allowlist import DNS_ADDRESS, END_OF_HEAD, MAX_HEAD_BYTES, PROXY_ADDRESS, Allowlist
-from toolcell_proto.wire.tunnel import FLUSH_BYTES, MAX_CONNECTIONS, Op, Stream, pack, unpack
+from toolcell_proto.wire.allowlist import (
+    DNS_ADDRESS,
+    END_OF_HEAD,
+    MAX_HEAD_BYTES,
+    PROXY_ADDRESS,
+    Allowlist,
+    is_local,
+)
+from toolcell_proto.wire.tunnel import FLUSH_BYTES, MAX_CONNECTIONS, RESET_ON_CLOSE, Op, Stream, pack, unpack
 from toolcell_runner.network import dns, proxy
 from toolcell_runner.network.resolver import Listener, Resolver
 
@@ -108,7 +115,8 @@ class Relay:
     def _look_up(self, name: str) -> IPv4Address | None:
         with suppress(ValueError):
             host = Host(Host.parse(name).name)
-            if self._resolver and not self._block(host):
+            is_reverse = host.name.endswith(".arpa")  # Servers look up their own address, and need no grant.
+            if self._resolver and not is_reverse and not self._block(host):
                 return self._resolver.address_of(host.name)
         return None
 
@@ -161,7 +169,17 @@ class Relay:
             return await self._refuse(client, f"400 {error}")
         if not self._resolver:
             return await self._refuse(client, _CLOSED)
-        host = self._resolver.reverse_lookup(request.host)
+        wanted = self._resolver.reverse_lookup(request.host)
+        may_be_own = is_local(wanted) and not self._resolver.forwards_to_worker(wanted)
+        if may_be_own and (server := await _connect_locally(wanted)):
+            with server:
+                near, far = _pair_of_streams()
+                await asyncio.gather(self._pass_on(request, body, near, client), far.carry(server))
+            return None
+        if not (host := self._allowlist.destination(wanted)):
+            if request.head:  # Any response would look like the server's own, and like success to curl.
+                return client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
+            return await self._refuse(client, "502 Connection refused")
         if refusal := self._block(host):
             return await self._refuse(client, f"403 {refusal}")
 
@@ -169,16 +187,46 @@ class Relay:
         try:
             if not request.at_once and (refusal := await stream.refusal()):
                 return await self._refuse(client, refusal)
-            if request.head:
-                return await stream.carry(client, request.head + body, proxy.ResponseEditor())
-            with suppress(OSError):  # `carry` tells the gate.
-                await self._loop.sock_sendall(client, proxy.ESTABLISHED)
-            return await stream.carry(client, body)
+            return await self._pass_on(request, body, stream, client)
         finally:
             del self._streams[stream.id]
+
+    async def _pass_on(
+        self, request: proxy.ProxyRequest, body: bytes, stream: Stream, client: socket.socket
+    ) -> None:
+        if request.head:
+            return await stream.carry(client, request.head + body, proxy.ResponseEditor())
+        with suppress(OSError):  # `carry` tells the other end.
+            await self._loop.sock_sendall(client, proxy.ESTABLISHED)
+        return await stream.carry(client, body)
 
     async def _refuse(self, client: socket.socket, status_and_reason: str) -> None:
         await self._loop.sock_sendall(client, proxy.error_response(status_and_reason))
         client.shutdown(socket.SHUT_WR)
         while await self._loop.sock_recv(client, MAX_HEAD_BYTES):
             pass  # Closing on a client that is still uploading would lose it the response.
+
+
+async def _connect_locally(host: Host) -> socket.socket | None:
+    """A connection to a server in the sandbox, if one listens there."""
+    for name in ("127.0.0.1", "::1") if host.name == "localhost" else (host.name,):
+        with suppress(OSError), ExitStack() as on_failure:
+            server = on_failure.enter_context(
+                socket.socket(socket.AF_INET6 if ":" in name else socket.AF_INET)
+            )
+            server.setblocking(False)
+            await asyncio.get_running_loop().sock_connect(server, (name, host.port))
+            on_failure.pop_all()
+            return server
+    return None
+
+
+def _pair_of_streams() -> tuple[Stream, Stream]:
+    """Two ends that are joined to each other, with no gate between them."""
+
+    def deliver(payload: bytes) -> None:
+        op, sender, data = unpack(payload)
+        ends[1 - sender].deliver(op, data)
+
+    ends = Stream(0, deliver), Stream(1, deliver)
+    return ends

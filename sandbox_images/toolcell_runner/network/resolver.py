@@ -64,6 +64,10 @@ class Resolver:
         """The host itself, or the name that was given its address."""
         return host._replace(name=self._names.get(host.name, host.name))
 
+    def forwards_to_worker(self, host: Host) -> bool:
+        """Whether what listens on this port of the sandbox's loopback is the relay itself."""
+        return ("127.0.0.1", host.port) in self._worker_listeners
+
     def close(self) -> None:
         for listeners in (self._worker_listeners, self._listeners):
             while listeners:

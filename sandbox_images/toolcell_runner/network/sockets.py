@@ -15,9 +15,10 @@ from toolcell_proto.wire.allowlist import (
     END_OF_HEAD,
     LOOPBACK_NAMES,
     MAX_HEAD_BYTES,
-    NAMED_ADDRESSES,
+    PACKAGE_INDEX,
     PROXY_ADDRESS,
     Allowlist,
+    Flag,
 )
 from toolcell_runner.network.proxy import AT_ONCE
 
@@ -26,12 +27,33 @@ _PROXY_BY_FAMILY = {
     socket.AF_INET: PROXY_ADDRESS,
     socket.AF_INET6: (f"::ffff:{PROXY_ADDRESS[0]}", PROXY_ADDRESS[1]),
 }
+_INDEX_URL = f"http://{PACKAGE_INDEX.name}/simple/"
+_FOR_INSTALLERS = {
+    "PIP_INDEX_URL": _INDEX_URL,
+    "PIP_TRUSTED_HOST": PACKAGE_INDEX.name,  # Plain HTTP, which goes no further than the gate.
+    "PIP_BREAK_SYSTEM_PACKAGES": "1",  # Debian refuses even the user site without it.
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    "PIP_NO_WARN_SCRIPT_LOCATION": "0",  # pip reads this one inverted.
+    "PIP_PROGRESS_BAR": "off",
+    "UV_DEFAULT_INDEX": _INDEX_URL,
+    # A cache would be in /tmp, which counts as memory and is saved with a session.
+    "PIP_NO_CACHE_DIR": "1",
+    "UV_NO_CACHE": "1",
+    # Longer than the gate waits for the index, so that the gate's reason arrives.
+    "PIP_TIMEOUT": "120",
+    "UV_HTTP_TIMEOUT": "120",
+}
 
 
 def use_proxy(allowlist: Allowlist) -> None:
     """Call it in the template, before any import."""
     url = "http://{}:{}".format(*PROXY_ADDRESS)
     os.environ.update(dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], url))
+    # The relay listens on 127.0.0.1 for each granted port of the worker's. Only the proxy can serve the rest.
+    if not allowlist.ports_of("::1") and not any(None in allowlist.ports_of(name) for name in LOOPBACK_NAMES):
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join([*LOOPBACK_NAMES, "0.0.0.0"])
+    if allowlist.flags & (Flag.PACKAGES | Flag.CODE_TOOLS):
+        os.environ.update(_FOR_INSTALLERS)
     plain_getaddrinfo = socket.getaddrinfo
 
     def connect(self: socket.socket, address: Any) -> None:
@@ -77,11 +99,9 @@ def _outside_host(address: Any, allowlist: Allowlist) -> Host | None:
     host = _parse(address[0]) if is_pair and address[:2] != PROXY_ADDRESS else None
     if host is None:
         return None
-    host, ip = Host(host.name, address[1]), host.address
-    if host.name in LOOPBACK_NAMES:
-        return allowlist.on_worker(address[1])
-    is_own = ip and (ip.is_loopback or ip.is_unspecified) and ip not in NAMED_ADDRESSES
-    return None if is_own and not any(each.covers(host) for each in allowlist.hosts) else host
+    host = Host(host.name, address[1])
+    # The name is kept as written, since the relay tries the sandbox's own servers first.
+    return host if allowlist.destination(host) else None
 
 
 def _connect_through_proxy(client: socket.socket, host: Host) -> None:

@@ -93,7 +93,7 @@ def world(request, engine, start_module_stack, tmp_path_factory):
             "PYTHONPATH": path,
         }
         client = start_module_stack(env=environment, orchestrators=0).client()
-        tools = client.load(folder, allow=["network"])
+        tools = client.load(folder, allow=["network", "packages"])
 
         def run(tool, client, *arguments):
             return tools.call(tool, {"client": client, "arguments": arguments})
@@ -216,6 +216,37 @@ def test_a_thread_that_outlives_its_call_does_not_spoil_the_next(world):
 def test_a_crash_after_a_connection_may_have_had_an_effect(world):
     error = world.run("anywhere", "connect_and_crash", "echo.test", world.echo.port).error
     assert (error.kind, error.may_have_run, error.retryable) == ("crashed", True, False)
+
+
+@pytest.mark.parametrize("tool", ["no_host", "anywhere", "by_name"])
+@pytest.mark.parametrize("by_proxy", [False, True])
+def test_a_server_in_the_sandbox_is_reached_and_a_closed_port_asks_for_no_grant(world, tool, by_proxy):
+    for client in HTTP_CLIENTS:
+        for name in ("localhost", "127.0.0.1", "0.0.0.0"):
+            result = world.run(tool, "own_website", client, name, by_proxy)
+            served, closed = result.output
+            assert (served, result.stderr) == ("mine", "")
+            assert closed.startswith(("failed", "curl: (")) and "--allow" not in closed
+            assert by_proxy or re.search("(?i)refused|connect (to|call)", closed)
+
+
+@pytest.mark.parametrize("client", HTTP_CLIENTS)
+def test_with_every_port_of_the_worker_granted_the_sandboxs_own_server_comes_first(world, client):
+    assert world.run("every_local_port", "own_website", client, "localhost", False).output[0] == "mine"
+    for tool in ("every_local_port", "anywhere"):
+        assert told(world.run(tool, client, f"http://localhost:{world.http.port}/")) == "http /"
+
+
+@pytest.mark.parametrize("tool", ["no_host", "by_name"])
+def test_a_port_of_the_worker_stays_closed_unless_it_is_granted(world, tool):
+    before, url = world.second.connections, f"http://localhost:{world.second.port}/"
+    for options in ([], ["--noproxy", ""], ["--noproxy", "", "--proxytunnel"]):
+        assert told(world.run(tool, "with_program", "curl", "-sS", *options, url)).startswith("curl: (")
+    assert world.second.connections == before
+
+
+def test_looking_up_a_local_address_asks_for_no_grant(world):
+    assert world.run("no_host", "look_up_own_address").stderr == ""
 
 
 def test_a_tool_keeps_its_own_loopback_and_has_no_other_interface(world):

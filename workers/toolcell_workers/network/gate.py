@@ -5,20 +5,24 @@ call that connects to nothing costs nothing, and it has ended when `close` retur
 """
 
 import asyncio
+import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from toolcell_proto.calls import CallResult
 from toolcell_proto.hosts import Host
 from toolcell_proto.spans import Attributes, SpanName
-from toolcell_proto.wire.allowlist import Allowlist
+from toolcell_proto.wire.allowlist import PACKAGE_INDEX, Allowlist
 from toolcell_proto.wire.frames import FrameError
 from toolcell_proto.wire.tunnel import FLUSH_BYTES, MAX_CONNECTIONS, WINDOW_BYTES, Op, Stream, unpack
 from toolcell_runtime.settings import Settings
 from toolcell_workers.attempt import SpanTimer
 from toolcell_workers.network.dialer import Dialer, RefusedError, describe_failure
+
+if TYPE_CHECKING:
+    from toolcell_workers.network.packages import PackageProxy
 
 MAX_SPANS = 1000
 _MAX_NOTES = 5
@@ -47,6 +51,7 @@ class Gate:
         self._allowlist = allowlist
         self._dialer = Dialer(settings, self._begin_effect)
         self._owner = owner
+        self._packages: PackageProxy | None = None
         self._send_to_relay = send
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
@@ -144,9 +149,12 @@ class Gate:
     async def _connect(self, stream: Stream, host: Host) -> None:
         with self._span(host) as span, suppress(asyncio.CancelledError):
             try:
-                with await self._dialer.dial(host, span.attributes) as connection:
-                    stream.send(Op.OPENED)
-                    await stream.carry(connection)
+                if host == PACKAGE_INDEX:
+                    await self._serve_packages(stream, span.attributes)
+                else:
+                    with await self._dialer.dial(host, span.attributes) as connection:
+                        stream.send(Op.OPENED)
+                        await stream.carry(connection)
             except RefusedError as refusal:
                 self._refuse(stream, span, host, "denied", str(refusal))
             except OSError as error:
@@ -157,6 +165,26 @@ class Gate:
                 # As the tool sees them: what the gate's end received, the tool sent.
                 span.attributes["toolcell.bytes_sent"] = stream.received_bytes
                 span.attributes["toolcell.bytes_received"] = stream.sent_bytes
+
+    async def _serve_packages(self, stream: Stream, attributes: Attributes) -> None:
+        """Reading the index is no outside effect, so the ledger is not told."""
+        from toolcell_workers.network.packages import (
+            PackageProxy,
+        )  # Its libraries would slow a worker's start.
+
+        self._packages = self._packages or PackageProxy(lambda text: self._note(text, subject=text))
+        near, far = socket.socketpair()
+        with near, far:
+            near.setblocking(False)
+            far.setblocking(False)
+            serving = asyncio.create_task(self._packages.serve(far, attributes))
+            serving.add_done_callback(lambda _: far.close())
+            stream.send(Op.OPENED)
+            try:
+                await stream.carry(near)
+            finally:
+                serving.cancel()
+                await asyncio.wait([serving])
 
     def _refuse(self, stream: Stream, span: SpanTimer, host: Host, kind: str, reason: str) -> None:
         span.error = kind
@@ -191,6 +219,9 @@ class Gate:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        if self._packages:
+            await self._packages.close()
+            await asyncio.get_running_loop().shutdown_asyncgens()
 
     def _span(self, host: Host) -> SpanTimer:
         self._span_count += 1

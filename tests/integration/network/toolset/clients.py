@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import hashlib
+import http.server
 import os
 import socket
 import ssl
@@ -137,6 +138,34 @@ def own_server():
     ):
         client.sendall(b"mine")
         return server.accept()[0].recv(4).decode()
+
+
+def own_website(client, name, by_proxy):
+    """What a client gets from a server in the sandbox, and then from the same port once it is closed."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    def fetch():
+        try:
+            return globals()[client](f"http://{name}:{server.server_port}/mine.txt")
+        except Exception as error:
+            return f"failed: {error!r}"
+
+    if by_proxy:
+        del os.environ["no_proxy"], os.environ["NO_PROXY"]
+    os.chdir("/tmp")
+    Path("mine.txt").write_text("mine")
+    with http.server.HTTPServer(("0.0.0.0", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        served = fetch()
+        server.shutdown()
+    return [served, fetch()]
+
+
+def look_up_own_address():
+    return outcome_of(socket.gethostbyaddr, "127.0.0.2")
 
 
 def interfaces():

@@ -1,7 +1,7 @@
 # /// script
 # dependencies = ["aiohttp", "httpx", "redis", "requests"]
 # ///
-"""Unmodified clients, under three kinds of network permission. The test writes `ports.json`."""
+"""Unmodified clients, under several kinds of network permission. The test writes `ports.json`."""
 
 import json
 from pathlib import Path
@@ -23,6 +23,16 @@ AT_IMPORT = clients.outcome_of(clients.with_urllib, f"http://web.test:{PORTS['ht
 
 @tool(permissions=Permissions(network=True))
 def anywhere(client: str, arguments: list):
+    return getattr(clients, client)(*arguments)
+
+
+@tool(permissions=Permissions(packages=True))
+def no_host(client: str, arguments: list):
+    return getattr(clients, client)(*arguments)
+
+
+@tool(permissions=Permissions(network=["localhost"]))
+def every_local_port(client: str, arguments: list):
     return getattr(clients, client)(*arguments)
 
 
