@@ -59,9 +59,14 @@ def use_proxy(allowlist: Allowlist) -> None:
     def connect(self: socket.socket, address: Any) -> None:
         is_tcp = self.family in _PROXY_BY_FAMILY and self.type == socket.SOCK_STREAM
         if is_tcp and (host := _outside_host(address, allowlist)):
-            _connect_through_proxy(self, host)
-        else:
-            _plain.connect(self, address)
+            return _connect_through_proxy(self, host)
+        try:
+            return _plain.connect(self, address)
+        except OSError as error:
+            # Python tries ::1 last for localhost, and reports only that, where the sandbox has no IPv6.
+            if is_tcp and error.errno == errno.EADDRNOTAVAIL and address[0] == "::1":
+                raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED)) from None
+            raise
 
     def connect_ex(self: socket.socket, address: Any) -> int:
         try:

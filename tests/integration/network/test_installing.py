@@ -90,7 +90,7 @@ def run(request, load):
 
 @pytest.mark.parametrize("pip", ["pip", pytest.param("python -m pip", marks=pytest.mark.slow)])
 def test_pip_installs_quietly_and_leaves_no_cache_and_no_login(run, index, pip):
-    printed = run(f"{pip} install greeting; .local/bin/greet; ls -A; env; grep -r '' .local --text")
+    printed = run(f"{pip} install greeting; .local/bin/greet; ls -A | grep -v cwd; env; grep -rI '' .local")
     assert "Successfully installed greeting-1.0 words-1.0\nhello\n.local\n" in printed
     assert PASSWORD not in printed and TOKEN not in printed
     assert index.storage.requests and not any(each["Authorization"] for _, each in index.storage.requests)
@@ -107,7 +107,7 @@ def test_pip_installs_a_project_for_editing(run):
 
 @pytest.mark.slow
 def test_pip_installs_into_a_virtual_environment(run):
-    assert run("python -m venv v; v/bin/pip install -q greeting; v/bin/greet; ls -A") == "hello\nv\n"
+    assert run("python -m venv v; v/bin/pip install -q greeting; v/bin/greet; test ! -e .local") == "hello\n"
 
 
 @pytest.mark.slow

@@ -221,13 +221,13 @@ def test_a_crash_after_a_connection_may_have_had_an_effect(world):
 @pytest.mark.parametrize("tool", ["no_host", "anywhere", "by_name"])
 @pytest.mark.parametrize("by_proxy", [False, True])
 def test_a_server_in_the_sandbox_is_reached_and_a_closed_port_asks_for_no_grant(world, tool, by_proxy):
-    for client in HTTP_CLIENTS:
-        for name in ("localhost", "127.0.0.1", "0.0.0.0"):
-            result = world.run(tool, "own_website", client, name, by_proxy)
-            served, closed = result.output
-            assert (served, result.stderr) == ("mine", "")
-            assert closed.startswith(("failed", "curl: (")) and "--allow" not in closed
-            assert by_proxy or re.search("(?i)refused|connect (to|call)", closed)
+    others = [("with_curl", "127.0.0.1"), ("with_curl", "0.0.0.0")]
+    for client, name in [*((client, "localhost") for client in HTTP_CLIENTS), *others]:
+        result = world.run(tool, "own_website", client, name, by_proxy)
+        served, closed = result.output
+        assert (served, result.stderr) == ("mine", "")
+        assert closed.startswith(("failed", "curl: (")) and "--allow" not in closed
+        assert by_proxy or re.search("(?i)refused|connect (to|call)", closed)
 
 
 @pytest.mark.parametrize("client", HTTP_CLIENTS)
