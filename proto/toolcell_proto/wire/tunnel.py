@@ -189,6 +189,7 @@ async def _wait_until_gone(connection: socket.socket) -> None:
     await asyncio.sleep(_PROBE_SECONDS)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if connection.family != socket.AF_UNIX and hasattr(socket, "TCP_KEEPIDLE"):  # macOS waits two hours.
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            connection.setsockopt(socket.IPPROTO_TCP, option, _PROBE_SECONDS)
     while not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
         await asyncio.sleep(_PROBE_SECONDS)
