@@ -54,7 +54,6 @@ class Session:
         tool = ToolSpec(name="run_python", disk_bytes=disk_bytes)
         self.mirror = LiveMirror(self.store, self._send, lambda: self._replies.get(timeout=30), tool)
         self.workspace = SessionWorkspace(self.mirror, self.store, self.ledger)
-        self.pull()
 
     def pull(self):
         self.workspace.pull(self.ledger.head)
@@ -62,6 +61,12 @@ class Session:
     def commit(self):
         """As after a call: only if there is reason to."""
         return self.workspace.commit() if self.folder.has_changes() or self.workspace.is_behind else None
+
+    def close(self):
+        """A user may have as few as 128 inotify instances, and only a supervisor's exit frees its own."""
+        for descriptor in (self.folder._tree._root, self.folder._tree._watcher._descriptor):
+            if descriptor >= 0:
+                os.close(descriptor)
 
     def _send(self, payload):
         self.moved_bytes += len(payload)

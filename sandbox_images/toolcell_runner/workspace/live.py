@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from toolcell_proto.wire.records import DATA_BYTES, Limits, Op, Record, RecordWriter, read_records
 from toolcell_runner.workspace.links import find_unsafe_links
-from toolcell_runner.workspace.tree import Fingerprint, Tree
+from toolcell_runner.workspace.tree import READ_FLAGS, Fingerprint, Tree
 from toolcell_runner.workspace.writer import TreeWriter
 
 
@@ -127,7 +127,7 @@ class LiveFolder:
     def _send_file(self, path: bytes, most_bytes: int) -> Fingerprint:
         parent, _, name = path.rpartition(b"/")
         with self._tree.open_folder(parent) as folder:
-            file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+            file = os.open(name, READ_FLAGS, dir_fd=folder)
         missing_bytes = 0
         try:
             entry = Fingerprint.of(os.fstat(file))

@@ -15,9 +15,10 @@ from typing import NamedTuple
 from toolcell_proto.wire.records import Limits
 from toolcell_runner.workspace.inotify import MOVED_OR_DELETED, OVERFLOW, WRITTEN, ChangeWatcher
 
-FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # A pipe in a file's place must not block.
 
-_VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+_VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO, errno.EAGAIN)
+"""From opening a folder that is gone, or is now a file, a link, a socket or a locked file."""
 _TICK_NS = 20_000_000  # File times move in steps of up to 10 ms.
 
 
@@ -55,7 +56,7 @@ class Tree:
         self.touched: set[bytes] = set()
         self.temporary_name = f".toolcell-{os.urandom(8).hex()}".encode()
         """What the supervisor calls an entry until it is whole."""
-        self._root = os.open(root, FOLDER_FLAGS)
+        self._root = os.open(root, READ_FLAGS)
         self._watcher = ChangeWatcher()
         self.watch(self._root, b"")
         self.needs_full_scan = bool(os.listdir(self._root))  # noqa: PTH208
@@ -76,10 +77,10 @@ class Tree:
 
     @contextmanager
     def open_folder(self, path: bytes) -> Iterator[int]:
-        folder = os.open(".", FOLDER_FLAGS, dir_fd=self._root)
+        folder = os.open(".", READ_FLAGS, dir_fd=self._root)
         try:
             for name in path.split(b"/") if path else ():
-                parent, folder = folder, os.open(name, FOLDER_FLAGS, dir_fd=folder)
+                parent, folder = folder, open_subfolder(folder, name)
                 os.close(parent)
             yield folder
         finally:
@@ -142,6 +143,15 @@ class Tree:
 
 def is_folder(entries: dict[bytes, Fingerprint], path: bytes) -> bool:
     return not path or (path in entries and stat.S_ISDIR(entries[path].mode))
+
+
+def open_subfolder(folder: int, name: bytes) -> int:
+    # Not with O_DIRECTORY, which makes gVisor follow a link in spite of O_NOFOLLOW.
+    opened = os.open(name, READ_FLAGS, dir_fd=folder)
+    if not stat.S_ISDIR(os.fstat(opened).st_mode):
+        os.close(opened)
+        raise OSError(errno.ENOTDIR, "It is no longer a folder.")
+    return opened
 
 
 def look(folder: int, name: bytes) -> Fingerprint | None:

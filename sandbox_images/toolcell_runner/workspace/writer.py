@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 
 from toolcell_proto.wire.layout import TOOL_UID
 from toolcell_proto.wire.records import Op, Record
-from toolcell_runner.workspace.tree import FOLDER_FLAGS, Fingerprint, Tree, is_folder, look
+from toolcell_runner.workspace.tree import Fingerprint, Tree, is_folder, look, open_subfolder
 
 
 class TreeWriter:
@@ -71,7 +71,7 @@ class TreeWriter:
                 os.mkdir(temporary, 0o700, dir_fd=folder)
             elif present != self._tree.known.get(entry.path):
                 self._tree.needs_full_scan = True  # The tool made it, and may have filled it.
-            made = os.open(temporary if is_new else name, FOLDER_FLAGS, dir_fd=folder)
+            made = open_subfolder(folder, temporary if is_new else name)
             self._cleanup.callback(os.close, made)
             self._tree.watch(made, entry.path)
             self._publish(entry, _hand_over(made, entry.mode), is_new)

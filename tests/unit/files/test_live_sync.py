@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -43,8 +43,20 @@ def folder(monkeypatch):
 
 
 @pytest.fixture
-def session(folder):
-    return Session(folder)
+def start(folder):
+    with ExitStack() as sessions:
+
+        def start(*arguments, **options):
+            session = sessions.enter_context(closing(Session(folder, *arguments, **options)))
+            session.pull()
+            return session
+
+        yield start
+
+
+@pytest.fixture
+def session(start):
+    return start()
 
 
 def write(path, data, flags):
@@ -84,9 +96,9 @@ def assert_in_step(session):
 
 
 @pytest.mark.parametrize("is_concurrent", [False, True])
-def test_the_store_and_the_folder_agree_once_everyone_is_quiet(folder, is_concurrent):
+def test_the_store_and_the_folder_agree_once_everyone_is_quiet(start, is_concurrent):
     for seed in range(25):
-        chance, session, stop = random.Random(seed), Session(folder), threading.Event()
+        chance, session, stop = random.Random(seed), start(), threading.Event()
 
         def keep_acting(root=session.root, chance=random.Random(-seed), stop=stop):  # noqa: B008
             while is_concurrent and not stop.is_set():
@@ -143,10 +155,10 @@ def after_looking_at(monkeypatch, name, action):
     monkeypatch.setattr(tree, "look", look_and_act)
 
 
-def test_every_kind_of_entry_reaches_another_sandbox_and_is_the_tools_own(session, folder):
+def test_every_kind_of_entry_reaches_another_sandbox_and_is_the_tools_own(session, start):
     make_tree(session.root, ODD_TREE)
     session.commit()
-    woken = Session(folder, session.ledger)
+    woken = start(session.ledger)
     assert read_folder(woken.root) == read_folder(session.root)
     assert os.geteuid() or {path.lstat().st_uid for path in woken.root.rglob("*")} == {TOOL_UID}
 
@@ -203,15 +215,15 @@ def test_the_main_thread_is_free_while_a_report_waits_to_be_sent(session):
 
 
 @pytest.mark.parametrize("doubt", ["no inotify", "overflow"])
-def test_changes_are_found_when_inotify_cannot_tell(folder, monkeypatch, doubt):
+def test_changes_are_found_when_inotify_cannot_tell(start, monkeypatch, doubt):
     if doubt == "no inotify":
         exhausted = SimpleNamespace(inotify_init1=lambda *_: -1, inotify_add_watch=lambda *_: -1)
         monkeypatch.setattr(inotify.ctypes, "CDLL", lambda _: exhausted)
-    session = Session(folder)
+    session = start()
     make_tree(session.root, {"a": b"", "b": b"", "file": b"1"})
     session.commit()
     if doubt == "overflow":
-        for number in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text()) + 1):
+        for number in range(20_000):  # By default, Linux queues 16,384 events.
             (session.root / "ab"[number % 2]).chmod(0o644)
     (session.root / "file").write_bytes(b"2")
     assert changes(session.commit())["file"] == "modified"
@@ -228,6 +240,26 @@ def test_a_write_through_a_memory_map_is_found_when_it_closes_or_by_a_thorough_c
         mapped[0] += 1
     session.commit()
     assert session.ledger.files() == {"file": b"4"}
+
+
+@pytest.mark.parametrize("clue", ["its other name", "its recent time"])
+def test_a_write_that_leaves_a_files_times_alone_is_found_by(session, monkeypatch, clue):
+    one, two = session.root / "one", session.root / "two"
+    one.write_bytes(b"1")
+    os.link(one, two)
+    age_ns = 0 if clue == "its recent time" else 10**9
+    monkeypatch.setattr(time, "time_ns", lambda: one.stat().st_mtime_ns + age_ns)
+    with two.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[0] += 1
+        session.commit()
+        mapped[0] += 1
+        if clue == "its recent time":
+            (session.root / "new").touch()
+            (session.root / "new").unlink()
+            session.commit()
+            assert session.ledger.files()["one"] == b"3"
+    session.commit()
+    assert session.ledger.files() == {"one": b"3", "two": b"3"}
 
 
 def test_hard_links_and_pipes_stay_and_a_write_shows_under_every_name(session):
@@ -382,19 +414,20 @@ def test_a_session_lives_through_a_limit_and_recovers(session, monkeypatch, exce
     assert not session.workspace.is_behind
 
 
-def test_a_workspace_that_does_not_fit_is_refused_at_first_and_a_notice_later(session, folder):
+def test_a_workspace_that_does_not_fit_is_refused_at_first_and_a_notice_later(session, start):
     session.ledger.upload({"large": bytes(9 * MB)})
     session.pull()
     assert "has a disk of 8 MB" in session.commit().notices[0]
     assert set(session.ledger.files()) == {"large"}
     with pytest.raises(UsageError, match="has a disk of 8 MB"):
-        Session(folder, session.ledger)
+        start(session.ledger)
 
 
-def test_an_outage_of_the_store_in_either_direction_loses_nothing(folder, monkeypatch):
-    session = Session(folder, disk_bytes=64 * MB)
+def test_an_outage_of_the_store_in_either_direction_loses_nothing(start, monkeypatch):
+    session = start(disk_bytes=64 * MB)
     ours, theirs = os.urandom(21 * MB), os.urandom(9 * MB)
     (session.root / "ours").write_bytes(ours)
+    os.utime(session.root / "ours", (0, 0))
     with monkeypatch.context() as patch:
         patch.setattr(session.store, "put", failing(UnavailableError("down")))
         with pytest.raises(UnavailableError):
@@ -469,7 +502,7 @@ PRIVATE_LINKS = {
 
 
 @pytest.mark.skipif(not Path("/var/run").is_symlink(), reason="This machine stands in for the image.")
-def test_links_that_a_workspace_may_not_hold_stay_in_the_session_and_survive_a_wake(session, folder):
+def test_links_that_a_workspace_may_not_hold_stay_in_the_session_and_survive_a_wake(session, start):
     shared = {"d": None, "var": "/var", **SHARED_LINKS}
     make_tree(session.root, shared | PRIVATE_LINKS)
     assert session.commit().notices == ()
@@ -478,7 +511,7 @@ def test_links_that_a_workspace_may_not_hold_stay_in_the_session_and_survive_a_w
 
     session.ledger.upload({"scratch": b"taken"})
     session.ledger.delete("d")
-    woken = Session(folder, session.ledger)
+    woken = start(session.ledger)
     woken.workspace.restore_links(session.workspace.private_links)
     assert woken.workspace.commit().files == ()
     restored = {path: PRIVATE_LINKS[path] for path in PRIVATE_LINKS.keys() - {"scratch", "d/environment"}}
@@ -494,6 +527,14 @@ def test_a_stored_link_is_judged_again_only_when_a_new_one_may_redirect_it(sessi
     assert changes(session.commit()) == {"file": "added"}
     (session.root / "var").symlink_to("/var")
     assert changes(session.commit())["run"] == "deleted"
+
+
+def test_a_new_link_waits_for_a_stored_one_that_it_could_lead_through(session, monkeypatch):
+    (session.root / "run").symlink_to("var/run")
+    session.ledger.head = save_manifest(session.store, Manifest({"var": Entry("link", target="/var")}, {}))
+    monkeypatch.setattr(os, "symlink", lambda *_, **__: failing(OSError(errno.ENOSPC, ""))())
+    session.commit()
+    assert session.ledger.files() == {"var": "/var"}
 
 
 @pytest.mark.parametrize(
