@@ -101,7 +101,7 @@ def test_the_store_and_the_folder_agree_once_everyone_is_quiet(start, is_concurr
         chance, session, stop = random.Random(seed), start(), threading.Event()
 
         def keep_acting(root=session.root, chance=random.Random(-seed), stop=stop):  # noqa: B008
-            while is_concurrent and not stop.is_set():
+            while is_concurrent and not stop.wait(0.0001):  # A thread that never waits starves the rest.
                 act(root, chance)
 
         tool = threading.Thread(target=keep_acting)
