@@ -1,0 +1,184 @@
+"""What happens around each cell, save and restore."""
+
+import asyncio
+import builtins
+import gc
+import io
+import os
+import resource
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from toolcell import ToolFailure
+from toolcell_runner.template.channel import RequestError
+
+from ..limits import MEMORY_BYTES
+from . import interrupts, saves, settings
+from .chunks import Chunks
+from .imports import Imports
+from .shell import Shell
+from .tracebacks import tell
+
+# The concrete base of all files. Checking each variable against the abstract `io.IOBase` is far slower.
+_FILES: Any = (io.FileIO.__mro__[-2], tempfile._TemporaryFileWrapper)
+_HELPER_THREADS = ("toolcell_runner.", "tqdm.", "IPython.")
+
+
+class Kernel:
+    def __init__(self) -> None:
+        self._shell: Shell = Shell.instance()
+        self._namespace = self._shell.user_ns
+        self._imports = Imports(self._namespace)
+        self._chunks = Chunks()
+        self._cwd = ""
+        self._reported_keys = set(self._namespace)
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """The runner resets the working directory before each call."""
+        interrupts.listen()
+        if not self._cwd:
+            self._take_over_process()
+        try:
+            os.chdir(self._cwd)
+        except OSError:
+            tell(f"{self._cwd} is gone, so the working directory is {Path.cwd()} again.")
+        try:
+            yield
+        finally:
+            interrupts.listen()
+            with suppress(OSError):
+                self._cwd = os.getcwd()  # noqa: PTH109
+
+    def run_cell(self, code: str) -> dict[str, Any]:
+        if self._imports.needs_restart():
+            return {"exit_code": 0, "restart": True}
+        shell, pid = self._shell, os.getpid()
+        shell.exit_code = 0
+        ran_out = self._attempt(self._execute, code)
+        if os.getpid() != pid:  # The cell forked, and this is the copy.
+            os._exit(shell.exit_code)
+        ran_out |= self._attempt(self._finish)
+        self._imports.note_new_modules()
+
+        result: dict[str, Any] = {"exit_code": shell.exit_code}
+        if self._namespace.keys() != self._reported_keys:
+            self._reported_keys = set(self._namespace)
+            result["variables"] = sorted(self._variables())
+        if images := shell.display_pub.take_images():
+            result["images"] = images
+        return result | {"out_of_memory": True} if ran_out else result
+
+    def save(self) -> dict[str, list[str]]:
+        _touch_mapped_files()
+        try:
+            unsaved = interrupts.at_checks(saves.save, self._chunks, self._variables(), self._shell.cells)
+        except (KeyboardInterrupt, RequestError) as error:
+            raise ToolFailure("interrupted", f"The save was stopped. {error}".strip()) from None
+        return {"unsaved": unsaved, "threads": self._threads()}
+
+    def restore(self) -> dict[str, list[str]]:
+        try:
+            lost, cells = saves.restore(self._chunks, self._namespace)
+        except RequestError as error:
+            raise ToolFailure("unreadable", f"The save could not be read. {error}") from None
+        for source in cells:
+            self._shell.add_cell(source)
+        self._imports.note_new_modules()
+        return {"lost": lost}
+
+    def _take_over_process(self) -> None:
+        """Not done at import, because the processes of the other tools are forked from the same one."""
+        self._cwd = str(Path.cwd())
+        sys.modules["__main__"], sys.argv = self._shell.user_module, [""]
+        # As a builtin, because libraries such as dotenv take `__main__.__file__` to mean that a script runs.
+        vars(builtins).update(__file__=f"{self._cwd}/cell.py")
+        self._shell.install()
+        self._imports.install(self._cwd, settings.AFTER_IMPORT)
+        settings.prepare_environment()
+
+    def _variables(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in self._namespace.copy().items()
+            if isinstance(name, str)
+            and name not in self._shell.OWN_NAMES
+            and not (name.startswith("__") and name.endswith("__"))
+        }
+
+    def _attempt(self, step: Any, *arguments: str) -> bool:
+        """Report how a step fails. Returns whether it ran out of memory."""
+        try:
+            interrupts.at_once(step, *arguments)
+            return False
+        except SystemExit as request:
+            if isinstance(request.code, int | None):
+                self._shell.exit_code = (request.code or 0) % 256
+            else:
+                self._shell.exit_code = 1
+                tell(request.code)
+            return False
+        except BaseException as error:
+            self._shell.showtraceback()
+            ran_out = isinstance(error, MemoryError)
+        if ran_out:
+            gc.collect()  # What the cell had built may be in a cycle with its exception.
+        return ran_out
+
+    def _execute(self, code: str) -> None:
+        interrupts.check()
+        self._imports.reload_changed()
+        before = resource.getrlimit(resource.RLIMIT_DATA)
+        try:
+            with suppress(OSError, ValueError):  # The cell has used up the descriptors, or set a lower limit.
+                resource.setrlimit(resource.RLIMIT_DATA, (_data_limit_bytes(), before[1]))
+            self._shell.run_cell(code)
+        finally:
+            with suppress(ValueError):
+                resource.setrlimit(resource.RLIMIT_DATA, before)
+
+    def _finish(self) -> None:
+        """Flush open files, since the workspace is committed next, and show the figures."""
+        for descriptor, name in enumerate(("stdout", "stderr"), 1):
+            if getattr(getattr(sys, name), "closed", False):
+                setattr(sys, name, open(descriptor, "w", 1, "utf-8", closefd=False))  # noqa: SIM115
+        for value in [sys.stdout, sys.stderr, *self._namespace.values()]:
+            if issubclass(type(value), _FILES):
+                with suppress(ValueError):  # It is closed.
+                    if value.writable():
+                        value.flush()
+        settings.show_figures()
+
+    def _threads(self) -> list[str]:
+        names = [
+            thread.name
+            for thread in threading.enumerate()
+            if thread is not threading.main_thread()
+            and not thread.name.startswith(("Dummy-", "asyncio_"))
+            and not str(getattr(getattr(thread, "_target", thread), "__module__", "")).startswith(
+                _HELPER_THREADS
+            )
+        ]
+        tasks = asyncio.all_tasks(self._shell.loop) if self._shell.loop else ()
+        return names + sorted(task.get_name() for task in tasks)
+
+
+def _data_limit_bytes() -> int:
+    """Makes a huge allocation a MemoryError at once. It is loose, since much is mapped and never touched."""
+    with open("/proc/self/statm", "rb", buffering=0) as file:  # noqa: PTH123
+        pages = file.read(200).split()
+    return (int(pages[5]) - int(pages[1])) * resource.getpagesize() + 2 * MEMORY_BYTES
+
+
+def _touch_mapped_files() -> None:
+    """A write through a memory map raises no event, so the file sync would miss it."""
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        _, mode, *_, path = line.split(maxsplit=5)
+        if mode == b"rw-s" and path.startswith((b"/workspace/", b"/tmp/")):
+            with suppress(OSError):
+                os.utime(path)

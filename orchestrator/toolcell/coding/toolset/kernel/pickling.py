@@ -1,0 +1,286 @@
+"""How objects are pickled, where cloudpickle would bring back something that is subtly different."""
+
+import dataclasses
+import functools
+import gc
+import importlib
+import io
+import marshal
+import mmap
+import os
+import pickle
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import MAGIC_NUMBER
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from . import interrupts
+
+MEMO_PRELUDE = b"\x80\x05c__main__\n__dict__\n\x94."
+"""A pickle that puts the live namespace first in the memo, which is where `Pickler` expects it."""
+
+_FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any, buffer_callback: Callable[[Any], bool], variables: dict[str, Any]) -> None:
+        super().__init__(file, 5, buffer_callback)
+        namespace = vars(sys.modules["__main__"])
+        self.memo = {id(namespace): (0, namespace)}
+        self._reducers: dict[type, Any] = {}
+        array_type = getattr(sys.modules.get("numpy"), "ndarray", None)
+        roots = {id(each): id(_root(each)) for each in variables.values() if type(each) is array_type}
+        counts = Counter(roots.values())
+        self._views = {array for array, root in roots.items() if array != root and counts[root] > 1}
+
+    def reducer_override(self, obj: Any) -> Any:
+        interrupts.check()
+        kind = type(obj)
+        if kind not in self._reducers:
+            names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
+            self._reducers[kind] = next(filter(None, map(_REDUCERS.get, names)), None)
+        if id(obj) in self._views and (view := _reduce_view(obj)):
+            return view
+        reducer = self._reducers[kind]
+        return (reducer and reducer(obj)) or super().reducer_override(obj)
+
+
+def _refuse(obj: Any) -> NoReturn:
+    raise pickle.PicklingError(f"A {type(obj).__name__} cannot outlive its process.")
+
+
+# Code
+
+
+def _reduce_function(function: FunctionType) -> Any:
+    """By value, but with its module's live globals, and with the cells that it shares with other closures."""
+    home = sys.modules.get(function.__globals__.get("__name__", ""))
+    if getattr(home, "__dict__", None) is not function.__globals__ or _is_importable(function):
+        return None
+    state = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES if name != "__type_params__"}
+    arguments = (function.__code__, function.__globals__["__name__"], function.__closure__)
+    return _make_function, arguments, state, None, None, _set_attributes
+
+
+def _is_importable(function: Any) -> bool:
+    with suppress(KeyError, AttributeError):
+        found = functools.reduce(getattr, function.__qualname__.split("."), sys.modules[function.__module__])
+        return found is function and function.__module__ != "__main__"
+    return False
+
+
+def _make_function(code: CodeType, module: str, closure: Any) -> FunctionType:
+    return FunctionType(code, vars(importlib.import_module(module)), closure=closure)
+
+
+def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(target, name, value)
+
+
+def _reduce_cell(cell: CellType) -> Any:
+    with suppress(ValueError):  # It is empty.
+        return CellType, (), {"cell_contents": cell.cell_contents}, None, None, _set_attributes
+    return CellType, ()
+
+
+def _load_code(python_version: bytes, data: bytes) -> Any:
+    if python_version != MAGIC_NUMBER:
+        raise pickle.UnpicklingError("The code was compiled by another version of Python.")
+    return marshal.loads(data)
+
+
+def _reduce_cached_function(function: Any) -> Any:
+    if _is_importable(function):
+        return None
+    return _make_cached_function, (function.__wrapped__, function.cache_parameters())
+
+
+def _make_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _reduce_enum(kind: Any) -> Any:
+    """cloudpickle drops the members' own attributes, and their aliases."""
+    if _is_importable(kind):
+        return None
+    make, arguments, state, _, _, set_state = cloudpickle.Pickler.reducer_override(None, kind)
+    members = kind.__members__
+    values = {name: member.value for name, member in members.items()}
+    state = {name: value for name, value in state[0].items() if name not in members}, state[1]
+    parts = set_state, state, {name: vars(member) for name, member in members.items()}
+    return make, (*arguments[:3], values, *arguments[4:]), parts, None, None, _fill_enum
+
+
+def _fill_enum(kind: Any, parts: Any) -> None:
+    set_state, state, members = parts
+    for name, attributes in members.items():
+        vars(kind[name]).update(attributes)
+    set_state(kind, state)
+
+
+def _reduce_module(module: ModuleType) -> Any:
+    name = module.__name__
+    if sys.modules.get(name) is not module:
+        return None
+    submodules = [each for each in list(sys.modules) if each.startswith(f"{name}.") and "._" not in each]
+    return _import, (name, sorted(submodules))
+
+
+def _import(name: str, submodules: list[str]) -> ModuleType:
+    module = importlib.import_module(name)
+    for submodule in submodules:
+        with suppress(Exception):
+            importlib.import_module(submodule)
+    return module
+
+
+def _reduce_marker(marker: object) -> Any:
+    """`dataclasses` compares these by identity."""
+    return getattr, (dataclasses, next(name for name, each in vars(dataclasses).items() if each is marker))
+
+
+def _reduce_match(match: re.Match[Any]) -> Any:
+    for method in (match.re.match, match.re.fullmatch):
+        arguments = (match.string, match.start(), match.endpos)
+        if (again := method(*arguments)) and again.regs == match.regs:
+            return method, arguments
+    return None
+
+
+# Arrays and frames
+
+
+def _root(array: Any) -> Any:
+    while isinstance(array.base, sys.modules["numpy"].ndarray):
+        array = array.base
+    return array
+
+
+def _is_plain(array: Any) -> bool:
+    """Whether it is one dense block of memory that holds no pointers."""
+    is_dense = array.flags.forc or array.flags.owndata
+    is_exact = type(array) is sys.modules["numpy"].ndarray
+    return bool(is_exact and is_dense and array.nbytes and not array.dtype.hasobject)
+
+
+def _reduce_array(array: Any) -> Any:
+    """numpy itself would copy dates, and arrays whose axes are in an unusual order."""
+    if isinstance(_root(array).base, mmap.mmap):
+        _refuse(array)
+    if not _is_plain(array):
+        return None
+    memory = pickle.PickleBuffer(array.ravel("K").view("u1"))
+    return type(array), (array.shape, array.dtype, memory, 0, array.strides)
+
+
+def _reduce_view(view: Any) -> Any:
+    if not _is_plain(root := _root(view)):
+        return None
+    offset = view.__array_interface__["data"][0] - root.__array_interface__["data"][0]
+    return _make_view, (root, view.shape, view.dtype, offset, view.strides, view.flags.writeable)
+
+
+def _make_view(root: Any, shape: Any, dtype: Any, offset: int, strides: Any, is_writable: bool) -> Any:
+    view = type(root)(shape, dtype, root.ravel("K").view("u1"), offset, strides)
+    view.flags.writeable &= is_writable
+    return view
+
+
+def _reduce_blocks(manager: Any) -> Any:
+    """Frames share columns until one is written to. Restored ones would not know, and change together."""
+    shared = [block.refs.has_reference() for block in manager.blocks]
+    if not any(shared):
+        return None
+    twin = manager.copy(deep=False)
+    for block, is_shared in zip(twin.blocks, shared, strict=True):
+        if is_shared:  # An object that the memo has not seen is written out again.
+            is_array = type(block.values) is sys.modules["numpy"].ndarray
+            block.values = block.values.view() if is_array else block.values.copy()
+    return twin.__reduce_ex__(5)
+
+
+# Files and connections. A `with` block leaves a closed one behind, which is no loss worth reporting.
+
+
+class Closed:
+    closed = True
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def __repr__(self) -> str:
+        return f"<closed {self._kind}>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else ValueError(f"The {self._kind} is closed.")
+
+    def close(self) -> None:
+        pass
+
+
+def _if_closed(is_closed: Callable[[Any], object]) -> Callable[[Any], Any]:
+    return lambda obj: (Closed, (type(obj).__name__,)) if is_closed(obj) else _refuse(obj)
+
+
+def _reduce_file(file: Any) -> Any:
+    if file.closed:
+        return _make_closed_file, (getattr(file, "name", None), isinstance(file, io.TextIOBase))
+    if isinstance(file, io.TextIOWrapper) and file not in (sys.stdout, sys.stderr):
+        _refuse(file)  # cloudpickle would make a StringIO of it.
+    return None
+
+
+def _make_closed_file(name: Any, is_text: bool) -> Any:
+    with io.FileIO(os.devnull) as file:
+        file.name = name
+        return io.TextIOWrapper(file, "utf-8") if is_text else file
+
+
+def _is_disconnected(connection: Any) -> bool:
+    with suppress(sys.modules["sqlite3"].ProgrammingError):
+        return connection.total_changes < 0  # type: ignore[no-any-return]
+    return True
+
+
+def _has_closed_file(reader_or_writer: Any) -> bool:
+    files = (getattr(part, "__self__", part) for part in gc.get_referents(reader_or_writer))
+    return any(isinstance(file, io.IOBase) and file.closed for file in files)
+
+
+# By package and class, so that no library has to be imported. Each applies to subclasses too.
+_REDUCERS: dict[str, Callable[[Any], Any]] = {
+    "builtins.function": _reduce_function,
+    "builtins.cell": _reduce_cell,
+    "builtins.code": lambda code: (_load_code, (MAGIC_NUMBER, marshal.dumps(code))),
+    "builtins.module": _reduce_module,
+    "builtins.memoryview": _refuse,
+    "builtins.generator": lambda generator: _refuse(generator) if generator.gi_frame else (iter, ((),)),
+    "enum.EnumType": _reduce_enum,
+    "functools._lru_cache_wrapper": _reduce_cached_function,
+    "functools.cached_property": lambda it: (type(it), (it.func,), {"attrname": it.attrname}),
+    "typing.NewType": lambda it: None if _is_importable(it) else (type(it), ("", None), vars(it)),
+    "re.Match": _reduce_match,
+    "weakref.WeakKeyDictionary": lambda mapping: (type(mapping), (dict(mapping),)),
+    "dataclasses._MISSING_TYPE": _reduce_marker,
+    "dataclasses._HAS_DEFAULT_FACTORY_CLASS": _reduce_marker,
+    "numpy.ndarray": _reduce_array,
+    "pandas.BaseBlockManager": _reduce_blocks,
+    "_io._IOBase": _reduce_file,
+    "tempfile._TemporaryFileWrapper": _reduce_file,
+    "_csv.reader": _if_closed(_has_closed_file),
+    "_csv.writer": _if_closed(_has_closed_file),
+    "zipfile.ZipFile": _if_closed(lambda archive: not archive.fp),
+    "socket.socket": _if_closed(lambda socket: socket.fileno() < 0),
+    "sqlite3.Connection": _if_closed(_is_disconnected),
+    "sqlite3.Cursor": _if_closed(lambda cursor: _is_disconnected(cursor.connection)),
+    "concurrent.ThreadPoolExecutor": _if_closed(lambda executor: executor._shutdown),
+    "concurrent.ProcessPoolExecutor": _if_closed(lambda executor: executor._shutdown_thread),
+    "multiprocessing.Pool": _if_closed(lambda pool: pool._state != "RUN"),
+}

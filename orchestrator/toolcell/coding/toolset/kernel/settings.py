@@ -1,0 +1,139 @@
+"""The state of the process and of libraries: the kernel's defaults for it, and the part that is saved."""
+
+import importlib
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from IPython.display import display
+
+_PANDAS_OPTIONS = {
+    "display.max_columns": 100,
+    "display.expand_frame_repr": False,
+    "display.max_colwidth": 100,
+}
+_first_environment: dict[str, str] = {}
+
+
+def prepare_environment() -> None:
+    # Buffered output is lost when a program is stopped, and bytecode would land among the user's files.
+    os.environ.update(PYTHONUNBUFFERED="1", PYTHONDONTWRITEBYTECODE="1")
+    _first_environment.update(os.environ)
+    # Only a forked process has the functions of cells. The user can still choose another method.
+    vars(multiprocessing.context._default_context)["_default_context"] = multiprocessing.get_context("fork")
+
+
+def show_figures(*_: object, **__: object) -> None:
+    """Takes the place of `pyplot.show`, so that it works with any backend."""
+    if (helpers := sys.modules.get("matplotlib._pylab_helpers")) and helpers.Gcf.figs:
+        try:
+            for _number, manager in sorted(helpers.Gcf.figs.items()):
+                if len(manager.canvas.figure.get_children()) > 1:  # An empty one has only its background.
+                    display(manager.canvas.figure)
+        finally:
+            helpers.Gcf.destroy_all()
+
+
+def _show_figures_inline(pyplot: Any) -> None:
+    pyplot.show = show_figures
+    pyplot.Figure.show = lambda figure, warn=True: display(figure)
+
+
+def _set_pandas_options(pandas: Any, options: dict[str, Any] = _PANDAS_OPTIONS) -> None:
+    for key, value in options.items():
+        pandas.set_option(key, value)
+
+
+AFTER_IMPORT: dict[str, Callable[[Any], object]] = {
+    "matplotlib.pyplot": _show_figures_inline,
+    "pandas": _set_pandas_options,
+    "polars": lambda polars: (
+        polars.Config.set_tbl_cols(100).set_tbl_width_chars(4000).set_fmt_str_lengths(100)
+    ),
+}
+
+
+def _changed_environment(_: Any) -> dict[str, str | None]:
+    """Only the changes, since the next sandbox has its own values for the rest."""
+    names = {name for name, _ in _first_environment.items() ^ os.environ.items()}
+    return {name: os.environ.get(name) for name in sorted(names)}
+
+
+def _set_environment(_: Any, changes: dict[str, str | None]) -> None:
+    for name, value in changes.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
+
+
+def _set_path(_: Any, path: list[str]) -> None:
+    sys.path[:] = path + [folder for folder in sys.path if folder not in path]
+
+
+def _changed_pandas_options(pandas: Any) -> dict[str, Any]:
+    config = pandas._config.config
+    return {
+        key: value
+        for key, option in config._registered_options.items()
+        if key not in config._deprecated_options
+        and (value := pandas.get_option(key)) != _PANDAS_OPTIONS.get(key, option.defval)
+    }
+
+
+def _changed_rc_params(matplotlib: Any) -> dict[str, Any]:
+    now, first = matplotlib.rcParams, matplotlib.rcParamsOrig
+    return {key: now[key] for key in now if key != "backend" and now[key] != first[key]}
+
+
+def _set_warning_filters(warnings: Any, filters: list[Any]) -> None:
+    filters = filters + [each for each in warnings.filters if each not in filters]
+    warnings.resetwarnings()
+    warnings.filters.extend(filters)
+
+
+class _Setting(NamedTuple):
+    module: str
+    read: Callable[[Any], Any]
+    write: Callable[[Any, Any], object]
+
+
+# They are restored in this order, and the first three decide what later imports find.
+SAVED = {
+    "os.environ": _Setting("os", _changed_environment, _set_environment),
+    "sys.path": _Setting("sys", lambda _: sys.path.copy(), _set_path),
+    "os.getcwd()": _Setting("os", lambda os: os.getcwd(), lambda os, folder: os.chdir(folder)),
+    "sys.getrecursionlimit()": _Setting(
+        "sys", lambda sys: sys.getrecursionlimit(), lambda sys, limit: sys.setrecursionlimit(limit)
+    ),
+    "warnings.filters": _Setting(  # A library adds the filters for its own categories when it is imported.
+        "warnings",
+        lambda warnings: [each for each in warnings.filters if each[2].__module__ == "builtins"],
+        _set_warning_filters,
+    ),
+    "random.getstate()": _Setting("random", lambda it: it.getstate(), lambda it, state: it.setstate(state)),
+    "decimal.getcontext()": _Setting(
+        "decimal", lambda it: it.getcontext(), lambda it, new: it.setcontext(new)
+    ),
+    "numpy.random.get_state()": _Setting(
+        "numpy.random", lambda it: it.get_state(legacy=False), lambda it, state: it.set_state(state)
+    ),
+    "pandas.options": _Setting("pandas", _changed_pandas_options, _set_pandas_options),
+    "matplotlib.rcParams": _Setting(
+        "matplotlib", _changed_rc_params, lambda it, new: it.rcParams.update(new)
+    ),
+}
+
+
+def read_settings() -> dict[str, Any]:
+    values = {}
+    for name, setting in SAVED.items():
+        with suppress(Exception):  # Its library is not imported, or the working directory is gone.
+            if value := setting.read(sys.modules[setting.module]):
+                values[name] = value
+    return values
+
+
+def write_setting(name: str, value: Any) -> None:
+    SAVED[name].write(importlib.import_module(SAVED[name].module), value)

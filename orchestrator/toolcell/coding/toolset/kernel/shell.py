@@ -1,0 +1,190 @@
+"""IPython's shell, for its syntax, magics and `display`. It has no history and no terminal."""
+
+import ast
+import asyncio
+import builtins
+import contextvars
+import inspect
+import io
+import itertools
+import linecache
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Coroutine
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.text import LSString, SList
+
+from .display import Formatter, Publisher
+from .tracebacks import print_error, tell
+
+
+class Shell(InteractiveShell):  # type: ignore[misc]
+    OWN_NAMES = frozenset({"_dh", "_exit_code"})
+    user_ns: dict[str, Any]
+    display_pub: Publisher
+
+    def __init__(self) -> None:
+        self.cells: list[str] = []
+        self.exit_code = 0
+        self.loop: asyncio.AbstractEventLoop | None = None
+        super().__init__(colors="nocolor", display_page=True, display_pub_class=Publisher)
+        del self.user_ns["_"]
+        self.db: dict[str, Any] = {}
+        self.display_formatter = Formatter(parent=self)
+        self.compile.flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        self.register_magic_function(self._pip, "line", "pip")
+        self.register_magic_function(self._bash, "cell", "bash")
+        self.register_magic_function(self._bash, "cell", "sh")
+        self.register_magic_function(lambda line: None, "line", "matplotlib")  # Figures are always inline.
+
+    def _skip(self, *_: object) -> None:
+        """These would write to the home folder, start a thread, or change the process at import."""
+
+    init_ipython_dir = init_profile_dir = init_virtualenv = init_sys_modules = init_history = _skip
+    init_completer = enable_gui = _skip
+
+    def init_user_ns(self) -> None:
+        self.user_ns_hidden["_dh"] = self.user_ns["_dh"] = []  # `%cd` keeps its history there.
+
+    def install(self) -> None:
+        # The usual `exit` closes stdin first.
+        vars(builtins).update(get_ipython=self.get_ipython, exit=sys.exit, quit=sys.exit)
+        self.user_ns["_dh"].append(os.getcwd())  # noqa: PTH109
+        find_file = inspect.getfile
+
+        def find_file_or_cell(object: Any) -> str:
+            """`inspect` looks for a class in its module's file, and each cell is a file of its own."""
+            if isinstance(object, type) and object.__module__ == "__main__":
+                for number, source in reversed(list(enumerate(self.cells, 1))):
+                    if re.search(rf"^\s*class {re.escape(object.__name__)}\b", source, re.MULTILINE):
+                        return f"<cell {number}>"
+            return find_file(object)
+
+        inspect.getfile = find_file_or_cell
+
+    def add_cell(self, source: str) -> str:
+        """Keep the source for tracebacks and `inspect`, and return its file name."""
+        self.cells.append(source)
+        name = f"<cell {len(self.cells)}>"
+        linecache.cache[name] = (len(source), None, io.StringIO(f"{source}\n", None).readlines(), name)
+        return name
+
+    def run_cell(self, raw_cell: str, **_: object) -> SimpleNamespace:
+        """Raises what the cell raises. IPython's own method takes many times as long for a short cell."""
+        source = raw_cell.removeprefix("\ufeff")
+        name = f"<cell {len(self.cells) + 1}>"
+        try:
+            tree = None
+            with suppress(SyntaxError):  # Most cells are plain Python, and need no translation.
+                tree = ast.parse(source, name)
+            source = source if tree else self.transform_cell(source)
+        finally:
+            self.add_cell(source)
+        statements = (tree or ast.parse(source, name)).body
+        last = statements[-1] if statements and not source.rstrip().endswith(";") else None
+        shown = last.value if isinstance(last, ast.Expr) else None
+
+        # `asyncio.run` refuses to work inside a running loop, so such statements are run apart.
+        body = statements[:-1] if shown else statements
+        groups = itertools.groupby(body, lambda each: "asyncio.run(" in source and _starts_loop(each))
+        parts = [(self.compile(ast.Module(list(group), []), name, "exec"), apart) for apart, group in groups]
+        if shown:
+            is_apart = "asyncio.run(" in source and _starts_loop(shown)
+            parts.append((self.compile(ast.Expression(shown), name, "eval"), is_apart))
+        awaits = any(code.co_flags & inspect.CO_COROUTINE for code, _ in parts)
+        value = None
+        for code, is_apart in parts:
+            if code.co_flags & inspect.CO_COROUTINE:
+                value = self._wait_for(eval(code, self.user_ns))
+            elif awaits and not is_apart:
+                value = self._wait_for(_evaluate(code, self.user_ns))
+            else:
+                value = eval(code, self.user_ns)
+        if value is not None:
+            self.display_pub.publish(self.display_formatter.format(value)[0])
+        return SimpleNamespace(success=True, result=value)
+
+    def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        if not self.loop or self.loop.is_closed():
+            self.loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self.loop)
+        context = contextvars.copy_context()
+        task = self.loop.create_task(coroutine, context=context)
+        try:
+            return self.loop.run_until_complete(task)
+        except BaseException as error:
+            if not task.done():
+                task.cancel()
+                try:
+                    self.loop.run_until_complete(task)
+                except asyncio.CancelledError as cancellation:  # It knows the line at which the cell waited.
+                    raise error.with_traceback(cancellation.__traceback__) from None
+            raise
+        finally:
+            del task  # Or it would hold its exception, and so this frame, in a cycle.
+            for variable, value in context.items():  # Such as decimal's precision.
+                variable.set(value)
+
+    def showtraceback(self, *_: object, **__: object) -> None:
+        """Magics and formatters call this too, for errors that they catch."""
+        if error := sys.exception():
+            self.exit_code = 1
+            print_error(error)
+
+    showsyntaxerror = showtraceback
+
+    def system(self, cmd: str) -> None:
+        self._run(_shell_command(self.var_expand(cmd, depth=1)))
+
+    def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> Any:
+        output = self._run(_shell_command(self.var_expand(cmd, depth=depth + 1)), subprocess.PIPE)
+        return SList(output.splitlines()) if split else LSString(output)
+
+    def _pip(self, line: str) -> None:
+        """With no shell, which would take `pandas>=2` for a redirection."""
+        self._run([sys.executable, "-m", "pip", *shlex.split(line, comments=True)])
+
+    def _bash(self, line: str, cell: str) -> None:
+        if line.strip():
+            self.run_cell_magic("script", f"bash {line}", cell)
+        else:
+            self._run(_shell_command(cell))
+
+    def _run(self, command: list[str], stdout: int | None = None) -> str:
+        """A command that fails does not stop the cell, but gives it its exit code."""
+        sys.stdout.flush()
+        with subprocess.Popen(command, stdout=stdout, process_group=0, errors="replace") as process:
+            try:
+                output = process.communicate()[0]
+            except BaseException:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                raise
+        status = process.returncode if process.returncode >= 0 else 128 - process.returncode
+        self.user_ns["_exit_code"] = status
+        if status:
+            self.exit_code = status
+            tell(f"[The command exited with status {status}.]")
+        return output
+
+
+async def _evaluate(code: Any, namespace: dict[str, Any]) -> Any:
+    return eval(code, namespace)
+
+
+def _starts_loop(node: ast.AST) -> bool:
+    return "asyncio.run(" in ast.unparse(node)
+
+
+def _shell_command(script: str) -> list[str]:
+    return [shutil.which("bash") or "/bin/sh", "-c", script]

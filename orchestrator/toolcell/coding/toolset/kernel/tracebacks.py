@@ -1,0 +1,59 @@
+"""Errors as Python prints them, without the kernel's frames and with long runs of others cut short."""
+
+import asyncio
+import itertools
+import os
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from traceback import FrameSummary
+
+import IPython
+from IPython.core.error import UsageError
+
+_HIDDEN = (f"{Path(__file__).parent}/", f"{Path(IPython.__file__).parent}/", "<frozen importlib")
+_LOOP = f"{Path(asyncio.__file__).parent}/"
+
+
+def tell(message: object) -> None:
+    """Print to stderr, whatever a cell has done to `sys.stderr`."""
+    with suppress(Exception), os.fdopen(2, "wb", closefd=False) as stream:
+        stream.write(f"{message}\n".encode(errors="backslashreplace"))
+
+
+def print_error(error: BaseException) -> None:
+    if isinstance(error, UsageError):
+        tell(f"UsageError: {error}")
+        return
+    report = traceback.TracebackException.from_exception(error)
+    pending = [report]
+    while pending:
+        each = pending.pop()
+        each.stack = _Stack(_shorten(each.stack))
+        pending += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
+    tell("".join(report.format()).rstrip())
+
+
+class _Stack(traceback.StackSummary):
+    def format_frame_summary(self, frame_summary: FrameSummary, **options: bool) -> str:
+        if not frame_summary.filename:
+            return f"  [{frame_summary.name}]\n"
+        return super().format_frame_summary(frame_summary, **options)
+
+
+def _shorten(stack: list[FrameSummary]) -> list[FrameSummary]:
+    shown = (frame for frame in stack if not frame.filename.startswith(_HIDDEN))
+    frames: list[FrameSummary] = []
+    for is_library, run in itertools.groupby(
+        itertools.dropwhile(lambda frame: frame.filename.startswith(_LOOP), shown),
+        lambda frame: not frame.filename.startswith(("<cell ", "<timed ", "/workspace/")),
+    ):
+        frames += _cut(list(run), 1 if is_library else len(stack))
+    return _cut(frames, 8)
+
+
+def _cut(frames: list[FrameSummary], kept: int) -> list[FrameSummary]:
+    """Keep so many at each end."""
+    if (count := len(frames) - 2 * kept) < 2:
+        return frames
+    return [*frames[:kept], FrameSummary("", 0, f"{count} more frames", line=""), *frames[-kept:]]
