@@ -1,17 +1,24 @@
 """What requests hold. No field names a host's path, a key or an endpoint, and unknown fields are refused."""
 
+from base64 import b64decode
 from typing import Annotated, Any
 
 from fastapi import UploadFile
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
+from toolcell import coding
+from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
 from toolcell.models.script import MAX_PARTS, ScriptedModel
 from toolcell.server.limits import MAX_SCRIPT_STEPS
+from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ApprovalRule
-from toolcell_proto.limits import MAX_DEPENDENCIES
+from toolcell_proto.limits import MAX_DEPENDENCIES, MB
 from toolcell_proto.tools import Isolation
 
 _MAX_FIELDS = 100
+
+_Seconds = Annotated[float, Field(gt=0, le=10**10, strict=True)]
+_Variables = Annotated[dict[str, str], Field(fail_fast=True)]
 
 
 class _Body(BaseModel):
@@ -78,6 +85,59 @@ class Script(_Body):
 
 class CodeTools(_Body):
     packages: list[Annotated[str, Field(max_length=512)]] = Field([], max_length=MAX_DEPENDENCIES)
+    """What the code can import, such as `pandas>=2`."""
+    allow: list[str] = Field([], max_length=1000)
+    """`network`, `network:HOST[:PORT]` or `packages`. The tenant's ceiling still holds."""
+    env: _Variables = {}
+    """The code can read these, so they are not for secrets."""
+    image: str | None = Field(None, max_length=512)
+    """One of the images that the operator allows."""
+    timeout: _Seconds = TIMEOUT_SECONDS
+    """Seconds for one call."""
+    memory: StrictInt | str = MEMORY_BYTES
+    """Bytes, or a size such as `512MB`."""
+    disk: StrictInt | str = DISK_BYTES
+    """The most that the workspace may hold."""
+
+    def as_tools(self) -> coding.CodeTools:
+        return coding.code_tools(**self.model_dump(include=set(CodeTools.model_fields)))
+
+
+class NewSession(CodeTools):
+    workspace: str | None = None
+    """The id of a workspace. The session starts with a copy of its files."""
+
+
+class NewCell(_Body):
+    code: str
+    timeout: _Seconds | None = None
+    """At most the session's own."""
+
+
+class NewCommand(_Body):
+    command: str | Annotated[list[str], Field(fail_fast=True)]
+    """A string for bash, or a program and its arguments."""
+    stdin: str | None = None
+    stdin_base64: str | None = None
+    """In place of `stdin`, for what is not text."""
+    env: _Variables = {}
+    cwd: str | None = None
+    timeout: _Seconds | None = None
+    """At most the session's own."""
+    max_output_bytes: int = Field(4 * MB, ge=1, le=10**10)
+    """A longer stream loses its middle, and the output then has `cut_bytes`."""
+
+    def arguments(self) -> dict[str, Any]:
+        """For `session.run_shell`."""
+        arguments = self.model_dump(exclude={"stdin_base64"})
+        if self.stdin_base64 is None:
+            return arguments
+        if self.stdin is not None:
+            raise UsageError("Give stdin or stdin_base64, and not both.")
+        try:
+            return arguments | {"stdin": b64decode(self.stdin_base64, altchars="-_", validate=True)}
+        except ValueError as error:
+            raise UsageError(f"stdin_base64 is not base64: {error}.") from None
 
 
 class NewJob(_Body):

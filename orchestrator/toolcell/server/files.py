@@ -1,18 +1,22 @@
-"""Uploading, listing and downloading files."""
+"""Uploading, listing, downloading and removing files."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Annotated, Any
+from tempfile import SpooledTemporaryFile
+from typing import IO, Annotated, Any
 from urllib.parse import quote
 
-from fastapi import File
+from fastapi import File, HTTPException, Request
 from fastapi.responses import StreamingResponse
 from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.requests import ClientDisconnect
 
-from toolcell.client.workspace import AsyncWorkspace
+from toolcell.client.workspace import AsyncWorkspace, add_files, as_relative
 from toolcell.server.bodies import NewWorkspace
-from toolcell.server.limits import MAX_FILES_PER_UPLOAD, MAX_FILES_UPLOAD_BYTES
-from toolcell.server.routing import Client, IdempotencyKey, Job, new_router
+from toolcell.server.calls import while_connected
+from toolcell.server.limits import MAX_FILES_PER_UPLOAD, MAX_FILES_UPLOAD_BYTES, MAX_WRITE_IN_MEMORY_BYTES
+from toolcell.server.routing import Client, IdempotencyKey, Job, Workspace, new_router
 from toolcell.server.views import WorkspaceView
 from toolcell_proto.errors import UsageError
 
@@ -31,6 +35,7 @@ class Download(StreamingResponse):
 
 
 _DOWNLOAD: dict[str, Any] = {"response_class": Download, "response_description": "The file's bytes."}
+_RAW_BODY = {"requestBody": {"content": {"application/octet-stream": {"schema": {"type": "string"}}}}}
 
 
 @router.post(
@@ -49,14 +54,44 @@ async def upload_files(
     return await WorkspaceView.of(await client.workspace(by_path, key=key))
 
 
+@router.delete("/workspaces/{workspace_id}", status_code=204)
+async def delete_workspace(workspace: Workspace) -> None:
+    """Delete it with all its files. If it is a session's, that is closed."""
+    await workspace.delete()
+
+
 @router.get("/workspaces/{workspace_id}/files")
-async def list_workspace_files(workspace_id: str, client: Client) -> WorkspaceView:
-    return await WorkspaceView.of(await client.workspace(id=workspace_id))
+async def list_workspace_files(workspace: Workspace) -> WorkspaceView:
+    return await WorkspaceView.of(workspace)
 
 
 @router.get("/workspaces/{workspace_id}/files/{path:any_path}", **_DOWNLOAD)
-async def download_workspace_file(workspace_id: str, path: str, client: Client) -> Download:
-    return await _download(await client.workspace(id=workspace_id), path)
+async def download_workspace_file(workspace: Workspace, path: str) -> Download:
+    """While a session is open, the path may be an absolute one in its sandbox."""
+    return await _download(workspace, path)
+
+
+@router.put(
+    "/workspaces/{workspace_id}/files/{path:any_path}",
+    status_code=204,
+    max_body_size=MAX_FILES_UPLOAD_BYTES,
+    openapi_extra=_RAW_BODY,
+)
+async def write_workspace_file(request: Request, workspace: Workspace, path: str, client: Client) -> None:
+    """The body becomes the file. While a session is open, the path may be an absolute one in its sandbox."""
+    with SpooledTemporaryFile(MAX_WRITE_IN_MEMORY_BYTES) as file:
+        try:
+            async for piece in request.stream():
+                await asyncio.to_thread(file.write, piece)
+        except ClientDisconnect:
+            return
+        await while_connected(request, _write(client, workspace, path, file))
+
+
+@router.delete("/workspaces/{workspace_id}/files/{path:any_path}", status_code=204)
+async def remove_workspace_file(workspace: Workspace, path: str) -> None:
+    """Remove a file, a link, or a folder with all that is in it."""
+    await workspace.remove(path)
 
 
 @router.get("/jobs/{job_id}/files")
@@ -67,6 +102,20 @@ async def list_job_files(job: Job) -> WorkspaceView:
 @router.get("/jobs/{job_id}/files/{path:any_path}", **_DOWNLOAD)
 async def download_job_file(job: Job, path: str) -> Download:
     return await _download(job.files, path)
+
+
+async def _write(client: Client, workspace: AsyncWorkspace, path: str, file: IO[bytes]) -> None:
+    size = file.tell()
+    file.seek(0)
+    if size <= MAX_WRITE_IN_MEMORY_BYTES:
+        return await workspace.write(path, file.read())
+    if path.startswith("/"):
+        raise HTTPException(413, "An absolute path takes up to 16 MB. Write the file in the workspace.")
+    path = as_relative(path)
+    for each in await workspace.list():
+        if each.startswith(f"{path}/") or path.startswith(f"{each}/"):
+            raise UsageError(f"Writing {path!r} would replace {each!r}. Remove that first.")
+    return await add_files(client.services, workspace.id, {path: file})
 
 
 async def _download(workspace: AsyncWorkspace, path: str) -> Download:

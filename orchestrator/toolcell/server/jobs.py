@@ -10,10 +10,9 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from toolcell.agent import Agent, hosted_tool
 from toolcell.client.client import AsyncClient
 from toolcell.client.job import AsyncJob
-from toolcell.coding import code_tools
 from toolcell.server.bodies import Denial, NewJob, Script
 from toolcell.server.limits import MAX_JOBS_PER_PAGE
-from toolcell.server.routing import Client, IdempotencyKey, Job, new_router
+from toolcell.server.routing import Client, IdempotencyKey, Job, find_workspace, new_router
 from toolcell.server.views import JobPage, JobView
 from toolcell.trace import trace_url
 from toolcell_proto.errors import UsageError
@@ -29,7 +28,7 @@ async def submit_job(body: NewJob, client: Client, key: IdempotencyKey = None) -
     job = await client.submit(
         await _agent(body, client),
         body.prompt,
-        files=() if body.workspace is None else await client.workspace(id=body.workspace),
+        files=() if body.workspace is None else await find_workspace(body.workspace, client),
         context=body.context,
         after=body.after,
         key=key,
@@ -119,7 +118,7 @@ async def _agent(body: NewJob, client: AsyncClient) -> Agent:
     tools: list[Any] = [await client.toolset(id) for id in body.toolsets]
     tools += map(hosted_tool, body.hosted_tools)
     if body.code_tools:
-        tools.append(code_tools(body.code_tools.packages))
+        tools.append(body.code_tools.as_tools())
     return Agent(
         model,
         name=body.name,

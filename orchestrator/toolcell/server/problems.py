@@ -17,7 +17,7 @@ _SHOWN_FAULTS = 5
 _MEANINGS = {
     400: "The request cannot work, for the reason given.",
     401: "The token is missing or unknown.",
-    404: "The tenant has no such job, toolset, workspace or file.",
+    404: "The tenant has no such job, session, toolset, workspace or file.",
     409: "The Idempotency-Key has been used for a different request.",
     422: "A parameter or the body does not fit the schema.",
     429: "The tenant has too many open requests.",
@@ -49,13 +49,18 @@ def is_operator(request: Request) -> bool:
     return bool(request.scope["tenant"] == request.app.state.client.services.settings.tenant)
 
 
-async def explain_error(request: Request, error: ToolcellError) -> JSONResponse:
+def describe_error(request: Request, error: ToolcellError) -> tuple[int, str]:
+    """The status, and what this tenant may be told."""
     if isinstance(error, UsageError):
         status = 404 if isinstance(error, NotFoundError) else 409 if isinstance(error, KeyClashError) else 400
-        return problem(status, str(error))
+        return status, str(error)
     log.warning("%s", error)
     unnamed = f"{_MEANINGS[503]} Try again later. The server's log has the cause."
-    return problem(503, str(error) if is_operator(request) else unnamed)
+    return 503, str(error) if is_operator(request) else unnamed
+
+
+async def explain_error(request: Request, error: ToolcellError) -> JSONResponse:
+    return problem(*describe_error(request, error))
 
 
 async def explain_invalid_request(_: Request, error: RequestValidationError) -> JSONResponse:

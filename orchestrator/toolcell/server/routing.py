@@ -10,8 +10,10 @@ from opentelemetry import context, propagate
 
 from toolcell.client.client import AsyncClient
 from toolcell.client.job import AsyncJob
+from toolcell.client.workspace import AsyncWorkspace
 from toolcell.loop.values import parse_json
 from toolcell.server.problems import DOCUMENTED
+from toolcell_proto.errors import NotFoundError
 
 
 async def _tenants_client(request: Request) -> AsyncClient:
@@ -27,7 +29,15 @@ async def _named_job(job_id: str, client: Client) -> AsyncJob:
     return await client.job(job_id)
 
 
+async def find_workspace(workspace_id: str, client: Client) -> AsyncWorkspace:
+    """That of an open session has what its background processes wrote, and reaches absolute paths."""
+    with suppress(NotFoundError):
+        return (await client.session(id=workspace_id)).files
+    return await client.workspace(id=workspace_id)
+
+
 Job = Annotated[AsyncJob, Depends(_named_job)]
+Workspace = Annotated[AsyncWorkspace, Depends(find_workspace)]
 IdempotencyKey = Annotated[
     str | None,
     Header(alias="Idempotency-Key", description="A repeat gives the first answer, and runs nothing again."),

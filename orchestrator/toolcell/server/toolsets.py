@@ -1,15 +1,15 @@
 """Uploading tools, and calling them with no model."""
 
 import asyncio
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from fastapi import File
+from fastapi import File, Request
 
 from toolcell.server.bodies import NewCall, NewToolset
+from toolcell.server.calls import while_connected
 from toolcell.server.limits import MAX_TOOLSET_UPLOAD_BYTES
 from toolcell.server.routing import Client, IdempotencyKey, new_router
-from toolcell.server.views import ToolsetView
-from toolcell_proto.calls import CallResult
+from toolcell.server.views import ResultView, ToolsetView
 from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.bundles import pack_archive
 
@@ -28,14 +28,27 @@ async def read_toolset(toolset_id: str, client: Client) -> ToolsetView:
     return ToolsetView.of(await client.toolset(toolset_id))
 
 
+@router.get("/toolsets/{toolset_id}/schemas")
+async def read_schemas(
+    toolset_id: str,
+    client: Client,
+    format: Literal["openai", "openai-responses", "anthropic", "gemini"] = "openai",
+) -> list[dict[str, Any]]:
+    """The tools as a provider's API wants them."""
+    return await asyncio.to_thread((await client.toolset(toolset_id)).schemas, format)
+
+
 @router.post("/toolsets/{toolset_id}/calls")
-async def call_tool(toolset_id: str, body: NewCall, client: Client, key: IdempotencyKey = None) -> CallResult:
+async def call_tool(
+    request: Request, toolset_id: str, body: NewCall, client: Client, key: IdempotencyKey = None
+) -> ResultView:
     """Run one tool and wait for it. A failed call is still a result: see its `error`."""
     toolset = await client.toolset(toolset_id)
     workspace = None if body.workspace is None else await client.workspace(id=body.workspace)
-    return await toolset.call(
+    call = toolset.call(
         body.tool, body.arguments, workspace=workspace, context=body.context, key=key, approved=body.approved
     )
+    return ResultView.of(await (while_connected(request, call) if toolset.spec.session_id else call))
 
 
 def _pack(body: NewToolset) -> tuple[ToolsetSource, bytes]:

@@ -1,12 +1,14 @@
 """What responses hold, where that is not one of the ledger's own messages."""
 
-from typing import Self
+from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
+from toolcell.client.session import AsyncSession
 from toolcell.client.toolset import AsyncToolset
 from toolcell.client.workspace import AsyncWorkspace
-from toolcell_proto.events import ApprovalRequested
+from toolcell_proto.calls import CallResult
+from toolcell_proto.events import ApprovalRequested, ToolOutput
 from toolcell_proto.jobs import JobResult
 from toolcell_proto.message import Message
 from toolcell_proto.tools import ToolSpec
@@ -27,6 +29,51 @@ class ToolsetView(_View):
     def of(cls, toolset: AsyncToolset) -> Self:
         spec = toolset.spec
         return cls(id=toolset.id, name=spec.source.name, tools=spec.tools, grants=spec.grants)
+
+
+class ResultView(CallResult, _View):
+    text_for_model: str
+    """What answers a model's call, in a loop of your own."""
+
+    @classmethod
+    def of(cls, result: CallResult) -> Self:
+        return cls(**dict(result), text_for_model=result.for_model())
+
+
+class ResultEvent(_View):
+    type: Literal["tool_result"] = "tool_result"
+    result: ResultView
+
+
+class ProblemEvent(_View):
+    """An error that was met after the stream's own status had been sent."""
+
+    type: Literal["problem"] = "problem"
+    status: int
+    detail: str
+
+
+CallEvent = Annotated[ToolOutput | ResultEvent | ProblemEvent, Field(discriminator="type")]
+
+
+class SessionView(_View):
+    id: str
+    """It is also the id of the session's workspace."""
+    toolset: str
+    """The id of its code tools, for a job or for the routes of toolsets."""
+    grants: tuple[str, ...]
+    awake: bool
+    """Whether it has a sandbox now. If not, its next call wakes it."""
+
+    @classmethod
+    async def of(cls, session: AsyncSession) -> Self:
+        tools = session.tools
+        awake = await tools.services.ledger.is_session_awake(session.id)
+        return cls(id=session.id, toolset=tools.id, grants=tools.spec.grants, awake=awake)
+
+
+class SessionList(_View):
+    sessions: list[SessionView]
 
 
 class FileView(_View):

@@ -15,7 +15,7 @@ class Tenant:
     def send(self, method, path, status=200, **options):
         response = self.http.request(method, f"/v1{path}", **options)
         assert response.status_code == status, response.text
-        return response.json()
+        return response.json() if response.content else None
 
     def upload_shop(self):
         file = ("shop.py", Path(__file__).with_name("shop.py").read_bytes())
@@ -53,6 +53,15 @@ def bakery(server):
         tenant = Tenant(http)
         tenant.shop = tenant.upload_shop()
         yield tenant
+
+
+@pytest.fixture(scope="session")
+def session(bakery):
+    """One of bakery's, which tests share and so must not close."""
+    workspace = bakery.upload_files({"in put/café.txt": b"given"})
+    session = bakery.send("POST", "/sessions", 201, json={"workspace": workspace, "env": {"SHOP": "bakery"}})
+    yield session
+    bakery.send("DELETE", f"/sessions/{session['id']}", 204)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from tests.support.server import TOKENS
 
 
 @pytest.fixture(scope="module")
-def owned(bakery):
+def owned(bakery, session):
     """One of each thing that a path can name, all of them bakery's."""
     workspace = bakery.upload_files({"plan.txt": b"private"})
     job = bakery.submit(("refund", {"order": 1}), "Done.", workspace=workspace, key="taken")
@@ -15,6 +15,7 @@ def owned(bakery):
         "toolset_id": bakery.shop,
         "workspace_id": workspace,
         "job_id": job,
+        "session_id": session["id"],
         "call_id": call,
         "path": "plan.txt",
     }
@@ -53,12 +54,14 @@ def test_every_route_that_names_a_thing_refuses_another_tenants_token(bakery, fl
             assert response.status_code == 200, path
 
 
-def test_no_body_list_or_key_reaches_another_tenant(florist, owned):
+def test_no_body_list_or_key_reaches_another_tenant(florist, owned, session):
     job = {"prompt": "Go.", "model": {"steps": [["Hi."]]}}
     for borrowed in (
         {"toolsets": [owned["toolset_id"]]},
         {"workspace": owned["workspace_id"]},
         {"workspace": owned["job_id"]},
+        {"workspace": owned["session_id"]},
+        {"toolsets": [session["toolset"]]},
         {"after": owned["job_id"]},
     ):
         florist.send("POST", "/jobs", 404, json=job | borrowed)
@@ -67,6 +70,11 @@ def test_no_body_list_or_key_reaches_another_tenant(florist, owned):
     florist.send(
         "POST", f"/toolsets/{toolset}/calls", 404, json={"tool": "one", "workspace": owned["workspace_id"]}
     )
+
+    florist.send("POST", "/sessions", 404, json={"workspace": session["id"]})
+    florist.send("POST", f"/toolsets/{session['toolset']}/calls", 404, json={"tool": "list_files"})
+    florist.send("GET", f"/workspaces/{session['id']}/files//etc/passwd", 404)
+    assert florist.send("GET", "/sessions") == {"sessions": []}
 
     own = florist.send("POST", "/jobs", 201, json=job, headers={"Idempotency-Key": "taken"})["id"]
     assert own != owned["job_id"]

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium, sign_in
+from tests.support.cells import SHOW_PICTURE
 from tests.support.components import free_port
 from tests.support.server import TOKENS, Server
 
@@ -74,6 +75,15 @@ def test_a_call_is_denied_from_the_list_of_approvals_and_a_job_is_cancelled(page
     expect(page.locator(".facts .pill")).to_have_text("cancelled")
     expect(page.get_by_role("button", name="Approve")).to_have_count(0)
     assert bakery.send("GET", f"/jobs/{job}")["status"] == "cancelled"
+
+
+def test_the_page_shows_a_cells_picture_and_what_its_session_lost(page, server, bakery):
+    cells = [SHOW_PICTURE + "\ntotal = 42", "import os; os._exit(1)", "1"]
+    job = bakery.submit(*[("run_python", {"code": code}) for code in cells], "Done.", code_tools={})
+    sign_in(page, f"{server.url}/#/jobs/{job}", TOKENS["bakery"])
+    expect(page.locator("p.text")).to_have_text("Done.")
+    expect(page.locator(".call img")).to_have_js_property("naturalWidth", 1)
+    expect(page.locator("dt:text-is('lost') + dd")).to_contain_text("total")
 
 
 @pytest.fixture(scope="module")

@@ -57,6 +57,8 @@ class Call {
     if (result.error) this.row("error", clipped("pre.error", result.error.message));
     else this.row("result", clipped("pre", asText(result.output)));
     for (const image of result.images) this.row("picture", picture(image));
+    if (result.lost) this.row("lost", clipped("pre.error", result.lost.message));
+    for (const notice of result.notices ?? []) this.row("notice", clipped("pre", notice));
     const files = result.files.map(({ path, change }) => el("li", `${path} ${change}`));
     if (files.length) this.row("files", el("ul.chips", files));
     this.become(result.error ? "failed" : "succeeded", result.error?.kind.replaceAll("_", " ") ?? "done");
