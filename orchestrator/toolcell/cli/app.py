@@ -9,6 +9,7 @@ from toolcell.cli.options import spread_options
 _COMMANDS = {
     "run": ("run", "submit", "watch"),
     "tools": ("call", "tools"),
+    "sessions": ("session", "sessions"),
     "jobs": ("jobs", "status", "approve", "deny", "cancel"),
     "files": ("files",),
     "trace": ("trace",),

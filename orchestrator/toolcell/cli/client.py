@@ -1,20 +1,20 @@
 """The client that commands use: it shows progress, and loads tools and agents as the options name them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from toolcell.cli import console
 from toolcell.cli.grants import assign_grants
-from toolcell.cli.options import MCP_PREFIX, AgentOptions, ToolOptions, note_unused_files
+from toolcell.cli.options import CODE, MCP_PREFIX, AgentOptions, ToolOptions, note_unused_files, parse_env
 from toolcell.client.blocking import Client, Toolset
+from toolcell.client.workspace import Workspace
 from toolcell.coding import code_tools
 from toolcell_proto.errors import NotFoundError, UsageError
 
 if TYPE_CHECKING:
     from toolcell.agent import Agent
-
-_CODE = "code"
 
 
 class CommandClient(Client):
@@ -30,8 +30,13 @@ class CommandClient(Client):
         finally:
             self.close()
 
-    def load_tools(self, paths: Sequence[str], options: ToolOptions) -> list[Toolset]:
-        if options.packages and not any(path == _CODE or path.startswith(MCP_PREFIX) for path in paths):
+    def load_tools(
+        self, paths: Sequence[str], options: ToolOptions, *, as_session: bool = False
+    ) -> list[Toolset]:
+        """With `as_session`, the code tools keep their state through a job or an MCP connection."""
+        if options.env and CODE not in paths:
+            raise UsageError("--env is for the code tools, `code`.")
+        if options.packages and not any(path == CODE or path.startswith(MCP_PREFIX) for path in paths):
             raise UsageError(
                 "--package is for `code` and MCP servers. A tool file names its own packages, at its top:\n"
                 f"# /// script\n# dependencies = {console.as_json(options.packages)}\n# ///"
@@ -39,7 +44,7 @@ class CommandClient(Client):
         if not paths and options != ToolOptions():
             raise UsageError("--allow, --image and --isolation apply to tools. Name some with --tools PATH.")
         grants = assign_grants(paths, options.allow or ())
-        return [self._load(path, grants[path], options) for path in paths]
+        return [self._load(path, grants[path], options, as_session) for path in paths]
 
     def build_agent(self, options: AgentOptions, loading: ToolOptions, *, has_files: bool) -> "Agent":
         from toolcell.agent import Agent
@@ -51,7 +56,7 @@ class CommandClient(Client):
         model = to_model_spec(TextCalls(name) if options.text_calls else name)
         if self.services.runs_jobs:
             self.stack.ensure_roles("orchestrator", "worker")  # The orchestrator starts while the tools load.
-        toolsets = self.load_tools(options.tools or (), loading)
+        toolsets = self.load_tools(options.tools or (), loading, as_session=True)
         if has_files:
             note_unused_files(tool for toolset in toolsets for tool in toolset.tools)
         return Agent(
@@ -61,6 +66,19 @@ class CommandClient(Client):
             max_steps=options.max_steps,
             tool_choice=options.tool_choice,
         )
+
+    def find_workspace(self, id: str) -> Workspace:
+        """The files of a job, or of a session that is open or closed."""
+        with suppress(NotFoundError):
+            return self.session(id=id).files
+        with suppress(NotFoundError):
+            return self.job(id).files
+        try:
+            return self.workspace(id=id)
+        except NotFoundError:
+            raise NotFoundError(
+                f"There is no job or session {id[:40]!r}. `toolcell jobs` and `toolcell sessions` list them."
+            ) from None
 
     def check_group(self, group: str) -> None:
         if not any(self.counts(group=group).values()):
@@ -75,12 +93,14 @@ class CommandClient(Client):
                 f"No stack is running. `toolcell watch {watch}` runs it, and so does `toolcell up`.", dim=True
             )
 
-    def _load(self, path: str, allow: Sequence[str], options: ToolOptions) -> Toolset:
+    def _load(self, path: str, allow: Sequence[str], options: ToolOptions, as_session: bool) -> Toolset:
         packages, image, isolation = options.packages or (), options.image, options.isolation
         if path.startswith(MCP_PREFIX):
             command = path.removeprefix(MCP_PREFIX)
             return self.load_mcp(
                 command, dependencies=packages, image=image, allow=allow, isolation=isolation
             )
-        tools = code_tools(packages) if path == _CODE else path
-        return self.load(tools, allow=allow, image=image, isolation=isolation)
+        if path == CODE:
+            tools = code_tools(packages, allow=allow, env=parse_env(options.env))
+            return self.load(tools.as_session() if as_session else tools, image=image, isolation=isolation)
+        return self.load(path, allow=allow, image=image, isolation=isolation)

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import typer
 
@@ -15,7 +15,7 @@ from toolcell_runtime.terminal import escape_controls
 if TYPE_CHECKING:
     from rich.status import Status
 
-    from toolcell_proto.calls import CallResult
+    from toolcell_proto.calls import CallError, CallResult
 
 
 class _Progress:
@@ -24,10 +24,11 @@ class _Progress:
     def __init__(self) -> None:
         self._spinner: Status | None = None
         self._shown = ""
-        self.mid_line = False
+        self.open_line: Literal["stdout", "stderr"] | None = None
+        """The stream whose last line has not been ended."""
 
     def show(self, message: str) -> None:
-        if self.mid_line:
+        if self.open_line:
             return
         if sys.stderr.isatty():
             self._spin(message or "working")
@@ -68,18 +69,18 @@ def read_if_dash(argument: str, max_bytes: int) -> str:
     raise UsageError("The standard input is not UTF-8 text. Save it as UTF-8.")
 
 
-def write(text: str) -> None:
+def write(text: str, stream: Literal["stdout", "stderr"] = "stdout") -> None:
     """Part of a result, with no newline added."""
     if text:
         progress.clear()
-        typer.echo(escape_controls(text), nl=False)
-        progress.mid_line = not text.endswith("\n")
+        typer.echo(escape_controls(text), nl=False, err=stream == "stderr")
+        progress.open_line = None if text.endswith("\n") else stream
 
 
 def end_line() -> None:
     progress.clear()
-    if progress.mid_line:
-        write("\n")
+    if progress.open_line:
+        write("\n", progress.open_line)
 
 
 def show(text: str = "") -> None:
@@ -94,13 +95,22 @@ def note(text: str, color: str | None = None, *, dim: bool = False) -> None:
 
 
 def result_text(result: "CallResult") -> str:
-    """What a model would read, without the notices, which `note_notices` sends to stderr."""
-    return result.model_copy(update={"notices": ()}).for_model()
+    """What a model would read, without what `note_notices` sends to stderr."""
+    restarted = result.server_restarted and not result.lost
+    return result.model_copy(update={"notices": (), "lost": None, "server_restarted": restarted}).for_model()
 
 
 def note_notices(result: "CallResult") -> None:
+    if result.lost:
+        note(f"Lost: {result.lost.message}", color="yellow")
     for notice in result.notices:
         note(f"Notice: {notice}", color="yellow")
+
+
+def note_error(error: "CallError") -> None:
+    note(f"{error.code or error.kind}: {error.message}", color="red")
+    if error.details is not None:
+        note(error.details if isinstance(error.details, str) else as_json(error.details))
 
 
 def show_json(value: Any) -> None:

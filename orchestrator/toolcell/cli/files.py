@@ -1,4 +1,4 @@
-"""The command that lists and fetches a job's files."""
+"""The command that lists and fetches the files of a job or a session."""
 
 import sys
 from typing import Annotated
@@ -7,19 +7,21 @@ from typer import Argument
 
 from toolcell.cli import console
 from toolcell.cli.connect import open_client
-from toolcell.cli.options import JobId, Json, Out
+from toolcell.cli.options import Json, Out
 from toolcell_proto.errors import UsageError
 
 
 def files(
-    job: JobId,
+    id: Annotated[str, Argument(metavar="ID", help="A job's or a session's id.", show_default=False)],
     path: Annotated[
         str | None, Argument(metavar="[PATH]", help="A file to print.", show_default=False)
     ] = None,
     out: Out = None,
     json: Json = False,
 ) -> None:
-    """List a job's files, print one, or save them all.
+    """List a job's or a session's files, print one, or save them all.
+
+    In an open session, PATH may be absolute.
 
     \b
     Examples:
@@ -30,7 +32,7 @@ def files(
     if path and (out or json):
         raise UsageError("A PATH is printed as it is, so it takes neither --out nor --json.")
     with open_client() as client:
-        workspace = client.job(job).files
+        workspace = client.find_workspace(id)
         if path:
             for piece in workspace.stream(path):
                 if sys.stdout.isatty():  # A tool wrote it, so it must not reach a terminal as it is.
@@ -48,6 +50,6 @@ def files(
         name = f"{entry.path} -> {entry.link_target}" if entry.link_target else entry.path
         console.show(f"{entry.size:>13,}  " + name.replace("\n", "\\n"))
     if not entries:
-        console.note("The job has no files.")
+        console.note("There are no files.")
     elif out:
         console.note(f"Saved {len(saved)} files in {out}.", dim=True)

@@ -1,10 +1,11 @@
 """Which of a command's toolsets each `--allow` is for."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolcell.cli.options import MCP_PREFIX
+from toolcell.cli.options import CODE, MCP_PREFIX
 from toolcell_proto.errors import UsageError
 from toolcell_proto.grants import parse_grants
 
@@ -13,12 +14,13 @@ def assign_grants(paths: Sequence[str], allow: Sequence[str]) -> dict[str, list[
     """The grants of each `--tools`. `NAME=GRANT` is for one toolset, and a bare grant for all.
 
     A Python tool gets only what it asks for, but an MCP server gets all that it is granted.
-    So no grant is ever shared with a server.
+    So no grant is ever shared with a server. The code tools run whatever a model writes, so beside other
+    toolsets the only bare grant that they get is `packages`.
     """
     grants: dict[str, list[str]] = {path: [] for path in paths}
     for option in allow:
         name, has_name, grant = option.rpartition("=")
-        parse_grants([grant])
+        [parsed] = parse_grants([grant])
         if has_name:
             targets = _named(name, paths)
             if len(targets) != 1:
@@ -29,9 +31,16 @@ def assign_grants(paths: Sequence[str], allow: Sequence[str]) -> dict[str, list[
             if len(targets) > 1 and any(path.startswith(MCP_PREFIX) for path in targets):
                 fault = f"Say which toolset {grant} is for, since an MCP server gets all that it is granted."
                 raise UsageError(f"{fault} {_choices(grant, paths)}")
+            if len(targets) > 1 and CODE in targets and parsed != "packages":
+                targets.remove(CODE)
         for path in targets:
             grants[path].append(grant)
     return grants
+
+
+def aim_at_code(notice: str) -> str:
+    """A refusal names a bare flag, which the code tools would not get beside other toolsets."""
+    return re.sub(r"(--allow '?)(?=network)", rf"\1{CODE}=", notice)
 
 
 def _named(name: str, paths: Sequence[str]) -> list[str]:

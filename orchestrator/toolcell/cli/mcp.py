@@ -25,7 +25,7 @@ def mcp(
     from toolcell.mcp_server import serve_toolsets
 
     with open_client() as client:
-        toolsets = [toolset.inner for toolset in client.load_tools(tools, loading)]
+        toolsets = [toolset.inner for toolset in client.load_tools(tools, loading, as_session=True)]
         specs = [tool for toolset in toolsets for tool in toolset.tools]
         if files or out:
             note_unused_files(specs)

@@ -17,6 +17,7 @@ from toolcell_proto.errors import UsageError
 if TYPE_CHECKING:
     from toolcell_proto.tools import ToolSpec
 
+CODE = "code"
 MCP_PREFIX = "mcp:"
 TOOLS_HELP = "A file or a folder of tools, `code` for the code tools, or `mcp:COMMAND` for an MCP server."
 
@@ -39,6 +40,10 @@ Files = Annotated[
     list[Path] | None, Option("--file", metavar="PATH", help="A file or a folder to put in the workspace.")
 ]
 Out = Annotated[Path | None, Option(metavar="DIR", help="Save the workspace here.", callback=_check_folder)]
+Env = Annotated[
+    list[str] | None, Option(metavar="NAME=VALUE", help="An environment variable for the code. Not a secret.")
+]
+Image = Annotated[str | None, Option(metavar="NAME", help="The image to build the sandbox on.")]
 
 
 @dataclass(frozen=True)
@@ -47,14 +52,15 @@ class ToolOptions:
         list[str] | None,
         Option(
             metavar="[TOOLSET=]GRANT",
-            help="network, network:HOST[:PORT], secret:NAME, scope:NAME or filesystem. "
+            help="network, network:HOST[:PORT], packages, secret:NAME, scope:NAME or filesystem. "
             "For one toolset only, put its name first, as in tools.py=secret:KEY.",
         ),
     ] = None
     packages: Annotated[
         list[str] | None, Option("--package", metavar="NAME", help="A package for `code` or an MCP server.")
     ] = None
-    image: Annotated[str | None, Option(metavar="NAME", help="The image to build the sandbox on.")] = None
+    env: Env = None
+    image: Image = None
     isolation: Annotated[
         Literal["process", "container"], Option(help="Give each call a new process, or a new container.")
     ] = "process"
@@ -74,6 +80,16 @@ class AgentOptions:
     text_calls: Annotated[
         bool, Option("--text-calls", help="Parse calls that a local model leaves in its text.")
     ] = False
+
+
+def parse_env(options: Iterable[str] | None) -> dict[str, str]:
+    variables = {}
+    for option in options or ():
+        name, has_value, value = option.partition("=")
+        if not has_value:
+            raise UsageError(f"--env {option[:80]!r} has no value. Write it as NAME=VALUE.")
+        variables[name] = value
+    return variables
 
 
 def note_unused_files(tools: Iterable["ToolSpec"]) -> None:

@@ -82,9 +82,7 @@ def _show_result(result: "CallResult") -> None:
     if not (error := result.error):
         console.show(console.result_text(result).removesuffix("\n"))
         return
-    console.note(f"{error.code or error.kind}: {error.message}", color="red")
-    if error.details is not None:
-        console.note(error.details if isinstance(error.details, str) else console.as_json(error.details))
+    console.note_error(error)
     if error.may_have_run:
         console.note("The call may have had an effect. Check before repeating it.", color="yellow")
 

@@ -8,9 +8,14 @@ from toolcell.cli.grants import assign_grants
 SERVER = "mcp:python weather.py --units=metric"
 
 
-@pytest.mark.parametrize("paths", [[SERVER], ["a.py"], ["a.py", "b.py", "code"]])
+@pytest.mark.parametrize("paths", [[SERVER], ["a.py"], ["a.py", "b.py"], ["code"]])
 def test_a_bare_grant_is_for_a_lone_server_or_for_every_python_toolset(paths):
     assert assign_grants(paths, ["secret:K"]) == {path: ["secret:K"] for path in paths}
+
+
+def test_beside_other_toolsets_the_code_tools_get_a_network_only_by_name():
+    grants = assign_grants(["a.py", "code"], ["network", "secret:K", "packages", "code=network:a.example"])
+    assert grants == {"a.py": ["network", "secret:K", "packages"], "code": ["packages", "network:a.example"]}
 
 
 @pytest.mark.parametrize(

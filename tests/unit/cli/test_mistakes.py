@@ -20,6 +20,9 @@ def test_version():
     ("arguments", "message"),
     [
         (("run", "Hi.", "--out", f"{__file__}/results"), "--out needs a folder"),
+        (("session", "0" * 20, "--package", "pandas"), "set when it is made"),
+        (("session", "--env", "TZ"), "NAME=VALUE"),
+        (("sessions", "--close", "a", "--fork", "b"), "either"),
         (("watch", "--group", "sums", "--out", "results"), "are for one job"),
     ],
 )

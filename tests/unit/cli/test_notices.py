@@ -8,14 +8,16 @@ from toolcell.cli.app import build_app
 from toolcell.cli.follow import follow
 from toolcell_proto.calls import CallResult, ErrorKind
 from toolcell_proto.events import ToolFinished
+from toolcell_proto.sessions import Lost
 
 NOTICE = "The file a.txt was not kept."
+LOST = Lost(variables=("df",), message="The variable df is gone.")
 LONG = "x" * 1000
 
 results = pytest.mark.parametrize(
     "result",
     [
-        result.model_copy(update={"notices": (NOTICE,)})
+        result.model_copy(update={"notices": (NOTICE,), "lost": LOST})
         for result in (CallResult(output=LONG), CallResult.failure(ErrorKind.TIMEOUT, LONG))
     ],
     ids=["success", "failure"],
@@ -29,11 +31,12 @@ def test_call_shows_notices_apart_from_the_result(result, monkeypatch):
     monkeypatch.setattr("toolcell.cli.tools.open_client", lambda: client)
     called = CliRunner().invoke(build_app(), ["call", "a.py", "f"])
     assert called.stdout == (f"{LONG}\n" if result.ok else "")
-    assert NOTICE in called.stderr
+    assert NOTICE in called.stderr and LOST.message in called.stderr
 
 
 @results
 def test_following_a_job_shows_notices_however_long_the_result(result, capsys):
     event = ToolFinished.model_construct(call_id="1", name="f", result=result)
     follow(SimpleNamespace(events=lambda _: [event]))
-    assert NOTICE in capsys.readouterr().err
+    shown = capsys.readouterr().err
+    assert NOTICE in shown and LOST.message in shown
