@@ -4,6 +4,8 @@ import hashlib
 import json
 import logging
 import os
+import ssl
+import subprocess
 from contextlib import suppress
 from http.client import HTTPResponse, IncompleteRead
 from io import BytesIO
@@ -211,6 +213,27 @@ def test_the_login_may_be_where_uv_looks_for_it(index, sandbox, configure, tmp_p
     variables = {"UV_INDEX_OUR_OWN_USERNAME": USER, "UV_INDEX_OUR_OWN_PASSWORD": PASSWORD}
     configure(**variables if place == "variables" else {"NETRC": tmp_path / "netrc"})
     assert sandbox.ask(FILE) == (200, index.wheel)
+
+
+def test_an_index_over_tls_must_be_one_that_the_worker_trusts(sandbox, configure, tmp_path):
+    certificate, key = tmp_path / "certificate", tmp_path / "key"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=index -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+
+    def answer(connection):
+        with tls.wrap_socket(connection, server_side=True) as secured:
+            read_head(secured)
+            secured.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+
+    with serving(answer) as server:
+        configure(UV_DEFAULT_INDEX=f"https://127.0.0.1:{server.port}/simple")
+        assert b"SSL_CERT_FILE" in sandbox.ask("/simple/demo/")[1]
+        configure(SSL_CERT_FILE=certificate)
+        trusting = Sandbox()
+        assert trusting.ask("/simple/demo/")[0] == 200
+        trusting.gate.close()
 
 
 def test_the_workers_proxy_is_used(sandbox, configure):
