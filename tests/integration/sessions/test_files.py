@@ -1,0 +1,71 @@
+"""A session's files, which are stored while its processes run."""
+
+import pytest
+
+from tests.support.sessions import printed
+
+
+def changes(result):
+    return {file.path: file.change for file in result.files}
+
+
+@pytest.fixture
+def small_session(client):
+    with client.session(disk="16MB") as session:
+        yield session
+
+
+def test_a_background_process_writes_on_through_uploads_and_commits(client, session):
+    printed(session.run_shell("mkfifo orders; (exec 3>log 4<>orders; cat <&4 >&3) >/dev/null 2>&1 &"))
+    for line in ("one", "two"):
+        client.workspace(id=session.id).write("next", f"{line}\n")
+        result = session.run_shell(f"cat next >orders; until grep -q {line} log; do sleep 0.01; done")
+        assert result.notices == ()
+
+    assert session.files.read("log") == b"one\ntwo\n"
+    assert session.files.list() == ["log", "next"]
+    assert session.run_shell("cat next").files == ()
+
+
+def test_modes_links_and_a_virtual_environment_work_in_another_sandbox(session):
+    printed(
+        session.run_shell(
+            "python -m venv --without-pip venv && echo kept >/tmp/note && ln -s /tmp/note note"
+            " && ln -s /proc/self/environ environ && ln -s /var/run run && ln -s loop loop"
+            " && mkdir shut && echo inside >shut/file && chmod 000 shut/file shut"
+        )
+    )
+
+    assert session.files.read("shut/file") == b"inside\n"
+    assert {"loop", "note", "environ", "run"} & set(session.files.list()) == {"loop"}
+    with session.fork() as fork:
+        look = (
+            "venv/bin/python -c 'import sys; print(sys.prefix)'; cat note; readlink run; stat -c '%a %U' shut"
+        )
+        assert printed(fork.run_shell(look)) == "/workspace/venv\nkept\n/var/run\n0 nobody\n"
+
+
+def test_an_upload_is_not_written_through_a_link_of_the_sessions(client, session):
+    printed(session.run_shell("mkdir /tmp/elsewhere && ln -s /tmp/elsewhere data"))
+    client.workspace(id=session.id).write("data/file", "uploaded")
+
+    assert printed(session.run_shell("cat data/file; ls /tmp/elsewhere")) == "uploaded"
+
+
+def test_a_session_past_its_disk_says_so_and_recovers(small_session):
+    result = small_session.run_shell("echo 1 >kept; truncate -s 10M sparse1 sparse2")
+
+    assert "The changes to /workspace are not saved yet" in result.for_model()
+    assert changes(small_session.run_shell("rm sparse*")) == {"kept": "added"}
+
+
+def test_an_upload_that_finds_the_disk_full_is_kept_and_arrives_once_there_is_room(client, small_session):
+    hold = "import tempfile; held = tempfile.TemporaryFile(dir='.'); held.write(bytes(12_000_000))"
+    printed(small_session.run_python(hold))
+    client.workspace(id=small_session.id).write("upload", bytes(8_000_000))
+
+    result = small_session.run_python("held.close()")
+
+    assert "Could not write 'upload' in the session: No space left on device" in result.for_model()
+    assert len(small_session.files.read("upload")) == 8_000_000
+    assert printed(small_session.run_shell("ls -A; wc -c <upload")) == "upload\n8000000\n"
