@@ -125,7 +125,9 @@ def with_much_state(stack: Stack, client: Client) -> None:
         fork = seconds_for(lambda: copies.append(full.fork()))
         assert run_cell(copies[0], "print(len(frames))") == "10\n"
         copies[0].close()
-    print(f"From its last cell, the large one is first saved in {first_save:.1f} s, and again in {next_save:.1f} s.")
+    print(
+        f"From its last cell, the large one is first saved in {first_save:.1f} s, and again in {next_save:.1f} s."
+    )
     print(f"A fork of it takes {fork:.1f} s.\n")
 
 
@@ -144,7 +146,9 @@ def many_idle(stack: Stack, client: Client, count: int) -> None:
     containers, grown_mb = len(containers_of(engine, worker.id)), memory_mb(worker.pid) - before_mb
     wakes = []
     for number, each in enumerate(sessions):
-        wakes.append(seconds_for(partial(expect_42, partial(run_cell, each), f"print(number - {number} + 42)")))
+        wakes.append(
+            seconds_for(partial(expect_42, partial(run_cell, each), f"print(number - {number} + 42)"))
+        )
         each.close()
     print(f"{count} sessions were opened in {seconds:.0f} s, and left idle. None then had a sandbox.")
     print(f"The worker had grown by {grown_mb:.0f} MB, and its pool held {containers} warm containers.")

@@ -162,8 +162,13 @@ class AsyncConnection(Connection):
     async def _exchange(self, commands: Sequence[Command]) -> Any:
         idle = self._own_idle()
         connection = self._take(idle)
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
         try:
             await connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+            if task.cancelling() > cancellations:  # In Python 3.11, `wait_for` can swallow one as it returns.
+                raise asyncio.CancelledError
             replies = [await connection.read_response() for _ in commands]
         except BaseException:
             await connection.disconnect(nowait=True)

@@ -71,6 +71,13 @@ def containers_of(engine, worker_id):
     }
 
 
+def processes_of(engine, container):
+    try:
+        return str(engine.api.top(container)["Processes"])
+    except OSError:  # It has just gone.
+        return ""
+
+
 class Cell:
     def __init__(self, stack, folder, isolation="process"):
         self.stack, self.client = stack, stack.client()

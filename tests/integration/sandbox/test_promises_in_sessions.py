@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.integration.sandbox.cell import containers_of, modes
+from tests.integration.sandbox.cell import containers_of, modes, processes_of
 from tests.support.effects import Effects
 from tests.support.sessions import printed, wait_until_saved
 from tests.support.stack import eventually
@@ -35,13 +35,7 @@ NOTHING = "[] 0o40755\n"
 
 
 def processes_on(engine, stack):
-    def of(container):
-        try:
-            return str(engine.api.top(container)["Processes"])
-        except OSError:  # It has just gone.
-            return ""
-
-    return " ".join(map(of, containers_of(engine, stack.workers[0].id)))
+    return " ".join(processes_of(engine, each) for each in containers_of(engine, stack.workers[0].id))
 
 
 @also_quickly_in_gvisor

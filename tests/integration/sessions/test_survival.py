@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.integration.sandbox.cell import containers_of
+from tests.integration.sandbox.cell import containers_of, processes_of
 from tests.support.sessions import is_awake, printed, wait_until_saved
 from tests.support.stack import eventually
 from toolcell import Agent, AsyncClient, NotFoundError, ScriptedModel, ToolcellError, code_tools
+from toolcell_runtime.ledger.script import key
 
 FURNISH = """
 import os
@@ -39,7 +40,7 @@ def frail(start_module_stack):
     env = {"LEASE_SECONDS": "2", "SESSION_IDLE_SECONDS": "2", "IDLE_SECONDS": "4"}
     env |= {
         "TENANTS__SMALL": '{"sessions": 1, "session_size": "1MB"}',
-        "TENANTS__BRIEF__SESSION_SECONDS": "4",
+        "TENANTS__BRIEF__SESSION_SECONDS": "600",
     }
     return start_module_stack(env={f"TOOLCELL_{name}": value for name, value in env.items()})
 
@@ -206,11 +207,12 @@ def test_a_call_that_is_lost_does_not_run_again_and_the_next_result_says_so(frai
         if victim == "worker":
             return replace_worker(frail)
         for container in containers_of(engine, frail.workers[0].id):
-            engine.api.remove_container(container, force=True)
+            if "sleep 777" in processes_of(engine, container):
+                engine.api.remove_container(container, force=True)
         return None
 
     with frail.client().session() as session:
-        session.run_python(FURNISH)
+        session.run_python(f"{FURNISH}os.system('sleep 777 &')")
         wait_until_saved(frail, session.id)
         error = session.run_python("rows.clear(); print(end='.')\nwhile True: pass", on_output=strike).error
         assert (error.kind, error.may_have_run) == (
@@ -241,7 +243,11 @@ def test_a_tenants_sessions_are_limited_in_number_and_in_saved_size(frail):
 def test_a_session_ends_with_its_life_and_leaves_its_files(frail):
     session = frail.client("brief").session()
     session.run_shell("echo kept > note; sleep 600 &")
-    assert session.run_shell("sleep 600").error.kind == "cancelled"
+    ledger, entry = frail.redis.connection, f"session {session.id}"
+    assert 500 < ledger.zscore(key("expires"), entry) / 1000 - ledger.time()[0] <= 601
+
+    result = session.run_shell("echo; sleep 600", on_output=lambda _: ledger.zadd(key("expires"), {entry: 0}))
+    assert result.error.kind == "cancelled"
 
     with pytest.raises(NotFoundError, match="end of its life"):
         session.run_python("1")

@@ -147,7 +147,8 @@ class Sessions:
         saved = visit.lease.wake_session(ceiling.sessions, ceiling.session_seconds)
         if isinstance(saved, str):
             raise _RefusedError(_ENDED if saved == "ended" else _too_many(key.tenant, ceiling.sessions))
-        warm = self._sandboxes.take_warm(key)
+        while (warm := self._sandboxes.take_warm(key)) and not warm.stream.is_quiet():
+            self._sandboxes.give_back(key, warm, reusable=False)
         sandbox = warm or self._sandboxes.start_cold(key, toolset, order.attempt)
         hosted.key, hosted.is_single_use = key, toolset.isolation == "container"
         if toolset.has_kernel:

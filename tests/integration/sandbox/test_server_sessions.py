@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from tests.integration.sandbox.cell import containers_of
+from tests.integration.sandbox.cell import containers_of, processes_of
 from tests.support.stack import eventually
 from toolcell import Agent, ScriptedModel
 
@@ -20,13 +20,9 @@ def test_a_finished_jobs_sandbox_is_removed_and_a_waiting_jobs_is_kept(cell, eng
         return request.call_id
 
     def servers():
-        return sum("notebook_server" in processes_of(each) for each in containers_of(engine, worker_id))
-
-    def processes_of(container):
-        try:
-            return str(engine.api.top(container))
-        except OSError:  # It has just gone.
-            return ""
+        return sum(
+            "notebook_server" in processes_of(engine, each) for each in containers_of(engine, worker_id)
+        )
 
     waiting, finished = start(1, 2), start(3)
     first_call = approve_next(waiting)
