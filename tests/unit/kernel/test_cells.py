@@ -27,7 +27,8 @@ def test_variables_last_and_are_named_when_their_names_change(kernel):
         ("", ""),
         ("'é'", "'é'"),
         ("\ufeffx = 1\r\nx\r\n", "1"),
-        ("1;", ""),
+        ("'é'; # Not shown.", ""),
+        ("1 # Shown;", "1"),
         ("    x = 1\n    x", "1"),
         ("display(1, [2])", "1\n[2]"),
         ("__name__, __file__.endswith('/workspace/cell.py')", "('__main__', True)"),
@@ -82,6 +83,8 @@ def test_a_traceback_has_the_cells_lines_and_little_else(kernel):
     ("code", "exit_code", "ending"),
     [
         ("x = (", 1, "SyntaxError: '(' was never closed\n"),
+        ("!true\nx = (", 1, "SyntaxError: '(' was never closed\n"),
+        ("%%time\nawait x", 1, "SyntaxError: 'await' outside function\n"),
         ("%nonsense", 1, "UsageError: Line magic function `%nonsense` not found.\n"),
         ("%%time\n1 / 0", 1, "ZeroDivisionError: division by zero\n"),
         ("import asyncio\nawait asyncio.sleep(0)\n1 / 0", 1, "ZeroDivisionError: division by zero\n"),
@@ -98,7 +101,7 @@ def test_a_cell_that_fails_says_how_and_the_kernel_goes_on(kernel, code, exit_co
 
     assert result["exit_code"] == exit_code
     assert result["stderr"].endswith(ending) and bool(result["stderr"]) == bool(ending)
-    assert not re.search("IPython|toolset|asyncio/|\x1b", result["stderr"])
+    assert not re.search("IPython|toolset|asyncio/|ast.py|\x1b", result["stderr"])
     assert kernel.print("import sys; sys.stdin.closed") == "False"
 
 

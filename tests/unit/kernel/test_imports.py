@@ -86,3 +86,12 @@ def test_a_package_of_the_kernels_own_is_reported_and_causes_no_restart(kernel):
     result = kernel.run("1")
     assert result["stdout"] == "1\n" and "The kernel itself uses traitlets" in result["stderr"]
     assert kernel.print("1") == "1"
+
+
+def test_a_workspace_module_with_the_name_of_an_imported_package_asks_for_one_restart(kernel):
+    kernel.print("import dateutil")
+    write(kernel.workspace, {"dateutil/__init__.py": "", "mine.py": ""})
+
+    assert kernel.print("import mine\nimport os") == ""
+    assert kernel.run("from dateutil import parser")["restart"]
+    assert "restart" not in kernel.run("from dateutil import parser")

@@ -74,6 +74,14 @@ KEPT = {
         "import polars as pl; a = pl.DataFrame({'x': [1, 2]}); q = a.lazy().sum()",
         "q.collect().item() == 3",
     ),
+    "a large polars frame": (
+        "import polars as pl; a = b = pl.select(x=pl.int_range(5_000_000), c=pl.lit('c', pl.Categorical))",
+        "a is b and a['x'].equals(pl.int_range(5_000_000, eager=True)) and a['c'].dtype == pl.Categorical",
+    ),
+    "a closed workbook": (
+        "import pandas as pd\nwith pd.ExcelWriter('a.xlsx') as w: pd.Series([1]).to_excel(w)",
+        "w.closed",
+    ),
     "figures": (
         "import io, matplotlib.pyplot as plt; fig, ax = plt.subplots(); ax.plot([1]);",
         "ax in fig.axes and not fig.savefig(io.BytesIO()) and not plt.get_fignums()",
@@ -170,16 +178,18 @@ def test_tracebacks_show_the_lines_of_cells_from_before_the_save(kernel):
 def test_large_data_that_has_not_changed_is_not_sent_again_or_copied(kernel):
     kernel.print(
         "import numpy as np, os, pandas as pd, tracemalloc\nblob = os.urandom(2**21)\n"
-        "df = pd.DataFrame({'x': np.random.rand(2**21), 't': np.arange(2**21).astype('M8[s]')})"
+        "df = pd.DataFrame({'x': np.random.rand(2**21), 't': np.arange(2**21).astype('M8[s]'), 's': 'a'})\n"
+        "import pyarrow; few = df.head()"
     )
     kernel.save()
     assert kernel.sent_bytes > 34 * 2**20
     kernel.wake()
-    kernel.print("a = 'more'; tracemalloc.start()")
+    kernel.print("a = 'more'; tracemalloc.start(); peak = pyarrow.default_memory_pool().max_memory()")
     kernel.save()
 
     assert kernel.sent_bytes < 2**18
     assert int(kernel.print("tracemalloc.get_traced_memory()[1]")) < 2**22
+    assert int(kernel.print("pyarrow.default_memory_pool().max_memory() - peak")) < 2**22
     kernel.by_digest.clear()
     assert kernel.sleep_and_wake() == []
     assert kernel.print("len(df), len(blob)") == f"({2**21}, {2**21})"

@@ -8,6 +8,7 @@ from typing import Any
 
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.formatters import DisplayFormatter
+from IPython.utils.dir2 import get_real_method
 
 from toolcell import Image
 
@@ -40,7 +41,8 @@ class Formatter(DisplayFormatter):  # type: ignore[misc]
     def format(self, obj: Any, include: Any = None, exclude: Any = None) -> tuple[dict[str, Any], Any]:
         if type(obj) in _PLAIN_TYPES:
             return {"text/plain": repr(obj)}, {}
-        if self.ipython_display_formatter(obj):  # It has displayed itself.
+        if display_itself := get_real_method(obj, "_ipython_display_"):
+            display_itself()
             return {}, {}
         data = super().format(obj, include=list(_SIGNATURES))[0]
         if not data and _SAYS_NOTHING.fullmatch(text := repr(obj)):

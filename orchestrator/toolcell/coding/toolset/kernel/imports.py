@@ -23,8 +23,10 @@ from .tracebacks import print_error, tell
 # The runner and the kernel import these before the user's packages are on the path.
 _OWN_PACKAGES = {"IPython", "cloudpickle", "pydantic", "pydantic_core", "traitlets", "typing_extensions"}
 _TOOLSET = str(Path(__file__).parents[1])
+_IMPORT = re.compile(r"\b(?:import|from) +(\w+)")
 
 Stamp = tuple[int, int, int] | None
+"""When a file last changed, its size and its inode."""
 
 
 class Imports:
@@ -40,19 +42,17 @@ class Imports:
         self._checked_stamp: Stamp = None
         self._path_files: set[tuple[str, Stamp]] = set()
         self._outdated: set[str] = set()
+        self._hidden: set[str] = set()
         self._wants_restart = False
         self._note_start()
         os.register_at_fork(after_in_child=self._note_start)
 
     def install(self, workspace: str, after_import: Mapping[str, Callable[[Any], object]]) -> None:
-        self._after_import = after_import
+        self._workspace, self._after_import = workspace, after_import
         self._own_folders = (f"{workspace}/", f"{Path.home()}/")
         self._site = sysconfig.get_path("purelib", "posix_user", {"userbase": Path.home() / ".local"})
         self._seen = set(sys.modules)
-        others = [folder for folder in sys.path if folder != _TOOLSET]
-        # After the standard library, as Python has it, so that an old backport hides nothing.
-        place = 1 + max(index for index, folder in enumerate(others) if folder.endswith("lib-dynload"))
-        sys.path[:] = [workspace, *others[:place], self._site, *others[place:]]
+        sys.path[:] = [workspace, self._site, *(folder for folder in sys.path if folder != _TOOLSET)]
         sys.meta_path.insert(0, self)
         self._notice_installs()
         for name in after_import.keys() & sys.modules.keys():
@@ -72,9 +72,16 @@ class Imports:
                 vars(spec.loader)["exec_module"] = lambda module: (execute(module), hook(module))
         return spec
 
-    def needs_restart(self) -> bool:
-        """True once for each install that has replaced a package which is in use."""
+    def needs_restart(self, cell: str) -> bool:
+        """True once for each package in use that an install has replaced, or that the workspace now hides."""
         self._check_packages()
+        for name in (
+            set(_IMPORT.findall(cell)) - sys.stdlib_module_names - self._sources.keys() - self._hidden
+        ):
+            stamp = name in sys.modules and _find(self._workspace, name)
+            if stamp and stamp[0] > self._started_ns:
+                self._hidden.add(name)
+                self._wants_restart = True
         wants_restart, self._wants_restart = self._wants_restart, False
         return wants_restart
 
@@ -184,8 +191,7 @@ class Imports:
             return file in self._installed and self._installed[file] != _stamp(file)
         if not file or name in self._sources or name.partition(".")[0] in sys.stdlib_module_names:
             return False
-        path = f"{self._site}/{name.replace('.', '/')}"
-        return bool(_stamp(f"{path}/__init__.py") or _stamp(f"{path}.py"))
+        return bool(_find(self._site, name))
 
     def _note_start(self) -> None:
         self._started_ns = time.time_ns()
@@ -197,6 +203,11 @@ def _stamp(path: str) -> Stamp:
     except OSError:
         return None
     return status.st_ctime_ns, status.st_size, status.st_ino
+
+
+def _find(folder: str, module: str) -> Stamp:
+    path = f"{folder}/{module.replace('.', '/')}"
+    return _stamp(f"{path}/__init__.py") or _stamp(f"{path}.py")
 
 
 def _file_of(module: object) -> str:

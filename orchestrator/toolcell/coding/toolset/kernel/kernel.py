@@ -26,7 +26,8 @@ from .tracebacks import tell
 
 # The concrete base of all files. Checking each variable against the abstract `io.IOBase` is far slower.
 _FILES: Any = (io.FileIO.__mro__[-2], tempfile._TemporaryFileWrapper)
-_HELPER_THREADS = ("toolcell_runner.", "tqdm.", "IPython.")
+# They start their threads again when they need them.
+_PACKAGES_WITH_THREADS = ("toolcell_runner", "IPython", "tqdm", "joblib", "multiprocessing")
 
 
 class Kernel:
@@ -56,7 +57,7 @@ class Kernel:
                 self._cwd = os.getcwd()  # noqa: PTH109
 
     def run_cell(self, code: str) -> dict[str, Any]:
-        if self._imports.needs_restart():
+        if self._imports.needs_restart(code):
             return {"exit_code": 0, "restart": True}
         shell, pid = self._shell, os.getpid()
         shell.exit_code = 0
@@ -90,6 +91,7 @@ class Kernel:
         for source in cells:
             self._shell.add_cell(source)
         self._imports.note_new_modules()
+        self._reported_keys = set()
         return {"lost": lost}
 
     def _take_over_process(self) -> None:
@@ -160,12 +162,14 @@ class Kernel:
             for thread in threading.enumerate()
             if thread is not threading.main_thread()
             and not thread.name.startswith(("Dummy-", "asyncio_"))
-            and not str(getattr(getattr(thread, "_target", thread), "__module__", "")).startswith(
-                _HELPER_THREADS
-            )
+            and _package_of(getattr(thread, "_target", None) or thread) not in _PACKAGES_WITH_THREADS
         ]
         tasks = asyncio.all_tasks(self._shell.loop) if self._shell.loop else ()
         return names + sorted(task.get_name() for task in tasks)
+
+
+def _package_of(code: object) -> str:
+    return str(getattr(code, "__module__", "")).partition(".")[0]
 
 
 def _data_limit_bytes() -> int:

@@ -25,11 +25,14 @@ from . import interrupts
 MEMO_PRELUDE = b"\x80\x05c__main__\n__dict__\n\x94."
 """A pickle that puts the live namespace first in the memo, which is where `Pickler` expects it."""
 
+_CODE = (type, FunctionType)
+_SLICE_BYTES = 16 * 1024 * 1024
 _FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: Any, buffer_callback: Callable[[Any], bool], variables: dict[str, Any]) -> None:
+        self.dispatch_table = dict(cloudpickle.Pickler.dispatch_table)  # Its ChainMap is slow to search.
         super().__init__(file, 5, buffer_callback)
         namespace = vars(sys.modules["__main__"])
         self.memo = {id(namespace): (0, namespace)}
@@ -47,8 +50,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._reducers[kind] = next(filter(None, map(_REDUCERS.get, names)), None)
         if id(obj) in self._views and (view := _reduce_view(obj)):
             return view
-        reducer = self._reducers[kind]
-        return (reducer and reducer(obj)) or super().reducer_override(obj)
+        if (reducer := self._reducers[kind]) and (reduced := reducer(obj)):
+            return reduced
+        return super().reducer_override(obj) if issubclass(kind, _CODE) else NotImplemented
 
 
 def _refuse(obj: Any) -> NoReturn:
@@ -206,6 +210,37 @@ def _reduce_blocks(manager: Any) -> Any:
     return twin.__reduce_ex__(5)
 
 
+def _reduce_arrow_column(column: Any) -> Any:
+    """pandas would copy it, which pays only if it is made of slices: each is pickled with all its buffers."""
+    if sum(chunk.get_total_buffer_size() for chunk in column._pa_array.chunks) > 2 * column.nbytes:
+        return None
+    return object.__new__, (type(column),), vars(column), None, None, _set_attributes
+
+
+def _reduce_polars_frame(frame: Any) -> Any:
+    """In slices, since polars pickles a frame by making a copy of it."""
+    if (count := int(frame.estimated_size()) // _SLICE_BYTES) < 2:
+        return None
+    return _join_slices, ([_Slice(part) for part in frame.iter_slices(frame.height // count + 1)],)
+
+
+class _Slice:
+    """Its bytes are pickled as a list's item, which unlike an argument is not kept alive by the memo."""
+
+    def __init__(self, frame: Any = None) -> None:
+        self.frame = frame
+
+    def __reduce__(self) -> Any:
+        return _Slice, (), None, iter([pickle.PickleBuffer(self.frame.serialize())])
+
+    def append(self, data: Any) -> None:
+        self.frame = importlib.import_module("polars").DataFrame.deserialize(io.BytesIO(data))
+
+
+def _join_slices(slices: list[_Slice]) -> Any:
+    return sys.modules["polars"].concat([each.frame for each in slices], rechunk=False)
+
+
 # Files and connections. A `with` block leaves a closed one behind, which is no loss worth reporting.
 
 
@@ -272,6 +307,9 @@ _REDUCERS: dict[str, Callable[[Any], Any]] = {
     "dataclasses._HAS_DEFAULT_FACTORY_CLASS": _reduce_marker,
     "numpy.ndarray": _reduce_array,
     "pandas.BaseBlockManager": _reduce_blocks,
+    "pandas.ArrowExtensionArray": _reduce_arrow_column,
+    "polars.DataFrame": _reduce_polars_frame,
+    "pandas.ExcelWriter": _if_closed(lambda writer: writer._handles.handle.closed),
     "_io._IOBase": _reduce_file,
     "tempfile._TemporaryFileWrapper": _reduce_file,
     "_csv.reader": _if_closed(_has_closed_file),

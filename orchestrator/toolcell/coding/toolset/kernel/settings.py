@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 
 from IPython.display import display
 
+from ..output import PYTHON_SETTINGS
+from .tracebacks import tell
+
 _PANDAS_OPTIONS = {
     "display.max_columns": 100,
     "display.expand_frame_repr": False,
     "display.max_colwidth": 100,
 }
+_NO_BROWSER = "[A plotly figure cannot be shown. Save it with write_html, or draw it with matplotlib.]"
 _first_environment: dict[str, str] = {}
 
 
 def prepare_environment() -> None:
-    # Buffered output is lost when a program is stopped, and bytecode would land among the user's files.
-    os.environ.update(PYTHONUNBUFFERED="1", PYTHONDONTWRITEBYTECODE="1")
+    os.environ.update(PYTHON_SETTINGS)
     _first_environment.update(os.environ)
     # Only a forked process has the functions of cells. The user can still choose another method.
     vars(multiprocessing.context._default_context)["_default_context"] = multiprocessing.get_context("fork")
@@ -50,6 +53,7 @@ def _set_pandas_options(pandas: Any, options: dict[str, Any] = _PANDAS_OPTIONS) 
 AFTER_IMPORT: dict[str, Callable[[Any], object]] = {
     "matplotlib.pyplot": _show_figures_inline,
     "pandas": _set_pandas_options,
+    "plotly.io": lambda io: vars(io).update(show=lambda *_, **__: tell(_NO_BROWSER)),
     "polars": lambda polars: (
         polars.Config.set_tbl_cols(100).set_tbl_width_chars(4000).set_fmt_str_lengths(100)
     ),

@@ -11,18 +11,18 @@ import linecache
 import os
 import re
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Coroutine
 from contextlib import suppress
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.text import LSString, SList
 
+from ..output import SHELL
 from .display import Formatter, Publisher
 from .tracebacks import print_error, tell
 
@@ -38,9 +38,9 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         self.loop: asyncio.AbstractEventLoop | None = None
         super().__init__(colors="nocolor", display_page=True, display_pub_class=Publisher)
         del self.user_ns["_"]
+        self.compile.flags = 0  # By default, it calls an unclosed bracket "incomplete input".
         self.db: dict[str, Any] = {}
         self.display_formatter = Formatter(parent=self)
-        self.compile.flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self.register_magic_function(self._pip, "line", "pip")
         self.register_magic_function(self._bash, "cell", "bash")
         self.register_magic_function(self._bash, "cell", "sh")
@@ -80,38 +80,44 @@ class Shell(InteractiveShell):  # type: ignore[misc]
 
     def run_cell(self, raw_cell: str, **_: object) -> SimpleNamespace:
         """Raises what the cell raises. IPython's own method takes many times as long for a short cell."""
-        source = raw_cell.removeprefix("\ufeff")
-        name = f"<cell {len(self.cells) + 1}>"
-        try:
-            tree = None
-            with suppress(SyntaxError):  # Most cells are plain Python, and need no translation.
-                tree = ast.parse(source, name)
-            source = source if tree else self.transform_cell(source)
-        finally:
-            self.add_cell(source)
-        statements = (tree or ast.parse(source, name)).body
-        last = statements[-1] if statements and not source.rstrip().endswith(";") else None
-        shown = last.value if isinstance(last, ast.Expr) else None
-
-        # `asyncio.run` refuses to work inside a running loop, so such statements are run apart.
-        body = statements[:-1] if shown else statements
-        groups = itertools.groupby(body, lambda each: "asyncio.run(" in source and _starts_loop(each))
-        parts = [(self.compile(ast.Module(list(group), []), name, "exec"), apart) for apart, group in groups]
-        if shown:
-            is_apart = "asyncio.run(" in source and _starts_loop(shown)
-            parts.append((self.compile(ast.Expression(shown), name, "eval"), is_apart))
+        parts = self._compile_cell(raw_cell.removeprefix("\ufeff"))
         awaits = any(code.co_flags & inspect.CO_COROUTINE for code, _ in parts)
         value = None
-        for code, is_apart in parts:
+        for code, starts_loop in parts:
             if code.co_flags & inspect.CO_COROUTINE:
                 value = self._wait_for(eval(code, self.user_ns))
-            elif awaits and not is_apart:
+            elif awaits and not starts_loop:  # It may create a task.
                 value = self._wait_for(_evaluate(code, self.user_ns))
             else:
                 value = eval(code, self.user_ns)
         if value is not None:
             self.display_pub.publish(self.display_formatter.format(value)[0])
         return SimpleNamespace(success=True, result=value)
+
+    def _compile_cell(self, source: str) -> list[tuple[CodeType, bool]]:
+        """The last expression is a part of its own. So is what calls `asyncio.run`, which no loop may run."""
+        name = f"<cell {len(self.cells) + 1}>"
+        tree = None
+        try:
+            with suppress(SyntaxError):  # Most cells are plain Python, and need no translation.
+                tree = self.compile.ast_parse(source, name)
+            source = source if tree else self.transform_cell(source)
+        finally:
+            self.add_cell(source)
+        body = (tree or self.compile.ast_parse(source, name)).body
+
+        def starts_loop(node: ast.AST) -> bool:
+            return "asyncio.run(" in source and "asyncio.run(" in ast.unparse(node)
+
+        last = body.pop().value if body and _is_shown(body[-1], linecache.getlines(name)) else None
+        with self.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+            parts = [
+                (self.compile(ast.Module(list(statements), []), name, "exec"), is_apart)
+                for is_apart, statements in itertools.groupby(body, starts_loop)
+            ]
+            if last:
+                parts.append((self.compile(ast.Expression(last), name, "eval"), starts_loop(last)))
+        return parts
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         if not self.loop or self.loop.is_closed():
@@ -143,10 +149,10 @@ class Shell(InteractiveShell):  # type: ignore[misc]
     showsyntaxerror = showtraceback
 
     def system(self, cmd: str) -> None:
-        self._run(_shell_command(self.var_expand(cmd, depth=1)))
+        self._run([SHELL, "-c", self.var_expand(cmd, depth=1)])
 
     def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> Any:
-        output = self._run(_shell_command(self.var_expand(cmd, depth=depth + 1)), subprocess.PIPE)
+        output = self._run([SHELL, "-c", self.var_expand(cmd, depth=depth + 1)], subprocess.PIPE)
         return SList(output.splitlines()) if split else LSString(output)
 
     def _pip(self, line: str) -> None:
@@ -157,7 +163,7 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         if line.strip():
             self.run_cell_magic("script", f"bash {line}", cell)
         else:
-            self._run(_shell_command(cell))
+            self._run([SHELL, "-c", cell])
 
     def _run(self, command: list[str], stdout: int | None = None) -> str:
         """A command that fails does not stop the cell, but gives it its exit code."""
@@ -178,13 +184,11 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         return output
 
 
-async def _evaluate(code: Any, namespace: dict[str, Any]) -> Any:
+async def _evaluate(code: CodeType, namespace: dict[str, Any]) -> Any:
     return eval(code, namespace)
 
 
-def _starts_loop(node: ast.AST) -> bool:
-    return "asyncio.run(" in ast.unparse(node)
-
-
-def _shell_command(script: str) -> list[str]:
-    return [shutil.which("bash") or "/bin/sh", "-c", script]
+def _is_shown(statement: Any, lines: list[str]) -> bool:
+    """Whether it is an expression with no semicolon after it."""
+    rest = lines[statement.end_lineno - 1].encode()[statement.end_col_offset :]
+    return isinstance(statement, ast.Expr) and not rest.lstrip().startswith(b";")

@@ -1,0 +1,61 @@
+"""Cells in a real sandbox. tests/unit/kernel has the details, with the kernel in a plain process."""
+
+import pytest
+
+from tests.support.package_index import serving_index
+from tests.support.sessions import printed
+
+
+@pytest.fixture(scope="module")
+def client(start_module_stack, tmp_path_factory):
+    with serving_index(tmp_path_factory.mktemp("index")) as index:
+        index.add_wheel("greeting", {"greeting.py": "text = 'hello'"})
+        index.add_wheel("spare", {"dateutil/__init__.py": "text = 'installed'"})
+        yield start_module_stack(env=index.env, orchestrators=0).client()
+
+
+@pytest.fixture
+def session(client):
+    with client.session(["pandas", "matplotlib"], allow=["packages"], memory="512MB") as session:
+        yield session
+
+
+def test_an_analysts_cells_work_and_their_state_survives_a_fork(session):
+    assert (
+        printed(session.run_python("import sys; {'pandas', 'matplotlib.pyplot'} <= {*sys.modules}"))
+        == "True\n"
+    )
+    chart = session.run_python(
+        "import asyncio, multiprocessing, pandas as pd\n"
+        "df = pd.DataFrame({f'column_{n}': range(30_000) for n in range(30)})\n"
+        "def total(name): return int(df[name].sum())\n"
+        "df.head().plot()\n!mkdir data\n%cd -q data\nawait asyncio.sleep(0, df.head(1))"
+    )
+    assert (len(chart.images), chart.output["stderr"]) == (1, "")
+    assert len(printed(chart).splitlines()) == 2 and "..." not in printed(chart)
+
+    assert session.run_python("df.merge(df, how='cross')").error.kind == "out_of_memory"
+    with session.fork() as copy:
+        result = copy.run_python(
+            "df = df.head(3)\nwith multiprocessing.Pool(1) as pool: print(pool.map(total, ['column_1']))\n!pwd"
+        )
+    assert (printed(result), result.lost) == ("[3]\n/workspace/data\n", None)
+
+
+def test_an_installed_package_is_used_even_if_another_version_was_imported(session):
+    result = session.run_python("x = [1]\n%pip install -q greeting>=1\nimport greeting\ngreeting.text")
+    assert (printed(result), result.output["stderr"], result.files) == ("'hello'\n", "", ())
+
+    printed(session.run_shell("pip install spare"))
+    result = session.run_python("import dateutil; x.append(2); dateutil.text, x")
+    assert (printed(result), result.output["stderr"], result.lost) == ("('installed', [1, 2])\n", "", None)
+
+
+def test_a_cell_gets_the_workspaces_code_as_it_is_now(session):
+    session.files.write("prices.py", "def price(): return 1")
+    assert printed(session.run_python("from prices import price; price()")) == "1\n"
+
+    session.files.write("prices.py", "def price(): return 2")
+    session.files.write("cycler.py", "text = 'mine'")  # matplotlib has imported a package of this name.
+    assert printed(session.run_python("price()")) == "2\n"
+    assert printed(session.run_python("import cycler; cycler.text, price()")) == "('mine', 2)\n"
