@@ -118,3 +118,12 @@ def test_uv_installs_too(load):
 def test_the_base_has_a_coding_agents_programs_and_git_needs_no_setup(run):
     commit = "git init -qb main r; cd r; git commit -q --allow-empty -m first; git log --format=%an"
     assert run(f"hash curl ps patch grep; {commit}") == "toolcell\n"
+
+
+def test_without_the_grant_a_sessions_pip_does_not_retry_and_the_model_is_told_the_flag(client, index):
+    before = len(index.server.requests)
+    with client.session() as session:
+        result = session.run_shell("pip install greeting")
+    assert result.output["exit_code"] == 1 and "Retrying" not in result.for_model()
+    assert result.for_model().count("`--allow packages`") == 1
+    assert len(index.server.requests) == before
