@@ -32,8 +32,10 @@ Stamp = tuple[int, int, int] | None
 class Imports:
     """It is also the first finder on `sys.meta_path`, where it sees each import as it happens."""
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self._namespace = namespace
+    def __init__(
+        self, namespace: dict[str, Any], workspace: str, after_import: Mapping[str, Callable[[Any], object]]
+    ) -> None:
+        self._namespace, self._workspace, self._after_import = namespace, workspace, after_import
         self._sources: dict[str, tuple[str, Stamp]] = {}
         """The file of each module of the user's own, as it was when it was imported."""
         self._installed: dict[str, Stamp] = {}
@@ -44,11 +46,8 @@ class Imports:
         self._outdated: set[str] = set()
         self._hidden: set[str] = set()
         self._wants_restart = False
-        self._note_start()
-        os.register_at_fork(after_in_child=self._note_start)
-
-    def install(self, workspace: str, after_import: Mapping[str, Callable[[Any], object]]) -> None:
-        self._workspace, self._after_import = workspace, after_import
+        self._started_ns = time.time_ns()
+        """The runner has allowed for every file that is older, so a restart would change nothing."""
         self._own_folders = (f"{workspace}/", f"{Path.home()}/")
         self._site = sysconfig.get_path("purelib", "posix_user", {"userbase": Path.home() / ".local"})
         self._seen = set(sys.modules)
@@ -179,7 +178,6 @@ class Imports:
             if self._is_outdated(name, _file_of(module))
         }
         new, self._outdated = outdated - self._outdated, outdated
-        # This interpreter is as new as any other could be, if it started after the install.
         fixable = new - _OWN_PACKAGES if self._site_stamp[0] > self._started_ns else set()
         if kept := ", ".join(sorted(new - fixable)):
             tell(f"[The kernel itself uses {kept}, so only `python` in a shell gets the installed version.]")
@@ -192,9 +190,6 @@ class Imports:
         if not file or name in self._sources or name.partition(".")[0] in sys.stdlib_module_names:
             return False
         return bool(_find(self._site, name))
-
-    def _note_start(self) -> None:
-        self._started_ns = time.time_ns()
 
 
 def _stamp(path: str) -> Stamp:

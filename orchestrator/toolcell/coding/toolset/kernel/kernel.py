@@ -9,10 +9,10 @@ import resource
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from toolcell import ToolFailure
 from toolcell_runner.template.channel import RequestError
@@ -31,26 +31,30 @@ _PACKAGES_WITH_THREADS = ("toolcell_runner", "IPython", "tqdm", "joblib", "multi
 
 
 class Kernel:
-    def __init__(self) -> None:
-        self._shell: Shell = Shell.instance()
-        self._namespace = self._shell.user_ns
-        self._imports = Imports(self._namespace)
+    """It takes over the process: `__main__`, the builtins, the import system and the environment."""
+
+    def __init__(self, shell: Shell) -> None:
+        self._shell, self._namespace = shell, shell.user_ns
+        self._cwd = str(Path.cwd())
         self._chunks = Chunks()
-        self._cwd = ""
         self._reported_keys = set(self._namespace)
+        sys.modules["__main__"], sys.argv = shell.user_module, [""]
+        # As a builtin, because libraries such as dotenv take `__main__.__file__` to mean that a script runs.
+        vars(builtins).update(__file__=f"{self._cwd}/cell.py")
+        shell.install()
+        self._imports = Imports(self._namespace, self._cwd, settings.AFTER_IMPORT)
+        settings.prepare_environment()
 
     @contextmanager
-    def serving(self) -> Iterator[None]:
+    def serving(self) -> Iterator[Self]:
         """The runner resets the working directory before each call."""
         interrupts.listen()
-        if not self._cwd:
-            self._take_over_process()
         try:
             os.chdir(self._cwd)
         except OSError:
             tell(f"{self._cwd} is gone, so the working directory is {Path.cwd()} again.")
         try:
-            yield
+            yield self
         finally:
             interrupts.listen()
             with suppress(OSError):
@@ -94,16 +98,6 @@ class Kernel:
         self._reported_keys = set()
         return {"lost": lost}
 
-    def _take_over_process(self) -> None:
-        """Not done at import, because the processes of the other tools are forked from the same one."""
-        self._cwd = str(Path.cwd())
-        sys.modules["__main__"], sys.argv = self._shell.user_module, [""]
-        # As a builtin, because libraries such as dotenv take `__main__.__file__` to mean that a script runs.
-        vars(builtins).update(__file__=f"{self._cwd}/cell.py")
-        self._shell.install()
-        self._imports.install(self._cwd, settings.AFTER_IMPORT)
-        settings.prepare_environment()
-
     def _variables(self) -> dict[str, Any]:
         return {
             name: value
@@ -113,7 +107,7 @@ class Kernel:
             and not (name.startswith("__") and name.endswith("__"))
         }
 
-    def _attempt(self, step: Any, *arguments: str) -> bool:
+    def _attempt(self, step: Callable[..., None], *arguments: str) -> bool:
         """Report how a step fails. Returns whether it ran out of memory."""
         try:
             interrupts.at_once(step, *arguments)

@@ -1,13 +1,21 @@
 """The kernel's tools. The worker calls the last two itself, and no model sees them."""
 
+from functools import cache
 from typing import Any
 
 from toolcell import tool
 
 from ..limits import LIMITS, PACKAGES, WHAT_LASTS, WRITES
 from .kernel import Kernel
+from .shell import Shell
 
-_kernel = Kernel()  # At import, so that a new session's first cell need not wait for it.
+_shell = Shell.instance()  # At import, so that a new session's first cell need not wait for it.
+
+
+@cache
+def _kernel() -> Kernel:
+    """Not at import, because the processes of the other tools are forked from the same one."""
+    return Kernel(_shell)
 
 
 @tool(
@@ -26,19 +34,19 @@ def run_python(code: str) -> dict[str, Any]:
     Args:
         code: The cell. If it ends with an expression, that is printed.
     """
-    with _kernel.serving():
-        return _kernel.run_cell(code)
+    with _kernel().serving() as kernel:
+        return kernel.run_cell(code)
 
 
 @tool(permissions=WRITES, **LIMITS)
 def save_variables() -> dict[str, list[str]]:
     """Send the kernel's variables to the worker, and name what could not be saved."""
-    with _kernel.serving():
-        return _kernel.save()
+    with _kernel().serving() as kernel:
+        return kernel.save()
 
 
 @tool(permissions=WRITES, **LIMITS)
 def restore_variables() -> dict[str, list[str]]:
     """Load the variables of the session's last save, and name those that could not be loaded."""
-    with _kernel.serving():
-        return _kernel.restore()
+    with _kernel().serving() as kernel:
+        return kernel.restore()
