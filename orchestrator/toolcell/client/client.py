@@ -15,7 +15,7 @@ from toolcell.client.session import AsyncSession
 from toolcell.client.toolset import AsyncToolset, HasId
 from toolcell.client.workspace import (
     AsyncWorkspace,
-    Workspace,
+    FilesOrWorkspace,
     add_files,
     content_digest,
     create_workspace,
@@ -188,7 +188,7 @@ class AsyncClient:
         self,
         packages: Iterable[str] = (),
         *,
-        files: Files = (),
+        files: FilesOrWorkspace = (),
         allow: Iterable[str] = (),
         env: Mapping[str, str] | None = None,
         image: str | None = None,
@@ -232,7 +232,7 @@ class AsyncClient:
         agent: Submittable,
         prompt: str,
         *,
-        files: Files | AsyncWorkspace | Workspace = (),
+        files: FilesOrWorkspace = (),
         context: Mapping[str, Any] | None = None,
         after: HasId | JobResult | str | None = None,
         key: str | None = None,
@@ -254,10 +254,7 @@ class AsyncClient:
             await self.services.start_roles("orchestrator", "worker")
         agent_spec, archives = await agent.resolve(self)
         _check_files_are_seen(agent_spec, files)
-        if isinstance(files, AsyncWorkspace | Workspace):
-            given = await (files.inner if isinstance(files, Workspace) else files).version()
-        else:
-            given = await store_files(self.services, files)
+        given = await store_files(self.services, files)
         spec = JobSpec(
             id=id,
             tenant=self._ledger.tenant,
@@ -350,7 +347,7 @@ class AsyncClient:
         return own
 
 
-def _check_files_are_seen(agent: AgentSpec, files: Files | AsyncWorkspace | Workspace) -> None:
+def _check_files_are_seen(agent: AgentSpec, files: FilesOrWorkspace) -> None:
     """A session's tools work on the session's files, and not on the job's."""
     places = {
         each.session_id for each in agent.toolsets for tool in each.tools if tool.permissions.filesystem

@@ -5,13 +5,13 @@ import os
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from toolcell.client.following import OnOutput
 from toolcell.client.opening import opening
-from toolcell.client.session_files import PIECE_BYTES, AsyncSessionFiles
+from toolcell.client.session_files import AsyncSessionFiles, is_small
 from toolcell.client.toolset import AsyncToolset
-from toolcell.client.workspace import as_content
+from toolcell.client.workspace import Content, as_file
 from toolcell_proto.calls import CallResult, ErrorKind, both_ends
 from toolcell_proto.errors import ToolcellError, UnavailableError, UsageError
 from toolcell_proto.limits import MB
@@ -66,7 +66,7 @@ class AsyncSession:
         self,
         command: str | Sequence[_Path],
         *,
-        stdin: str | bytes | None = None,
+        stdin: Content | None = None,
         env: Mapping[str, str] | None = None,
         cwd: _Path | None = None,
         timeout: float | None = None,
@@ -85,7 +85,7 @@ class AsyncSession:
             "env": dict(env) if isinstance(env, Mapping) else env,
             "cwd": cwd,
             "max_output_bytes": max_output_bytes,
-            **await self._send_stdin(b"" if stdin is None else as_content(stdin)),
+            **await self._send_stdin(as_file(b"" if stdin is None else stdin)),
         }
         result = await self._own_tools.call(COMMAND_TOOL, arguments, timeout=timeout, on_output=on_output)
         return _modest_for_model(result) if result.ok else result
@@ -124,10 +124,10 @@ class AsyncSession:
             self._services.sessions.add(ledger.tenant, self.id)
         return self
 
-    async def _send_stdin(self, data: bytes) -> dict[str, str]:
+    async def _send_stdin(self, data: IO[bytes]) -> dict[str, str]:
         """The argument that gives a command its input. Much of it goes ahead, as a file."""
-        if len(data) <= PIECE_BYTES:
-            return {"stdin": b64encode(data).decode()}
+        if is_small(data):
+            return {"stdin": b64encode(data.read()).decode()}
         path = f"{SCRATCH}/.toolcell-stdin-{self._services.new_id()}"
         await self.files.write(path, data)
         return {"stdin_path": path}

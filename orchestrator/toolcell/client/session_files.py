@@ -4,10 +4,10 @@ import errno
 import os
 from base64 import b64decode, b64encode
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import IO, Any
 
 from toolcell.client.toolset import AsyncToolset
-from toolcell.client.workspace import AsyncWorkspace, as_content, as_relative
+from toolcell.client.workspace import AsyncWorkspace, Content, as_file, as_relative
 from toolcell_proto.errors import NotFoundError, UnavailableError, UsageError
 from toolcell_proto.limits import MB
 from toolcell_proto.sessions import FETCH_TOOL, SYNC_TOOL, TRANSFER_TOOL
@@ -29,13 +29,13 @@ class AsyncSessionFiles(AsyncWorkspace):
         async for piece in self._fetch(os.fspath(path)) if _is_absolute(path) else super().stream(path):
             yield piece
 
-    async def write(self, path: str | os.PathLike[str], data: str | bytes) -> None:
-        content = as_content(data)
+    async def write(self, path: str | os.PathLike[str], data: Content) -> None:
+        content = as_file(data)
         if _is_absolute(path):
             return await self._transfer(os.fspath(path), content)
         path = as_relative(path)
         # A write to the store would wait for the commands that are running.
-        if len(content) <= PIECE_BYTES and await self._services.ledger.is_session_awake(self.id):
+        if is_small(content) and await self._services.ledger.is_session_awake(self.id):
             return await self._transfer(path, content)
         return await super().write(path, content)
 
@@ -65,12 +65,17 @@ class AsyncSessionFiles(AsyncWorkspace):
             offset += len(data)
             yield data
 
-    async def _transfer(self, path: str, content: bytes) -> None:
-        transfer_id, view = self._services.new_id(), memoryview(content)
-        for offset in range(0, len(content) or 1, PIECE_BYTES):
-            end = offset + PIECE_BYTES
-            piece = {"data": b64encode(view[offset:end]).decode(), "is_last": end >= len(content)}
-            await self._call(TRANSFER_TOOL, path=path, transfer_id=transfer_id, offset=offset, **piece)
+    async def _transfer(self, path: str, content: IO[bytes]) -> None:
+        """A file's last piece is known by the empty one after it, so this reads one ahead."""
+        transfer_id, offset = self._services.new_id(), 0
+        data = await self._services.offload(content.read, PIECE_BYTES)
+        while True:
+            following = await self._services.offload(content.read, PIECE_BYTES)
+            piece = {"data": b64encode(data).decode(), "offset": offset, "is_last": not following}
+            await self._call(TRANSFER_TOOL, path=path, transfer_id=transfer_id, **piece)
+            if not following:
+                return
+            offset, data = offset + len(data), following
 
     async def _call(self, name: str, **arguments: Any) -> Any:
         result = await self._tools.call(name, arguments)
@@ -82,6 +87,15 @@ class AsyncSessionFiles(AsyncWorkspace):
             raise (NotFoundError if number == errno.ENOENT else UsageError)(error.message) from cause
         is_mistake = "invalid_arguments" in (error.kind, error.code)
         raise (UsageError if is_mistake else UnavailableError)(error.message)
+
+
+def is_small(content: IO[bytes]) -> bool:
+    """Whether what is left of it is known to fit in one piece."""
+    if not content.seekable():
+        return False
+    start, end = content.tell(), content.seek(0, os.SEEK_END)
+    content.seek(start)
+    return end - start <= PIECE_BYTES
 
 
 def _is_absolute(path: str | os.PathLike[str]) -> bool:

@@ -1,11 +1,12 @@
 """The files of a job, or of a series of direct calls. Each method sees the latest version."""
 
+import io
 import os
 import posixpath
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from toolcell.client.services import Services
 from toolcell.client.wrappers import BlockingWrapper, blocking, iterating
@@ -19,6 +20,7 @@ from toolcell_runtime.store.paths import as_text, check_path, parents
 _UPLOAD_POLL_SECONDS = 0.05
 _MAX_LINKS = 40  # In one path, as in Linux.
 
+Content = str | bytes | IO[bytes]
 _Names = list[str]  # In the classes below, `list` is a method.
 
 
@@ -68,9 +70,9 @@ class AsyncWorkspace:
         saved = await self._services.offload(download, self._services.store, manifest, target)
         return [as_text(path) for path in saved]
 
-    async def write(self, path: str | os.PathLike[str], data: str | bytes) -> None:
+    async def write(self, path: str | os.PathLike[str], data: Content) -> None:
         """Create or replace a file, with any folders that it needs. It waits for the calls that write."""
-        services, path, content = self._services, as_relative(path), as_content(data)
+        services, path, content = self._services, as_relative(path), as_file(data)
         await self.version()
         stored = await store_files(services, {path: content})
         await _change(services, self.id, partial(_with_file, services.store, path, stored))
@@ -111,7 +113,10 @@ class Workspace(BlockingWrapper[AsyncWorkspace]):
         return self.inner.id
 
 
-async def create_workspace(services: Services, files: Files, key: str | None) -> str:
+FilesOrWorkspace = Files | AsyncWorkspace | Workspace
+
+
+async def create_workspace(services: Services, files: FilesOrWorkspace, key: str | None) -> str:
     manifest = await store_files(services, files)
     id = services.new_id(key, "workspace", await content_digest(services, manifest) if key else "")
     await services.ledger.create_workspace(id, manifest)
@@ -139,8 +144,11 @@ async def _change(services: Services, id: str, change: Callable[[str | None], st
         raise
 
 
-async def store_files(services: Services, files: Files) -> str | None:
+async def store_files(services: Services, files: FilesOrWorkspace) -> str | None:
     """Returns the digest of their manifest."""
+    if isinstance(files, AsyncWorkspace | Workspace):
+        await (files.inner if isinstance(files, Workspace) else files).version()  # A session commits first.
+        return await services.ledger.workspace_head(files.id)  # As this tenant, whoever made the object.
     return await services.offload(upload, services.store, files) if files else None
 
 
@@ -159,13 +167,15 @@ def as_relative(path: str | os.PathLike[str]) -> str:
     return text
 
 
-def as_content(data: str | bytes) -> bytes:
-    if not isinstance(data, str | bytes | bytearray):
-        raise UsageError(f"Give text or bytes, and not {type(data).__name__}.")
-    try:
-        return data.encode() if isinstance(data, str) else data
-    except UnicodeEncodeError as error:
-        raise UsageError(f"The text is not valid Unicode at character {error.start + 1}.") from None
+def as_file(data: Content) -> IO[bytes]:
+    if isinstance(data, str | bytes | bytearray):
+        try:
+            return io.BytesIO(data.encode() if isinstance(data, str) else data)
+        except UnicodeEncodeError as error:
+            raise UsageError(f"The text is not valid Unicode at character {error.start + 1}.") from None
+    if not hasattr(data, "read") or isinstance(data, io.TextIOBase):
+        raise UsageError(f"Give text, bytes or an open binary file, and not {type(data).__name__}.")
+    return data
 
 
 def _with_file(store: FileStore, path: str, stored: str | None, head: str | None) -> str:

@@ -267,7 +267,7 @@ def test_a_write_or_a_removal_that_makes_no_sense_changes_nothing(client):
         ("kept/a", "", "is a file"),
         ("../a", "", "relative path"),
         ("/tmp/a", "", "relative path"),
-        ("a", 1, "text or bytes"),
+        ("a", 1, "text, bytes or"),
     ]:
         with pytest.raises(UsageError, match=words):
             workspace.write(path, data)
