@@ -179,3 +179,30 @@ def test_a_sandboxed_server_remembers_for_one_connection_and_takes_its_calls_in_
 
     for _ in range(2):
         talk(take_notes, "--tools", f"mcp:{Path(__file__).with_name('notebook_server.py')}")
+
+
+def test_the_code_tools_are_one_session_for_each_connection(talk, client, tmp_path):
+    async def conversation(mcp):
+        async def cell(code):
+            return await mcp.call_tool("run_python", {"code": code})
+
+        assert "run_command" not in {tool.name for tool in (await mcp.list_tools()).tools}
+        assert (await cell("'x' in globals()")).structured_content["stdout"] == "False\n"
+        await mcp.call_tool("append", {"name": "list", "text": "b"})
+        await cell("x = open('list').read()")
+        assert (await cell("x")).structured_content["stdout"] == "'ab'\n"
+
+        [session] = await asyncio.to_thread(client.sessions)
+        await asyncio.to_thread(session.close)  # As the end of its life does.
+        renewed = await cell("'x' in globals(), open('list').read()")
+        assert renewed.structured_content["stdout"] == "(False, 'ab')\n"
+        assert "ran in a new one" in text_of(renewed)
+
+        await cell("x = 1")
+        await asyncio.to_thread(client.session(id=session.id).files.write, "late", "1")
+
+    (tmp_path / "list").write_text("a")
+    for _ in range(2):
+        talk(conversation, "--tools", "code", "--file", tmp_path / "list", "--out", tmp_path / "out")
+        assert client.sessions() == []
+    assert (tmp_path / "out" / "late").read_text() == "1"
