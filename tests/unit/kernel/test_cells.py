@@ -1,5 +1,6 @@
 import os
 import re
+import resource
 from pathlib import Path
 
 import pytest
@@ -143,7 +144,7 @@ def test_an_interrupt_between_cells_does_nothing_whatever_handler_a_cell_left(ke
 
 
 def test_a_huge_allocation_is_a_memory_error_and_a_failed_cell_holds_nothing(kernel):
-    kernel.print("import numpy as np, resource, weakref\nbefore = resource.getrlimit(resource.RLIMIT_DATA)")
+    kernel.print("import numpy as np, weakref")
     result = kernel.run(
         "def work():\n    global held\n    part = np.ones(5)\n    held = weakref.ref(part)\n"
         "    np.empty(5 * 2**30, 'u1')\nwork()"
@@ -151,6 +152,7 @@ def test_a_huge_allocation_is_a_memory_error_and_a_failed_cell_holds_nothing(ker
 
     assert (result["exit_code"], result["out_of_memory"]) == (1, True)
     assert kernel.print("held() is None") == "True"
+    assert len(set(resource.prlimit(kernel.pid, resource.RLIMIT_DATA))) == 1
 
 
 def test_tasks_and_the_working_directory_last_between_cells(kernel):

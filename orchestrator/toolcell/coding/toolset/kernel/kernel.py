@@ -129,14 +129,14 @@ class Kernel:
     def _execute(self, code: str) -> None:
         interrupts.check()
         self._imports.reload_changed()
-        before = resource.getrlimit(resource.RLIMIT_DATA)
+        most_bytes = resource.getrlimit(resource.RLIMIT_DATA)[1]
         try:
             with suppress(OSError, ValueError):  # The cell has used up the descriptors, or set a lower limit.
-                resource.setrlimit(resource.RLIMIT_DATA, (_data_limit_bytes(), before[1]))
+                resource.setrlimit(resource.RLIMIT_DATA, (_data_limit_bytes(), most_bytes))
             self._shell.run_cell(code)
         finally:
             with suppress(ValueError):
-                resource.setrlimit(resource.RLIMIT_DATA, before)
+                resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
 
     def _finish(self) -> None:
         """Flush open files, since the workspace is committed next, and show the figures."""
