@@ -48,17 +48,20 @@ def fit_to_ceiling(call: Call, settings: Settings) -> Call:
 def refusal(call: Call, settings: Settings) -> str | None:
     """The message for a `denied` result, or None. Give it what `fit_to_ceiling` returned."""
     tool, ceiling = call.tool, ceiling_for(call.tenant, settings)
+    subject, where = (
+        ("The session", "") if call.toolset.has_kernel else (f"The tool {tool.name}", " in @tool")
+    )
     # The ceiling comes first: advice to pass a flag that cannot help would mislead.
     if beyond := missing_grants(tool.permissions, ceiling.allow):
         return (
-            f"The tool {tool.name} needs {', '.join(beyond)}, which the operator does not allow the tenant "
+            f"{subject} needs {', '.join(beyond)}, which the operator does not allow the tenant "
             f"{call.tenant}. The operator can add it to `allow` in {_section(call.tenant, settings)}."
         )
     for field, ceiling_field, option, scale, unit in _LIMITS:
         if getattr(tool, field) > (most := getattr(ceiling, ceiling_field)):
             return (
-                f"The tool {tool.name} asks for more than the tenant {call.tenant} may have: `{option}` can "
-                f"be at most {most / scale:g}{unit}. Lower it in @tool, or the operator can "
+                f"{subject} asks for more than the tenant {call.tenant} may have: `{option}` can "
+                f"be at most {most / scale:g}{unit}. Lower it{where}, or the operator can "
                 f"raise `{ceiling_field}` in {_section(call.tenant, settings)}."
             )
     return describe_missing(tool, call.grants)

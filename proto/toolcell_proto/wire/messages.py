@@ -45,8 +45,8 @@ class Setup(NamedTuple):
     def decode(cls, payload: bytes) -> Self:
         fields = json.loads(payload)
         if fields["allowlist"]:
-            hosts, any_host = fields["allowlist"]
-            fields["allowlist"] = Allowlist(tuple(Host(*host) for host in hosts), any_host)
+            hosts, flags = fields["allowlist"]
+            fields["allowlist"] = Allowlist(tuple(Host(*host) for host in hosts), flags)
         return cls(**fields)
 
 

@@ -40,6 +40,7 @@ def serve(supervisor: socket.socket) -> NoReturn:
 
     programs = f"{USER_BASE}/bin:{PACKAGES}/bin" if setup.has_kernel else f"{PACKAGES}/bin"
     os.environ.update(USER="nobody", LANG="C.UTF-8", HOME=SCRATCH, PATH=f"{programs}:{os.environ['PATH']}")
+    site.USER_BASE = site.USER_SITE = None  # They were worked out for the supervisor's home folder.
     _prepare_interpreter(setup)
     if setup.server_command:
         from toolcell_runner.mcp.server import Server

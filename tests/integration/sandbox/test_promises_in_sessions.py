@@ -38,7 +38,7 @@ def processes_on(engine, stack):
     return " ".join(processes_of(engine, each) for each in containers_of(engine, stack.workers[0].id))
 
 
-@also_quickly_in_gvisor
+@in_each_runtime
 def test_nothing_crosses_to_another_session_job_or_tenant(cell):
     with cell.client.session() as first:
         printed(first.run_python(LEAVE_TRACES))
@@ -195,7 +195,7 @@ def test_no_process_outlives_its_job_its_owner_or_a_cancel(cell, engine):
     eventually(lambda: "sleep 600" not in processes_on(engine, cell.stack), every=0.3)
 
 
-@in_each_runtime
+@also_quickly_in_gvisor
 def test_overlapping_commands_see_each_others_files(cell):
     with cell.client.session() as session, ThreadPoolExecutor() as threads:
         waiting = threads.submit(

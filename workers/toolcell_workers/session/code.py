@@ -10,6 +10,7 @@ from toolcell_proto.errors import UnavailableError, UsageError
 from toolcell_proto.limits import MB
 from toolcell_proto.sessions import CELL_TOOL, CHECKPOINT_TOOL, SILENT_TOOLS, Inventory
 from toolcell_proto.spans import Attributes, SpanName
+from toolcell_proto.tools import ToolSpec
 from toolcell_proto.wire.frames import Kind
 from toolcell_proto.wire.layout import SCRATCH, WORKSPACE
 from toolcell_proto.wire.messages import Status
@@ -38,6 +39,14 @@ _STORE_FAILED = (
     "The changes to /workspace are not saved yet, because the file store failed. It will be tried again."
 )
 _NEW_PACKAGES = "a package that it had imported was replaced"
+
+
+def _explain_stop(kind: ErrorKind, tool: ToolSpec) -> str:
+    if kind is ErrorKind.TIMEOUT:
+        advice = "Start longer work as a background process."
+        return f"It did not finish in {tool.timeout_seconds:g} s, and was interrupted. The session goes on. {advice}"
+    advice = "Work on less at a time, or delete variables that you no longer need."
+    return f"It needed more than the session's {tool.memory_bytes / MB:g} MB of memory. The session goes on. {advice}"
 
 
 class _Caller:
@@ -157,6 +166,8 @@ class CodeSession(Session):
             if lost := self.losses.take():
                 update["lost"] = lost
                 self._changes += 1  # Or the next to wake the save would be told again.
+        if (error := execution.result.error) and error.kind in (ErrorKind.TIMEOUT, ErrorKind.OUT_OF_MEMORY):
+            update["error"] = error.model_copy(update={"message": _explain_stop(error.kind, order.call.tool)})
         if notices:
             update["notices"] = (*execution.result.notices, *notices)
         inventory, recorded = self._inventory(), self._recorded

@@ -174,13 +174,7 @@ end
 function ops.end_session(options)
   local session = read_session(options.id)
   if not session or session.tenant ~= options.tenant or session.job then return end
-  for _, line in ipairs({session.id, session.tenant .. '/' .. session.id}) do
-    for _, id in ipairs(r('LRANGE', key('line', line), 0, -1)) do
-      local work = read_work(id)
-      if work and work.session == session.id then withdraw(work, 'cancelled', 'The session was closed.') end
-    end
-  end
-  end_session(session.id)
+  close_session(session, 'The session was closed.')
 end
 
 -- A job's workspace goes with the job, so it is only emptied.

@@ -1,6 +1,8 @@
 -- What a worker does with the sessions that it hosts. Each operation checks the session's generation, as those
 -- on a lease check its token.
 
+local RELEASE_SECONDS = 60  -- How long an expired session's record waits for its worker to let go.
+
 local function hosted(operation)
   return function(options)
     local session = read_session(options.session)
@@ -80,12 +82,24 @@ function ops.check_sessions(options)
   return standings
 end
 
+-- For a session that a caller owns. A job cancels its own calls.
+local function close_session(session, message)
+  for _, line in ipairs({session.id, session.tenant .. '/' .. session.id}) do
+    for _, id in ipairs(r('LRANGE', key('line', line), 0, -1)) do
+      local work = read_work(id)
+      if work and work.session == session.id then withdraw(work, 'cancelled', message) end
+    end
+  end
+  end_session(session.id)
+end
+
 -- A caller's session ends with its life. A job's starts anew, and its next call is told what was lost.
 local function expire_session(id)
   local session = read_session(id)
-  if not session or not session.job then
-    if session and not session.ended then end_session(id) else delete_session(id) end
-    if read_session(id) then keep_for(60, 'session', id) end
+  if not session or (session.ended and not session.job) then return delete_session(id) end
+  if not session.job then
+    keep_for(RELEASE_SECONDS, 'session', id)
+    close_session(session, 'The session has reached the end of its life.')
   elseif not session.ended then
     r('SREM', key('sessions', session.tenant), id)
     r('HDEL', key('session', id), 'role', 'generation', 'awake')
