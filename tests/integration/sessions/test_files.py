@@ -2,7 +2,17 @@
 
 import pytest
 
+from tests.support.components import missing
 from tests.support.sessions import printed
+
+
+@pytest.fixture(scope="module", params=["runc", pytest.param("gvisor", marks=pytest.mark.slow)])
+def client(request, engine, start_module_stack):
+    if request.param == "runc":
+        return request.getfixturevalue("stack").client()
+    if "runsc" not in engine.info()["Runtimes"]:
+        missing("gVisor is not registered with Docker as `runsc`.")
+    return start_module_stack(env={"TOOLCELL_RUNTIME": "runsc"}, orchestrators=0).client()
 
 
 def changes(result):
@@ -39,17 +49,19 @@ def test_modes_links_and_a_virtual_environment_work_in_another_sandbox(session):
     assert session.files.read("shut/file") == b"inside\n"
     assert {"loop", "note", "environ", "run"} & set(session.files.list()) == {"loop"}
     with session.fork() as fork:
-        look = (
-            "venv/bin/python -c 'import sys; print(sys.prefix)'; cat note; readlink run; stat -c '%a %U' shut"
-        )
-        assert printed(fork.run_shell(look)) == "/workspace/venv\nkept\n/var/run\n0 nobody\n"
+        look = "venv/bin/python -c 'import sys; print(sys.prefix)'; cat note; readlink run"
+        look += "; find shut -prune -printf '%m %u'"
+        assert printed(fork.run_shell(look)) == "/workspace/venv\nkept\n/var/run\n0 nobody"
 
 
-def test_an_upload_is_not_written_through_a_link_of_the_sessions(client, session):
-    printed(session.run_shell("mkdir /tmp/elsewhere && ln -s /tmp/elsewhere data"))
-    client.workspace(id=session.id).write("data/file", "uploaded")
+def test_an_upload_is_not_written_through_a_link_that_took_a_folders_place(client, small_session):
+    printed(small_session.run_shell("mkdir data /tmp/elsewhere"))
+    # While the folder is past its limit, the worker does not hear of the link.
+    printed(small_session.run_shell("truncate -s 10M a b && rmdir data && ln -s /tmp/elsewhere data"))
+    client.workspace(id=small_session.id).write("data/file", "uploaded")
 
-    assert printed(session.run_shell("cat data/file; ls /tmp/elsewhere")) == "uploaded"
+    assert printed(small_session.run_shell("rm a b; find /tmp/elsewhere -type f")) == ""
+    assert printed(small_session.run_shell("cat data/file; find /tmp/elsewhere -type f")) == "uploaded"
 
 
 def test_a_session_past_its_disk_says_so_and_recovers(small_session):
