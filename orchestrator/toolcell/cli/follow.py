@@ -7,7 +7,6 @@ import typer
 
 from toolcell.cli import console
 from toolcell.cli.client import CommandClient
-from toolcell.cli.grants import aim_at_code
 from toolcell.client.blocking import Job
 from toolcell.client.job import OnApproval
 from toolcell.trace import trace_url
@@ -27,7 +26,7 @@ def follow(job: Job, *, after: str | None = None, json: bool = False, stay: bool
         if json:
             console.show_json(event)
         else:
-            _show_event(_with_working_flags(event, job), printing)
+            _show_event(event, printing)
         if isinstance(event, events.ApprovalRequested) and not job.inner.on_approval:
             pending = job.pending
             if pending and pending[-1].call_id == event.call_id:
@@ -75,17 +74,6 @@ def _ask(request: events.ApprovalRequested) -> bool | str:
         return True
     reason: str = typer.prompt("Reason for the model", default="", show_default=False, err=True)
     return reason or False
-
-
-def _with_working_flags(event: events.Event, job: Job) -> events.Event:
-    if not (isinstance(event, events.ToolFinished) and "--allow" in "".join(event.result.notices)):
-        return event
-    toolsets = job.spec().agent.toolsets
-    code = {tool.name for toolset in toolsets if toolset.source.has_kernel for tool in toolset.tools}
-    if len(toolsets) == 1 or event.name not in code:
-        return event
-    notices = tuple(map(aim_at_code, event.result.notices))
-    return event.model_copy(update={"result": event.result.model_copy(update={"notices": notices})})
 
 
 def _show_prints(text: str) -> None:

@@ -1,6 +1,5 @@
 """Which of a command's toolsets each `--allow` is for."""
 
-import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,11 +35,6 @@ def assign_grants(paths: Sequence[str], allow: Sequence[str]) -> dict[str, list[
         for path in targets:
             grants[path].append(grant)
     return grants
-
-
-def aim_at_code(notice: str) -> str:
-    """A refusal names a bare flag, which the code tools would not get beside other toolsets."""
-    return re.sub(r"(--allow '?)(?=network)", rf"\1{CODE}=", notice)
 
 
 def _named(name: str, paths: Sequence[str]) -> list[str]:

@@ -132,6 +132,7 @@ def _use(
         interact(cells.run, client.services.settings.folder("cli") / "history")
         return 0
     finally:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A terminal that closes may send it more than once.
         if closes:
             session.close()
         if out:

@@ -88,7 +88,7 @@ def test_a_person_works_at_the_prompt(stack, client, tmp_path):
         client.session(id=terminal.id)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
 def test_a_prompt_that_is_told_to_end_closes_its_session(stack, client, number):
     with Terminal(stack.env) as terminal:
         terminal.process.send_signal(number)
@@ -148,6 +148,7 @@ def test_a_jobs_code_keeps_state_and_its_watcher_sees_a_flag_that_works(start_st
     assert "| 42" in ran.stderr and "--allow code=network:shop.invalid" in ran.stderr, ran.stderr
 
 
+@pytest.mark.slow
 def test_the_code_of_an_mcp_connection_keeps_state(stack):
     arguments = ["-m", "toolcell", "mcp", "--tools", "code", "--env", "A=41"]
     server = StdioServerParameters(command=sys.executable, args=arguments, env={**os.environ, **stack.env})

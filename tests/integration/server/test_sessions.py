@@ -98,6 +98,7 @@ def test_a_large_file_reaches_a_session_whole_and_replaces_no_folder(bakery, ses
     summed = shell(bakery, session, "sha256sum large; rm large")["output"]["stdout"]
     assert summed.startswith(hashlib.sha256(content).hexdigest())
     bakery.send("PUT", f"{files}/in put", 400, content=content)
+    bakery.send("PUT", f"{files}//tmp/large", 413, content=content)
 
 
 def test_any_workspace_is_changed_and_deleted(bakery):
