@@ -37,7 +37,8 @@ def test_an_analysts_cells_work_and_their_state_survives_a_fork(session):
     assert session.run_python("df.merge(df, how='cross')").error.kind == "out_of_memory"
     with session.fork() as copy:
         result = copy.run_python(
-            "df = df.head(3)\nwith multiprocessing.Pool(1) as pool: print(pool.map(total, ['column_1']))\n!pwd"
+            "df = df.head(3)\n"
+            "with multiprocessing.Pool(1) as pool: print(pool.map(total, ['column_1']))\n!pwd"
         )
     assert (printed(result), result.lost) == ("[3]\n/workspace/data\n", None)
 
