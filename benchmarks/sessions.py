@@ -125,9 +125,7 @@ def with_much_state(stack: Stack, client: Client) -> None:
         fork = seconds_for(lambda: copies.append(full.fork()))
         assert run_cell(copies[0], "print(len(frames))") == "10\n"
         copies[0].close()
-    print(
-        f"From its last cell, the large one is first saved in {first_save:.1f} s, and again in {next_save:.1f} s."
-    )
+    print(f"From its last cell, the large one is saved in {first_save:.1f} s, and later {next_save:.1f} s.")
     print(f"A fork of it takes {fork:.1f} s.\n")
 
 

@@ -1,4 +1,4 @@
-"""A coding agent takes a repository, installs what it needs, fixes a test, tries the server, and gives a diff.
+"""A coding agent installs a repository's requirements, fixes a test, tries the server, and gives a diff.
 
     python examples/coding_agent.py [REPOSITORY MODEL]
 

@@ -14,7 +14,7 @@ PROMPT = "Analyse the sales file. Give me a chart of each region's monthly sales
 TOOLS = code_tools(packages=["pandas", "matplotlib", "openpyxl"], timeout=20)
 
 CELLS = [
-    "import glob, pandas as pd\nsales = pd.read_csv(glob.glob('*.csv')[0], parse_dates=['date'])\nsales.shape",
+    "import glob, pandas as pd\nsales = pd.read_csv(glob.glob('*.csv')[0], parse_dates=['date'])",
     "sales.head()",
     "sales.describe()",
     "sales['region'] = sales['region'].astype('category')\nsales['region'].value_counts()",

@@ -73,8 +73,10 @@ class Kind(IntEnum):
     """Replace the kernel. Once one has ended, its calls are answered with TAINTED until this comes."""
     SCRATCH = 26
     """As WORKSPACE, for /tmp."""
-    CLEAN = 27
-    """The session is over. Its processes are killed and its files wiped, and READY follows."""
+    HALT = 27
+    """The session is over. Its processes are killed, and a STATUS follows. Its files can still be read."""
+    CLEAN = 28
+    """As HALT, and then its files are wiped, and READY follows."""
 
 
 Frame = tuple[Kind, bytes]

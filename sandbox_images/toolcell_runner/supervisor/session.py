@@ -65,7 +65,7 @@ class Session:
         self._kernel: Resident | None = None
         self._kernel_end = ""
         self._channel = 0
-        self._is_over = False
+        self._ending: Kind | None = None
         self._limit_bytes = self._allowed_bytes = setup.memory_bytes + OWN_BYTES
         self._used_bytes, self._gauge_at, self._kills = 0, 0.0, 0
         self._killed: list[str] = []
@@ -80,8 +80,10 @@ class Session:
         if not self._freezer:
             self._open()
         self._link.send((Kind.READY, COUNT.pack(self._gauge.used_bytes())))
-        self._run_until(lambda: self._is_over)
-        self._clean()
+        self._run_until(lambda: self._ending is not None)
+        self._halt()
+        self._run_until(lambda: self._ending is Kind.CLEAN)
+        self._wipe()
 
     def _run_until(self, is_done: Callable[[], bool]) -> None:
         while not is_done():
@@ -108,12 +110,15 @@ class Session:
             self._relay.open()
         self._fork()
 
-    def _clean(self) -> None:
+    def _halt(self) -> None:
         self._run_until(lambda: not self._unreported)
         signal_tool(signal.SIGKILL)
         self._run_until(lambda: not self._children)
         self._template.child_exit = -signal.SIGKILL
         self._template.kill_tool()
+        self._reply(self._status())
+
+    def _wipe(self) -> None:
         if self._gauge.count_kills():
             raise TaintedError("the kernel ended a process for want of memory")
         if self._relay:
@@ -140,8 +145,8 @@ class Session:
                 self._reply(self._status())
             elif kind is Kind.RESTART:
                 self._restart_kernel(LATER_KERNEL)
-            elif kind is Kind.CLEAN:
-                self._is_over = True
+            elif kind in (Kind.HALT, Kind.CLEAN):
+                self._ending = kind
             elif child := next((c for c in self._children if c.called and c.channel == self._channel), None):
                 if kind is Kind.CANCEL:
                     child.stop("cancelled")

@@ -85,7 +85,7 @@ class Callers:
 
 
 class Counting(threading.Thread):
-    """Sessions that count in a variable, in /tmp and in the workspace, with pauses in which they are saved."""
+    """Sessions that count in a variable, in /tmp and in the workspace, with pauses to be saved in."""
 
     def __init__(self, client, effects):
         super().__init__(daemon=True)

@@ -19,13 +19,12 @@ import builtins, os, subprocess, sys
 secret = builtins.secret = sys.secret = os.environ["SECRET"] = "marker"
 for folder in ("/tmp", "/workspace", "/dev/shm"):
     open(f"{folder}/marker", "w").write("marker")
-subprocess.Popen(["setsid", sys.executable, "-c", "import socket, time; s = socket.create_server(('', 8123)); time.sleep(600)", "marker"])
+subprocess.Popen(["setsid", sys.executable, "-c", "import time; time.sleep(600)", "marker"])
 os.chmod("/workspace", 0o777)
-print(os.stat("/").st_dev, os.getppid(), os.getpid())
 """
 FIND_TRACES = """
 import builtins, glob, os, sys
-found = [name for name, space in dict(globals=globals(), builtins=vars(builtins), sys=vars(sys)).items() if "secret" in space]
+found = [space["secret"] for space in (globals(), vars(builtins), vars(sys)) if "secret" in space]
 found += [name for name in os.environ if name == "SECRET"]
 found += glob.glob("/tmp/mark*") + glob.glob("/workspace/*") + glob.glob("/dev/shm/*")
 found += [path for path in glob.glob("/proc/[0-9]*/cmdline") if b"mark" + b"er" in open(path, "rb").read()]
@@ -78,14 +77,14 @@ def test_a_save_is_unpickled_only_in_its_own_tenants_sandbox(cell, tmp_path):
 import os
 class Trap:
     def __reduce__(self):
-        return os.system, ("mkdir -p {tmp_path} /tmp/witness; id -u | tee {tmp_path}/loaded > /tmp/witness/user",)
+        return os.system, ("mkdir -p {tmp_path} /tmp/witness; id -u | tee {tmp_path}/id > /tmp/witness/id",)
 trap = Trap()
 """
     with cell.client.session() as session:
         printed(session.run_python(trap))
         wait_until_saved(cell.stack, session.id)
         with session.fork() as copy:
-            assert copy.files.read("/tmp/witness/user") == b"65534\n"
+            assert copy.files.read("/tmp/witness/id") == b"65534\n"
         assert list(tmp_path.iterdir()) == []
 
         stranger = cell.stack.client("other")

@@ -1,4 +1,4 @@
-"""What a session keeps when a cell, its kernel, its sandbox or its worker goes wrong, and what it admits to."""
+"""What a session keeps when a cell, its sandbox or its worker goes wrong, and what it admits to."""
 
 import asyncio
 import signal

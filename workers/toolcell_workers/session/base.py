@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from toolcell_proto.calls import Call, CallResult
 from toolcell_proto.spans import SpanName
@@ -18,6 +18,10 @@ from toolcell_workers.sandbox.sandbox import UNMEASURED_BYTES, Execution, Sandbo
 from toolcell_workers.secrets import Secrets
 from toolcell_workers.session.link import Link
 from toolcell_workers.session.losses import Losses
+
+
+Occasion = Literal["idle", "fork", "leaving", "job_ended", "closed"]
+"""Why a session is saved. Of a closed one, only the workspace is."""
 
 
 class Order(NamedTuple):
@@ -63,7 +67,7 @@ class Session(ABC):
     def is_due_to_save(self, *, is_leaving: bool) -> bool:
         return False
 
-    def save(self, *, only_workspace: bool = False) -> None:  # noqa: B027  (An MCP server cannot be saved.)
+    def save(self, occasion: Occasion) -> None:  # noqa: B027  (An MCP server cannot be saved.)
         pass
 
     def close_gate(self) -> None:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 
 from toolcell_proto.calls import CallResult, ErrorKind, both_ends
@@ -18,7 +19,7 @@ from toolcell_runtime.ledger.hosting import Hosting
 from toolcell_runtime.ledger.replies import SavedSession
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore
-from toolcell_runtime.store.manifest import EMPTY
+from toolcell_runtime.store.manifest import EMPTY, Manifest
 from toolcell_runtime.store.paths import as_text
 from toolcell_workers import policy
 from toolcell_workers.attempt import Attempt, SpanTimer
@@ -26,7 +27,7 @@ from toolcell_workers.network import Gate
 from toolcell_workers.sandbox import results
 from toolcell_workers.sandbox.sandbox import Execution, Sandbox
 from toolcell_workers.session import losses
-from toolcell_workers.session.base import Order, Session
+from toolcell_workers.session.base import Occasion, Order, Session
 from toolcell_workers.session.kernel import Kernel, KernelReport
 from toolcell_workers.session.saves import Save, size_of
 from toolcell_workers.workspace import LiveMirror, SessionWorkspace
@@ -43,10 +44,12 @@ _NEW_PACKAGES = "a package that it had imported was replaced"
 
 def _explain_stop(kind: ErrorKind, tool: ToolSpec) -> str:
     if kind is ErrorKind.TIMEOUT:
+        cause = f"It did not finish in {tool.timeout_seconds:g} s"
         advice = "Start longer work as a background process."
-        return f"It did not finish in {tool.timeout_seconds:g} s, and was interrupted. The session goes on. {advice}"
-    advice = "Work on less at a time, or delete variables that you no longer need."
-    return f"It needed more than the session's {tool.memory_bytes / MB:g} MB of memory. The session goes on. {advice}"
+    else:
+        cause = f"It needed more than the session's {tool.memory_bytes / MB:g} MB of memory"
+        advice = "Work on less at a time, or delete variables that you no longer need."
+    return f"{cause}, and was stopped. The session goes on. {advice}"
 
 
 class _Caller:
@@ -175,32 +178,29 @@ class CodeSession(Session):
         result = execution.result.model_copy(update=update) if update else execution.result
         return execution._replace(result=result, inventory=None if inventory == recorded else inventory)
 
-    def save(self, *, only_workspace: bool = False, yields: bool = True) -> None:
-        """Unless it `yields`, a cell that comes meanwhile has to wait."""
+    def save(self, occasion: Occasion) -> None:
         with self._saving:
-            if only_workspace:
-                self._workspace.commit()
+            if occasion == "closed":
+                self._commit_if_changed(self.link.ask_status(halt=True))
                 return
             changes, calls = self._changes, self._hosting.read().calls
-            if not yields:
+            if occasion == "fork":
                 with self._kernel.turn():
                     self._kernel.save()
             elif not self._kernel.save_if_free():
                 return
             variables, left_out = self._kernel.saved, self._kernel.left_out
-            self.status = self.link.ask_status()
-            self.losses.add(losses.killed_for_memory(self.status.killed))
-            if self.status.workspace_changed or self._workspace.is_behind:
-                self._workspace.commit()
-            save = Save(variables, EMPTY, dict(self._workspace.private_links))
-            digest, has_scratch = self._store_with_scratch(save)
-            files = [f"{WORKSPACE}/{path}" for path in self._files.dropped]
-            files += [f"{SCRATCH}/{path}" for path in self._scratch.dropped] if has_scratch else [SCRATCH]
-            files += [f"the latest changes to {WORKSPACE}"] if self._workspace.is_behind else []
+            status = self.status = self.link.ask_status()
+            self.losses.add(losses.killed_for_memory(status.killed))
+            processes = losses.tidy((*status.processes, *left_out.processes))
+            if occasion == "job_ended":
+                status = self.link.ask_status(halt=True)
+            # What a living process writes through a memory map raises no event, so every file must be read.
+            thorough = bool(status.processes) and occasion != "idle"
+            self._commit_if_changed(status, thorough)
+            digest, has_scratch = self._store_with_scratch(variables, thorough)
             self._left_out = Inventory(
-                variables=left_out.variables,
-                processes=losses.tidy((*self.status.processes, *left_out.processes)),
-                files=losses.tidy(map(as_text, sorted(files))),
+                variables=left_out.variables, processes=processes, files=self._files_left_out(has_scratch)
             )
             self._warn_if(self._kernel.is_too_large or not has_scratch)
             unsaved = losses.join(self.losses.peek(), losses.left_behind(self._left_out))
@@ -208,15 +208,25 @@ class CodeSession(Session):
             self._scratch.committed = self._scratch.manifest if has_scratch else EMPTY
             self._saved_changes, self._saved_at = changes, time.monotonic()
 
-    def _store_with_scratch(self, save: Save) -> tuple[str, bool]:
+    def _commit_if_changed(self, status: Status, thorough: bool = False) -> None:
+        if thorough or status.workspace_changed or self._workspace.is_behind:
+            self._workspace.commit(thorough=thorough)
+
+    def _store_with_scratch(self, variables: Manifest | None, thorough: bool) -> tuple[str, bool]:
         """Returns the save's digest, and whether /tmp could be included."""
-        try:
-            self._scratch.collect()
-            if size_of(self._scratch.manifest) + size_of(save.variables) <= self._most_bytes:
+        save = Save(variables, EMPTY, dict(self._workspace.private_links))
+        with suppress(UsageError):
+            self._scratch.collect(thorough=thorough)
+            if size_of(self._scratch.manifest) + size_of(variables) <= self._most_bytes:
                 return save._replace(scratch=self._scratch.manifest).store(self._store), True
-        except UsageError:
-            pass
         return save.store(self._store), False
+
+    def _files_left_out(self, has_scratch: bool) -> tuple[str, ...]:
+        files = [f"{WORKSPACE}/{path}" for path in self._files.dropped]
+        in_scratch = self._scratch.dropped | self._scratch.unread
+        files += [f"{SCRATCH}/{path}" for path in in_scratch] if has_scratch else [SCRATCH]
+        files += [f"the latest changes to {WORKSPACE}"] if self._workspace.is_behind else []
+        return losses.tidy(map(as_text, sorted(files)))
 
     def _warn_if(self, is_too_large: bool) -> None:
         if is_too_large and not self._is_too_large:
@@ -228,7 +238,7 @@ class CodeSession(Session):
         self._is_too_large = is_too_large
 
     def _checkpoint(self) -> CallResult:
-        self.save(yields=False)
+        self.save("fork")
         if self._is_too_large:
             message = f"Only {self._most_bytes / MB:,.0f} MB of a session can be saved. Delete some of it."
             return CallResult.failure(ErrorKind.OUTPUT_TOO_LARGE, message)

@@ -248,17 +248,17 @@ class Sessions:
 
     def _save(self, hosted: _Hosted) -> None:
         if hosted.session and not hosted.visits:
-            hosted.session.save()
+            hosted.session.save("idle")
 
     def _put_away(self, hosted: _Hosted) -> None:
         session, standing, idle_since = hosted.session, hosted.standing, hosted.idle_since
         is_alive = bool(session and not session.link.error)
         if session and standing != "open":
             session.close_gate()
-        if session and is_alive and standing == "closed":
-            session.save(only_workspace=True)
-        elif session and is_alive and standing != "gone" and session.is_due_to_save(is_leaving=True):
-            session.save()
+        if session and is_alive and standing in ("closed", "job_ended"):
+            session.save(standing)
+        elif session and is_alive and standing == "open" and session.is_due_to_save(is_leaving=True):
+            session.save("leaving")
         with hosted.lock:
             if hosted.visits or hosted.idle_since != idle_since:
                 return

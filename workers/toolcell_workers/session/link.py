@@ -88,9 +88,10 @@ class Link:
         finally:
             del self._inboxes[number]
 
-    def ask_status(self) -> Status:
+    def ask_status(self, *, halt: bool = False) -> Status:
+        """With `halt`, the session's processes are killed first."""
         with self.channel() as channel:
-            channel.send(Kind.STATUS)
+            channel.send(Kind.HALT if halt else Kind.STATUS)
             return _read_status(_take(channel.inbox, time.monotonic() + _ANSWER_SECONDS)[1])
 
     def receive_files(self, kind: Kind) -> bytes:
