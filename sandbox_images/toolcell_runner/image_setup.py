@@ -2,6 +2,7 @@
 
 import compileall
 import re
+import shutil
 import site
 import sys
 from pathlib import Path
@@ -45,6 +46,14 @@ def name_git_author() -> None:
     config.write_bytes(b"[user]\n\tname = toolcell\n\temail = toolcell@localhost\n" + own)
 
 
+def redirect_var_tmp(scratch: str) -> None:
+    """Some programs always write there."""
+    if not (folder := Path("/var/tmp")).is_symlink():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.parent.mkdir(exist_ok=True)
+        folder.symlink_to(scratch)
+
+
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[1]))
     from toolcell_proto.wire.layout import PACKAGES, RUNNER, SCRATCH, TOOL_UID
@@ -54,4 +63,5 @@ if __name__ == "__main__":
     expose_packages(RUNNER, PACKAGES)
     pin_scripts(PACKAGES)
     add_user(TOOL_UID, SCRATCH)
+    redirect_var_tmp(SCRATCH)
     name_git_author()

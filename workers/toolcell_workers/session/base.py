@@ -19,7 +19,6 @@ from toolcell_workers.secrets import Secrets
 from toolcell_workers.session.link import Link
 from toolcell_workers.session.losses import Losses
 
-
 Occasion = Literal["idle", "fork", "leaving", "job_ended", "closed"]
 """Why a session is saved. Of a closed one, only the workspace is."""
 
