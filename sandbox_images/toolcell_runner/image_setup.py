@@ -54,9 +54,15 @@ def redirect_var_tmp(scratch: str) -> None:
         folder.symlink_to(scratch)
 
 
+def extend_login_path(folders: str) -> None:
+    """A login shell resets PATH."""
+    Path("/etc/profile.d").mkdir(exist_ok=True)
+    Path("/etc/profile.d/toolcell.sh").write_text(f"PATH={folders}:$PATH\n")
+
+
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[1]))
-    from toolcell_proto.wire.layout import PACKAGES, RUNNER, SCRATCH, TOOL_UID
+    from toolcell_proto.wire.layout import PACKAGES, RUNNER, SCRATCH, TOOL_UID, USER_BASE
 
     if not compileall.compile_dir(RUNNER, quiet=1, invalidation_mode=PycInvalidationMode.UNCHECKED_HASH):
         sys.exit(1)
@@ -64,4 +70,5 @@ if __name__ == "__main__":
     pin_scripts(PACKAGES)
     add_user(TOOL_UID, SCRATCH)
     redirect_var_tmp(SCRATCH)
+    extend_login_path(f"{USER_BASE}/bin:{PACKAGES}/bin")
     name_git_author()

@@ -87,7 +87,7 @@ def find_traces():
         "files": {*Path("/tmp").rglob("*"), *Path("/dev/shm").iterdir()} - {Path.cwd()},
         "files elsewhere": [
             folder
-            for folder in ("/var", "/dev", "/dev/mqueue", "/run/lock", "/toolset")
+            for folder in ("/var/tmp", "/dev", "/dev/mqueue", "/run/lock", "/toolset")
             if Path(folder, ".trace").exists()
         ],
         "attributes": attributes("/tmp") or attributes("/dev/shm"),

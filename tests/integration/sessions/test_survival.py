@@ -252,3 +252,11 @@ def test_a_session_ends_with_its_life_and_leaves_its_files(frail):
     with pytest.raises(NotFoundError, match="end of its life"):
         session.run_python("1")
     assert session.files.read("note") == b"kept\n"
+
+
+def test_a_login_shell_finds_the_packages_programs_and_var_tmp_is_saved(session):
+    assert printed(session.run_shell(["bash", "-lc", "echo kept > /var/tmp/a; command -v pip"])).startswith(
+        "/opt/"
+    )
+    with session.fork() as copy:
+        assert copy.files.read("/var/tmp/a") == b"kept\n"

@@ -108,6 +108,7 @@ class Kernel:
         if ending:
             self.restart(ending)
         elif report := KernelReport.of(result):
+            self.variables = losses.tidy(report.variables or ())
             entry = Entry("file", upload.size_bytes, tuple(upload.digests))
             self.saved = Manifest(
                 {SAVED_NAME: entry}, {each: writer.locations[each] for each in entry.digests}

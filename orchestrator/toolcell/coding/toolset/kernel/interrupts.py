@@ -23,6 +23,10 @@ def listen() -> None:
     signal.signal(signal.SIGINT, _handle)
 
 
+def has_come() -> bool:
+    return _is_requested
+
+
 def check() -> None:
     if _is_requested:
         raise KeyboardInterrupt

@@ -73,7 +73,8 @@ class Kernel:
 
         result: dict[str, Any] = {"exit_code": shell.exit_code}
         if self._namespace.keys() != self._reported_keys:
-            self._reported_keys = set(self._namespace)
+            # The worker does not read the answer of a cell that it has interrupted.
+            self._reported_keys = set() if interrupts.has_come() else set(self._namespace)
             result["variables"] = sorted(self._variables())
         if images := shell.display_pub.take_images():
             result["images"] = images
@@ -85,7 +86,7 @@ class Kernel:
             unsaved = interrupts.at_checks(saves.save, self._chunks, self._variables(), self._shell.cells)
         except (KeyboardInterrupt, RequestError) as error:
             raise ToolFailure("interrupted", f"The save was stopped. {error}".strip()) from None
-        return {"unsaved": unsaved, "threads": self._threads()}
+        return {"unsaved": unsaved, "threads": self._threads(), "variables": sorted(self._variables())}
 
     def restore(self) -> dict[str, list[str]]:
         try:
