@@ -88,6 +88,7 @@ class AsyncClient:
         The embedded stack's roles end; its unfinished jobs are kept for the next client.
         """
         try:
+            await self.services.delete_read_results()
             await self.services.sessions.close(self._ledger.connection)
         finally:
             await self._ledger.connection.close()

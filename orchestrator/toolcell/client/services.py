@@ -4,8 +4,8 @@ import hashlib
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ParamSpec, Self, TypeVar
 
@@ -16,10 +16,11 @@ from toolcell.client.following import Follower
 from toolcell.client.ownership import OwnedSessions
 from toolcell.stack.joining import Stack, join_stack
 from toolcell_proto.calls import Call, CallError, CallResult, ErrorKind, Load
+from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import BlockingConnection, Connection, identify
 from toolcell_runtime.ledger.idempotency import KeyUse
-from toolcell_runtime.ledger.script import InDoubtError, MissingBundleError
+from toolcell_runtime.ledger.script import InDoubtError, MissingBundleError, key
 from toolcell_runtime.settings import Settings, load_settings
 from toolcell_runtime.store import FileStore
 
@@ -31,6 +32,7 @@ OnWaiting = Callable[[str], None]
 _POLL_SECONDS = 0.5  # A result wakes its caller at once. This is only how often a slow call is checked on.
 _OUTPUT_POLL_SECONDS = 0.05
 _SMALL_RESULT_BYTES = 16_384  # A harmless call's result up to this size is left to expire, to save a write.
+_RESULTS_PER_DELETION = 32
 _EXPIRED = CallError(
     kind=ErrorKind.OUTCOME_UNKNOWN,
     message="The caller was away for so long that the call's record has expired. It may have run, so it was "
@@ -60,6 +62,8 @@ class Services:
     sessions: OwnedSessions
     on_waiting: OnWaiting | None = None
     runs_jobs: bool = True
+    read_results: list[str] = field(default_factory=list)
+    """Small results of sessions' calls. They are deleted together, which saves each cell an exchange."""
 
     def with_ledger(self, connection: Connection, tenant: str) -> Self:
         ledger = LedgerClient(connection, tenant, self.ledger.stack_id, self.ledger.retention_seconds)
@@ -117,7 +121,11 @@ class Services:
                 return await self.perform(work, archive, key_use, follower)
             return CallResult(error=_EXPIRED)
         if not (key_use or resent) and (len(text) > _SMALL_RESULT_BYTES or not work.is_harmless):
-            await self.ledger.forget_result(id)
+            if isinstance(work, Call) and work.session_id and len(text) <= _SMALL_RESULT_BYTES:
+                self.read_results.append(id)
+                await self.delete_read_results(at_least=_RESULTS_PER_DELETION)
+            else:
+                await self.ledger.forget_result(id)
         result = CallResult.model_validate_json(text)
         if follower:
             await follower.finish(id, result)
@@ -149,6 +157,15 @@ class Services:
         await self.ledger.end_session(id)
         await self.ledger.wait_until_released(id)
         self.sessions.discard(id)
+        await self.delete_read_results()
+
+    async def delete_read_results(self, at_least: int = 1) -> None:
+        if len(ids := self.read_results.copy()) >= at_least:
+            del self.read_results[: len(ids)]
+            with suppress(UnavailableError):  # They expire anyway.
+                await self.ledger.connection.send(
+                    ("UNLINK", *(key("result", id) for id in ids)), patience_seconds=0
+                )
 
     def new_id(self, key: str | None = None, *scope: str) -> str:
         """A random id, or the one that this tenant's key always gives."""

@@ -54,6 +54,12 @@ def test_the_example_runs_as_it_is(own_stack, sales, tmp_path):
     assert (tmp_path / "out/chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_session_has_its_packages_imported_ahead_and_after_its_env_is_set(own_stack):
+    with own_stack.client().session(analyst.TOOLS.packages, env={"MPLCONFIGDIR": "/tmp/charts"}) as session:
+        code = "import sys\n'pandas' in sys.modules, sys.modules['matplotlib'].get_configdir()"
+        assert session.run_python(code).output["stdout"] == "(True, '/tmp/charts')\n"
+
+
 def test_the_packages_are_imported_before_a_script_starts(own_stack):
     tools = own_stack.client().load_bundle(*analyst.TOOLS.pack())
     code = "import sys\n{'pandas', 'matplotlib.pyplot'} <= sys.modules.keys()"

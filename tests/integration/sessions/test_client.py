@@ -92,7 +92,7 @@ def test_a_session_that_is_refused_raises_at_once_and_leaves_nothing(stack, opti
     assert not list(stack.redis.connection.hscan_iter("toolcell:workspaces", "refused/*"))
 
 
-def test_env_is_there_for_cells_commands_and_imports(client):
+def test_env_is_there_for_cells_and_commands(client):
     with client.session(env={"TZ": "XYZ-3", "ODD": "a'\n\"é"}) as session:
         assert printed(session.run_python("import time; print(time.strftime('%z'))")) == "+0300"
         assert printed(session.run_shell('printf %s "$ODD"')) == "a'\n\"é"
@@ -253,3 +253,15 @@ def test_the_code_tools_take_only_packages_from_an_agents_grants(client, own, ag
     assert {(tool.permissions.network, tool.permissions.packages) for tool in tools} == {(network, packages)}
     description = next(tool.description for tool in tools if tool.name == "run_shell")
     assert ("only a.com" in description, "`pip install` works" in description) == (bool(network), packages)
+
+
+def test_a_closed_session_leaves_no_result_in_redis(stack):
+    def results():
+        return set(stack.redis.connection.scan_iter("toolcell:result:*"))
+
+    with stack.client().session() as session:
+        before = results()
+        for _ in range(40):
+            session.run_python("1")
+        assert len(results() - before) < 32
+    assert results() <= before
