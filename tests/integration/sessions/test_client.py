@@ -5,7 +5,6 @@ import io
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -122,12 +121,11 @@ def test_output_arrives_while_a_call_runs_and_only_once(shared_session, tool):
     assert texts == ["first\nsecond\n", "third\n"]
 
 
-def test_a_key_belongs_to_one_session(session, shared_session):
+def test_a_key_belongs_to_one_session(session):
     arguments = {"command": "echo x >> /tmp/keyed; wc -l < /tmp/keyed"}
-    shared_session.run_shell("echo x > /tmp/keyed")
-    results = [
-        each.tools.call("run_shell", arguments, key="k") for each in (session, shared_session, session)
-    ]
+    with session.fork() as other:
+        other.run_shell("echo x > /tmp/keyed")
+        results = [each.tools.call("run_shell", arguments, key="k") for each in (session, other, session)]
     assert list(map(printed, results)) == ["1", "2", "1"]
 
 
@@ -150,13 +148,12 @@ def test_a_sessions_tools_serve_agents_and_other_loops(client, shared_session):
 
 
 def test_files_are_read_and_written_while_a_command_runs(shared_session):
-    files = shared_session.files
-    with ThreadPoolExecutor() as pool:
-        command = f"echo 1 > early; {wait_for('new/flag')}; cat new/flag"
-        running = pool.submit(shared_session.run_shell, command, timeout=20)
-        eventually(lambda: "early" in files.list(), 20)
-        files.write("new/flag", "é")
-        assert printed(running.result()) == "é"
+    def on_output(_):
+        shared_session.files.write("new/reply", shared_session.files.read("early") + b"2")
+
+    command = f"printf é > early; echo written >&2; {wait_for('new/reply')}; cp new/reply late"
+    assert shared_session.run_shell(command, on_output=on_output, timeout=20).ok
+    assert shared_session.files.read("late") == "é2".encode()
 
 
 def test_what_a_background_process_wrote_is_read(client, shared_session):
