@@ -356,3 +356,10 @@ def test_a_search_is_bounded_and_explains_a_bad_pattern(client, tools):
     ).output.split("\n")
     assert (len(lines), "There are more" in last) == (200, True)
     assert "set literal" in tools.call("search_files", {"pattern": "f("}).error.message
+
+
+def test_a_clean_call_can_be_followed_and_given_less_time(tools):
+    pieces = []
+    result = tools.call("run_shell", {"command": "echo begun; sleep 60"}, timeout=1, on_output=pieces.append)
+    assert (result.error.kind, [piece.text for piece in pieces]) == ("timeout", ["begun\n"])
+    assert tools.call("run_shell", {"command": "sleep 1.1"}).ok

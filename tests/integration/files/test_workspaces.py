@@ -286,3 +286,10 @@ def test_a_deleted_workspace_is_gone(client):
     for use in (workspace.list, partial(workspace.write, "a", "")):
         with pytest.raises(NotFoundError):
             use()
+
+
+def test_deleting_a_finished_jobs_workspace_leaves_it_empty(client):
+    job = client.submit(Agent(ScriptedModel("Done.")), "Go.", files=START)
+    job.result()
+    job.files.delete()
+    assert job.files.list() == []

@@ -38,7 +38,8 @@ def test_a_session_keeps_its_state_and_leaves_its_files(client):
         session.run_shell("cp in.txt out.txt")
     session.close()
 
-    assert session.files.read("out.txt") == b"41"
+    session.files.write("after.txt", "42")
+    assert (session.files.read("out.txt"), session.files.read("after.txt")) == (b"41", b"42")
     for use in (lambda: session.run_python("x"), lambda: client.session(id=session.id), session.fork):
         with pytest.raises(NotFoundError, match="was closed"):
             use()

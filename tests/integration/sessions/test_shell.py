@@ -3,6 +3,7 @@
 import errno
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -105,6 +106,7 @@ def test_a_program_gets_its_arguments_input_and_variables_as_they_are(shared_ses
     assert run("printf", "%s|", "$HOME *", "", "é") == "$HOME *||é|"
     assert run("wc", "-c", stdin=bytes(range(256)) * 20_000) == "5120000\n"
     assert run("find", "/tmp", "-name", "*stdin*") == ""
+    assert run(Path("/bin/echo"), Path("a b"), cwd=Path("/tmp"), timeout=30) == "a b\n"
     assert run("cat", stdin="é") + run("cat") == "é"
     assert shared_session.run_shell("B=1; echo $ONCE", env={"ONCE": "a b"}).output["stdout"] == "a b\n"
     assert run("printenv", "ONCE") == ""
