@@ -151,7 +151,7 @@ async def test_a_timeout_above_the_sessions_is_cut_to_it(workspace):
 
 
 async def test_too_much_output_is_an_error_and_never_a_shortened_success(workspace):
-    with pytest.raises(WorkspaceOutputLimitError, match="Send its output to a file"):
+    with pytest.raises(WorkspaceOutputLimitError, match="Send the output to a file"):
         await workspace.run("head -c 11M /dev/zero | tr '\\0' x", shell=True)
 
 
