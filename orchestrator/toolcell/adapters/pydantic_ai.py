@@ -157,7 +157,7 @@ class ToolcellBackend:
                 argv, max_output_bytes=_MAX_OUTPUT_BYTES, **options
             )
         if is_cut:
-            message = f"Only {_MAX_OUTPUT_BYTES // MB} MB of text can be collected. Send the output to a file."
+            message = f"Only {_MAX_OUTPUT_BYTES // MB} MB of text can be kept. Send the output to a file."
             raise WorkspaceOutputLimitError(message, limit=_MAX_OUTPUT_BYTES, stdout=stdout, stderr=stderr)
         return CommandResult(exit_code=code, stdout=stdout, stderr=stderr)
 

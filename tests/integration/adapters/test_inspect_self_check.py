@@ -1,7 +1,7 @@
 """Inspect's own checks for sandboxes."""
 
 import pytest
-from inspect_ai.util import SandboxUserUnsupportedError
+from inspect_ai.util import SandboxUnavailableError, SandboxUserUnsupportedError
 from inspect_ai.util._sandbox import self_check
 
 from toolcell.adapters.inspect_ai import ToolcellSandbox
@@ -41,3 +41,13 @@ async def test_files_too_are_only_for_the_sandboxs_own_user(sandbox):
 async def test_the_checks_for_leftover_processes_can_see_processes(sandbox):
     """They would pass in an image with no `ps`."""
     assert "ps aux" in (await sandbox.exec(["ps", "aux"])).stdout
+
+
+async def test_a_session_that_has_ended_is_unavailable(async_client):
+    async with async_client.session() as session:
+        sandbox = ToolcellSandbox(session)
+
+    with pytest.raises(SandboxUnavailableError, match="closed"):
+        await sandbox.exec(["true"])
+    with pytest.raises(SandboxUnavailableError, match="closed"):
+        await sandbox.read_file("any")

@@ -162,7 +162,7 @@ async def test_a_command_that_runs_out_of_memory_is_killed_and_says_why(workspac
     assert "memory" in result.stderr
 
 
-async def test_a_loss_is_told_to_the_next_command_even_after_file_operations(workspace):
+async def test_a_loss_is_told_to_the_next_command_even_after_file_operations(workspace, caplog):
     hog = "import time; x = b'x' * 2**29; time.sleep(60)"
     line = f'(until [ -e go ]; do sleep 0.05; done; exec python3 -c "{hog}") & echo $!'
     started = await workspace.run(line, shell=True)
@@ -174,6 +174,7 @@ async def test_a_loss_is_told_to_the_next_command_even_after_file_operations(wor
 
     assert "time.sleep(60)" in (await workspace.run(["true"])).stderr
     assert (await workspace.run(["true"])).stderr == ""
+    assert "time.sleep(60)" in caplog.text
 
 
 async def test_a_write_to_the_image_is_refused_as_not_permitted(workspace):
