@@ -12,7 +12,7 @@ from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.solver import generate, use_tools
-from inspect_ai.tool import bash, python
+from inspect_ai.tool import bash, python, text_editor
 from inspect_ai.util import SandboxEnvironmentSpec
 
 from tests.support.stack import eventually
@@ -31,7 +31,7 @@ def tenant(stack, tmp_path, monkeypatch):
     return stack.client(name)
 
 
-def evaluate(samples, sandbox, *calls, **options):
+def evaluate(samples, sandbox, *calls, python_timeout=None, **options):
     """The model makes the same calls in each sample."""
 
     def reply(messages, *_):
@@ -44,7 +44,8 @@ def evaluate(samples, sandbox, *calls, **options):
         output.usage = ModelUsage()  # Counting tokens would download a vocabulary.
         return output
 
-    task = Task(samples, solver=[use_tools(bash(), python(timeout=2)), generate()], sandbox=sandbox)
+    tools = use_tools(bash(), python(timeout=python_timeout), text_editor())
+    task = Task(samples, solver=[tools, generate()], sandbox=sandbox)
     [log] = inspect_ai.eval(task, model=get_model("mockllm/model", custom_outputs=reply), **options)
     return read_eval_log(log.location)
 
@@ -58,18 +59,18 @@ def test_each_sample_has_a_session_with_its_files_its_setup_and_the_config(tenan
         Sample("Go.", files={"data/née.txt": f"{word}\r\n"}, setup=f"echo {word} >> /tmp/set-up")
         for word in ("one", "two")
     ]
-    config = ToolcellConfig(packages=["six"], env={"WORD": "shared"}, memory="512MB")
+    config = ToolcellConfig(packages=["tabulate"], env={"WORD": "shared"}, memory="512MB")
 
     log = evaluate(
         samples,
         SandboxEnvironmentSpec("toolcell", config),
-        ("bash", {"command": "cat data/* /tmp/set-up; echo $WORD | tee made"}),
-        ("python", {"code": "import six; print(six.__name__, open('made').read(), end='')"}),
+        ("bash", {"command": "cat data/* /tmp/set-up; echo $WORD | tabulate -f plain | tee made"}),
+        ("python", {"code": "import tabulate as t; print(t.__name__, open('made').read(), end='')"}),
     )
 
     assert log.status == "success", log.error
     assert [[answer.text for answer in answers(sample)] for sample in log.samples] == [
-        [f"{word}\r\n{word}\nshared\n", "six shared\n"] for word in ("one", "two")
+        [f"{word}\r\n{word}\nshared\n", "tabulate shared\n"] for word in ("one", "two")
     ]
     assert log.eval.sandbox.config == config
     assert tenant.sessions() == []
@@ -85,6 +86,7 @@ def test_a_models_mistakes_come_back_to_it_and_the_sample_goes_on(tenant, monkey
         ("bash", {"command": "seq 10000"}),
         ("bash", {"command": "echo " + "x" * 200_000}),
         ("bash", {"command": "echo still here"}),
+        python_timeout=2,
     )
 
     endless, noisy, overlong, last = answers(log.samples[0])
@@ -93,6 +95,17 @@ def test_a_models_mistakes_come_back_to_it_and_the_sample_goes_on(tenant, monkey
     assert "2 KiB" in noisy.error.message
     assert "Put the text in a file" in overlong.text
     assert last.text == "still here\n"
+
+
+def test_a_tool_that_needs_inspects_helper_program_works(tenant):
+    log = evaluate(
+        [Sample("Go.")],
+        "toolcell",
+        ("text_editor", {"command": "create", "path": "/workspace/made", "file_text": "edited"}),
+        ("bash", {"command": "cat made"}),
+    )
+
+    assert answers(log.samples[0])[-1].text == "edited"
 
 
 def test_a_failed_setup_leaves_no_session(tenant):
