@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ParamSpec, Self, TypeVar
@@ -16,11 +16,10 @@ from toolcell.client.following import Follower
 from toolcell.client.ownership import OwnedSessions
 from toolcell.stack.joining import Stack, join_stack
 from toolcell_proto.calls import Call, CallError, CallResult, ErrorKind, Load
-from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import BlockingConnection, Connection, identify
 from toolcell_runtime.ledger.idempotency import KeyUse
-from toolcell_runtime.ledger.script import InDoubtError, MissingBundleError, key
+from toolcell_runtime.ledger.script import InDoubtError, MissingBundleError
 from toolcell_runtime.settings import Settings, load_settings
 from toolcell_runtime.store import FileStore
 
@@ -125,7 +124,7 @@ class Services:
                 self.read_results.append(id)
                 await self.delete_read_results(at_least=_RESULTS_PER_DELETION)
             else:
-                await self.ledger.forget_result(id)
+                await self.ledger.forget_results(id)
         result = CallResult.model_validate_json(text)
         if follower:
             await follower.finish(id, result)
@@ -162,10 +161,7 @@ class Services:
     async def delete_read_results(self, at_least: int = 1) -> None:
         if len(ids := self.read_results.copy()) >= at_least:
             del self.read_results[: len(ids)]
-            with suppress(UnavailableError):  # They expire anyway.
-                await self.ledger.connection.send(
-                    ("UNLINK", *(key("result", id) for id in ids)), patience_seconds=0
-                )
+            await self.ledger.forget_results(*ids)
 
     def new_id(self, key: str | None = None, *scope: str) -> str:
         """A random id, or the one that this tenant's key always gives."""

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from tempfile import SpooledTemporaryFile
-from typing import IO, Annotated, Any
+from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import File, HTTPException, Request
+from fastapi import File, Request
 from fastapi.responses import StreamingResponse
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import ClientDisconnect
 
-from toolcell.client.workspace import AsyncWorkspace, add_files, as_relative
+from toolcell.client.workspace import AsyncWorkspace
 from toolcell.server.bodies import NewWorkspace
 from toolcell.server.calls import while_connected
 from toolcell.server.limits import MAX_FILES_PER_UPLOAD, MAX_FILES_UPLOAD_BYTES, MAX_WRITE_IN_MEMORY_BYTES
@@ -77,7 +77,7 @@ async def download_workspace_file(workspace: Workspace, path: str) -> Download:
     max_body_size=MAX_FILES_UPLOAD_BYTES,
     openapi_extra=_RAW_BODY,
 )
-async def write_workspace_file(request: Request, workspace: Workspace, path: str, client: Client) -> None:
+async def write_workspace_file(request: Request, workspace: Workspace, path: str) -> None:
     """The body becomes the file. While a session is open, the path may be an absolute one in its sandbox."""
     with SpooledTemporaryFile(MAX_WRITE_IN_MEMORY_BYTES) as file:
         try:
@@ -85,7 +85,8 @@ async def write_workspace_file(request: Request, workspace: Workspace, path: str
                 await asyncio.to_thread(file.write, piece)
         except ClientDisconnect:
             return
-        await while_connected(request, _write(client, workspace, path, file))
+        file.seek(0)
+        await while_connected(request, workspace.write(path, file))
 
 
 @router.delete("/workspaces/{workspace_id}/files/{path:any_path}", status_code=204)
@@ -102,20 +103,6 @@ async def list_job_files(job: Job) -> WorkspaceView:
 @router.get("/jobs/{job_id}/files/{path:any_path}", **_DOWNLOAD)
 async def download_job_file(job: Job, path: str) -> Download:
     return await _download(job.files, path)
-
-
-async def _write(client: Client, workspace: AsyncWorkspace, path: str, file: IO[bytes]) -> None:
-    size = file.tell()
-    file.seek(0)
-    if size <= MAX_WRITE_IN_MEMORY_BYTES:
-        return await workspace.write(path, file.read())
-    if path.startswith("/"):
-        raise HTTPException(413, "An absolute path takes up to 16 MB. Write the file in the workspace.")
-    path = as_relative(path)
-    for each in await workspace.list():
-        if each.startswith(f"{path}/") or path.startswith(f"{each}/"):
-            raise UsageError(f"Writing {path!r} would replace {each!r}. Remove that first.")
-    return await add_files(client.services, workspace.id, {path: file})
 
 
 async def _download(workspace: AsyncWorkspace, path: str) -> Download:

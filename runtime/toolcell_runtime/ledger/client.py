@@ -116,10 +116,10 @@ class LedgerClient:
         result: bytes | None = await self.connection.send(*_awaiting(key("result", id), seconds))
         return result
 
-    async def forget_result(self, id: str) -> None:
-        """It would expire anyway, so a caller that has it does not wait for Redis to come back."""
+    async def forget_results(self, *ids: str) -> None:
+        """They would expire anyway, so a caller that has them does not wait for Redis to come back."""
         with suppress(UnavailableError):
-            await self.connection.send(("UNLINK", key("result", id)), patience_seconds=0)
+            await self.connection.send(("UNLINK", *(key("result", id) for id in ids)), patience_seconds=0)
 
     async def inspect_work(self, id: str) -> WorkStatus | None:
         """None if the work is over. Asking also tells the ledger that the caller still waits."""

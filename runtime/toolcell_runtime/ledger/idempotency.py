@@ -86,6 +86,7 @@ def _request_of(job: JobSpec) -> dict[str, Any]:
         **job.model_dump(mode="json", include={"prompt", "context", "group", "after"}),
         **job.agent.model_dump(mode="json", exclude={"toolsets"}),
         "tools": sorted(tool.name for toolset in job.agent.toolsets for tool in toolset.tools),
+        "sessions": sorted(filter(None, (toolset.session_id for toolset in job.agent.toolsets))),
     }
 
 

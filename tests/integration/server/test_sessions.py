@@ -98,7 +98,10 @@ def test_a_large_file_reaches_a_session_whole_and_replaces_no_folder(bakery, ses
     summed = shell(bakery, session, "sha256sum large; rm large")["output"]["stdout"]
     assert summed.startswith(hashlib.sha256(content).hexdigest())
     bakery.send("PUT", f"{files}/in put", 400, content=content)
-    bakery.send("PUT", f"{files}//tmp/large", 413, content=content)
+    bakery.send("PUT", f"{files}//tmp/large", 204, content=content)
+    assert (
+        shell(bakery, session, "sha256sum /tmp/large; rm /tmp/large")["output"]["stdout"][:64] == summed[:64]
+    )
 
 
 def test_any_workspace_is_changed_and_deleted(bakery):

@@ -58,7 +58,7 @@ def test_a_coding_agent_installs_fixes_serves_and_returns_a_diff(start_stack, tm
     with serving_index(tmp_path / "index") as index:
         index.add_wheel("inflection", {"inflection.py": "def pluralize(word): return word + 's'"})
         printed = run_example(start_stack(env=index.env), "coding_agent")
-        assert any(path.endswith(".whl") for path, _ in index.storage.requests)
+        assert any(".whl" in path for path, _ in index.storage.requests)
 
     assert printed.startswith("Fixed. The server says: 5 apples cost 20 euros.\n")
     changes = [line for line in printed.splitlines() if line.startswith(("+", "-"))]

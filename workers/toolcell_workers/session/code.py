@@ -169,8 +169,8 @@ class CodeSession(Session):
             if lost := self.losses.take():
                 update["lost"] = lost
                 self._changes += 1  # Or the next to wake the save would be told again.
-        if (error := execution.result.error) and error.kind in (ErrorKind.TIMEOUT, ErrorKind.OUT_OF_MEMORY):
-            update["error"] = error.model_copy(update={"message": _explain_stop(error.kind, order.call.tool)})
+        if (stop := execution.result.error) and stop.kind in (ErrorKind.TIMEOUT, ErrorKind.OUT_OF_MEMORY):
+            update["error"] = stop.model_copy(update={"message": _explain_stop(stop.kind, order.call.tool)})
         if notices:
             update["notices"] = (*execution.result.notices, *notices)
         inventory, recorded = self._inventory(), self._recorded
