@@ -90,6 +90,19 @@ def test_a_timeout_ends_the_command_and_spares_earlier_ones(shared_session, shel
     assert shell(f"kill {server} && test ! -e went-on")["exit_code"] == 0
 
 
+@pytest.mark.parametrize("prefix", ["", "trap '' TERM;"])
+def test_a_timeout_ends_processes_in_groups_of_their_own(shell, prefix):
+    command = f'timeout 600 sh -c "{prefix} echo \\$\\$; exec sleep 600"; echo done'
+    pid = int(shell(command, timeout=0.5)["stdout"])
+    eventually(lambda: shell(f"kill -0 {pid}")["exit_code"], 10)
+
+
+def test_a_variable_that_was_given_to_one_command_is_not_kept(shared_session, shell):
+    shell("export GIVEN=before")
+    shared_session.run_shell("export GIVEN=$GIVEN:more OTHER=kept", env={"GIVEN": "once"})
+    assert shell("echo $GIVEN $OTHER")["stdout"] == "before kept\n"
+
+
 def test_a_model_can_give_a_command_less_time(shared_session, shell):
     output = shell("trap 'echo tidied' EXIT; echo begun; sleep 600", timeout=0.3)
     assert (output["exit_code"], output["stdout"]) == (124, "begun\ntidied\n")

@@ -8,7 +8,7 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -24,8 +24,10 @@ def with_exports(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 @contextmanager
-def keeping_exports(command: str, environment: dict[str, str]) -> Iterator[dict[str, str]]:
-    """Gives the environment to run the command with. What the command changes in it is then kept."""
+def keeping_exports(
+    command: str, environment: dict[str, str], temporary: Iterable[str]
+) -> Iterator[dict[str, str]]:
+    """Gives the environment to run the command with. Its changes are then kept, except to `temporary`."""
     if not _MAY_EXPORT.search(command):  # Finding out costs a second process.
         yield environment
         return
@@ -36,7 +38,8 @@ def keeping_exports(command: str, environment: dict[str, str]) -> Iterator[dict[
         # There is no such file after `exec`, a trap of the command's own or a kill, or if /tmp is full.
         with suppress(OSError):
             if (text := os.fsdecode(final.read_bytes())).endswith("\0"):
-                _record(environment, dict(each.partition("=")[::2] for each in text[:-1].split("\0")))
+                after = dict(each.partition("=")[::2] for each in text[:-1].split("\0"))
+                _record(environment, after, temporary)
     finally:
         final.unlink(missing_ok=True)
 
@@ -48,8 +51,8 @@ def _read_changes() -> dict[str, str | None]:
         return {}
 
 
-def _record(before: Mapping[str, str], after: Mapping[str, str]) -> None:
-    names = {name for name, _ in before.items() ^ after.items()} - _SHELLS_OWN - {"BASH_ENV"}
+def _record(before: Mapping[str, str], after: Mapping[str, str], temporary: Iterable[str]) -> None:
+    names = {name for name, _ in before.items() ^ after.items()} - _SHELLS_OWN - {"BASH_ENV", *temporary}
     if not names:
         return
     with Path(__file__).open("rb") as lock:  # A file that no command can remove.

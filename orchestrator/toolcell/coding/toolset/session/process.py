@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 from ..output import Output
@@ -30,7 +31,7 @@ def run(
     stdout, stderr = outputs
     with _signals() as alarm:
         try:
-            # In a process group of its own, which a `kill 0` in it cannot reach beyond.
+            # A process session marks all that it starts, and a `kill 0` in it cannot reach beyond.
             process = subprocess.Popen(
                 argv,
                 env=environment,
@@ -95,14 +96,36 @@ def _follow(
 def _stop(process: subprocess.Popen[bytes], streams: dict[int, Output], alarm: int) -> None:
     """End the program and all that it started."""
     deadline = time.monotonic() + _GRACE_SECONDS
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGTERM)
-        _follow(process, streams, alarm, deadline)
-        while time.monotonic() < deadline:
-            os.killpg(process.pid, 0)  # Raises once the group is empty.
-            time.sleep(0.005)
-        os.killpg(process.pid, signal.SIGKILL)
+    signal_session(process.pid, signal.SIGTERM)
+    _follow(process, streams, alarm, deadline)
+    while _groups_in_session(process.pid) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    signal_session(process.pid, signal.SIGKILL)
     process.wait()
+
+
+def signal_session(leader: int, number: signal.Signals) -> None:
+    """Signal a process that was started with `start_new_session=True`, and all in its process session.
+
+    Its process group is not enough: `timeout`, for one, puts its command in a new group.
+    """
+    signalled: set[int] = set()
+    while groups := _groups_in_session(leader) - signalled:
+        for group in groups:
+            with suppress(ProcessLookupError):
+                os.killpg(group, number)
+        if number != signal.SIGKILL:  # Survivors could make new groups for ever.
+            return
+        signalled |= groups
+
+
+def _groups_in_session(leader: int) -> set[int]:
+    groups = set()
+    for entry in Path("/proc").glob("[0-9]*"):
+        with suppress(ProcessLookupError):
+            if os.getsid(pid := int(entry.name)) == leader:
+                groups.add(os.getpgid(pid))
+    return groups
 
 
 def _finish(output: Output) -> None:

@@ -115,7 +115,7 @@ def _run(
     environment = {**with_exports({**PYTHON_SETTINGS, **os.environ}), **env}
     if isinstance(command, list):
         return run(command, environment, outputs, stdin, timeout_seconds)
-    with keeping_exports(command, environment) as watched:
+    with keeping_exports(command, environment, temporary=env) as watched:
         return run([SHELL, "-c", command], watched, outputs, stdin, timeout_seconds)
 
 
