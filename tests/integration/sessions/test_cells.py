@@ -60,3 +60,12 @@ def test_a_cell_gets_the_workspaces_code_as_it_is_now(session):
     session.files.write("cycler.py", "text = 'mine'")  # matplotlib has imported a package of this name.
     assert printed(session.run_python("price()")) == "2\n"
     assert printed(session.run_python("import cycler; cycler.text, price()")) == "('mine', 2)\n"
+
+
+def test_a_fork_does_not_run_the_workspaces_modules_again(session):
+    session.files.write("start.py", "open('rows', 'w').write('id ')\nrate = 1")
+    printed(session.run_python("import start; start.rate = 5; open('rows', 'a').write('1')"))
+
+    with session.fork() as copy:
+        result = copy.run_python("open('rows').read(), start.rate")
+    assert (printed(result), result.output["stderr"], result.lost) == ("('id 1', 5)\n", "", None)

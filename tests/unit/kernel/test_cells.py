@@ -122,7 +122,8 @@ def test_an_interrupt_shows_the_line_and_keeps_the_variables(kernel, line):
 def test_an_interrupt_kills_the_command_and_not_those_in_the_background(kernel):
     kernel.print("!sleep 60 & echo $! > background")
     result = kernel.run(
-        "import os\n!sleep 60 & echo $! > foreground; sleep 0.2; kill -INT {os.getpid()}; wait\nx = 1"
+        "import os\n"  # `set -m` gives each job a process group of its own, as `timeout` does.
+        "!set -m; sleep 60 & echo $! > foreground; sleep 0.2; kill -INT {os.getpid()}; wait\nx = 1"
     )
     background, foreground = (
         int((kernel.workspace / name).read_text()) for name in ("background", "foreground")
@@ -132,8 +133,9 @@ def test_an_interrupt_kills_the_command_and_not_those_in_the_background(kernel):
     assert Path(f"/proc/{background}/cmdline").read_bytes().startswith(b"sleep")
     os.kill(background, 9)
     kernel.print(
-        f"import psutil\n"
-        f"while psutil.pid_exists({foreground}) and open('/proc/{foreground}/cmdline').read(): pass"
+        f"import psutil, time\nend = time.monotonic() + 20\n"
+        f"while psutil.pid_exists({foreground}) and open('/proc/{foreground}/cmdline').read():\n"
+        "    assert time.monotonic() < end"
     )
 
 
@@ -181,6 +183,24 @@ def test_inspect_finds_the_source_of_earlier_cells(kernel):
 def test_a_file_left_open_is_flushed(kernel):
     kernel.print("log = open('log', 'w'); log.write('text');")
     assert (kernel.workspace / "log").read_text() == "text"
+
+
+def test_a_file_that_cannot_be_flushed_is_named_once_and_fails_no_cell(kernel):
+    result = kernel.run(
+        "full = open('/dev/full', 'w'); log = open('log', 'w'); full.write('a'); log.write('b')"
+    )
+
+    assert result["exit_code"] == 0 and "`full` could not be flushed" in result["stderr"]
+    assert (kernel.workspace / "log").read_text() == "b"
+    kernel.print("import os; reader, writer = os.pipe(); os.close(reader); pipe = open(writer, 'wb')")
+    assert "`pipe`" in kernel.run("pipe.write(b'a')")["stderr"]
+    assert kernel.print("1") == "1"
+
+
+def test_history_prints_the_earlier_cells(kernel):
+    kernel.print("x = 1")
+    kernel.print("y = 2")
+    assert kernel.print("%history") == "x = 1\ny = 2"
 
 
 def test_printing_works_again_after_a_cell_has_closed_stdout(kernel):

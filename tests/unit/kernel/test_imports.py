@@ -1,3 +1,6 @@
+import pytest
+
+
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -95,3 +98,96 @@ def test_a_workspace_module_with_the_name_of_an_imported_package_asks_for_one_re
     assert kernel.print("import mine\nimport os") == ""
     assert kernel.run("from dateutil import parser")["restart"]
     assert "restart" not in kernel.run("from dateutil import parser")
+
+
+def test_an_editable_install_of_an_imported_package_asks_for_one_restart(kernel):
+    kernel.print("import openpyxl")
+    write(kernel.workspace, {"src/openpyxl/__init__.py": "is_mine = True"})
+    write(kernel.site, {"openpyxl.pth": str(kernel.workspace / "src")})
+
+    assert kernel.run("1")["restart"]
+    assert kernel.sleep_and_wake() == []
+    assert kernel.print("openpyxl.is_mine") == "True"
+
+
+SHOP = """
+import attrs, dataclasses, enum, functools, typing, pydantic
+from . import rates
+open('log', 'a').write('ran ')
+T = typing.TypeVar('T')
+P = typing.ParamSpec('P')
+OPTIONS = {'tax': 1}
+class Row(typing.TypedDict): pass
+class LongRow(Row): pass
+@attrs.define
+class Item:
+    name: str
+class Size(enum.Enum):
+    BIG = 1
+@dataclasses.dataclass
+class Box(typing.Generic[T]):
+    size: Size = Size.BIG
+class Order(pydantic.BaseModel):
+    count: int
+@functools.cache
+def unit(): return 1
+def price(): return OPTIONS['tax'] * rates.RATE * unit()
+"""
+
+
+def test_a_wake_keeps_the_state_of_the_users_modules_and_does_not_run_them(kernel):
+    write(kernel.workspace, {"shop/__init__.py": SHOP, "shop/rates.py": "RATE = 1", "shop/late.py": "x = 1"})
+    write(kernel.workspace, {"scripts/start.py": "open('log', 'a').write('too'); x = 1"})
+    kernel.print(
+        "import pickle, shop\nfrom shop import OPTIONS, Box, price\nfrom scripts.start import x\n"
+        "OPTIONS['tax'] = 2; shop.rates.RATE = 5; box = Box(); order = shop.Order(count='1')"
+    )
+    assert kernel.sleep_and_wake() == kernel.sleep_and_wake() == []
+
+    assert (
+        kernel.print("import shop.late, scripts.start\nprice(), shop.late.x, scripts.start.x") == "(10, 1, 1)"
+    )
+    assert kernel.print("OPTIONS['tax'] = 3; shop.price(), type(order) is shop.Order") == "(15, True)"
+    assert kernel.print("pickle.loads(pickle.dumps(box)) == shop.Box(shop.Size.BIG)") == "True"
+    assert (kernel.workspace / "log").read_text() == "ran too"
+
+
+@pytest.mark.parametrize("when", ["before the save", "before the wake", "after the wake"])
+def test_a_changed_module_is_imported_again_across_a_wake(kernel, when):
+    write(kernel.workspace, {"a.py": "def f(): return 1"})
+    kernel.print("from a import f")
+    for moment, step in [
+        ("before the save", kernel.save),
+        ("before the wake", kernel.wake),
+        ("after the wake", str),
+    ]:
+        if moment == when:
+            write(kernel.workspace, {"a.py": "def f(): return 20"})
+        step()
+
+    assert kernel.run("f()")["stdout"] == "20\n"
+
+
+def test_what_a_module_of_the_users_loses_is_named_with_the_way_to_bring_it_back(kernel):
+    source = "import sqlite3, gone\ndb = sqlite3.connect(':memory:')\ndef one(): return 1"
+    write(kernel.workspace, {"store.py": source})
+    write(kernel.site, {"gone.py": ""})
+    kernel.print("import store")
+    (kernel.site / "gone.py").unlink()
+
+    assert kernel.save()["unsaved"] == ["store.db"]
+    assert kernel.wake() == ["store.gone"]
+    write(kernel.site, {"gone.py": ""})
+    result = kernel.run("store.one(), hasattr(store, 'db')")
+    assert result["stdout"] == "(1, False)\n"
+    kernel.print(result["stderr"].partition("make this a cell: ")[2].rstrip("]\n"))
+    assert kernel.run("store.db.total_changes")["stdout"] == "0\n"
+
+
+def test_a_package_installed_into_the_workspace_is_imported_again_as_any_library(kernel):
+    write(kernel.workspace, {"libs/a.py": "import threading; lock = threading.Lock()"})
+    write(kernel.workspace, {"libs/a-1.dist-info/RECORD": "a.py,,"})
+    kernel.print("import sys; sys.path.append('libs'); import a")
+
+    assert kernel.sleep_and_wake() == []
+    assert kernel.print("a.lock.locked()") == "False"

@@ -104,6 +104,56 @@ KEPT = {
         " and '/more' in sys.path and 'F' in repr(pd.Series([1.0])) and not warnings.warn('Not shown.')"
         " and matplotlib.rcParams['lines.linewidth'] == 9 and decimal.getcontext().prec == 5",
     ),
+    "names taken from libraries": (
+        "import functools, os, random, sys, matplotlib, numpy as np, pandas as pd\n"
+        "from random import randint\n"
+        "from numpy.random import rand\nfrom os import environ\nfrom sys import modules, path\n"
+        "from matplotlib import rcParams\nfrom pandas import options\nfrom functools import _NOT_FOUND\n"
+        "def draw(): random.seed(1); np.random.seed(1); return randint(0, 10**9), rand()",
+        "draw() == draw() and environ is os.environ and path is sys.path and modules is sys.modules"
+        " and rcParams is matplotlib.rcParams and options is pd.options"
+        " and _NOT_FOUND is functools._NOT_FOUND",
+    ),
+    "views inside other objects": (
+        "import numpy as np, types\nnet = types.SimpleNamespace(all=np.zeros(4)); net.part = net.all[:2]\n"
+        "rows = list(np.zeros((2, 3))); rows += [rows[0][1:], rows[1][3:]]\n"
+        "a = np.zeros(3); masked = np.ma.masked_array(a, [0, 1, 0], fill_value=9)",
+        "net.all.fill(1) or rows[0].fill(2) or a.fill(3)"
+        " or (net.part.sum(), rows[2].sum(), masked.filled().tolist()) == (2, 4, [3, 9, 3])",
+    ),
+    "views of mappings": (
+        "import collections, types\nd = {}\n"
+        "views = d.keys(), d.values(), d.items(), types.MappingProxyType(d)\n"
+        "o = collections.OrderedDict(a=1, b=2); o.move_to_end('a'); keys = o.keys()",
+        "d.update(a=1) or o.update(c=3) or all(views) and list(keys) == ['b', 'a', 'c']",
+    ),
+    "exceptions": (
+        "class E(Exception):\n    def __init__(self, n): super().__init__(f'bad {n}'); self.n = n\n"
+        "class F(OSError):\n    def __init__(self, path): super().__init__(2, 'No', path)\n"
+        "e = E(1); f = F('a')",
+        "(str(e), e.n, f.errno, f.filename) == ('bad 1', 1, 2, 'a')",
+    ),
+    "hooks for new classes": (
+        "class Meta(type):\n    def __init__(cls, *_, **__): seen.append(cls.__name__)\nseen = []\n"
+        "class A(metaclass=Meta):\n    keys = []\n    def __init_subclass__(cls, key): A.keys.append(key)\n"
+        "class B(A, key=1): pass",
+        "Meta('C', (A,), {}, key=2) and (seen, A.keys) == (['A', 'B', 'C'], [1, 2])",
+    ),
+    "the order of a class": (
+        "class A:\n    z = 1\n    class B: pass\n    a = 2",
+        "[name for name in vars(A) if name[0] != '_'] == ['z', 'B', 'a'] and A.B.__qualname__ == 'A.B'",
+    ),
+    "the time zone": (
+        "import os, time; os.environ['TZ'] = 'JST-9'; time.tzset()",
+        "time.tzname[0] == 'JST'",
+    ),
+    "numpy's errors": ("import numpy as np; np.seterr(all='raise');", "np.geterr()['divide'] == 'raise'"),
+    "future imports": ("from __future__ import annotations", "not exec('def f(x: Unknown): pass')"),
+    "names with underscores": ("__version__ = '1'", "__version__"),
+    "attributes of a frame": (
+        "import pandas as pd; df = pd.DataFrame({'a': [1]}); df.name = 'x'",
+        "df.name == 'x' and df.a[0] == 1",
+    ),
     "random states": (
         "import random, numpy as np\ndef draw(): return random.random(), np.random.rand()\n"
         "random.seed(1); np.random.seed(1); first = draw(); random.seed(1); np.random.seed(1)",
@@ -143,14 +193,15 @@ def test_what_cannot_outlive_the_process_is_named_and_left_as_it_was(kernel):
 
 
 def test_a_module_that_is_gone_costs_only_what_needs_it(kernel):
-    (kernel.workspace / "gone.py").write_text("class A: pass")
+    kernel.site.mkdir(parents=True)
+    (kernel.site / "gone.py").write_text("class A: pass")
     kernel.print(
         "import gone, numpy as np\nshared = [1]; a = gone.A(); a.x = shared; big = np.ones(99_999)\n"
         "def default(x=a): pass\ndef mention(): return a\nclass Sub(gone.A): pass\n"
         "class Holder:\n    held = a\nholder = Holder(); after = [shared, big]"
     )
     kernel.save()
-    (kernel.workspace / "gone.py").unlink()
+    (kernel.site / "gone.py").unlink()
 
     assert kernel.wake() == ["Holder", "Sub", "a", "default", "gone", "holder"]
     assert kernel.print("a = 5; after[0] is shared, after[1] is big, mention()") == "(True, True, 5)"

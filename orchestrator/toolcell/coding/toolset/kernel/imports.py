@@ -4,16 +4,19 @@ A module of the user's own is imported again when it changes. An installed packa
 native code, so another version of one calls for a new interpreter.
 """
 
+import hashlib
 import importlib
 import os
 import re
+import shlex
 import site
 import sys
 import sysconfig
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -43,8 +46,11 @@ class Imports:
         self._site_stamp: Stamp = None
         self._checked_stamp: Stamp = None
         self._path_files: set[tuple[str, Stamp]] = set()
+        self._editable: list[str] = []
+        """The folders that those files have put on the path, as `pip install -e` does."""
         self._outdated: set[str] = set()
         self._hidden: set[str] = set()
+        self._incomplete: set[str] = set()
         self._wants_restart = False
         self._started_ns = time.time_ns()
         """The runner has allowed for every file that is older, so a restart would change nothing."""
@@ -95,7 +101,15 @@ class Imports:
         if names := self._check_packages():
             tell(f"[{names} had been imported before this install. The next cell gets the new version.]")
 
+    def note_losses(self, names: list[str]) -> None:
+        """Only the user can know whether it is safe to run a module again, so the next cell says how to."""
+        self._incomplete = {name.rpartition(".")[0] for name in names} & self._sources.keys()
+
     def reload_changed(self) -> None:
+        if self._incomplete:
+            files = shlex.join(self._sources[name][0] for name in sorted(self._incomplete)[:20])
+            tell(f"[Some modules have lost globals. To run them again, make this a cell: !touch {files}]")
+            self._incomplete = set()
         changed = {name for name, (file, stamp) in self._sources.items() if _stamp(file) != stamp}
         if not changed:
             return
@@ -109,6 +123,40 @@ class Imports:
         self._seen -= stale
         importlib.invalidate_caches()
         self._rebind(old)
+
+    def own_modules(self) -> dict[str, tuple[str, str]]:
+        """The file of each, and its digest if it has not changed. Stamps mean nothing in another sandbox."""
+        installed = {  # By `pip install --target`.
+            str(record.parents[1] / line.partition(",")[0])
+            for folder in {Path(each).absolute() for each in sys.path if self._sources}
+            if f"{folder}/".startswith(self._own_folders) and folder.name != "site-packages"
+            for record in folder.glob("*.dist-info/RECORD")
+            for line in record.read_text(errors="replace").splitlines()
+        }
+        return {
+            name: (file, _digest(file) if _stamp(file) == stamp else "")
+            for name, (file, stamp) in self._sources.copy().items()
+            if _file_of(sys.modules.get(name))
+            and sys.modules[name].__name__ == name
+            and file not in installed
+        }
+
+    @contextmanager
+    def recreating(self, modules: dict[str, tuple[str, str]]) -> Iterator[None]:
+        """Make those modules empty, for a restore to fill. The next cell reloads any that has changed."""
+        for name, (file, digest) in modules.items():
+            if spec := spec_from_file_location(name, file):
+                sys.modules[name] = module_from_spec(spec)
+                self._sources[name] = (
+                    file,
+                    _stamp(file) if digest and digest == _digest(file) else (0, 0, 0),
+                )
+        yield
+        for name in modules:
+            parent, _, child = name.rpartition(".")
+            if parent and parent not in modules:  # A folder with no `__init__.py`.
+                with suppress(ImportError):
+                    setattr(importlib.import_module(parent), child, sys.modules[name])
 
     def _rebind(self, old: dict[str, ModuleType]) -> None:
         """Point the variables that hold old modules, or their functions and classes, at the new ones."""
@@ -163,8 +211,13 @@ class Imports:
             importlib.invalidate_caches()
             path_files = {(file.name, _stamp(str(file))) for file in Path(self._site).glob("*.pth")}
             new, self._path_files = path_files - self._path_files, path_files
+            before = sys.path.copy()
             for name, _ in sorted(new):
                 site.addpackage(self._site, name, None)
+            if added := [folder for folder in sys.path if folder not in before]:
+                self._editable += added
+                place = before.index(self._site) + 1 if self._site in before else 0
+                sys.path[:] = before[:place] + added + before[place:]  # Ahead of the image's packages.
 
     def _check_packages(self) -> str:
         """Returns the names of the packages that have just been found to need a restart."""
@@ -189,7 +242,7 @@ class Imports:
             return file in self._installed and self._installed[file] != _stamp(file)
         if not file or name in self._sources or name.partition(".")[0] in sys.stdlib_module_names:
             return False
-        return bool(_find(self._site, name))
+        return any(_find(each, name) and not file.startswith(each) for each in (self._site, *self._editable))
 
 
 def _stamp(path: str) -> Stamp:
@@ -198,6 +251,12 @@ def _stamp(path: str) -> Stamp:
     except OSError:
         return None
     return status.st_ctime_ns, status.st_size, status.st_ino
+
+
+def _digest(path: str) -> str:
+    with suppress(OSError):
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    return ""
 
 
 def _find(folder: str, module: str) -> Stamp:

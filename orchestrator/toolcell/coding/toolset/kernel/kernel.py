@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakSet
 
 from toolcell import ToolFailure
 from toolcell_runner.template.channel import RequestError
@@ -38,6 +39,8 @@ class Kernel:
         self._cwd = str(Path.cwd())
         self._chunks = Chunks()
         self._reported_keys = set(self._namespace)
+        self._hidden_names = {*self._namespace, "_exit_code", "__annotations__", "__warningregistry__"}
+        self._unflushed: WeakSet[Any] = WeakSet()
         sys.modules["__main__"], sys.argv = shell.user_module, [""]
         # As a builtin, because libraries such as dotenv take `__main__.__file__` to mean that a script runs.
         vars(builtins).update(__file__=f"{self._cwd}/cell.py")
@@ -82,17 +85,19 @@ class Kernel:
 
     def save(self) -> dict[str, list[str]]:
         _touch_mapped_files()
+        state = self._shell.cells, self._shell.compile.flags  # The flags are those of `__future__` imports.
         try:
-            unsaved = interrupts.at_checks(saves.save, self._chunks, self._variables(), self._shell.cells)
+            unsaved = interrupts.at_checks(saves.save, self._chunks, self._imports, self._variables(), state)
         except (KeyboardInterrupt, RequestError) as error:
             raise ToolFailure("interrupted", f"The save was stopped. {error}".strip()) from None
         return {"unsaved": unsaved, "threads": self._threads(), "variables": sorted(self._variables())}
 
     def restore(self) -> dict[str, list[str]]:
         try:
-            lost, cells = saves.restore(self._chunks, self._namespace)
+            lost, state = saves.restore(self._chunks, self._imports, self._namespace)
         except RequestError as error:
             raise ToolFailure("unreadable", f"The save could not be read. {error}") from None
+        cells, self._shell.compile.flags = state or ([], 0)
         for source in cells:
             self._shell.add_cell(source)
         self._imports.note_new_modules()
@@ -103,9 +108,7 @@ class Kernel:
         return {
             name: value
             for name, value in self._namespace.copy().items()
-            if isinstance(name, str)
-            and name not in self._shell.OWN_NAMES
-            and not (name.startswith("__") and name.endswith("__"))
+            if isinstance(name, str) and name not in self._hidden_names
         }
 
     def _attempt(self, step: Callable[..., None], *arguments: str) -> bool:
@@ -146,10 +149,19 @@ class Kernel:
                 setattr(sys, name, open(descriptor, "w", 1, "utf-8", closefd=False))  # noqa: SIM115
         for value in [sys.stdout, sys.stderr, *self._namespace.values()]:
             if issubclass(type(value), _FILES):
-                with suppress(ValueError):  # It is closed.
-                    if value.writable():
-                        value.flush()
+                self._flush(value)
         settings.show_figures()
+
+    def _flush(self, file: Any) -> None:
+        with suppress(ValueError, OSError):  # It is closed, or stderr itself fails.
+            try:
+                if file.writable():
+                    file.flush()
+            except OSError as error:
+                if file not in self._unflushed:
+                    self._unflushed.add(file)
+                    name = next((name for name, each in self._namespace.items() if each is file), file)
+                    tell(f"[What was written to `{name}` could not be flushed: {error}]")
 
     def _threads(self) -> list[str]:
         names = [

@@ -1,46 +1,79 @@
 """How objects are pickled, where cloudpickle would bring back something that is subtly different."""
 
-import dataclasses
 import functools
 import gc
 import importlib
 import io
 import marshal
 import mmap
+import operator
 import os
 import pickle
+import pkgutil
 import re
 import sys
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import MAGIC_NUMBER
-from types import CellType, CodeType, FunctionType, ModuleType
+from itertools import product
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodDescriptorType,
+    ModuleType,
+    resolve_bases,
+)
 from typing import Any, NoReturn
 
-import cloudpickle
+from cloudpickle import cloudpickle
 
 from . import interrupts
 
-MEMO_PRELUDE = b"\x80\x05c__main__\n__dict__\n\x94."
-"""A pickle that puts the live namespace first in the memo, which is where `Pickler` expects it."""
+by_value: set[str] = set()
+"""The modules whose code a save holds, so that a restore need not run them: the cells' and the user's own."""
 
+# A copy of one of these would no longer control its library. `settings` saves their state.
+_SINGLETONS = (
+    ("os", "environ"),
+    ("random", "_inst"),
+    ("numpy.random.mtrand", "_rand"),
+    ("matplotlib", "rcParams"),
+    ("pandas", "options"),
+    ("dataclasses", "MISSING"),
+    ("dataclasses", "_HAS_DEFAULT_FACTORY"),
+)
+# The same for lists and dicts. No reducer is asked about those, so they are put in the memo beforehand.
+_IN_MEMO = (("__main__", "__dict__"), ("sys", "path"), ("sys", "modules"))
+MEMO_PRELUDE = b"\x80\x05%b." % b"".join(
+    f"c{module}\n{name}\n".encode() + b"\x94" for module, name in _IN_MEMO
+)
 _CODE = (type, FunctionType)
 _SLICE_BYTES = 16 * 1024 * 1024
 _FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, buffer_callback: Callable[[Any], bool], variables: dict[str, Any]) -> None:
+    """`arrays` has, for each root array, the id of the only array seen to use it, or None if several do.
+
+    A save's trial fills it in, so that the real pass knows at the first view whether to keep it one.
+    """
+
+    def __init__(
+        self, file: Any, buffer_callback: Callable[[Any], bool], arrays: dict[int, int | None]
+    ) -> None:
         self.dispatch_table = dict(cloudpickle.Pickler.dispatch_table)  # Its ChainMap is slow to search.
         super().__init__(file, 5, buffer_callback)
-        namespace = vars(sys.modules["__main__"])
-        self.memo = {id(namespace): (0, namespace)}
+        known = [getattr(sys.modules[module], name) for module, name in _IN_MEMO]
+        self.memo = {id(each): (index, each) for index, each in enumerate(known)}
         self._reducers: dict[type, Any] = {}
-        array_type = getattr(sys.modules.get("numpy"), "ndarray", None)
-        roots = {id(each): id(_root(each)) for each in variables.values() if type(each) is array_type}
-        counts = Counter(roots.values())
-        self._views = {array for array, root in roots.items() if array != root and counts[root] > 1}
+        self._arrays, self._array_type = arrays, getattr(sys.modules.get("numpy"), "ndarray", None)
+        self._singletons = {
+            id(each): f"{module}:{name}"
+            for module, name in _SINGLETONS
+            if module not in by_value and (each := getattr(sys.modules.get(module), name, None)) is not None
+        }
 
     def reducer_override(self, obj: Any) -> Any:
         interrupts.check()
@@ -48,11 +81,32 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind not in self._reducers:
             names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
             self._reducers[kind] = next(filter(None, map(_REDUCERS.get, names)), None)
-        if id(obj) in self._views and (view := _reduce_view(obj)):
+        if name := self._singletons.get(id(obj)) or (kind is object and self._sentinels.get(id(obj))):
+            return pkgutil.resolve_name, (name,)
+        if kind is self._array_type and self._is_shared_view(obj) and (view := _reduce_view(obj)):
             return view
         if (reducer := self._reducers[kind]) and (reduced := reducer(obj)):
             return reduced
+        if kind is FunctionType and obj.__module__ in by_value:  # Generated, with globals of its own.
+            return self._dynamic_function_reduce(obj)
         return super().reducer_override(obj) if issubclass(kind, _CODE) else NotImplemented
+
+    @functools.cached_property
+    def _sentinels(self) -> dict[int, str]:
+        """Where libraries keep each bare `object()`, which they compare by identity."""
+        return {
+            id(value): f"{module_name}:{name}"
+            for module_name, module in sys.modules.copy().items()
+            if module_name not in by_value and type(module) is ModuleType and module.__name__ == module_name
+            for name, value in vars(module).copy().items()
+            if type(value) is object
+        }
+
+    def _is_shared_view(self, array: Any) -> bool:
+        root = _root(array)
+        if is_shared := self._arrays.setdefault(id(root), id(array)) != id(array):
+            self._arrays[id(root)] = None
+        return is_shared and array is not root
 
 
 def _refuse(obj: Any) -> NoReturn:
@@ -75,7 +129,7 @@ def _reduce_function(function: FunctionType) -> Any:
 def _is_importable(function: Any) -> bool:
     with suppress(KeyError, AttributeError):
         found = functools.reduce(getattr, function.__qualname__.split("."), sys.modules[function.__module__])
-        return found is function and function.__module__ != "__main__"
+        return found is function and function.__module__ not in by_value
     return False
 
 
@@ -110,11 +164,46 @@ def _make_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+def _reduce_class(kind: type) -> Any:
+    """cloudpickle sorts the attributes, and drops the qualified name."""
+    if kind.__module__ not in by_value:
+        return None
+    _, arguments, (attributes, slots), *rest = cloudpickle._dynamic_class_reduce(kind)
+    ordered = {name: None for name in vars(kind) if name in attributes} | attributes
+    return _make_class, arguments, (ordered | {"__qualname__": kind.__qualname__}, slots), *rest
+
+
+def _make_class(metaclass: type, name: str, bases: tuple[Any, ...], *rest: Any) -> Any:
+    """Without the user's own hooks for new classes: what they did the first time is in the save."""
+    if metaclass.__name__ == "_TypedDictMeta":  # It adds this base itself, and refuses to be given it.
+        bases = tuple(base for base in bases if base is not dict)
+    parents = [each for base in resolve_bases(bases) for each in base.__mro__]
+    places = [*product(parents, ["__init_subclass__"]), *product(metaclass.__mro__, ["__new__", "__init__"])]
+    hooks = {
+        (owner, hook): vars(owner)[hook]
+        for owner, hook in places
+        if hook in vars(owner) and owner in cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
+    }
+    for owner, hook in hooks:
+        delattr(owner, hook)
+    try:
+        return cloudpickle._make_skeleton_class(metaclass, name, bases, *rest)
+    finally:
+        for (owner, hook), function in hooks.items():
+            setattr(owner, hook, function)
+
+
+def _reduce_type_variable(variable: Any) -> Any:
+    if variable.__module__ not in by_value:
+        return None
+    return cloudpickle._make_typevar, cloudpickle._decompose_typevar(variable)
+
+
 def _reduce_enum(kind: Any) -> Any:
     """cloudpickle drops the members' own attributes, and their aliases."""
     if _is_importable(kind):
         return None
-    make, arguments, state, _, _, set_state = cloudpickle.Pickler.reducer_override(None, kind)
+    make, arguments, state, _, _, set_state = cloudpickle._dynamic_class_reduce(kind)
     members = kind.__members__
     values = {name: member.value for name, member in members.items()}
     state = {name: value for name, value in state[0].items() if name not in members}, state[1]
@@ -145,9 +234,26 @@ def _import(name: str, submodules: list[str]) -> ModuleType:
     return module
 
 
-def _reduce_marker(marker: object) -> Any:
-    """`dataclasses` compares these by identity."""
-    return getattr, (dataclasses, next(name for name, each in vars(dataclasses).items() if each is marker))
+def _reduce_exception(error: BaseException) -> Any:
+    """The usual way passes `args` to `__init__`, which may have made them from other arguments."""
+    kind = type(error)
+    is_usual = isinstance(kind.__reduce__, MethodDescriptorType) and not getattr(kind, "__slots__", ())
+    if not (is_usual and isinstance(kind.__init__, FunctionType)):
+        return None
+    reduced = error.__reduce__()
+    return _make_exception, reduced[:2], *reduced[2:]
+
+
+def _make_exception(kind: Any, arguments: tuple[Any, ...]) -> Any:
+    error = kind.__new__(kind, *arguments)
+    native = next(base for base in kind.__mro__ if not isinstance(base.__init__, FunctionType))
+    native.__init__(error, *arguments)
+    return error
+
+
+def _view_of_mapping(make: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """cloudpickle would make it a view of a copy."""
+    return lambda view: (make, (gc.get_referents(view)[0],))
 
 
 def _reduce_match(match: re.Match[Any]) -> Any:
@@ -185,7 +291,7 @@ def _reduce_array(array: Any) -> Any:
 
 
 def _reduce_view(view: Any) -> Any:
-    if not _is_plain(root := _root(view)):
+    if not (view.size and _is_plain(root := _root(view))):
         return None
     offset = view.__array_interface__["data"][0] - root.__array_interface__["data"][0]
     return _make_view, (root, view.shape, view.dtype, offset, view.strides, view.flags.writeable)
@@ -197,6 +303,23 @@ def _make_view(root: Any, shape: Any, dtype: Any, offset: int, strides: Any, is_
     return view
 
 
+def _reduce_masked_array(array: Any) -> Any:
+    """numpy would copy its data."""
+    if type(array) is not sys.modules["numpy.ma"].MaskedArray:
+        return None
+    options = {"fill_value": array._fill_value, "hard_mask": array.hardmask}
+    kind: Any = type(array)
+    return functools.partial(kind, **options), (array.data, array._mask)
+
+
+def _reduce_frame(frame: Any) -> Any:
+    """pandas drops the attributes that the user has added."""
+    added = {
+        name: each for name, each in vars(frame).items() if name[0] != "_" and not hasattr(type(frame), name)
+    }
+    return (object.__new__, (type(frame),), frame.__getstate__() | added) if added else None
+
+
 def _reduce_blocks(manager: Any) -> Any:
     """Frames share columns until one is written to. Restored ones would not know, and change together."""
     shared = [block.refs.has_reference() for block in manager.blocks]
@@ -204,9 +327,10 @@ def _reduce_blocks(manager: Any) -> Any:
         return None
     twin = manager.copy(deep=False)
     for block, is_shared in zip(twin.blocks, shared, strict=True):
-        if is_shared:  # An object that the memo has not seen is written out again.
-            is_array = type(block.values) is sys.modules["numpy"].ndarray
-            block.values = block.values.view() if is_array else block.values.copy()
+        if is_shared:  # `as_strided` copies nothing, but hides the root, so the data is written out again.
+            numpy, values = sys.modules["numpy"], block.values
+            is_array = type(values) is numpy.ndarray
+            block.values = numpy.lib.stride_tricks.as_strided(values) if is_array else values.copy()
     return twin.__reduce_ex__(5)
 
 
@@ -292,6 +416,12 @@ def _has_closed_file(reader_or_writer: Any) -> bool:
 # By package and class, so that no library has to be imported. Each applies to subclasses too.
 _REDUCERS: dict[str, Callable[[Any], Any]] = {
     "builtins.function": _reduce_function,
+    "builtins.type": _reduce_class,
+    "builtins.BaseException": _reduce_exception,
+    "builtins.dict_keys": _view_of_mapping(operator.methodcaller("keys")),
+    "builtins.dict_values": _view_of_mapping(operator.methodcaller("values")),
+    "builtins.dict_items": _view_of_mapping(operator.methodcaller("items")),
+    "builtins.mappingproxy": _view_of_mapping(MappingProxyType),
     "builtins.cell": _reduce_cell,
     "builtins.code": lambda code: (_load_code, (MAGIC_NUMBER, marshal.dumps(code))),
     "builtins.module": _reduce_module,
@@ -301,11 +431,15 @@ _REDUCERS: dict[str, Callable[[Any], Any]] = {
     "functools._lru_cache_wrapper": _reduce_cached_function,
     "functools.cached_property": lambda it: (type(it), (it.func,), {"attrname": it.attrname}),
     "typing.NewType": lambda it: None if _is_importable(it) else (type(it), ("", None), vars(it)),
+    "typing.TypeVar": _reduce_type_variable,
+    "typing.ParamSpec": lambda it: (
+        (type(it), (it.__name__,), vars(it)) if it.__module__ in by_value else None
+    ),
     "re.Match": _reduce_match,
     "weakref.WeakKeyDictionary": lambda mapping: (type(mapping), (dict(mapping),)),
-    "dataclasses._MISSING_TYPE": _reduce_marker,
-    "dataclasses._HAS_DEFAULT_FACTORY_CLASS": _reduce_marker,
     "numpy.ndarray": _reduce_array,
+    "numpy.MaskedArray": _reduce_masked_array,
+    "pandas.NDFrame": _reduce_frame,
     "pandas.BaseBlockManager": _reduce_blocks,
     "pandas.ArrowExtensionArray": _reduce_arrow_column,
     "polars.DataFrame": _reduce_polars_frame,

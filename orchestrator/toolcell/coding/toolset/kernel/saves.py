@@ -1,5 +1,8 @@
 """The format of a save: one pickle for each setting and variable, then a table of contents.
 
+The globals of the user's own modules are variables too, named `module.name`. To import such a module again
+would lose its state, and repeat whatever its top level does.
+
 The pickles share one memo, so an object that two variables hold is still one object after a restore.
 A pickler that has failed must not go on, as its memo then counts objects that were never written.
 """
@@ -7,6 +10,7 @@ A pickler that has failed must not go on, as its memo then counts objects that w
 import io
 import json
 import pickle
+import sys
 import warnings
 from collections.abc import Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -17,56 +21,77 @@ from toolcell_runner.template.channel import RequestError
 
 from . import interrupts, settings
 from .chunks import Chunks, Reader, Writer
-from .pickling import MEMO_PRELUDE, Pickler
+from .imports import Imports
+from .pickling import MEMO_PRELUDE, Pickler, by_value
 from .unpickling import TolerantUnpickler
 
-_FORMAT = 1
-_CELLS = "(the source of cells)"
+_FORMAT = 2
+_SHELL = "(the source of cells)"
+_SET_BY_PYTHON = {"__builtins__", "__cached__", "__loader__", "__spec__", "__warningregistry__"}
 
 
-def save(chunks: Chunks, variables: dict[str, Any], cells: list[str]) -> list[str]:
+def save(chunks: Chunks, imports: Imports, variables: dict[str, Any], shell_state: object) -> list[str]:
     """Returns the names of what could not be pickled."""
+    modules = imports.own_modules()
+    by_value.clear()
+    by_value.update(modules, ["__main__"])
+    variables = {
+        f"{module}.{name}": value
+        for module in modules
+        for name, value in vars(sys.modules[module]).copy().items()
+        if name not in _SET_BY_PYTHON
+    } | variables
     # Code comes first, since loading an object may call a method that uses modules and other globals.
     ordered = sorted(variables.items(), key=lambda item: _rank(type(item[1])))
-    records = settings.read_settings() | dict(ordered) | {_CELLS: cells}
+    records = settings.read_settings() | dict(ordered) | {_SHELL: shell_state}
+    arrays: dict[int, int | None] = {}
     with warnings.catch_warnings(action="ignore"):
         unsaved: list[str] = []
         nowhere = SimpleNamespace(write=lambda _: interrupts.check())
         untried = iter(records.items())
-        while failed := _dump(Pickler(nowhere, lambda _: False, variables), untried):
+        while failed := _dump(Pickler(nowhere, lambda _: False, arrays), untried):
             unsaved.append(failed)
 
         writer = Writer(chunks)
         while True:  # It is repeated only if a value fails now that did not in the trial.
             kept = {name: value for name, value in records.items() if name not in unsaved}
             writer.write(MEMO_PRELUDE)
-            pickler = Pickler(writer, writer.write_buffer, variables)
+            pickler = Pickler(writer, writer.write_buffer, arrays)
             if not (failed := _dump(pickler, iter(kept.items()), writer)):
                 break
             unsaved.append(failed)
             writer.start_over()
     writer.flush()
     contents = {"format": _FORMAT, "names": list(kept), "stream": writer.stream, "buffers": writer.buffers}
-    chunks.append(json.dumps(contents).encode())
+    chunks.append(json.dumps(contents | {"modules": modules, "unsaved": unsaved}).encode())
     return sorted(unsaved)
 
 
-def restore(chunks: Chunks, namespace: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """Returns the names of what could not be loaded, and the source of the cells."""
+def restore(chunks: Chunks, imports: Imports, namespace: dict[str, Any]) -> tuple[list[str], Any]:
+    """Returns the names of what could not be loaded, and the shell's state."""
     contents = json.loads(chunks.read(-1))
     if contents["format"] != _FORMAT:
         raise ToolFailure("unreadable", "The variables were saved by another version of toolcell.")
-    try:
-        lost = _load(pickle.Unpickler, chunks, contents, namespace)
-    except RequestError:
-        raise
-    except BaseException:
-        lost = None
-    if lost is None:  # Out here, the exception no longer holds what was loaded.
+    with imports.recreating(contents["modules"]):
+        places = {}
         for name in contents["names"]:
-            namespace.pop(name, None)
-        lost = _load(TolerantUnpickler, chunks, contents, namespace)
-    return sorted(lost), namespace.pop(_CELLS, [])
+            module, _, key = name.rpartition(".")
+            places[name] = (
+                (vars(sys.modules[module]), key) if module in contents["modules"] else (namespace, name)
+            )
+        try:
+            lost = _load(pickle.Unpickler, chunks, contents, places)
+        except RequestError:
+            raise
+        except BaseException:
+            lost = None
+        if lost is None:  # Out here, the exception no longer holds what was loaded.
+            for home, key in places.values():
+                if not key.startswith("__"):  # Imports need `__name__` and `__path__`.
+                    home.pop(key, None)
+            lost = _load(TolerantUnpickler, chunks, contents, places)
+    imports.note_losses(lost + contents["unsaved"])
+    return sorted(lost), namespace.pop(_SHELL, None)
 
 
 def _rank(kind: type) -> int:
@@ -89,20 +114,20 @@ def _dump(pickler: Pickler, records: Iterator[tuple[str, Any]], writer: Writer |
     return None
 
 
-def _load(kind: Any, chunks: Chunks, contents: dict[str, Any], namespace: dict[str, Any]) -> list[str]:
+def _load(kind: Any, chunks: Chunks, contents: dict[str, Any], places: dict[str, Any]) -> list[str]:
     file = io.BufferedReader(Reader(chunks, contents["stream"]))
     unpickler = kind(file, buffers=chunks.read_buffers(contents["buffers"]))
     unpickler.load()  # The prelude.
     lost = []
-    for name in contents["names"]:
+    for name, (home, key) in places.items():
         value = unpickler.load()
         if value is TolerantUnpickler.BROKEN:
             lost.append(name)
-        elif name in settings.SAVED:
+        elif key in settings.SAVED:
             try:
                 settings.write_setting(name, value)
             except Exception:
                 lost.append(name)
         else:
-            namespace[name] = value
+            home[key] = value
     return lost

@@ -4,6 +4,7 @@ import importlib
 import multiprocessing
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -70,6 +71,7 @@ def _set_environment(_: Any, changes: dict[str, str | None]) -> None:
     for name, value in changes.items():
         os.environ.pop(name, None)
         os.environ.update({} if value is None else {name: value})
+    time.tzset()
 
 
 def _set_path(_: Any, path: list[str]) -> None:
@@ -123,6 +125,7 @@ SAVED = {
     "numpy.random.get_state()": _Setting(
         "numpy.random", lambda it: it.get_state(legacy=False), lambda it, state: it.set_state(state)
     ),
+    "numpy.geterr()": _Setting("numpy", lambda it: it.geterr(), lambda it, new: it.seterr(**new)),
     "pandas.options": _Setting("pandas", _changed_pandas_options, _set_pandas_options),
     "matplotlib.rcParams": _Setting(
         "matplotlib", _changed_rc_params, lambda it, new: it.rcParams.update(new)

@@ -23,12 +23,12 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.text import LSString, SList
 
 from ..output import SHELL
+from ..session.process import signal_session
 from .display import Formatter, Publisher
 from .tracebacks import print_error, tell
 
 
 class Shell(InteractiveShell):  # type: ignore[misc]
-    OWN_NAMES = frozenset({"_dh", "_exit_code"})
     user_ns: dict[str, Any]
     display_pub: Publisher
 
@@ -44,6 +44,7 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         self.register_magic_function(self._pip, "line", "pip")
         self.register_magic_function(self._bash, "cell", "bash")
         self.register_magic_function(self._bash, "cell", "sh")
+        self.register_magic_function(lambda line: print(*self.cells[:-1], sep="\n"), "line", "history")
         self.register_magic_function(lambda line: None, "line", "matplotlib")  # Figures are always inline.
 
     def _skip(self, *_: object) -> None:
@@ -168,12 +169,11 @@ class Shell(InteractiveShell):  # type: ignore[misc]
     def _run(self, command: list[str], stdout: int | None = None) -> str:
         """A command that fails does not stop the cell, but gives it its exit code."""
         sys.stdout.flush()
-        with subprocess.Popen(command, stdout=stdout, process_group=0, errors="replace") as process:
+        with subprocess.Popen(command, stdout=stdout, start_new_session=True, errors="replace") as process:
             try:
                 output = process.communicate()[0]
             except BaseException:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                signal_session(process.pid, signal.SIGKILL)
                 process.wait()
                 raise
         status = process.returncode if process.returncode >= 0 else 128 - process.returncode
