@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from toolcell_proto.message import Message
-from toolcell_proto.sessions import Lost
+from toolcell_proto.sessions import OVERLAPS, Lost, Overlap
 from toolcell_proto.spans import TraceContext
 from toolcell_proto.tools import ToolsetSource, ToolSpec
 
@@ -37,6 +37,10 @@ class Call(Message):
     target: Target = "sandbox"
     """Who gives the result. For any but a sandbox, the call holds no slot and waits to be answered."""
     trace: TraceContext
+
+    @property
+    def overlap(self) -> Overlap | None:
+        return OVERLAPS.get(self.tool.name) if self.toolset.has_kernel else None
 
     @property
     def is_harmless(self) -> bool:

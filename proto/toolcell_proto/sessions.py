@@ -1,5 +1,7 @@
 """What the client, the worker and the code tools agree on about a session."""
 
+from typing import Literal
+
 from toolcell_proto.message import Message
 
 CELL_TOOL = "run_python"
@@ -22,6 +24,13 @@ RESTORE_TOOL = "restore_variables"
 SILENT_TOOLS = frozenset({TRANSFER_TOOL, FETCH_TOOL, SYNC_TOOL, CHECKPOINT_TOOL})
 """Nobody reads their results, so news of a loss waits for another call."""
 HIDDEN_TOOLS = SILENT_TOOLS | {COMMAND_TOOL, SAVE_TOOL, RESTORE_TOOL}
+
+Overlap = Literal["later", "all"]
+"""A session's calls run in order. But none waits for one with `later`, and one with `all` waits for none."""
+OVERLAPS: dict[str, Overlap] = {
+    SHELL_TOOL: "later",
+    **dict.fromkeys((COMMAND_TOOL, TRANSFER_TOOL, FETCH_TOOL, SYNC_TOOL), "all"),
+}
 
 MAX_NAMED = 200
 """How many variables, processes or files a report names."""

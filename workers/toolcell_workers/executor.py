@@ -30,8 +30,7 @@ from toolcell_workers.sandbox.provisioner import Provisioner, SandboxKey
 from toolcell_workers.sandbox.requests import NO_SERVICES, ServiceTable
 from toolcell_workers.sandbox.sandbox import Execution, Sandbox, SetupError, StaleError
 from toolcell_workers.secrets import Secrets
-from toolcell_workers.session import Sessions, Visit
-from toolcell_workers.session.base import Order
+from toolcell_workers.session import Keeper, Order, Sessions, Visit
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +63,8 @@ class Executor:
             if settings.pool_memory is None
             else settings.pool_memory
         )
-        self.sessions = Sessions(settings, store, self.sandboxes, membership.check_sessions, idle_bytes)
+        keeper = Keeper(settings, membership.check_sessions, idle_bytes)
+        self.sessions = Sessions(settings, store, self.sandboxes, keeper)
 
     def run(
         self, call: Call, attempt: Attempt, services: ServiceTable = NO_SERVICES, visit: Visit | None = None
@@ -139,7 +139,7 @@ class Executor:
                 logger.warning("Housekeeping failed, and will be tried again: %s", error)
 
     def close(self) -> None:
-        self.sessions.close()
+        self.sessions.keeper.close()
         self._containers.close()
 
     def _with_sandbox(

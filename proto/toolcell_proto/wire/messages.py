@@ -105,11 +105,10 @@ class Status(NamedTuple):
 
     memory_bytes: int = 0
     workspace_changed: bool = False
-    scratch_changed: bool = False
     processes: Sequence[str] = ()
     """The command lines of the tool's background processes."""
     killed: Sequence[str] = ()
-    """Those ended for their memory since the last Status."""
+    """Those ended for their memory since the last outcome."""
     kernel_end: str = ""
     """Why there is no kernel."""
 

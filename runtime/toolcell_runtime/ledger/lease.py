@@ -18,6 +18,7 @@ from toolcell_runtime.ledger.hosting import Hosting
 from toolcell_runtime.ledger.records import encode_event
 from toolcell_runtime.ledger.replies import SavedSession, Ticket
 from toolcell_runtime.ledger.script import key, operation
+from toolcell_runtime.settings import Ceiling
 
 
 class SessionNews(NamedTuple):
@@ -86,11 +87,11 @@ class Lease:
         assert self.session
         return Hosting(self._connection, self.session)
 
-    def wake_session(
-        self, max_sessions: int, life_seconds: float
-    ) -> SavedSession | Literal["ended", "too_many"]:
-        """The limits apply to a session's first call."""
-        reply = self._run("wake_session", max_sessions=max_sessions, life_ms=round(life_seconds * 1000))
+    def wake_session(self, ceiling: Ceiling | None) -> SavedSession | Literal["ended", "too_many"]:
+        """The ceiling limits a new session's life, and how many the tenant has. An MCP server has none."""
+        assert self.session
+        limits = ceiling and {"sessions": ceiling.sessions, "life_ms": round(ceiling.session_seconds * 1000)}
+        reply = self._run("wake_session", generation=self.session.generation, limits=limits)
         if reply in (None, b"ended", b"too_many"):
             return "too_many" if reply == b"too_many" else "ended"
         return SavedSession.model_validate_json(reply)

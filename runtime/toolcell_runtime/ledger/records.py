@@ -5,15 +5,7 @@ from typing import Literal, NamedTuple
 from toolcell_proto.calls import Call, Load, Target
 from toolcell_proto.events import Event
 from toolcell_proto.routing import LOAD_QUEUE, queue_for
-from toolcell_proto.sessions import COMMAND_TOOL, FETCH_TOOL, SHELL_TOOL, SYNC_TOOL, TRANSFER_TOOL
-
-_OVERLAPS: dict[str, Literal["later", "all"]] = {
-    SHELL_TOOL: "later",
-    COMMAND_TOOL: "all",
-    TRANSFER_TOOL: "all",
-    FETCH_TOOL: "all",
-    SYNC_TOOL: "all",
-}
+from toolcell_proto.sessions import Overlap
 
 
 class WorkFields(NamedTuple):
@@ -28,8 +20,7 @@ class WorkFields(NamedTuple):
     writes: Literal[1] | None = None
     """Set if it may change the workspace."""
     session: str | None = None
-    overlap: Literal["later", "all"] | None = None
-    """A session's calls run in order. With `later`, none waits for this one; with `all`, nor does it wait."""
+    overlap: Overlap | None = None
     parent: str | None = None
     target: Target | None = None
     """Set unless it runs in a sandbox."""
@@ -46,7 +37,7 @@ def work_fields(work: Call | Load) -> WorkFields:
         workspace=work.workspace_id and owned(work.tenant, work.workspace_id),
         writes=1 if work.tool.permissions.filesystem is True else None,
         session=work.session_id,
-        overlap=_OVERLAPS.get(work.tool.name) if work.toolset.has_kernel else None,
+        overlap=work.overlap,
         parent=work.parent_id,
         target=None if work.target == "sandbox" else work.target,
     )

@@ -66,6 +66,7 @@ class Session:
         self._kernel_end = ""
         self._channel = 0
         self._ending: Kind | None = None
+        self._is_halted = False
         self._limit_bytes = self._allowed_bytes = setup.memory_bytes + OWN_BYTES
         self._used_bytes, self._gauge_at, self._kills = 0, 0.0, 0
         self._killed: list[str] = []
@@ -113,9 +114,14 @@ class Session:
     def _halt(self) -> None:
         self._run_until(lambda: not self._unreported)
         signal_tool(signal.SIGKILL)
+        for (
+            child
+        ) in self._children:  # One that was just forked is not the tool's yet, and needs another signal.
+            child.fail("cancelled")
         self._run_until(lambda: not self._children)
         self._template.child_exit = -signal.SIGKILL
         self._template.kill_tool()
+        self._is_halted = True
         self._reply(self._status())
 
     def _wipe(self) -> None:
@@ -140,10 +146,10 @@ class Session:
                 self._relay.receive(payload)
             elif kind in self._folders:
                 self._folders[kind].receive(payload)
-            elif kind is Kind.STATUS:
+            elif kind is Kind.STATUS or (kind is Kind.HALT and self._is_halted):
                 self._used_bytes = self._gauge.used_bytes() + self._gauge.file_bytes()
                 self._reply(self._status())
-            elif kind is Kind.RESTART:
+            elif kind is Kind.RESTART and not self._ending:
                 self._restart_kernel(LATER_KERNEL)
             elif kind in (Kind.HALT, Kind.CLEAN):
                 self._ending = kind
@@ -172,6 +178,8 @@ class Session:
             child.fail_by_exit(code)
 
     def _start_call(self, kind: Kind, call: Invocation) -> None:
+        if self._ending or (kind is not Kind.CALL and self._kernel and self._kernel.called):
+            raise TaintedError("a call came out of turn")
         child = (self._idle_children() or [self._fork()])[0] if kind is Kind.CALL else self._kernel
         if not child or child.outcome:
             self._kernel_end = self._kernel_end or _explain_end(child)
@@ -198,19 +206,14 @@ class Session:
         if child.called:
             child.read_last_prints()
             child.end_call(self._status())
+            self._killed = []
         if child.has_exited:
             child.close()
 
     def _status(self) -> Frame:
-        killed, self._killed = self._killed, []
-        workspace_changed, scratch_changed = [each.has_changes() for each in self._folders.values()] or (
-            False,
-            False,
-        )
+        has_changes = bool(self._folders) and self._folders[Kind.WORKSPACE].has_changes()
         commands = [] if self._freezer else processes.describe(self._background_pids())
-        status = Status(
-            self._used_bytes, workspace_changed, scratch_changed, commands, killed, self._kernel_end
-        )
+        status = Status(self._used_bytes, has_changes, commands, self._killed, self._kernel_end)
         return Kind.STATUS, status.encode()
 
     def _reply(self, *frames: Frame) -> None:

@@ -198,9 +198,11 @@ class Histories(RuleBasedStateMachine):
     def no_slot_is_idle_while_work_waits(self):
         status = self.client.status()
         waiting = {queue.name for queue in status.queues if queue.depth}
+        # A session's call waits in the queue that is named after its worker, and for no other.
+        queues = {name.decode().removeprefix("/") for name in self.ledger.redis.smembers(key("queues"))}
         for role in status.roles:
             assert role.busy <= role.slots + 1
-            assert role.busy >= role.slots or not waiting & set(role.queues)
+            assert role.busy >= role.slots or not queues & {role.id, *waiting & set(role.queues)}
 
     def teardown(self):
         try:

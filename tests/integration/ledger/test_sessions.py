@@ -9,6 +9,7 @@ from toolcell_proto.sessions import Inventory, job_session_id
 from toolcell_runtime.ledger.hosting import SessionGoneError
 from toolcell_runtime.ledger.lease import SessionNews
 from toolcell_runtime.ledger.script import key
+from toolcell_runtime.settings import Ceiling
 
 RAN = SessionNews(has_begun=True, lost_sandbox=False, inventory=None)
 
@@ -21,7 +22,7 @@ def submit(ledger, tool="run_python", id="notes", filesystem=True):
 
 
 def wake(lease, max_sessions=10):
-    saved = lease.wake_session(max_sessions, 3600)
+    saved = lease.wake_session(Ceiling(sessions=max_sessions))
     lease.begin_effect(once=True)
     return saved
 
@@ -108,6 +109,37 @@ def test_a_sessions_waiting_calls_move_when_its_worker_goes(ledger, end):
     assert [lease.id for lease in other.take() if lease.session] == [waiting]
     with pytest.raises(SessionGoneError):
         hosting.save("late", 1, Inventory(), None)
+
+
+def test_calls_that_both_waited_for_a_slot_go_to_one_worker(ledger):
+    first, second = ledger.worker(), ledger.worker()
+    ledger.submit_call(), ledger.submit_call()
+    commands = [submit(ledger, "run_command") for _ in range(2)]
+    first.take()[0].finish(CallResult())
+    second.take()[0].finish(CallResult())
+
+    assert second.take() == []
+    assert sorted(call.id for call in first.finish_all()) == commands
+
+
+def test_a_session_does_not_move_while_one_of_its_calls_runs(ledger):
+    host = ledger.worker()
+    submit(ledger, "run_command")
+    [running], other = host.take(), ledger.worker()
+    host.beat(slots=0, outage="Docker")
+    waiting = submit(ledger, "run_command")
+    assert other.take() == []
+
+    running.finish(CallResult())
+    assert [lease.id for lease in other.take()] == [waiting]
+
+
+def test_a_call_that_is_cancelled_before_its_worker_reads_it_never_runs(ledger):
+    host = ledger.worker()
+    run_one(ledger, host)
+    ledger.client().cancel_work(id := submit(ledger))
+
+    assert (host.take(), ledger.result(id).error.may_have_run) == ([], False)
 
 
 def test_a_session_is_not_released_while_a_call_is_on_its_way(ledger):

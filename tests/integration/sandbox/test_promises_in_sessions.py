@@ -30,6 +30,7 @@ found += glob.glob("/tmp/mark*") + glob.glob("/workspace/*") + glob.glob("/dev/s
 found += [path for path in glob.glob("/proc/[0-9]*/cmdline") if b"mark" + b"er" in open(path, "rb").read()]
 print(found, oct(os.stat("/workspace").st_mode))
 """
+WHICH_CONTAINER = "print(__import__('os').stat('/toolset').st_mtime_ns)"
 NOTHING = "[] 0o40755\n"
 
 
@@ -54,15 +55,13 @@ def test_nothing_crosses_to_another_session_job_or_tenant(cell):
 def test_a_container_that_served_a_session_is_clean_for_the_next(cell):
     options = {"memory": "300MB"}  # So that no other test's containers are candidates.
     with cell.client.session(**options) as first:
-        container = printed(first.run_shell("cut -d' ' -f22 /proc/1/stat; stat -c %.9Y /toolset"))
+        container = printed(first.run_python(WHICH_CONTAINER))
         printed(first.run_python(LEAVE_TRACES))
         first.run_shell("export EXPORTED=marker")
 
     later = [cell.client.session(**options) for _ in range(3)]
     try:
-        assert container in [
-            printed(each.run_shell("cut -d' ' -f22 /proc/1/stat; stat -c %.9Y /toolset")) for each in later
-        ]
+        assert container in [printed(each.run_python(WHICH_CONTAINER)) for each in later]
         for session in later:
             assert printed(session.run_python(FIND_TRACES)) == NOTHING
             assert printed(session.run_shell("echo $EXPORTED")) == "\n"

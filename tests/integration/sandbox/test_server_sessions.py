@@ -1,8 +1,9 @@
+import asyncio
 from pathlib import Path
 
 from tests.integration.sandbox.cell import containers_of, processes_of
 from tests.support.stack import eventually
-from toolcell import Agent, ScriptedModel
+from toolcell import Agent, AsyncClient, ScriptedModel
 
 SERVER = Path(__file__).parents[1] / "interop" / "notebook_server.py"
 
@@ -33,3 +34,22 @@ def test_a_finished_jobs_sandbox_is_removed_and_a_waiting_jobs_is_kept(cell, eng
     eventually(lambda: servers() == 1, every=0.5)
     approve_next(waiting, after=first_call)
     assert '"notes": [1, 2]' in waiting.result(60).text
+
+
+def test_the_call_behind_a_cancelled_one_gets_a_new_server_and_its_own_answer(cell):
+    async def cancel_and_go_on():
+        async with AsyncClient(settings=cell.stack.settings()) as client:
+            tools = (await client.load_mcp(SERVER)).in_session(id := client.services.new_id())
+            await client.services.ledger.create_session(id, tools.spec)
+            await tools.call("note", {"line": 1})
+            hanging, behind = (
+                asyncio.create_task(tools.call(*each)) for each in [["hang"], ["note", {"line": 2}]]
+            )
+            await asyncio.wait([hanging], timeout=1)
+            hanging.cancel()
+            result = await behind
+            await client.services.close_session(id)
+            return result
+
+    result = asyncio.run(cancel_and_go_on())
+    assert ('"notes": [2]' in result.for_model(), result.server_restarted) == (True, True)

@@ -60,19 +60,29 @@ def test_a_timeout_costs_only_the_cell_and_shows_what_it_printed(session):
     assert printed(session.run_python(f"{INSPECT}; before")) == f"{INTACT}1\n"
 
 
-def test_a_cancel_costs_only_the_cell(stack, session):
-    async def cancel_once_it_runs():
+def test_a_cancel_costs_only_the_cell_which_has_stopped_before_the_next_call(stack, session):
+    stubborn = """
+import time
+try:
+    print("running")
+    time.sleep(600)
+finally:
+    time.sleep(0.5)
+    open("f", "w").write("cell")
+"""
+
+    async def cancel_and_go_on():
         async with AsyncClient(settings=stack.settings()) as client:
             same, running = await client.session(id=session.id), asyncio.Event()
-            task = asyncio.create_task(
-                same.run_python("print(1)\nwhile True: pass", on_output=lambda _: running.set())
-            )
+            task = asyncio.create_task(same.run_python(stubborn, on_output=lambda _: running.set()))
             await running.wait()
             task.cancel()
             await asyncio.wait([task])
+            await same.tools.call("write_file", {"path": "f", "content": "later call"})
 
-    asyncio.run(cancel_once_it_runs())
+    asyncio.run(cancel_and_go_on())
     assert printed(session.run_python(INSPECT)) == INTACT
+    assert session.files.read("f") == b"later call"
 
 
 @pytest.mark.parametrize("code", ["b'x' * 10**10", "heap = []\nwhile True: heap.append(b'x' * 10**6)"])
@@ -223,6 +233,43 @@ def test_a_call_that_is_lost_does_not_run_again_and_the_next_result_says_so(frai
         result = session.run_python(INSPECT)
         assert printed(result) == INTACT
         assert "as they were before that call" in result.lost.message
+
+
+def test_a_session_is_saved_while_a_command_runs(stack, session):
+    with ThreadPoolExecutor() as threads:
+        threads.submit(session.run_shell, "touch begun; until [ -e end ]; do sleep 0.05; done")
+        session.run_python("while not os.path.exists('begun'): pass")
+        try:
+            wait_until_saved(stack, session.id)
+        finally:
+            session.run_shell("touch end")
+
+
+def test_a_session_that_was_not_saved_in_time_names_all_that_it_lost(frail):
+    with frail.client().session() as session:
+        session.run_python(
+            f"{FURNISH}class Slow:\n  def __reduce__(self): __import__('time').sleep(600)\nslow = Slow()"
+        )
+        session.run_shell("echo kept > note; sleep 600 &")
+        replace_worker(frail)
+
+        lost = (result := session.run_python("import os; print(os.listdir(), 'rows' in globals())")).lost
+        assert printed(result) == "['note'] False\n"
+        assert ("rows" in lost.variables, lost.processes, lost.files) == (
+            True,
+            ("sleep 600",),
+            ("/tmp", "/workspace/link"),
+        )
+
+
+def test_closing_does_not_wait_for_a_save(session):
+    session.run_python(
+        "class Slow:\n  def __reduce__(self): open('/tmp/saving', 'w'); __import__('time').sleep(600)"
+    )
+    session.run_python("slow = Slow()")
+    eventually(lambda: session.run_shell("test -e /tmp/saving").output["exit_code"] == 0, every=1)
+
+    session.close()
 
 
 def test_a_tenants_sessions_are_limited_in_number_and_in_saved_size(frail):

@@ -14,10 +14,13 @@ from toolcell_workers.network import Gate
 from toolcell_workers.sandbox import results
 from toolcell_workers.sandbox.call_reader import CallReader
 from toolcell_workers.sandbox.requests import ServiceTable
-from toolcell_workers.sandbox.sandbox import UNMEASURED_BYTES, Execution, Sandbox
+from toolcell_workers.sandbox.sandbox import UNMEASURED_BYTES, Execution, Sandbox, StaleError
 from toolcell_workers.secrets import Secrets
 from toolcell_workers.session.link import Link
 from toolcell_workers.session.losses import Losses
+
+SANDBOX_LOST = (OSError, FrameError, StaleError)
+"""What any method of a session raises if its sandbox has ended."""
 
 Occasion = Literal["idle", "fork", "leaving", "job_ended", "closed"]
 """Why a session is saved. Of a closed one, only the workspace is."""
@@ -34,12 +37,12 @@ class Order(NamedTuple):
 
 
 class Session(ABC):
-    """OSError, FrameError and StaleError from any method mean that the sandbox is lost."""
-
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
         self.losses = Losses()
         self.status = Status()
+        self.changes = 0
+        """How often a call has outdated the save."""
         self._gate: Gate | None = None
         self.link = Link(sandbox.stream, self._receive_network)
 
@@ -69,6 +72,9 @@ class Session(ABC):
     def save(self, occasion: Occasion) -> None:  # noqa: B027  (An MCP server cannot be saved.)
         pass
 
+    def abandon_save(self) -> None:  # noqa: B027
+        """Cut short a save that is under way, without waiting."""
+
     def close_gate(self) -> None:
         if gate := self._gate:
             gate.close()
@@ -88,7 +94,7 @@ class Session(ABC):
         result: CallResult | None
         with self.link.channel() as channel, attempt.span(SpanName.SANDBOX) as timer:
             if not attempt.begin_in_session():
-                return Execution(results.cancelled()), self.status._replace(killed=())
+                return Execution(results.cancelled()), self.status._replace(killed=(), kernel_end="")
             attempt.on_stop(channel.cancel)
             try:
                 result = channel.call(kind, order.invocation, reader)

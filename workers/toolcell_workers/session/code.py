@@ -15,7 +15,7 @@ from toolcell_proto.tools import ToolSpec
 from toolcell_proto.wire.frames import Kind
 from toolcell_proto.wire.layout import SCRATCH, WORKSPACE
 from toolcell_proto.wire.messages import Status
-from toolcell_runtime.ledger.hosting import Hosting
+from toolcell_runtime.ledger.hosting import Hosting, SessionGoneError
 from toolcell_runtime.ledger.replies import SavedSession
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore
@@ -39,6 +39,8 @@ _MAX_RESTARTS = 3
 _STORE_FAILED = (
     "The changes to /workspace are not saved yet, because the file store failed. It will be tried again."
 )
+_UNCOMMITTED = f"the latest changes to {WORKSPACE}"
+_TOO_LATE = "The changes to /workspace were not saved, because the session ended during this call."
 _NEW_PACKAGES = "a package that it had imported was replaced"
 
 
@@ -96,7 +98,8 @@ class CodeSession(Session):
             self._most_bytes,
         )
         self._saving = threading.Lock()
-        self._changes = self._saved_changes = 0
+        self._saved_changes = 0
+        self._halted_processes: tuple[str, ...] | None = None
         self._saved_at = time.monotonic()
         self._left_out = self._recorded = Inventory()
         self._warning = ""
@@ -104,7 +107,7 @@ class CodeSession(Session):
 
     @property
     def is_saved(self) -> bool:
-        return self._changes == self._saved_changes
+        return self.changes == self._saved_changes
 
     @property
     def is_whole_when_saved(self) -> bool:
@@ -136,7 +139,7 @@ class CodeSession(Session):
                 )
             if saved.is_current and saved.was_interrupted:
                 self.losses.add(losses.CALL_UNDONE)
-        self._changes += bool(self.losses.peek())
+        self.changes += bool(self.losses.peek())
 
     def run(self, order: Order) -> Execution:
         name = order.call.tool.name
@@ -144,10 +147,7 @@ class CodeSession(Session):
         self._workspace.pull(order.attempt.manifest)
         if name == CHECKPOINT_TOOL:
             return Execution(self._checkpoint())
-        try:
-            execution, status = self._run_cell(order) if name == CELL_TOOL else self._invoke(Kind.CALL, order)
-        finally:
-            self._changes += order.call.tool.permissions.filesystem is True
+        execution, status = self._run_cell(order) if name == CELL_TOOL else self._invoke(Kind.CALL, order)
         if not execution:
             return Execution(results.crashed("Python ended each time that it was started"))
         if not execution.reusable:
@@ -159,7 +159,10 @@ class CodeSession(Session):
             with order.attempt.span(SpanName.WORKSPACE_SYNC):
                 try:
                     update["files"], notices, _ = self._workspace.commit()
-                except UnavailableError as error:  # The call has run, so its result must not be replaced.
+                # The call has run, so its result must not be replaced.
+                except SessionGoneError:
+                    notices = (_TOO_LATE,)
+                except UnavailableError as error:
                     logger.warning("%s", error)
                     notices = (_STORE_FAILED,)
         self.losses.add(losses.killed_for_memory(status.killed))
@@ -168,7 +171,6 @@ class CodeSession(Session):
             notices += (*(self._gate.take_notes() if self._gate else ()), *([warning] if warning else ()))
             if lost := self.losses.take():
                 update["lost"] = lost
-                self._changes += 1  # Or the next to wake the save would be told again.
         if (stop := execution.result.error) and stop.kind in (ErrorKind.TIMEOUT, ErrorKind.OUT_OF_MEMORY):
             update["error"] = stop.model_copy(update={"message": _explain_stop(stop.kind, order.call.tool)})
         if notices:
@@ -183,18 +185,18 @@ class CodeSession(Session):
             if occasion == "closed":
                 self._commit_if_changed(self.link.ask_status(halt=True))
                 return
-            changes, calls = self._changes, self._hosting.read().calls
+            changes, calls = self.changes, self._hosting.read().calls
             if occasion == "fork":
                 with self._kernel.turn():
                     self._kernel.save()
-            elif not self._kernel.save_if_free():
+            elif self._halted_processes is None and not self._kernel.save_if_free():
                 return
             variables, left_out = self._kernel.saved, self._kernel.left_out
             status = self.status = self.link.ask_status()
-            self.losses.add(losses.killed_for_memory(status.killed))
-            processes = losses.tidy((*status.processes, *left_out.processes))
+            killed = losses.killed_for_memory(status.killed)
+            processes = self._halted_processes or losses.tidy((*status.processes, *left_out.processes))
             if occasion == "job_ended":
-                status = self.link.ask_status(halt=True)
+                status, self._halted_processes = self.link.ask_status(halt=True), processes
             # What a living process writes through a memory map raises no event, so every file must be read.
             thorough = bool(status.processes) and occasion != "idle"
             self._commit_if_changed(status, thorough)
@@ -203,10 +205,13 @@ class CodeSession(Session):
                 variables=left_out.variables, processes=processes, files=self._files_left_out(has_scratch)
             )
             self._warn_if(self._kernel.is_too_large or not has_scratch)
-            unsaved = losses.join(self.losses.peek(), losses.left_behind(self._left_out))
+            unsaved = losses.join(self.losses.peek(), killed, losses.left_behind(self._left_out))
             self._hosting.save(digest, calls, self._inventory(), unsaved)
             self._scratch.committed = self._scratch.manifest if has_scratch else EMPTY
             self._saved_changes, self._saved_at = changes, time.monotonic()
+
+    def abandon_save(self) -> None:
+        self._kernel.interrupt_save()
 
     def _commit_if_changed(self, status: Status, thorough: bool = False) -> None:
         if thorough or status.workspace_changed or self._workspace.is_behind:
@@ -225,7 +230,7 @@ class CodeSession(Session):
         files = [f"{WORKSPACE}/{path}" for path in self._files.dropped]
         in_scratch = self._scratch.dropped | self._scratch.unread
         files += [f"{SCRATCH}/{path}" for path in in_scratch] if has_scratch else [SCRATCH]
-        files += [f"the latest changes to {WORKSPACE}"] if self._workspace.is_behind else []
+        files += [_UNCOMMITTED] if self._workspace.is_behind else []
         return losses.tidy(map(as_text, sorted(files)))
 
     def _warn_if(self, is_too_large: bool) -> None:
@@ -250,7 +255,6 @@ class CodeSession(Session):
             for _ in range(_MAX_RESTARTS):
                 execution, status = self._invoke(Kind.KERNEL_CALL, order)
                 if not execution:
-                    self.losses.add(losses.killed_for_memory(status.killed))
                     kernel.restart(status.kernel_end)
                     continue
                 report = KernelReport.of(execution.result)
@@ -283,4 +287,9 @@ class CodeSession(Session):
         return result.model_copy(update={"output": output | images if result.images else output})
 
     def _inventory(self) -> Inventory:
-        return Inventory(variables=self._kernel.variables, processes=losses.tidy(self.status.processes))
+        files = [f"{WORKSPACE}/{as_text(path)}" for path in self._workspace.private_links]
+        return Inventory(
+            variables=self._kernel.variables,
+            processes=losses.tidy(self.status.processes),
+            files=losses.tidy([_UNCOMMITTED, *files] if self._workspace.is_behind else files),
+        )

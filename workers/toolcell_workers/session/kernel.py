@@ -4,9 +4,8 @@ The save is a list of chunks that only a kernel can read. Nothing outside a sand
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -53,7 +52,7 @@ class KernelReport(Message):
 
 
 class Kernel:
-    """Apart from `turn` itself, its methods are for whoever has the turn."""
+    """`save`, `restore` and `restart` are for whoever has the turn."""
 
     def __init__(
         self,
@@ -75,18 +74,22 @@ class Kernel:
         self._link, self._store, self._losses, self._context = link, store, told, context
         self._memory_bytes, self._most_bytes = memory_bytes, most_bytes
         self._turn = threading.Lock()
-        self._waiting: list[None] = []
+        self._is_wanted = False
+        """A cell waits for the turn. Only one can, since cells come in order."""
         self._yielding: Channel | None = None
         """The channel of a save that gives way to any cell."""
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        self._waiting.append(None)
+        self._is_wanted = True
+        self.interrupt_save()
+        with self._turn:
+            self._is_wanted = False
+            yield
+
+    def interrupt_save(self) -> None:
         if channel := self._yielding:
             channel.cancel()
-        with self._turn:
-            self._waiting.pop()
-            yield
 
     def save_if_free(self) -> bool:
         """For when the session is idle. False if a cell has come between."""
@@ -101,7 +104,7 @@ class Kernel:
         if self.is_saved and not self.left_out.processes:  # A thread may change variables at any time.
             return True
         with ChunkWriter(self._store, self.saved.locations if self.saved else {}) as writer:
-            upload = _Upload(writer, self._most_bytes, self._waiting if yields else [])
+            upload = _Upload(writer, self._most_bytes, lambda: yields and self._is_wanted)
             result, ending = self._do(SAVE_TOOL, {"put_chunk": upload.put, "keep_chunk": upload.keep}, yields)
         if upload.failure:
             raise upload.failure
@@ -117,7 +120,7 @@ class Kernel:
                 variables=losses.tidy(report.unsaved), processes=losses.tidy(report.threads)
             )
         elif yields and (
-            self._waiting or (result and result.error and result.error.kind is ErrorKind.CANCELLED)
+            self._is_wanted or (result and result.error and result.error.kind is ErrorKind.CANCELLED)
         ):
             return False
         else:
@@ -187,12 +190,12 @@ class Kernel:
 class _Upload:
     """Takes the chunks of one save. A kernel can keep only those that its own session has stored."""
 
-    def __init__(self, writer: ChunkWriter, most_bytes: int, waiting: list[Any]) -> None:
+    def __init__(self, writer: ChunkWriter, most_bytes: int, must_yield: Callable[[], bool]) -> None:
         self.digests: list[str] = []
         self.size_bytes = 0
         self.is_too_large = False
         self.failure: ToolcellError | None = None
-        self._writer, self._most_bytes, self._waiting = writer, most_bytes, waiting
+        self._writer, self._most_bytes, self._must_yield = writer, most_bytes, must_yield
         self._lock = threading.Lock()
 
     def put(self, chunk: bytes) -> bytes:
@@ -218,5 +221,5 @@ class _Upload:
     def _admit(self, size_bytes: int) -> None:
         self.size_bytes += size_bytes
         self.is_too_large = self.size_bytes > self._most_bytes or len(self.digests) >= _MAX_CHUNKS
-        if self.is_too_large or self._waiting:
+        if self.is_too_large or self._must_yield():
             raise UsageError("The save is too large." if self.is_too_large else "A cell is waiting.")

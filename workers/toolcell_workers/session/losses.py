@@ -57,8 +57,10 @@ def join(*parts: Lost | None) -> Lost | None:
 
 def never_saved(held: Inventory) -> Lost:
     cause = "The session has started anew: its sandbox was lost before it was saved, or its life ran out."
-    lost = _describe(cause, held.model_copy(update={"files": (SCRATCH,)}))
-    return lost.model_copy(update={"message": f"{lost.message} The files in /workspace are kept."})
+    lost = _describe(cause, held.model_copy(update={"files": (SCRATCH, *held.files)}))
+    return lost.model_copy(
+        update={"message": f"{lost.message} The {'other ' * bool(held.files)}files in /workspace are kept."}
+    )
 
 
 def left_behind(left: Inventory) -> Lost | None:

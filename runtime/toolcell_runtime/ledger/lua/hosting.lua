@@ -14,14 +14,11 @@ end
 -- Admits the call's session if it is new. Returns replies.py's `SavedSession`, or why it may not wake.
 ops.wake_session = leased(function(work, options)
   local name, open, session = key('session', work.session), key('sessions', work.tenant), read_session(work.session)
-  if not session or session.ended or session.tenant ~= work.tenant then
-    if not session then r('DEL', name) end  -- The call's assignment has named a worker in it.
-    return 'ended'
-  end
-  if r('SISMEMBER', open, session.id) == 0 then
-    if r('SCARD', open) >= options.max_sessions then return 'too_many' end
+  if not session or session.ended or session.generation ~= options.generation then return 'ended' end
+  if options.limits and r('SISMEMBER', open, session.id) == 0 then
+    if r('SCARD', open) >= options.limits.sessions then return 'too_many' end
     r('SADD', open, session.id)
-    r('ZADD', key('expires'), now + options.life_ms, 'session ' .. session.id)
+    r('ZADD', key('expires'), now + options.limits.life_ms, 'session ' .. session.id)
   end
   r('HSET', name, 'awake', 1, 'workspace', work.workspace or '')
   return cjson.encode({
@@ -40,6 +37,7 @@ end)
 
 -- Returns 0 if another writer has changed the workspace, or is about to.
 ops.commit_files = hosted(function(session, options)
+  if r('HGET', key('workspaces'), session.workspace) == options.manifest then return end  -- It was sent twice.
   local front = read_work(r('LINDEX', key('line', session.workspace), 0) or '')
   if front and front.session ~= session.id then return 0 end
   if r('HGET', key('workspaces'), session.workspace) ~= options.base then return 0 end
@@ -57,9 +55,7 @@ end)
 -- Returns 0 if a call is on its way to the session, which must then stay.
 ops.release_session = hosted(function(session, options)
   local name = key('session', session.id)
-  for _, id in ipairs(session.ended and {} or r('HKEYS', key('held', session.role))) do
-    if r('HGET', key('work', id), 'session') == session.id then return 0 end
-  end
+  if not session.ended and holds_call_of(session.role, session.id) then return 0 end
   -- A call that was cancelled on its way has been counted, though it changed nothing.
   if options.is_saved then r('HSET', name, 'saved_calls', session.calls or 0) end
   r('HDEL', name, 'role', 'generation', 'awake')

@@ -169,6 +169,10 @@ end
 
 -- Ends work that no role has finished.
 local function withdraw(work, kind, message)
+  if work.session and work.state == 'assigned' then
+    recall_if_unread(work)
+    nudge(work.role, work.id)
+  end
   work.void = true
   settle(work, failed_result(work, kind, message))
 end

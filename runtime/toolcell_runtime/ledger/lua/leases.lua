@@ -25,21 +25,6 @@ local function stop_hosting(role_id)
   if r('HDEL', key('role', role_id), 'hosts') == 1 then reroute(role_id) end
 end
 
-local function drop_presumption(work)
-  if work.once ~= 'presumed' then return end
-  work.once = nil
-  r('HDEL', key('work', work.id), 'once')
-end
-
--- Takes the work's message back, if its role has not read it.
-local function recall_message(work)
-  for _, message in ipairs(r('LRANGE', key('inbox', work.role), 0, -1)) do
-    if string.find(message, '"' .. work.id .. '@' .. work.token .. '"', 1, true) then
-      return r('LREM', key('inbox', work.role), 1, message)
-    end
-  end
-end
-
 local function record_retry(work, error, delay_seconds, spans)
   if work.kind ~= 'call' or not work.job then return end
   add_event(work.job, '{"type":"tool_retry","call_id":' .. cjson.encode(work.id) .. ',"name":' ..
@@ -49,7 +34,7 @@ end
 
 -- Deals with work whose role will not finish it. With `max_lost`, this counts as a lost attempt.
 local function take_back(work, max_lost)
-  if work.once == 'presumed' and recall_message(work) then drop_presumption(work) end
+  recall_if_unread(work)
   if work.once then
     work.is_lost = true
     return settle(work, failed_result(work, 'outcome_unknown', 'The worker went away after this call may ' ..

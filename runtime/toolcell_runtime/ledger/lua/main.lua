@@ -1,6 +1,6 @@
 -- The arguments are an operation's name, its options as JSON, and a blob.
 local function run_operation(_, arguments)
-  r, freed, ended, released = redis.call, {}, {}, {}
+  r, freed, ended, vacated, released = redis.call, {}, {}, {}, {}
   local clock = r('TIME')
   now = clock[1] * 1000 + math.floor(clock[2] / 1000)
   now_us = clock[1] .. string.format('%06d', clock[2])  -- As text, since Lua prints only 14 digits of a number.
@@ -13,6 +13,9 @@ local function run_operation(_, arguments)
     local id = next(ended)
     ended[id] = nil
     cancel_children(id)
+  end
+  for role_id in pairs(vacated) do
+    if r('HEXISTS', key('role', role_id), 'hosts') == 0 then reroute(role_id) end
   end
   for role_id in pairs(freed) do fill_slots(role_id) end
   for line in pairs(released) do advance_line(line) end

@@ -67,8 +67,10 @@ end
 -- saves the worker a write.
 local function enter_session(work, role)
   local name = key('session', work.session)
-  local host, generation, awake = unpack(r('HMGET', name, 'role', 'generation', 'awake'))
-  if host ~= role.id or not generation then
+  local tenant, host, generation, awake = unpack(r('HMGET', name, 'tenant', 'role', 'generation', 'awake'))
+  if tenant ~= work.tenant then  -- It has ended, or is another's. No session has this generation.
+    generation, awake = '', nil
+  elseif host ~= role.id or not generation then
     generation, awake = now_us, nil
     r('HSET', name, 'role', role.id, 'generation', generation)
     r('HDEL', name, 'awake')
@@ -143,10 +145,19 @@ local function expect_caller(work)
   if work.keep then r('ZADD', key('wanted'), now + math.min(WANTED_MS, work.keep * 1000), work.id) end
 end
 
+local function holds_call_of(role_id, session_id)
+  for _, id in ipairs(r('HKEYS', key('held', role_id))) do
+    if r('HGET', key('work', id), 'session') == session_id then return true end
+  end
+  return false
+end
+
 -- A session's call waits for the worker that has the session, in the queue that is named after that worker.
+-- A session never moves while one of its calls is running.
 local function choose_host(work)
   local id = r('HGET', key('session', work.session), 'role')
-  work.host = id and r('HEXISTS', key('role', id), 'hosts') == 1 and id or nil
+  local stays = id and (r('HEXISTS', key('role', id), 'hosts') == 1 or holds_call_of(id, work.session))
+  work.host = stays and id or nil
   if work.host then r('HSET', key('work', work.id), 'host', id) else r('HDEL', key('work', work.id), 'host') end
 end
 
@@ -194,7 +205,8 @@ local function fill_slots(role_id)
     misses = work and 0 or misses + 1
     if work then
       leave_lane(work)
-      assign(work, role)
+      if work.session then choose_host(work) end  -- Another call may have woken its session meanwhile.
+      if work.host and work.host ~= role_id then enqueue(work) else assign(work, role) end
       r('HSET', key('role', role_id), 'position', position)
     end
   end
@@ -204,6 +216,8 @@ end
 local freed
 -- Calls whose attempt ended in this operation. Their children are cancelled when it ends.
 local ended
+-- Workers on which a session's call ended in this operation. Calls that waited only for that then move on.
+local vacated
 
 -- Takes work from wherever it waits or runs. A role that held it can no longer write its result.
 local function unschedule(work)
@@ -212,6 +226,7 @@ local function unschedule(work)
     r('HDEL', key('work', work.id), 'token', 'emitted')
     r('ZREM', key('leases'), work.id)
     freed[work.role], ended[work.id] = true, true
+    if work.session then vacated[work.role] = true end
   elseif work.state == 'delayed' then
     r('ZREM', key('delayed'), work.id)
   elseif work.state == 'ready' or work.state == 'limited' then

@@ -55,14 +55,34 @@ local function delete_if_done(session)
   if session.ended and not is_hosted(session) and not is_continuable then delete_session(session.id) end
 end
 
+local function drop_presumption(work)
+  if work.once ~= 'presumed' then return end
+  work.once = nil
+  r('HDEL', key('work', work.id), 'once')
+end
+
+-- A call that is presumed to have begun has not, if its message is still in its worker's queue.
+local function recall_if_unread(work)
+  for _, message in ipairs(work.once == 'presumed' and r('LRANGE', key('inbox', work.role), 0, -1) or {}) do
+    if string.find(message, '"' .. work.id .. '@' .. work.token .. '"', 1, true) then
+      r('LREM', key('inbox', work.role), 1, message)
+      return drop_presumption(work)
+    end
+  end
+end
+
+-- Has a worker look at its leases and sessions now, and not at its next heartbeat.
+local function nudge(role_id, id)
+  if r('EXISTS', key('role', role_id)) == 0 then return end
+  send_task(role_id, {task = 'toolcell.tend', title = 'toolcell.tend', id = id .. '@end', ticket = id})
+end
+
 local function end_session(id)
   local session = read_session(id)
   if not session then return delete_session(id) end
   session.ended = 1
   r('HSET', key('session', id), 'ended', 1)
   r('SREM', key('sessions', session.tenant), id)
-  if is_hosted(session) then
-    send_task(session.role, {task = 'toolcell.tend', title = 'toolcell.tend', id = id .. '@end', ticket = id})
-  end
+  if is_hosted(session) then nudge(session.role, id) end
   delete_if_done(session)
 end

@@ -27,7 +27,7 @@ local function start_work(work)
   expect_caller(work)
 end
 
--- records.py's `WorkFields.overlap` says which of a session's calls wait for which.
+-- The `Overlap` of sessions.py says which of a session's calls wait for which.
 local function share_front(line, first)
   local is_held = false
   for _, id in ipairs(r('LRANGE', key('line', line), 0, MAX_SHARING - 1)) do
@@ -65,7 +65,7 @@ end
 -- Any call that may have run outdates its session's save, unless the call's worker was lost with all that it did.
 local function count_session_call(work)
   local name = key('session', work.session)
-  if not work.once or r('EXISTS', name) == 0 then return end
+  if not work.once or r('HGET', name, 'tenant') ~= work.tenant then return end
   if work.is_lost then return r('HSET', name, 'interrupted', 1) end
   if work.writes or not work.workspace then r('HINCRBY', name, 'calls', 1) end
 end
