@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from toolcell_proto.wire.frames import Kind, encode
@@ -50,8 +51,12 @@ def leave_if_shadowed(setup: Setup, supervisor: socket.socket) -> None:
     """Start a new interpreter if the session has its own version of a package that was imported ahead."""
     select.select([supervisor], [], [])  # The session's files are in place once its first call has come.
     names = set()
-    for folder in (site.getusersitepackages(), WORKSPACE):
-        with suppress(OSError), os.scandir(folder) as entries:
+    folders = [user_site := site.getusersitepackages(), WORKSPACE]
+    for file in Path(user_site).glob("*.pth"):  # `pip install -e` names its folder in one.
+        with suppress(OSError, ValueError):
+            folders += [line for line in file.read_text().splitlines() if line.startswith("/")]
+    for folder in folders:
+        with suppress(OSError, ValueError), os.scandir(folder) as entries:
             names |= {
                 entry.name.removesuffix(".py")
                 for entry in entries

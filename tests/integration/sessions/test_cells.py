@@ -69,3 +69,13 @@ def test_a_fork_does_not_run_the_workspaces_modules_again(session):
     with session.fork() as copy:
         result = copy.run_python("open('rows').read(), start.rate")
     assert (printed(result), result.output["stderr"], result.lost) == ("('id 1', 5)\n", "", None)
+
+
+def test_an_editable_install_replaces_a_package_that_was_imported_ahead(session):
+    session.files.write("src/cycler/__init__.py", "text = 'editable'")
+    printed(session.run_python("import cycler"))
+    link = "site=$(python -m site --user-site); mkdir -p $site; echo /workspace/src > $site/cycler.pth"
+    printed(session.run_shell(link))  # As `pip install -e .` does.
+
+    result = session.run_python("cycler.text")
+    assert (printed(result), result.output["stderr"], result.lost) == ("'editable'\n", "", None)
