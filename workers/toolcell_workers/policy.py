@@ -70,7 +70,7 @@ def refusal(call: Call, settings: Settings) -> str | None:
 def allowlist_for(call: Call, settings: Settings) -> Allowlist | None:
     """The hosts that the tool declared, however many more the caller granted. None if it has no network.
 
-    The code tools always have an allowlist, if only an empty one, so that a refusal can name the grant.
+    A session of the code tools has an allowlist, if only an empty one, so that a refusal can name the grant.
     """
     permissions = call.tool.permissions
     network = permissions.network

@@ -204,6 +204,33 @@ def test_the_first_index_that_has_a_project_serves_it_and_may_be_a_folder(
     assert [sandbox.ask(f"/simple/{name}/")[0] for name in ("other", "absent")] == [200, 404]
 
 
+@pytest.mark.parametrize("is_relative", [False, True])
+def test_a_folder_may_be_given_as_a_plain_path(sandbox, configure, tmp_path, monkeypatch, is_relative):
+    folder = Index(tmp_path / "café 1")
+    folder.add_wheel("demo", {"demo.py": "private"})
+    monkeypatch.delenv("UV_DEFAULT_INDEX")
+    (tmp_path / "uv.toml").write_text('[[index]]\nurl = "./café 1"\ndefault = true' * is_relative)
+    configure(**{} if is_relative else {"UV_DEFAULT_INDEX": folder.folder})
+    assert b"private" in sandbox.ask(FILE)[1]
+
+
+@pytest.mark.parametrize(("ignored", "status"), [([], 424), ([401], 424), ([401, 403], 200)])
+def test_the_search_goes_on_after_an_error_that_uv_ignores(
+    index, sandbox, configure, tmp_path, ignored, status
+):
+    index.overrides["/simple/demo/"] = 403, {}, b""
+    fallback = Index(tmp_path / "fallback")
+    fallback.add_wheel("demo", {})
+    (tmp_path / "uv.toml").write_text(f'[[index]]\nurl = "{index.url}"\nignore-error-codes = {ignored}')
+    configure(UV_DEFAULT_INDEX=fallback.folder.as_uri())
+    assert sandbox.ask("/simple/demo/")[0] == status
+
+
+def test_pytorchs_index_says_403_for_a_project_that_it_lacks(configure):
+    configure(UV_INDEX="https://download.pytorch.org/whl/cpu")  # Only the configuration is read.
+    assert [index.ignored_statuses for index in find_indexes()] == [{403}, set()]
+
+
 @pytest.mark.parametrize("place", ["variables", "netrc"])
 def test_the_login_may_be_where_uv_looks_for_it(index, sandbox, configure, tmp_path, monkeypatch, place):
     monkeypatch.delenv("UV_DEFAULT_INDEX")

@@ -168,9 +168,8 @@ class Gate:
 
     async def _serve_packages(self, stream: Stream, attributes: Attributes) -> None:
         """Reading the index is no outside effect, so the ledger is not told."""
-        from toolcell_workers.network.packages import (
-            PackageProxy,
-        )  # Its libraries would slow a worker's start.
+        # Imported here, because its libraries would slow a worker's start.
+        from toolcell_workers.network.packages import PackageProxy
 
         self._packages = self._packages or PackageProxy(lambda text: self._note(text, subject=text))
         near, far = socket.socketpair()

@@ -172,7 +172,8 @@ class PackageProxy:
                 request = self._client.build_request(method, target, headers=headers)
                 async with aclosing(await self._client.send(request, auth=login, stream=True)) as reply:
                     if not reply.next_request:
-                        _check_status(reply.status_code)
+                        is_ignored = reply.status_code in index.ignored_statuses
+                        _check_status(HTTPStatus.NOT_FOUND if is_ignored else reply.status_code)
                         yield reply
                         return
                     target = reply.next_request.url
