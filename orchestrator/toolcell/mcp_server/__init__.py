@@ -167,7 +167,7 @@ def _describe(name: str, tool: ToolSpec) -> types.Tool:
             read_only_hint=not has_effects,
             destructive_hint=permissions.destructive,
             idempotent_hint=tool.idempotent,
-            open_world_hint=bool(permissions.network),
+            open_world_hint=bool(permissions.network or permissions.packages),
         ),
     )
 

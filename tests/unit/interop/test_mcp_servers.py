@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from toolcell import LoadError, Permissions, UsageError
 from toolcell.interop.mcp_source import pack_server, permissions_of
+from toolcell.mcp_server import _describe
 from toolcell_proto.grants import missing_grants, parse_grants
 from toolcell_proto.tools import McpServer, ToolSpec
 from toolcell_runner.mcp.client import Client
@@ -206,3 +207,8 @@ def test_an_error_holds_no_base64():
     result = read_result({"content": [IMAGE], "structuredContent": {"shot": IMAGE}, "isError": True})
     assert PIXELS not in result.for_model()
     assert "left out" in result.error.message
+
+
+def test_a_served_tool_that_installs_packages_reaches_the_outside():
+    tool = ToolSpec(name="install", description="", parameters={}, permissions=Permissions(packages=True))
+    assert _describe(tool.name, tool).annotations.open_world_hint
