@@ -35,7 +35,9 @@ class SessionWorkspace:
         self._digest: str | None = None
         self._head = EMPTY
         self._base = EMPTY.entries
-        """What both sides' changes are measured from: the head's own `entries`, once all have arrived."""
+        """What both sides' changes are measured from."""
+        self._arrived: str | None = None
+        """The head's digest ("" for no files) if all of it has reached the sandbox, and otherwise None."""
         self._pull_notices: tuple[str, ...] = ()
 
     def pull(self, head_hint: str | None) -> None:
@@ -43,7 +45,7 @@ class SessionWorkspace:
 
         Later, `commit` gives a notice instead, so that a call can still run and make room.
         """
-        if not self._holds(head_hint or None):
+        if not self._holds(head_hint):
             with self._lock:
                 self._pull()
 
@@ -75,7 +77,8 @@ class SessionWorkspace:
                 self.private_links = self.private_links | free
 
     def _holds(self, digest: str | None) -> bool:
-        return self._is_filled and digest == self._digest and self._base is self._head.entries
+        """It reads only flags that are set last, so it needs no lock."""
+        return self._is_filled and self._arrived == (digest or "")
 
     def _pull(self) -> None:
         mirror, digest = self._mirror, self._hosting.read().head or None
@@ -88,7 +91,7 @@ class SessionWorkspace:
                 mirror.collect()
         mirror.committed = head
         wanted = merge_changes(self._base, mirror.manifest.entries, head.entries)
-        self._head, self._digest, self._pull_notices = head, digest, ()  # In this order, for `_holds`.
+        self._head, self._digest, self._arrived, self._pull_notices = head, digest, None, ()
         try:
             mirror.apply(Manifest(wanted, {**mirror.manifest.locations, **head.locations}))
         except UsageError as error:
@@ -103,6 +106,8 @@ class SessionWorkspace:
             if missed := {path for path in {*wanted, *held} if wanted.get(path) != held.get(path)}:
                 arrived = {path: entry for path, entry in head.entries.items() if path not in missed}
                 self._base = arrived | {path: held[path] for path in missed & held.keys()}
+            else:
+                self._arrived = digest or ""
         self._is_filled = True
 
     def _commit(self, thorough: bool) -> Collected | None:
@@ -110,7 +115,7 @@ class SessionWorkspace:
         mirror, head = self._mirror, self._head
         mirror.collect(thorough=thorough)
         own = entries = self._shareable_entries()
-        if not (is_whole := self._base is head.entries):
+        if not (is_whole := self._arrived is not None):
             entries = merge_changes(self._base, own, head.entries)
         collected = Collected()
         if entries != head.entries:
@@ -119,6 +124,7 @@ class SessionWorkspace:
             if not self._hosting.commit_files(self._digest, digest):
                 return None
             self._digest, self._head, self._base, mirror.committed = digest, manifest, own, manifest
+            self._arrived = digest if is_whole else None
             collected = Collected(list_changes(head.entries, entries), digest=digest)
         self.is_behind = bool(mirror.unread) or not is_whole
         return collected
