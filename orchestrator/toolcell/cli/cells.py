@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,8 @@ from toolcell.cli import console
 from toolcell.client.blocking import Session
 from toolcell_proto.calls import Image
 from toolcell_proto.events import ToolOutput
+
+_CUT = re.compile(r"\n\[(\d+) bytes cut here\]\n")  # What a session puts for the middle of a long stream.
 
 
 class Cells:
@@ -29,8 +32,10 @@ class Cells:
             record = {"ok": result.ok, "session_id": self._session.id}
             console.show_json(record | result.model_dump(mode="json"))
         else:
-            if result.dropped_bytes:
-                console.note(f"The output was cut: {result.dropped_bytes:,} bytes are left out.", "yellow")
+            for stream, text in ("stdout", result.stdout), ("stderr", result.stderr):
+                if cut := _CUT.search(text):
+                    advice = "Write long output to a file, and get it with --out."
+                    console.note(f"{stream} was cut: {int(cut[1]):,} bytes are left out. {advice}", "yellow")
             for image in result.images:
                 console.note(f"Figure: {self._save(image)}")
             if result.error:
@@ -52,5 +57,10 @@ class Cells:
 
 
 def _show_output(piece: ToolOutput) -> None:
+    if piece.stream == "stdout" and not sys.stdout.isatty():  # It is data, for a file or a program.
+        console.progress.clear()
+        sys.stdout.buffer.write(piece.text.encode())
+        sys.stdout.buffer.flush()
+        return
     # A progress bar redraws its line with a carriage return, which could hide what was printed before.
     console.write(re.sub(r"\r\n?", "\n", piece.text), piece.stream)
