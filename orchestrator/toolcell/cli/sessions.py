@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -104,8 +105,9 @@ def sessions(
             copy = client.session(id=fork).fork(keep=True)
             console.show_either(json, {"ok": True, "session_id": copy.id}, copy.id)
         elif close:
-            for each in [client.session(id=id) for id in close]:
-                each.close()
+            with ExitStack() as closing:  # All are closed, even if one reports lost changes.
+                for each in [client.session(id=id) for id in close]:
+                    closing.callback(each.close)
             console.show_either(json, {"ok": True, "closed": close}, f"Closed {', '.join(close)}.")
         else:
             _show_sessions(client, json)
@@ -133,12 +135,14 @@ def _use(
         return 0
     finally:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A terminal that closes may send it more than once.
-        if closes:
-            session.close()
-        if out:
-            console.note(f"Saved {len(session.files.download(out))} files in {out}.", dim=True)
-        elif closes and cells.changed_files:
-            console.note(f"To get its files: toolcell files {session.id} --out DIR", dim=True)
+        try:
+            if closes:
+                session.close()
+        finally:
+            if out:
+                console.note(f"Saved {len(session.files.download(out))} files in {out}.", dim=True)
+            elif closes and cells.changed_files:
+                console.note(f"To get its files: toolcell files {session.id} --out DIR", dim=True)
 
 
 def _show_sessions(client: "CommandClient", json: bool) -> None:

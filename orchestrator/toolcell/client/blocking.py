@@ -54,8 +54,8 @@ class Session(BlockingWrapper[AsyncSession]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        run_now(self.inner.__aexit__(failure))
 
     @property
     def id(self) -> str:

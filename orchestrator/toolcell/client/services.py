@@ -1,6 +1,7 @@
 """What a client's toolsets, jobs and workspaces share: the ledger, the store and the stack."""
 
 import hashlib
+import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -16,6 +17,7 @@ from toolcell.client.following import Follower
 from toolcell.client.ownership import OwnedSessions
 from toolcell.stack.joining import Stack, join_stack
 from toolcell_proto.calls import Call, CallError, CallResult, ErrorKind, Load
+from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import BlockingConnection, Connection, identify
 from toolcell_runtime.ledger.idempotency import KeyUse
@@ -61,6 +63,8 @@ class Services:
     sessions: OwnedSessions
     on_waiting: OnWaiting | None = None
     runs_jobs: bool = True
+    patience_seconds: float = math.inf
+    """A call that has no result after this long is cancelled, and raises UnavailableError."""
     read_results: list[str] = field(default_factory=list)
     """Small results of sessions' calls. They are deleted together, which saves each cell an exchange."""
 
@@ -134,8 +138,8 @@ class Services:
 
     async def _wait(self, id: str, poll_seconds: float, follower: Follower | None) -> bytes | None:
         """Wait for slow work. If no worker can take it, start one, or give up after a lease's time."""
-        stranded_since = None
-        while True:
+        stranded_since, deadline = None, time.monotonic() + self.patience_seconds
+        while time.monotonic() < deadline:
             if follower:
                 await follower.catch_up(self.ledger, id)
             status = await self.ledger.inspect_work(id)
@@ -150,6 +154,7 @@ class Services:
                 stranded_since = None
             if (text := await self.ledger.wait_for_result(id, poll_seconds)) or status is None:
                 return text
+        raise UnavailableError(f"The call had no result after {self.patience_seconds:g} seconds.")
 
     async def close_session(self, id: str) -> None:
         """Returns once its sandbox is gone and its files are final."""

@@ -1,6 +1,7 @@
 """A sandbox that a caller keeps, with its variables, files, packages and background processes."""
 
 import json
+import logging
 import os
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import IO, Any, Self
 
 from toolcell.client.following import OnOutput
 from toolcell.client.opening import opening
-from toolcell.client.session_files import AsyncSessionFiles, is_small
+from toolcell.client.session_files import AsyncSessionFiles, NotSavedError, is_small
 from toolcell.client.toolset import AsyncToolset
 from toolcell.client.workspace import Content, as_file
 from toolcell_proto.calls import CallResult, ErrorKind, both_ends
@@ -24,6 +25,8 @@ from toolcell_proto.sessions import (
     TRANSFER_TOOL,
 )
 from toolcell_proto.wire.layout import SCRATCH
+
+logger = logging.getLogger(__name__)
 
 _FORK_ATTEMPTS = 5
 _WRITING_TOOLS = (CELL_TOOL, COMMAND_TOOL, TRANSFER_TOOL)
@@ -50,8 +53,13 @@ class AsyncSession:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._services.ledger.connection.shield(self.close())
+    async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            await self._services.ledger.connection.shield(self.close())
+        except NotSavedError as error:
+            if not failure:
+                raise
+            logger.warning("%s", error)  # Raising it would replace that failure, which may be a cancellation.
 
     async def run_python(
         self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
@@ -106,8 +114,18 @@ class AsyncSession:
         )
 
     async def close(self) -> None:
-        """Cancel its calls and end its processes. Its workspace stays, until it is deleted or expires."""
-        await self._services.close_session(self.id)
+        """Cancel its calls and end its processes. Its workspace stays, until it is deleted or expires.
+
+        Raises UnavailableError, once it is closed, if its last changes to the workspace could not be saved.
+        """
+        try:
+            reason = await self.files.find_unsaved()
+        finally:
+            await self._services.close_session(self.id)
+        if reason:
+            raise NotSavedError(
+                f"The session is closed, and its last changes are lost. It had said: {reason}"
+            )
 
     async def start(self, keep: bool) -> Self:
         """For a session that has just been recorded. If it is refused, nothing is left of it."""

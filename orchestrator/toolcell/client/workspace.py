@@ -1,5 +1,6 @@
 """The files of a job, or of a series of direct calls. Each method sees the latest version."""
 
+import errno
 import io
 import os
 import posixpath
@@ -72,6 +73,7 @@ class AsyncWorkspace:
 
     async def write(self, path: str | os.PathLike[str], data: Content) -> None:
         """Create or replace a file, with any folders that it needs. It waits for the calls that write."""
+        check_not_folder(path)
         services, path, content = self._services, as_relative(path), as_file(data)
         await self.version()
         stored = await store_files(services, {path: content})
@@ -165,6 +167,13 @@ async def content_digest(services: Services, manifest: str | None) -> str:
 def as_relative(path: str | os.PathLike[str]) -> str:
     check_path(text := str(PurePosixPath(path)))
     return text
+
+
+def check_not_folder(path: str | os.PathLike[str]) -> None:
+    """Normalising such a path would make it a file's."""
+    if (text := os.fspath(path)).endswith(("/", "/.")):
+        cause = OSError(errno.EISDIR, os.strerror(errno.EISDIR), text)
+        raise UsageError(f"{text[:200]!r} names a folder. Add the file's name.") from cause
 
 
 def as_file(data: Content) -> IO[bytes]:

@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
+from toolcell.client.session_files import NotSavedError
 from toolcell_proto.errors import KeyClashError, NotFoundError, ToolcellError, UsageError
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ _MEANINGS = {
     400: "The request cannot work, for the reason given.",
     401: "The token is missing or unknown.",
     404: "The tenant has no such job, session, toolset, workspace or file.",
-    409: "The Idempotency-Key has been used for a different request.",
+    409: "The Idempotency-Key has been used for a different request, or a session's files cannot be stored.",
     422: "A parameter or the body does not fit the schema.",
     429: "The tenant has too many open requests.",
     503: "Redis, Docker, the store or a role is missing or broken.",
@@ -54,6 +55,8 @@ def describe_error(request: Request, error: ToolcellError) -> tuple[int, str]:
     if isinstance(error, UsageError):
         status = 404 if isinstance(error, NotFoundError) else 409 if isinstance(error, KeyClashError) else 400
         return status, str(error)
+    if isinstance(error, NotSavedError):
+        return 409, str(error)
     log.warning("%s", error)
     unnamed = f"{_MEANINGS[503]} Try again later. The server's log has the cause."
     return 503, str(error) if is_operator(request) else unnamed

@@ -85,13 +85,8 @@ async def stream_shell(request: Request, session: Session, body: NewCommand) -> 
 
 
 async def _open(body: NewSession, client: AsyncClient) -> AsyncSession:
-    ledger, id, manifest = client.services.ledger, client.services.new_id(), None
-    if body.workspace is not None:
-        manifest = await (await find_workspace(body.workspace, client)).version()
-    tools = (await client.load(body.as_tools().as_session())).in_session(id)
-    await ledger.create_workspace(id, manifest)
-    await ledger.create_session(id, tools.spec)
-    return await AsyncSession(tools).start(keep=True)
+    files = () if body.workspace is None else await find_workspace(body.workspace, client)
+    return await client.session(**body.model_dump(exclude={"workspace"}), files=files, keep=True)
 
 
 async def _run(

@@ -104,6 +104,22 @@ def test_piped_code_gives_its_output_and_exit_code_and_a_refusal_names_the_flag(
     assert "--allow network:shop.invalid" in ran.stderr
 
 
+def test_a_pipe_gets_the_output_as_it_is_and_a_cut_is_reported(stack):
+    code = r"print('a\rb\r\n\x1b', *range(30_000))"
+    command = [sys.executable, "-m", "toolcell", "session", "-c", code]
+    ran = subprocess.run(command, env={**os.environ, **stack.env}, capture_output=True, check=True)
+    assert re.search(rb"stdout was cut: [\d,]+ bytes", ran.stderr)
+    assert ran.stdout.startswith(b"a\rb\r\n\x1b 0 1 2")
+
+
+def test_what_was_saved_is_downloaded_when_the_last_changes_are_lost(stack, tmp_path):
+    (tmp_path / "given").write_text("1")
+    options = "--disk", "16MB", "--file", tmp_path / "given", "--out", tmp_path / "out"
+    ran = stack.cli("session", *options, "-c", "!truncate -s 10M a b")
+    assert ran.returncode == 1 and "are lost" in ran.stderr
+    assert (tmp_path / "out" / "given").read_text() == "1"
+
+
 def test_a_kept_session_is_listed_attached_to_forked_and_closed(stack):
     def cli(*arguments):
         return stack.cli(*arguments, env={"TOOLCELL_TENANT": "keeper"})

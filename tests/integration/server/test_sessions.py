@@ -162,3 +162,10 @@ def test_a_session_and_its_fork_outlive_the_server_and_closing_keeps_the_files(s
     for session in (first, fork):
         bakery.send("GET", f"/sessions/{session['id']}", 404)
     assert bakery.http.get(f"/v1/workspaces/{first['id']}/files/note").content == b"kept"
+
+
+def test_a_tenant_is_told_why_a_sessions_files_cannot_be_stored(florist):
+    session = florist.send("POST", "/sessions", 201, json={"disk": "16MB"})
+    shell(florist, session, "truncate -s 10M a b")
+    for method, path in ("GET", "/workspaces/{id}/files"), ("DELETE", "/sessions/{id}"):
+        assert "a disk of 16 MB" in florist.send(method, path.format(**session), 409)["detail"]

@@ -1,9 +1,15 @@
 """A session's files, which are stored while its processes run."""
 
+import io
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.support.components import missing
 from tests.support.sessions import printed
+from tests.support.stack import eventually
+from toolcell import NotFoundError, UnavailableError, UsageError
+from toolcell.client import session_files
 
 
 @pytest.fixture(scope="module", params=["runc", pytest.param("gvisor", marks=pytest.mark.slow)])
@@ -81,3 +87,71 @@ def test_an_upload_that_finds_the_disk_full_is_kept_and_arrives_once_there_is_ro
     assert "Could not write 'upload' in the session: No space left on device" in result.for_model()
     assert len(small_session.files.read("upload")) == 8_000_000
     assert printed(small_session.run_shell("ls -A; wc -c <upload")) == "upload\n8000000\n"
+
+
+def test_files_that_cannot_be_saved_are_not_passed_off_as_current(client, small_session, tmp_path):
+    files = small_session.files
+    printed(small_session.run_shell("echo old >out; truncate -s 10M a"))
+    printed(small_session.run_shell("ln a b; echo new >out"))
+
+    for act in (
+        lambda: files.read("out"),
+        lambda: files.write("note", "text"),
+        lambda: files.download(tmp_path),
+        lambda: files.remove("b"),
+        lambda: client.workspace(files),
+    ):
+        with pytest.raises(UnavailableError, match=r"not saved yet.* the session has a disk of 16 MB"):
+            act()
+    assert files.read("/workspace/out") == b"new\n"
+
+    files.remove("a")
+    assert (files.read("out"), files.list()) == (b"new\n", ["b", "note", "out"])
+
+
+def test_closing_says_so_if_changes_are_lost(client):
+    with (
+        pytest.raises(UnavailableError, match=r"closed, and .* lost"),
+        client.session(disk="16MB") as session,
+    ):
+        printed(session.run_shell("truncate -s 10M a b"))
+    with pytest.raises(NotFoundError):
+        client.session(id=session.id)
+
+
+def test_lost_changes_do_not_hide_the_exception_that_ends_a_block(client, caplog):
+    with pytest.raises(KeyboardInterrupt), client.session(disk="16MB") as session:
+        printed(session.run_shell("truncate -s 10M a b"))
+        raise KeyboardInterrupt
+    assert "are lost" in caplog.text
+
+
+def test_a_session_closes_though_its_worker_has_no_room_for_another_call(start_stack, monkeypatch):
+    monkeypatch.setattr(session_files, "_PATIENCE_SECONDS", 0.1)
+    stack = start_stack(workers=0, orchestrators=0)
+    stack.start_role("worker", "--concurrency", "1")
+    session, begun = stack.client().session(), []
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(session.run_shell, "echo; sleep 20", on_output=begun.append)
+        eventually(lambda: begun)
+        session.close()
+    assert call.result().error.kind == "cancelled"
+
+
+@pytest.mark.parametrize("path", ["new/", "/workspace/new/", "/tmp/new/."])
+def test_a_path_that_names_a_folder_is_not_written_as_a_file(shared_session, path):
+    with pytest.raises(UsageError, match="folder"):
+        shared_session.files.write(path, "text")
+    assert shared_session.files.list() == []
+
+
+def test_an_interrupted_write_leaves_nothing(shared_session):
+    class Interrupted(io.BytesIO):
+        def read(self, size):
+            if self.tell() >= 2 * session_files.PIECE_BYTES:
+                raise KeyboardInterrupt
+            return super().read(size)
+
+    with pytest.raises(KeyboardInterrupt):
+        shared_session.files.write("/workspace/large", Interrupted(bytes(3 * session_files.PIECE_BYTES)))
+    assert shared_session.files.list() == []

@@ -42,7 +42,7 @@ class LiveMirror:
         self._store = store
         self._out = RecordWriter(send)
         self._receive = receive
-        self._tool = tool
+        self._tool = tool.model_copy(update={"name": "the session"})  # For messages about its limits.
 
     def collect(self, *, thorough: bool = False) -> None:
         """Store what has changed. `thorough` reads every file, to find writes through an open memory map."""

@@ -161,5 +161,5 @@ def check_size(size_bytes: int, tool: ToolSpec) -> None:
     if size_bytes > tool.disk_bytes:
         raise UsageError(
             f"The workspace would take {ceil(size_bytes / MB):,} MB, and {tool.name} has a disk of "
-            f"{tool.disk_bytes / MB:,.0f} MB. Keep fewer files, or raise `disk=` on the tool."
+            f"{tool.disk_bytes / MB:,.0f} MB. Keep fewer files, or raise `disk=`."
         )

@@ -25,15 +25,23 @@ def fetch_file(path: str, offset: int, size: int) -> dict[str, int | str]:
 
 
 @tool(permissions=WRITES, **LIMITS)
-def transfer_file(path: str, transfer_id: str, data: str, offset: int, is_last: bool) -> None:
-    """The pieces gather in a draft beside the file, which replaces the file once it is whole."""
+def transfer_file(
+    path: str, transfer_id: str, data: str | None, offset: int = 0, is_last: bool = False
+) -> None:
+    """The pieces gather in a draft beside the file, which replaces the file once it is whole.
+
+    With no `data`, the write is abandoned.
+    """
     with passing_errno(path):
         target = Path(os.path.realpath(path))
+        draft = target.parent / f".toolcell-{transfer_id}"
+        if data is None:
+            draft.unlink(missing_ok=True)
+            return
         with suppress(FileNotFoundError):
             _check_regular(target.stat())
             os.close(os.open(target, os.O_WRONLY | os.O_NONBLOCK))  # A rename ignores the file's own mode.
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".toolcell-{transfer_id}")
         try:
             with draft.open("ab") as file:
                 if file.tell() != offset:
