@@ -1,14 +1,13 @@
 """A session's files, which are stored while its processes run."""
 
+import asyncio
 import io
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.components import missing
 from tests.support.sessions import printed
-from tests.support.stack import eventually
-from toolcell import NotFoundError, UnavailableError, UsageError
+from toolcell import AsyncClient, NotFoundError, UnavailableError, UsageError
 from toolcell.client import session_files
 
 
@@ -126,16 +125,20 @@ def test_lost_changes_do_not_hide_the_exception_that_ends_a_block(client, caplog
     assert "are lost" in caplog.text
 
 
-def test_a_session_closes_though_its_worker_has_no_room_for_another_call(start_stack, monkeypatch):
+def test_a_session_closes_though_it_has_no_room_for_another_call(stack, monkeypatch):
     monkeypatch.setattr(session_files, "_PATIENCE_SECONDS", 0.1)
-    stack = start_stack(workers=0, orchestrators=0)
-    stack.start_role("worker", "--concurrency", "1")
-    session, begun = stack.client().session(), []
-    with ThreadPoolExecutor() as pool:
-        call = pool.submit(session.run_shell, "echo; sleep 20", on_output=begun.append)
-        eventually(lambda: begun)
-        session.close()
-    assert call.result().error.kind == "cancelled"
+
+    async def close_when_full():
+        async with AsyncClient(settings=stack.settings()) as client:
+            session = await client.session()
+            calls = [asyncio.create_task(session.run_shell("sleep 15")) for _ in range(16)]
+            await asyncio.sleep(0)  # Tasks submit in the order in which they came.
+            await session.close()
+            return await asyncio.gather(*calls)
+
+    assert [result.error and result.error.kind for result in asyncio.run(close_when_full())] == [
+        "cancelled"
+    ] * 16
 
 
 @pytest.mark.parametrize("path", ["new/", "/workspace/new/", "/tmp/new/."])
