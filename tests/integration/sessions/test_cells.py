@@ -52,6 +52,23 @@ def test_an_installed_package_is_used_even_if_another_version_was_imported(sessi
     assert (printed(result), result.output["stderr"], result.lost) == ("('installed', [1, 2])\n", "", None)
 
 
+def test_a_librarys_helper_process_finds_installed_packages(session):
+    result = session.run_python(  # This is how joblib starts its resource tracker.
+        "%pip install -q greeting\nimport multiprocessing.util, subprocess, sys\n"
+        "flags = multiprocessing.util._args_from_interpreter_flags()\n"
+        "subprocess.call([sys.executable, *flags, '-c', 'import greeting'])"
+    )
+    assert (printed(result), result.output["stderr"]) == ("0\n", "")
+
+
+def test_a_failed_import_says_that_the_shells_virtual_environment_is_not_the_kernels(session):
+    assert "virtual environment" not in session.run_python("import greeting").output["stderr"]
+    printed(session.run_shell("python -m venv --without-pip /tmp/env && . /tmp/env/bin/activate"))
+
+    assert "virtual environment /tmp/env" in session.run_python("import greeting").output["stderr"]
+    assert "virtual environment" not in session.run_python("1 / 0").output["stderr"]
+
+
 def test_a_cell_gets_the_workspaces_code_as_it_is_now(session):
     session.files.write("prices.py", "def price(): return 1")
     assert printed(session.run_python("from prices import price; price()")) == "1\n"

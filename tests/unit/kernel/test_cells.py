@@ -67,6 +67,7 @@ def test_timing_and_help_are_plain_text(kernel):
     assert re.fullmatch(r"CPU times: .*\nWall time: .*\n3", kernel.print("%%time\nx = 3\nx"))
     text = kernel.print("len?")
     assert "Return the number of items" in text and "\x1b" not in text
+    assert "File:" not in text
 
 
 def test_a_traceback_has_the_cells_lines_and_little_else(kernel):
@@ -239,6 +240,45 @@ def test_each_picture_comes_back_once(kernel, code, count):
     assert (result["stdout"], result["stderr"]) == ("", "")
     assert [image.data[:4] for image in result.get("images", [])] == [b"\x89PNG"] * count
     assert "images" not in kernel.run("1")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["plt.show(); plt.savefig('late.png')"],
+        ["plt.show(); plt.tight_layout(); plt.savefig('late.png')"],
+        ["", "1", "plt.savefig('late.png')"],
+        ["plt.figure(); plt.plot([3, 1]); plt.figure(1);", "plt.savefig('late.png')"],
+    ],
+)
+def test_savefig_saves_the_figure_that_was_last_shown(kernel, cells):
+    kernel.print("import matplotlib.pyplot as plt; plt.bar(1, 1);")
+    first, *rest = cells
+    *_, last = map(kernel.run, [f"plt.plot([1, 2]); plt.savefig('early.png')\n{first}", *rest])
+
+    assert last["exit_code"] == 0 and "last shown" in last["stderr"]
+    assert (kernel.workspace / "late.png").read_bytes() == (kernel.workspace / "early.png").read_bytes()
+    assert kernel.print("plt.plot([5]); plt.savefig('new.png'); len(plt.gca().lines)") == "1"
+
+
+@pytest.mark.parametrize("code", ["", "plt.plot([1]); plt.show(); plt.plot([2]); plt.close()"])
+def test_savefig_with_nothing_to_save_fails_and_keeps_the_file(kernel, code):
+    (kernel.workspace / "a.png").write_text("earlier")
+    result = kernel.run(f"import matplotlib.pyplot as plt\n{code}\nplt.savefig('a.png')")
+
+    assert result["exit_code"] == 1 and "There is no figure to save" in result["stderr"]
+    assert (kernel.workspace / "a.png").read_text() == "earlier"
+
+
+def test_saving_a_blank_figure_is_reported_and_displaying_one_is_not(kernel):
+    kernel.print("import matplotlib.pyplot as plt; plt.figure()")
+    assert "is blank" in kernel.run("plt.plot([1]); plt.show(); plt.gcf().savefig('a.png')")["stderr"]
+
+
+@pytest.mark.parametrize("code", ["", "plt.tight_layout()", "plt.savefig('a.png')"])
+def test_a_missing_glyph_is_reported_once_without_the_kernels_lines(kernel, code):
+    stderr = kernel.run(f"import matplotlib.pyplot as plt; plt.title('売');{code}")["stderr"]
+    assert stderr.count("missing from") == 1 and "toolset" not in stderr
 
 
 def test_images_are_bounded_in_count_and_bytes_and_must_be_images(kernel):

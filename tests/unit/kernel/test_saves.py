@@ -204,6 +204,10 @@ def test_a_module_that_is_gone_costs_only_what_needs_it(kernel):
     (kernel.site / "gone.py").unlink()
 
     assert kernel.wake() == ["Holder", "Sub", "a", "default", "gone", "holder"]
+    assert (
+        "[Could not load Holder, Sub, a, default, gone, holder: ModuleNotFoundError: No module named 'gone']"
+        in kernel.run("1")["stderr"]
+    )
     assert kernel.print("a = 5; after[0] is shared, after[1] is big, mention()") == "(True, True, 5)"
 
 
@@ -353,6 +357,7 @@ def test_exactly_the_variables_that_reach_a_failure_are_lost_and_the_rest_keep_t
 
     assert lost and kept
     assert kernel.sleep_and_wake() == sorted(f"v{n}" for n in lost)
+    assert ("ValueError" in kernel.run("")["stderr"]) or "lock" in failures
     assert kernel.print(f"survey(globals()[f'v{{n}}'] for n in {kept})") == str(
         {n: edges[n] for n in sorted(reach(*kept))}
     )

@@ -52,7 +52,7 @@ class Formatter(DisplayFormatter):  # type: ignore[misc]
     def _draw(self, figure: Any) -> bytes:
         if figure.stale or figure not in self.drawn:
             dpi = min(figure.dpi, _MAX_FIGURE_PIXELS / max(figure.get_size_inches()))
-            figure.savefig(file := io.BytesIO(), format="png", dpi=dpi, bbox_inches="tight")
+            figure.canvas.print_figure(file := io.BytesIO(), format="png", dpi=dpi, bbox_inches="tight")
             self.drawn[figure], figure.stale = file.getvalue(), False
         return self.drawn[figure]
 

@@ -99,7 +99,10 @@ class Imports:
                     self._watch(name, file)
             self._seen = set(modules)
         if names := self._check_packages():
-            tell(f"[{names} had been imported before this install. The next cell gets the new version.]")
+            tell(
+                f"[{names} had been imported before this install. The next cell gets the new version, "
+                "in a restarted kernel. Variables are kept if that version can load them.]"
+            )
 
     def note_losses(self, names: list[str]) -> None:
         """Only the user can know whether it is safe to run a module again, so the next cell says how to."""

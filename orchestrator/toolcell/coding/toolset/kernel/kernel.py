@@ -9,6 +9,7 @@ import resource
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,11 +20,12 @@ from toolcell import ToolFailure
 from toolcell_runner.template.channel import RequestError
 
 from ..limits import MEMORY_BYTES
-from . import interrupts, saves, settings
+from ..session.exports import with_exports
+from . import figures, interrupts, saves, settings
 from .chunks import Chunks
 from .imports import Imports
 from .shell import Shell
-from .tracebacks import tell
+from .tracebacks import WarningFormatter, tell
 
 # The concrete base of all files. Checking each variable against the abstract `io.IOBase` is far slower.
 _FILES: Any = (io.FileIO.__mro__[-2], tempfile._TemporaryFileWrapper)
@@ -41,6 +43,8 @@ class Kernel:
         self._reported_keys = set(self._namespace)
         self._hidden_names = {*self._namespace, "_exit_code", "__annotations__", "__warningregistry__"}
         self._unflushed: WeakSet[Any] = WeakSet()
+        self._load_errors: dict[str, str] = {}
+        warnings.formatwarning = self._warnings = WarningFormatter()
         sys.modules["__main__"], sys.argv = shell.user_module, [""]
         # As a builtin, because libraries such as dotenv take `__main__.__file__` to mean that a script runs.
         vars(builtins).update(__file__=f"{self._cwd}/cell.py")
@@ -68,6 +72,10 @@ class Kernel:
             return {"exit_code": 0, "restart": True}
         shell, pid = self._shell, os.getpid()
         shell.exit_code = 0
+        self._warnings.seen.clear()
+        if self._load_errors:
+            _explain_losses(self._load_errors)
+            self._load_errors = {}
         ran_out = self._attempt(self._execute, code)
         if os.getpid() != pid:  # The cell forked, and this is the copy.
             os._exit(shell.exit_code)
@@ -94,7 +102,7 @@ class Kernel:
 
     def restore(self) -> dict[str, list[str]]:
         try:
-            lost, state = saves.restore(self._chunks, self._imports, self._namespace)
+            self._load_errors, state = saves.restore(self._chunks, self._imports, self._namespace)
         except RequestError as error:
             raise ToolFailure("unreadable", f"The save could not be read. {error}") from None
         cells, self._shell.compile.flags = state or ([], 0)
@@ -102,7 +110,7 @@ class Kernel:
             self._shell.add_cell(source)
         self._imports.note_new_modules()
         self._reported_keys = set()
-        return {"lost": lost}
+        return {"lost": sorted(self._load_errors)}
 
     def _variables(self) -> dict[str, Any]:
         return {
@@ -125,6 +133,11 @@ class Kernel:
             return False
         except BaseException as error:
             self._shell.showtraceback()
+            if isinstance(error, ModuleNotFoundError) and (venv := with_exports({}).get("VIRTUAL_ENV")):
+                tell(
+                    f"[Cells do not use the shell's virtual environment {venv}. "
+                    "Install the package for them with %pip install, or run this code in the shell.]"
+                )
             ran_out = isinstance(error, MemoryError)
         if ran_out:
             gc.collect()  # What the cell had built may be in a cycle with its exception.
@@ -150,7 +163,7 @@ class Kernel:
         for value in [sys.stdout, sys.stderr, *self._namespace.values()]:
             if issubclass(type(value), _FILES):
                 self._flush(value)
-        settings.show_figures()
+        figures.show()
 
     def _flush(self, file: Any) -> None:
         with suppress(ValueError, OSError):  # It is closed, or stderr itself fails.
@@ -173,6 +186,12 @@ class Kernel:
         ]
         tasks = asyncio.all_tasks(self._shell.loop) if self._shell.loop else ()
         return names + sorted(task.get_name() for task in tasks)
+
+
+def _explain_losses(errors: dict[str, str]) -> None:
+    for error in list(dict.fromkeys(errors.values()))[:5]:
+        names = sorted(name for name in errors if errors[name] == error)
+        tell(f"[Could not load {', '.join(names[:20])}{' and others' * (len(names) > 20)}: {error}]")
 
 
 def _package_of(code: object) -> str:

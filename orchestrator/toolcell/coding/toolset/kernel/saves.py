@@ -23,7 +23,8 @@ from . import interrupts, settings
 from .chunks import Chunks, Reader, Writer
 from .imports import Imports
 from .pickling import MEMO_PRELUDE, Pickler, by_value
-from .unpickling import TolerantUnpickler
+from .tracebacks import summarize
+from .unpickling import Broken, TolerantUnpickler
 
 _FORMAT = 2
 _SHELL = "(the source of cells)"
@@ -67,8 +68,8 @@ def save(chunks: Chunks, imports: Imports, variables: dict[str, Any], shell_stat
     return sorted(unsaved)
 
 
-def restore(chunks: Chunks, imports: Imports, namespace: dict[str, Any]) -> tuple[list[str], Any]:
-    """Returns the names of what could not be loaded, and the shell's state."""
+def restore(chunks: Chunks, imports: Imports, namespace: dict[str, Any]) -> tuple[dict[str, str], Any]:
+    """Returns the error of each name that could not be loaded, and the shell's state."""
     contents = json.loads(chunks.read(-1))
     if contents["format"] != _FORMAT:
         raise ToolFailure("unreadable", "The variables were saved by another version of toolcell.")
@@ -90,8 +91,8 @@ def restore(chunks: Chunks, imports: Imports, namespace: dict[str, Any]) -> tupl
                 if not key.startswith("__"):  # Imports need `__name__` and `__path__`.
                     home.pop(key, None)
             lost = _load(TolerantUnpickler, chunks, contents, places)
-    imports.note_losses(lost + contents["unsaved"])
-    return sorted(lost), namespace.pop(_SHELL, None)
+    imports.note_losses([*lost, *contents["unsaved"]])
+    return lost, namespace.pop(_SHELL, None)
 
 
 def _rank(kind: type) -> int:
@@ -114,20 +115,20 @@ def _dump(pickler: Pickler, records: Iterator[tuple[str, Any]], writer: Writer |
     return None
 
 
-def _load(kind: Any, chunks: Chunks, contents: dict[str, Any], places: dict[str, Any]) -> list[str]:
+def _load(kind: Any, chunks: Chunks, contents: dict[str, Any], places: dict[str, Any]) -> dict[str, str]:
     file = io.BufferedReader(Reader(chunks, contents["stream"]))
     unpickler = kind(file, buffers=chunks.read_buffers(contents["buffers"]))
     unpickler.load()  # The prelude.
-    lost = []
+    lost = {}
     for name, (home, key) in places.items():
         value = unpickler.load()
-        if value is TolerantUnpickler.BROKEN:
-            lost.append(name)
+        if type(value) is Broken:
+            lost[name] = value.error
         elif key in settings.SAVED:
             try:
                 settings.write_setting(name, value)
-            except Exception:
-                lost.append(name)
+            except Exception as error:
+                lost[name] = summarize(error)
         else:
             home[key] = value
     return lost

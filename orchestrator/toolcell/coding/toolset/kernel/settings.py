@@ -1,17 +1,17 @@
 """The state of the process and of libraries: the kernel's defaults for it, and the part that is saved."""
 
 import importlib
-import multiprocessing
+import multiprocessing.util
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from IPython.display import display
-
 from ..output import PYTHON_SETTINGS
+from .figures import adapt_pyplot
 from .tracebacks import tell
 
 _PANDAS_OPTIONS = {
@@ -28,22 +28,10 @@ def prepare_environment() -> None:
     _first_environment.update(os.environ)
     # Only a forked process has the functions of cells. The user can still choose another method.
     vars(multiprocessing.context._default_context)["_default_context"] = multiprocessing.get_context("fork")
-
-
-def show_figures(*_: object, **__: object) -> None:
-    """Takes the place of `pyplot.show`, so that it works with any backend."""
-    if (helpers := sys.modules.get("matplotlib._pylab_helpers")) and helpers.Gcf.figs:
-        try:
-            for _number, manager in sorted(helpers.Gcf.figs.items()):
-                if len(manager.canvas.figure.get_children()) > 1:  # An empty one has only its background.
-                    display(manager.canvas.figure)
-        finally:
-            helpers.Gcf.destroy_all()
-
-
-def _show_figures_inline(pyplot: Any) -> None:
-    pyplot.show = show_figures
-    pyplot.Figure.show = lambda figure, warn=True: display(figure)
+    # Libraries such as joblib pass the kernel's flags to their helpers, and -I hides what pip has installed.
+    flags = [flag for flag in vars(subprocess)["_args_from_interpreter_flags"]() if flag != "-I"]
+    for module in (subprocess, multiprocessing.util):
+        vars(module)["_args_from_interpreter_flags"] = flags.copy
 
 
 def _set_pandas_options(pandas: Any, options: dict[str, Any] = _PANDAS_OPTIONS) -> None:
@@ -52,7 +40,7 @@ def _set_pandas_options(pandas: Any, options: dict[str, Any] = _PANDAS_OPTIONS) 
 
 
 AFTER_IMPORT: dict[str, Callable[[Any], object]] = {
-    "matplotlib.pyplot": _show_figures_inline,
+    "matplotlib.pyplot": adapt_pyplot,
     "pandas": _set_pandas_options,
     "plotly.io": lambda io: vars(io).update(show=lambda *_, **__: tell(_NO_BROWSER)),
     "polars": lambda polars: (

@@ -68,6 +68,8 @@ class Shell(InteractiveShell):  # type: ignore[misc]
                 for number, source in reversed(list(enumerate(self.cells, 1))):
                     if re.search(rf"^\s*class {re.escape(object.__name__)}\b", source, re.MULTILINE):
                         return f"<cell {number}>"
+            if isinstance(object, type) and object.__module__ == "builtins":  # Its `__file__` is for cells.
+                raise TypeError(f"{object!r} is a built-in class")
             return find_file(object)
 
         inspect.getfile = find_file_or_cell

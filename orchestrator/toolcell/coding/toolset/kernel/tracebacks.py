@@ -1,12 +1,15 @@
-"""Errors as Python prints them, without the kernel's frames and with long runs of others cut short."""
+"""Errors and warnings as Python prints them, without the kernel's frames, and with long runs cut short."""
 
 import asyncio
 import itertools
 import os
+import textwrap
 import traceback
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from traceback import FrameSummary
+from typing import Any
 
 import IPython
 from IPython.core.error import UsageError
@@ -32,6 +35,25 @@ def print_error(error: BaseException) -> None:
         each.stack = _Stack(_shorten(each.stack))
         pending += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
     tell("".join(report.format()).rstrip())
+
+
+def summarize(error: BaseException) -> str:
+    return textwrap.shorten("".join(traceback.format_exception_only(error)), 300)
+
+
+class WarningFormatter:
+    """The kernel draws each figure again to show it, which repeats the warnings that the cell has had."""
+
+    def __init__(self) -> None:
+        self.seen: set[str] = set()
+        self._format = warnings.formatwarning
+
+    def __call__(self, message: Any, category: Any, filename: str, lineno: int, line: Any = None) -> str:
+        is_new = (text := f"{category.__name__}: {message}\n") not in self.seen
+        self.seen.add(text)
+        if filename.startswith(_HIDDEN):
+            return text if is_new else ""
+        return self._format(message, category, filename, lineno, line)
 
 
 class _Stack(traceback.StackSummary):

@@ -7,7 +7,9 @@ object is broken too, and no code is called with it. This is far slower than the
 import pickle
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+from .tracebacks import summarize
 
 _ATOMS = (str, bytes, int, float, bool, type(None))
 _TO_MARK = 0
@@ -39,9 +41,14 @@ def _tolerant(code: bytes) -> Callable[[Any], None]:
     return lambda unpickler: unpickler.step(code)
 
 
-class TolerantUnpickler(pickle._Unpickler):
-    BROKEN = object()
+class Broken(NamedTuple):
     """What `load` returns in place of a broken object."""
+
+    value: Any
+    error: str
+
+
+class TolerantUnpickler(pickle._Unpickler):
     dispatch: ClassVar[Any] = _PLAIN_STEPS | {
         **{code[0]: _tolerant(code) for code in _MAKERS | _FILLERS},
         pickle.POP[0]: lambda unpickler: unpickler.pop(),
@@ -51,14 +58,14 @@ class TolerantUnpickler(pickle._Unpickler):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._broken: dict[int, Any] = {}
+        self._broken: dict[int, Broken] = {}
         self._holders: defaultdict[int, list[Any]] = defaultdict(list)
         self._held: list[Any] = []  # Kept alive, so that no id is used again.
         self._last_call: tuple[Any, Any] = (None, None)
 
     def load(self) -> Any:
         value = super().load()
-        return self.BROKEN if id(value) in self._broken else value
+        return self._broken.get(id(value), value)
 
     def step(self, code: bytes) -> None:
         fills = code in _FILLERS
@@ -67,17 +74,18 @@ class TolerantUnpickler(pickle._Unpickler):
         depth = len(stack) - count
         parts = self.stack[-count:] if count else self.stack.copy()
         involved = [*parts, stack[depth - 1]] if fills else parts
-        # A tuple runs no code, and `pop` needs to see what it holds.
-        if works := code == pickle.TUPLE2 or self._broken.keys().isdisjoint(map(id, involved)):
+        errors = [self._broken[id(each)].error for each in involved if id(each) in self._broken]
+        if code == pickle.TUPLE2 or not errors:  # A tuple runs no code, and `pop` needs to see what it holds.
             try:
                 _PLAIN_STEPS[code[0]](self)
-            except BaseException:
-                works = False
-        if not works:
+                errors = []
+            except BaseException as error:
+                errors = [summarize(error)]
+        if errors:
             if self.stack is not stack:
                 self.pop_mark()  # type: ignore[attr-defined]
             stack[depth:] = [] if fills else [object()]
-            self._break(stack[-1])
+            self._break(stack[-1], errors[0])
         self._link(parts, stack[-1])
         self._last_call = (parts[1], stack[-1]) if code == pickle.REDUCE else (None, None)
 
@@ -92,14 +100,14 @@ class TolerantUnpickler(pickle._Unpickler):
         if type(holder) not in _ATOMS:
             for part in parts:
                 if id(part) in self._broken:
-                    self._break(holder)
+                    self._break(holder, self._broken[id(part)].error)
                 elif type(part) not in _ATOMS:  # In a cycle, it may break later.
                     self._holders[id(part)].append(holder)
                     self._held.append(part)
 
-    def _break(self, first: Any) -> None:
+    def _break(self, first: Any, error: str) -> None:
         pending = [first]
         while pending:
             each = pending.pop()
-            self._broken[id(each)] = each
+            self._broken.setdefault(id(each), Broken(each, error))
             pending += self._holders.pop(id(each), ())
