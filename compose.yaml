@@ -28,7 +28,7 @@ x-service: &service
     interval: 10s
     timeout: 20s
     start_period: 60s
-  stop_grace_period: 50s # Longer than TOOLCELL_DRAIN_SECONDS, so that running calls can finish.
+  stop_grace_period: 170s # So that running calls can finish, and a worker can save its sessions.
   restart: unless-stopped
 
 services:

@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 
 L = TypeVar("L", bound=Lease)
 
-_SAVING_SECONDS = 15  # How far past its end a drain waits for `let_go`.
+SAVING_SECONDS = 120
+"""How far past its end a drain waits for a worker to save its sessions."""
+
 _HOLDING_SECONDS = 0.05
 _STOP_SECONDS = 5  # For stopped tasks to end their tools and record what they can.
 
@@ -64,7 +66,7 @@ class Role:
         self._leases: dict[str, Lease] = {}
         self._wake = threading.Event()
         self._deadline: float | None = None
-        self._saving_seconds = _SAVING_SECONDS
+        self._saving_seconds = SAVING_SECONDS
         self._leaving = threading.Event()
 
     def serve(self, task: str, lease_type: type[L], handle: Callable[[L], str | None]) -> None:

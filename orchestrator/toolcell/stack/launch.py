@@ -16,11 +16,11 @@ from pydantic import SecretStr
 from toolcell.stack.private_redis import join_redis
 from toolcell.stack.processes import READY, tell_parent
 from toolcell_proto.errors import ToolcellError
-from toolcell_runtime.role import RoleOptions
+from toolcell_runtime.role import SAVING_SECONDS, RoleOptions
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.telemetry import configure_logging
 
-_EXIT_SECONDS = 20  # How long after its drain an embedded role may take to end.
+_EXIT_SECONDS = SAVING_SECONDS + 20  # How long after its drain an embedded role may take to end.
 
 
 def run_role(name: str, settings: Settings, options: RoleOptions) -> NoReturn:

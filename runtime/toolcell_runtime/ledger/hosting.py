@@ -26,8 +26,8 @@ class Hosting:
         """Replace the workspace's manifest. False if it is no longer `base`, or another is writing."""
         return bool(self._run("commit_files", base=base or "", manifest=manifest))
 
-    def save(self, manifest: str, calls: int | None, inventory: Inventory, unsaved: Lost | None) -> None:
-        """`calls` is what `read` gave before the save began, or None if the save must not be restored."""
+    def save(self, manifest: str, calls: int, inventory: Inventory, unsaved: Lost | None) -> None:
+        """`calls` is what `read` gave before the save began."""
         self._run(
             "save_session",
             manifest=manifest,

@@ -29,6 +29,7 @@ class SavedSession(Message):
     is_current: bool
     """No call has finished since the save, or ever."""
     was_interrupted: bool
+    has_expired: bool
     inventory: Json[Inventory] = Inventory()
     """What the session held after its last call."""
     unsaved: Json[Lost | None] = None

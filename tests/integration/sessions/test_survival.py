@@ -24,6 +24,14 @@ INSPECT = (
     "alias.append(3); rows = [*rows, 4]; print(total(), open('link').read(), oct(os.stat('link').st_mode))"
 )
 INTACT = "10 kept 0o100640\n"
+SLOW_TO_SAVE = """
+import time
+class Slow:
+    def __reduce__(self):
+        open("/tmp/saving", "w")
+        time.sleep(600)
+slow = Slow()
+"""
 STUCK_IN_C = "sum(range(10**12))"
 
 
@@ -102,8 +110,8 @@ def test_a_command_that_takes_too_much_memory_is_killed_and_not_the_kernel(sessi
 
 
 @pytest.mark.parametrize(("code", "kind"), [(STUCK_IN_C, "timeout"), ("os.abort()", "crashed")])
-def test_a_kernel_that_has_to_be_killed_gets_its_saved_variables_back(stack, session, code, kind):
-    wait_until_saved(stack, session.id)
+def test_a_kernel_that_has_to_be_killed_gets_its_variables_back(session, code, kind):
+    session.run_python("__import__('time').sleep(1)")  # This much work is worth a save before the next cell.
     result = session.run_python(f"rows.clear(); {code}", timeout=0.5)
 
     assert (result.error.kind, result.lost.variables) == (kind, ())
@@ -111,14 +119,17 @@ def test_a_kernel_that_has_to_be_killed_gets_its_saved_variables_back(stack, ses
     assert printed(session.run_python(INSPECT)) == INTACT
 
 
+def test_a_crash_in_a_models_reply_does_not_cost_what_the_call_before_it_made(client):
+    calls = [("run_python", {"code": code}) for code in ("import os; kept = 7", "os.abort()", "kept")]
+    agent = Agent(ScriptedModel(calls, "{{result.stdout}}"), tools=[code_tools()])
+
+    assert client.submit(agent, "Go.").result(60).text == "7\n"
+
+
 def test_variables_that_were_not_saved_in_time_are_named_and_never_restored_stale(stack, session):
     wait_until_saved(stack, session.id)
-    with ThreadPoolExecutor() as threads:  # The crash is queued behind the change, so no save comes between.
-        threads.submit(
-            session.run_python, "rows = 'newer'; open('begun', 'w').close(); import time; time.sleep(1)"
-        )
-        eventually(lambda: session.run_shell("test -e begun").output["exit_code"] == 0)
-        result = session.run_python("os.abort()")
+    session.run_python(f"rows = 'newer'\n{SLOW_TO_SAVE}")
+    result = session.run_python("os.abort()")
 
     assert {"rows", "alias", "total"} <= set(result.lost.variables)
     assert "NameError" in session.run_python("rows").output["stderr"]
@@ -247,9 +258,7 @@ def test_a_session_is_saved_while_a_command_runs(stack, session):
 
 def test_a_session_that_was_not_saved_in_time_names_all_that_it_lost(frail):
     with frail.client().session() as session:
-        session.run_python(
-            f"{FURNISH}class Slow:\n  def __reduce__(self): __import__('time').sleep(600)\nslow = Slow()"
-        )
+        session.run_python(FURNISH + SLOW_TO_SAVE)
         session.run_shell("echo kept > note; sleep 600 &")
         replace_worker(frail)
 
@@ -263,10 +272,7 @@ def test_a_session_that_was_not_saved_in_time_names_all_that_it_lost(frail):
 
 
 def test_closing_does_not_wait_for_a_save(session):
-    session.run_python(
-        "class Slow:\n  def __reduce__(self): open('/tmp/saving', 'w'); __import__('time').sleep(600)"
-    )
-    session.run_python("slow = Slow()")
+    session.run_python(SLOW_TO_SAVE)
     eventually(lambda: session.run_shell("test -e /tmp/saving").output["exit_code"] == 0, every=1)
 
     session.close()

@@ -29,6 +29,7 @@ from toolcell_workers.sandbox.sandbox import Execution, Sandbox
 from toolcell_workers.session import losses
 from toolcell_workers.session.base import Occasion, Order, Session
 from toolcell_workers.session.kernel import Kernel, KernelReport
+from toolcell_workers.session.precaution import Precaution
 from toolcell_workers.session.saves import Save, size_of
 from toolcell_workers.workspace import LiveMirror, SessionWorkspace
 
@@ -97,6 +98,7 @@ class CodeSession(Session):
             sandbox.spec.memory_bytes,
             self._most_bytes,
         )
+        self._precaution = Precaution()
         self._saving = threading.Lock()
         self._saved_changes = 0
         self._halted_processes: tuple[str, ...] | None = None
@@ -125,11 +127,11 @@ class CodeSession(Session):
         with order.attempt.span(SpanName.SESSION_WAKE):
             self._workspace.pull(order.attempt.manifest)
             if not saved.is_current:
-                self.losses.add(losses.never_saved(saved.inventory))
+                self.losses.add(losses.never_saved(saved.inventory, saved.has_expired))
             elif saved.manifest:
                 save = Save.load(self._store, saved.manifest)
                 self._workspace.restore_links(save.links)
-                self._scratch.committed = save.scratch
+                self._scratch.committed, self._kernel.committed = save.scratch, save.variables or EMPTY
                 self._scratch.collect()
                 self._scratch.apply(save.scratch)
                 self.losses.add(saved.unsaved)
@@ -208,6 +210,7 @@ class CodeSession(Session):
             unsaved = losses.join(self.losses.peek(), killed, losses.left_behind(self._left_out))
             self._hosting.save(digest, calls, self._inventory(), unsaved)
             self._scratch.committed = self._scratch.manifest if has_scratch else EMPTY
+            self._kernel.committed = variables or EMPTY
             self._saved_changes, self._saved_at = changes, time.monotonic()
 
     def abandon_save(self) -> None:
@@ -250,6 +253,17 @@ class CodeSession(Session):
         return CallResult()
 
     def _run_cell(self, order: Order) -> tuple[Execution | None, Status]:
+        began = time.monotonic()
+        with suppress(UnavailableError):  # The cell does not need the store.
+            self._kernel.save_within(self._precaution.seconds_to_spare(is_for_model=bool(order.call.job_id)))
+        self._precaution.note_wait(time.monotonic() - began)
+        began = time.monotonic()
+        try:
+            return self._run_in_kernel(order)
+        finally:
+            self._precaution.note_cell(time.monotonic() - began)
+
+    def _run_in_kernel(self, order: Order) -> tuple[Execution | None, Status]:
         kernel = self._kernel
         with kernel.turn():
             for _ in range(_MAX_RESTARTS):

@@ -4,6 +4,7 @@ The save is a list of chunks that only a kernel can read. Nothing outside a sand
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -17,16 +18,19 @@ from toolcell_proto.wire.frames import Kind
 from toolcell_proto.wire.messages import Invocation
 from toolcell_runtime.store import FileStore
 from toolcell_runtime.store.chunks import CHUNK_BYTES, ChunkWriter, read_chunks
-from toolcell_runtime.store.manifest import Entry, Manifest
+from toolcell_runtime.store.manifest import EMPTY, Entry, Manifest
+from toolcell_runtime.store.objects import written_before
 from toolcell_workers.sandbox.call_reader import CallReader
 from toolcell_workers.sandbox.requests import ServiceTable
 from toolcell_workers.secrets import Secrets
 from toolcell_workers.session import losses
 from toolcell_workers.session.link import Channel, Link
+from toolcell_workers.workspace.live import UNLISTED_SECONDS
 
 SAVED_NAME = "variables"
 
 _CHORE_SECONDS = 300
+_LEAST_SAVE_SECONDS = 0.02
 _MAX_CHUNKS = 100_000
 
 
@@ -66,6 +70,8 @@ class Kernel:
         self.variables: tuple[str, ...] = ()
         self.saved: Manifest | None = None
         """The variables as they last were, if they could be saved."""
+        self.committed = EMPTY
+        """Those of the save that the ledger has."""
         self.left_out = Inventory()
         """What `saved` lacks."""
         self.is_saved = True
@@ -73,6 +79,7 @@ class Kernel:
         self.is_too_large = False
         self._link, self._store, self._losses, self._context = link, store, told, context
         self._memory_bytes, self._most_bytes = memory_bytes, most_bytes
+        self._save_seconds = _LEAST_SAVE_SECONDS
         self._turn = threading.Lock()
         self._is_wanted = False
         """A cell waits for the turn. Only one can, since cells come in order."""
@@ -81,11 +88,27 @@ class Kernel:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        self._is_wanted = True
-        self.interrupt_save()
+        self._claim()
         with self._turn:
             self._is_wanted = False
             yield
+
+    def save_within(self, seconds: float) -> None:
+        """For a cell that is about to take its turn. Nothing is done if the last save took longer."""
+        if not self.is_saved and self._save_seconds <= seconds:
+            timer = threading.Timer(seconds, self._claim)
+            timer.start()
+            try:
+                with self._turn:  # A save may be under way already.
+                    if not (self.is_saved or self._is_wanted or self.save(yields=True)):
+                        self._save_seconds = 2 * seconds
+            finally:
+                timer.cancel()
+                timer.join()
+
+    def _claim(self) -> None:
+        self._is_wanted = True
+        self.interrupt_save()
 
     def interrupt_save(self) -> None:
         if channel := self._yielding:
@@ -103,7 +126,13 @@ class Kernel:
     def save(self, *, yields: bool = False) -> bool:
         if self.is_saved and not self.left_out.processes:  # A thread may change variables at any time.
             return True
-        with ChunkWriter(self._store, self.saved.locations if self.saved else {}) as writer:
+        began, moment = time.monotonic(), time.time() - UNLISTED_SECONDS
+        known = {  # Garbage collection takes the old chunks that no save in the ledger lists.
+            digest: location
+            for digest, location in (self.saved or EMPTY).locations.items()
+            if digest in self.committed.locations or not written_before(location.name, moment)
+        }
+        with ChunkWriter(self._store, known) as writer:
             upload = _Upload(writer, self._most_bytes, lambda: yields and self._is_wanted)
             result, ending = self._do(SAVE_TOOL, {"put_chunk": upload.put, "keep_chunk": upload.keep}, yields)
         if upload.failure:
@@ -126,6 +155,7 @@ class Kernel:
         else:
             self.saved, self.left_out = None, Inventory(variables=self.variables)
         self.is_saved, self.is_too_large = True, upload.is_too_large
+        self._save_seconds = max(time.monotonic() - began, _LEAST_SAVE_SECONDS)
         return True
 
     def restore(self, saved: Manifest | None, variables: tuple[str, ...]) -> None:

@@ -55,8 +55,9 @@ def join(*parts: Lost | None) -> Lost | None:
     )
 
 
-def never_saved(held: Inventory) -> Lost:
-    cause = "The session has started anew: its sandbox was lost before it was saved, or its life ran out."
+def never_saved(held: Inventory, has_expired: bool) -> Lost:
+    reason = "its life ran out" if has_expired else "its sandbox was lost before it had been saved"
+    cause = f"The session has started anew, because {reason}."
     lost = _describe(cause, held.model_copy(update={"files": (SCRATCH, *held.files)}))
     return lost.model_copy(
         update={"message": f"{lost.message} The {'other ' * bool(held.files)}files in /workspace are kept."}

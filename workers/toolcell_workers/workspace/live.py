@@ -19,7 +19,7 @@ from toolcell_runtime.store.paths import MAX_DEPTH, MAX_PATH_BYTES, as_bytes, fr
 from toolcell_workers.workspace.mirror import difference, read_reply
 from toolcell_workers.workspace.report import apply_report, check_fit, check_size
 
-_UNLISTED_SECONDS = 900
+UNLISTED_SECONDS = 900
 """How long after its hour an object that no committed manifest lists is surely not yet garbage."""
 _MENTIONS = 4  # A report has four lists of paths: the removed, the written, the failed and the unsafe.
 
@@ -112,7 +112,7 @@ class LiveMirror:
     def _lasting_locations(self) -> dict[str, Location]:
         """Of the known chunks, those that garbage collection will leave for now."""
         own, committed = self.manifest.locations, self.committed.locations
-        moment = time.time() - _UNLISTED_SECONDS
+        moment = time.time() - UNLISTED_SECONDS
         unlisted = own.keys() - committed.keys()
         return {**committed, **{d: own[d] for d in unlisted if not written_before(own[d].name, moment)}}
 

@@ -1,6 +1,7 @@
 -- What a worker does with the sessions that it hosts. Each operation checks the session's generation, as those
 -- on a lease check its token.
 
+local EXPIRED = '-1'  -- In place of `saved_calls`.
 local RELEASE_SECONDS = 60  -- How long an expired session's record waits for its worker to let go.
 
 local function hosted(operation)
@@ -25,6 +26,7 @@ ops.wake_session = leased(function(work, options)
     manifest = r('HGET', key('workspaces'), save_field(session.id)) or nil,
     is_current = has_current_save(session),
     was_interrupted = session.interrupted ~= nil,
+    has_expired = session.saved_calls == EXPIRED,
     inventory = r('HGET', name, 'inventory') or nil,
     unsaved = r('HGET', name, 'unsaved') or nil,
   })
@@ -44,11 +46,11 @@ ops.commit_files = hosted(function(session, options)
   r('HSET', key('workspaces'), session.workspace, options.manifest)
 end)
 
--- `calls` is the count from before the save began. Without it, the manifest is only kept from being collected.
+-- `calls` is the count from before the save began.
 ops.save_session = hosted(function(session, options)
   local name = key('session', session.id)
   r('HSET', key('workspaces'), save_field(session.id), options.manifest)
-  r('HSET', name, 'saved_calls', options.calls or -1, 'inventory', options.inventory, 'unsaved', options.unsaved)
+  r('HSET', name, 'saved_calls', options.calls, 'inventory', options.inventory, 'unsaved', options.unsaved)
   r('HDEL', name, 'interrupted')
 end)
 
@@ -99,7 +101,7 @@ local function expire_session(id)
   elseif not session.ended then
     r('SREM', key('sessions', session.tenant), id)
     r('HDEL', key('session', id), 'role', 'generation', 'awake')
-    r('HSET', key('session', id), 'saved_calls', -1)
+    r('HSET', key('session', id), 'saved_calls', EXPIRED)
     r('HDEL', key('workspaces'), save_field(id))
   end
 end
