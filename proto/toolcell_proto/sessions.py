@@ -32,6 +32,9 @@ OVERLAPS: dict[str, Overlap] = {
     **dict.fromkeys((COMMAND_TOOL, TRANSFER_TOOL, FETCH_TOOL, SYNC_TOOL), "all"),
 }
 
+NOT_COMMITTED = "The changes to /workspace are not saved yet"
+"""How a notice begins, if the store does not have the session's files as they are."""
+
 MAX_NAMED = 200
 """How many variables, processes or files a report names."""
 

@@ -13,11 +13,10 @@ from toolcell.client.workspace import AsyncWorkspace, Content, as_file, as_relat
 from toolcell_proto.calls import CallResult
 from toolcell_proto.errors import NotFoundError, ToolcellError, UnavailableError, UsageError
 from toolcell_proto.limits import MB
-from toolcell_proto.sessions import FETCH_TOOL, SYNC_TOOL, TRANSFER_TOOL
+from toolcell_proto.sessions import FETCH_TOOL, NOT_COMMITTED, SYNC_TOOL, TRANSFER_TOOL
 
 PIECE_BYTES = 2 * MB  # Each passes through Redis, which serves nobody else meanwhile.
 _PATIENCE_SECONDS = 5
-_NOT_SAVED = "The changes to /workspace are not saved yet"  # How the worker's notice of it begins.
 
 
 class NotSavedError(UnavailableError):
@@ -133,7 +132,7 @@ async def _call(tools: AsyncToolset, name: str, **arguments: Any) -> CallResult:
 
 
 def _why_unsaved(result: CallResult) -> str | None:
-    return next((notice for notice in result.notices if notice.startswith(_NOT_SAVED)), None)
+    return next((notice for notice in result.notices if notice.startswith(NOT_COMMITTED)), None)
 
 
 def _check_saved(result: CallResult) -> None:

@@ -60,6 +60,12 @@ class Channel:
         """Whether this is a process that the tool has forked, which must leave the socket alone."""
         return os.getpid() != self._pid
 
+    def expect_replies(self) -> None:
+        if not self._calls:
+            calls: SimpleQueue[bytes] = SimpleQueue()
+            threading.Thread(target=self._dispatch, args=[calls], daemon=True).start()
+            self._calls = calls
+
     def receive_call(self) -> bytes:
         payload = self._calls.get() if self._calls else receive(self._socket)[1]
         Channel.current = self
@@ -84,9 +90,7 @@ class Channel:
             with self._sending:
                 if not Channel.current:
                     raise RequestError(_NO_CALL)
-                if not self._calls:
-                    self._calls = SimpleQueue()
-                    threading.Thread(target=self._dispatch, args=[self._calls], daemon=True).start()
+                self.expect_replies()
                 self._pending[request.id] = replies
                 self._socket.sendall(encode(Kind.REQUEST, payload))
             reply = replies.get()

@@ -68,6 +68,7 @@ def _prepare_and_serve(tools: "Toolset | Server", likely_tool: str, supervisor: 
         from toolcell_runner.template.session import leave_if_shadowed
 
         leave_if_shadowed(tools.setup, supervisor)
+        channel.expect_replies()  # By its first save, the session may have no room for another thread.
     serve_calls(tools, channel, spans)
 
 

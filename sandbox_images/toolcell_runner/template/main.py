@@ -90,7 +90,8 @@ def serve_as_fresh_kernel() -> NoReturn:
     _prepare_interpreter(setup)
     toolset = Toolset(setup, set())
     toolset.preload()
-    serve_calls(toolset, Channel(supervisor), [])
+    (channel := Channel(supervisor)).expect_replies()
+    serve_calls(toolset, channel, [])
     os._exit(0)
 
 

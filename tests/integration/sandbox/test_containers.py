@@ -29,7 +29,7 @@ from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine import containers
 from toolcell_workers.engine.options import WORKER_LABEL
 from toolcell_workers.executor import Executor
-from toolcell_workers.sandbox import sandbox
+from toolcell_workers.sandbox import call_reader
 from toolcell_workers.tasks import Tasks
 
 SOURCE = """
@@ -217,8 +217,8 @@ def test_a_dependency_never_reaches_the_supervisor_and_a_backport_hides_nothing(
 
 
 def test_a_call_times_out_even_if_its_sandbox_never_answers(start_worker, engine, monkeypatch):
-    monkeypatch.setattr(sandbox, "IMPORT_SECONDS", 0)
-    monkeypatch.setattr(sandbox, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(call_reader, "IMPORT_SECONDS", 0)
+    monkeypatch.setattr(call_reader, "GRACE_SECONDS", 0)
     worker = start_worker()
     worker.call()
     engine.api.pause(*worker.containers)

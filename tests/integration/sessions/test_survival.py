@@ -259,7 +259,7 @@ def test_a_session_is_saved_while_a_command_runs(stack, session):
 def test_a_session_that_was_not_saved_in_time_names_all_that_it_lost(frail):
     with frail.client().session() as session:
         session.run_python(FURNISH + SLOW_TO_SAVE)
-        session.run_shell("echo kept > note; sleep 600 &")
+        session.run_shell("echo kept > note; sleep 600 & sleep 0.3")
         replace_worker(frail)
 
         lost = (result := session.run_python("import os; print(os.listdir(), 'rows' in globals())")).lost

@@ -9,7 +9,7 @@ from functools import partial
 from toolcell_proto.calls import CallResult, ErrorKind, both_ends
 from toolcell_proto.errors import UnavailableError, UsageError
 from toolcell_proto.limits import MB
-from toolcell_proto.sessions import CELL_TOOL, CHECKPOINT_TOOL, SILENT_TOOLS, Inventory
+from toolcell_proto.sessions import CELL_TOOL, CHECKPOINT_TOOL, NOT_COMMITTED, SILENT_TOOLS, Inventory
 from toolcell_proto.spans import Attributes, SpanName
 from toolcell_proto.tools import ToolSpec
 from toolcell_proto.wire.frames import Kind
@@ -37,9 +37,7 @@ logger = logging.getLogger(__name__)
 
 _RESAVE_SECONDS = 30  # While something runs in the background, and may change what was saved.
 _MAX_RESTARTS = 3
-_STORE_FAILED = (
-    "The changes to /workspace are not saved yet, because the file store failed. It will be tried again."
-)
+_STORE_FAILED = f"{NOT_COMMITTED}, because the file store failed. It will be tried again."
 _UNCOMMITTED = f"the latest changes to {WORKSPACE}"
 _TOO_LATE = "The changes to /workspace were not saved, because the session ended during this call."
 _NEW_PACKAGES = "a package that it had imported was replaced"

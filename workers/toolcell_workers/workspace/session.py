@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from toolcell_proto.errors import UsageError
+from toolcell_proto.sessions import NOT_COMMITTED
 from toolcell_runtime.ledger.hosting import Hosting
 from toolcell_runtime.store import FileStore
 from toolcell_runtime.store.manifest import (
@@ -59,7 +60,7 @@ class SessionWorkspace:
                     self._pull()
                     collected = self._commit(thorough=False) or Collected()
             except UsageError as error:
-                collected = Collected(notices=(f"The changes to /workspace are not saved yet. {error}",))
+                collected = Collected(notices=(f"{NOT_COMMITTED}. {error}",))
             return collected._replace(notices=collected.notices + self._pull_notices)
 
     def restore_links(self, links: Mapping[str, Entry]) -> None:
