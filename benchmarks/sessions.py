@@ -141,6 +141,7 @@ def many_idle(stack: Stack, client: Client, count: int) -> None:
         sessions = list(threads.map(start, range(count)))
     seconds = time.perf_counter() - began
     eventually(lambda: not any(is_awake(stack, each.id) for each in sessions), 300, every=1)
+    time.sleep(5)  # Docker is still removing the last containers.
     containers, grown_mb = len(containers_of(engine, worker.id)), memory_mb(worker.pid) - before_mb
     wakes = []
     for number, each in enumerate(sessions):

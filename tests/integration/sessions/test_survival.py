@@ -1,6 +1,7 @@
 """What a session keeps when a cell, its sandbox or its worker goes wrong, and what it admits to."""
 
 import asyncio
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -313,3 +314,15 @@ def test_a_login_shell_finds_the_packages_programs_and_var_tmp_is_saved(session)
     )
     with session.fork() as copy:
         assert copy.files.read("/var/tmp/a") == b"kept\n"
+
+
+@pytest.mark.slow
+def test_only_a_few_of_the_containers_that_sessions_leave_are_kept_warm(start_stack, engine):
+    stack, enough = start_stack(orchestrators=0), 2 * os.cpu_count()
+    with stack.client() as client:
+        sessions = [client.session() for _ in range(enough + 3)]
+        for session in sessions:
+            session.close()
+
+    # One more described the toolset, and one may be on standby for the next.
+    eventually(lambda: len(containers_of(engine, stack.workers[0].id)) <= enough + 2, 20, every=0.3)

@@ -104,6 +104,10 @@ class Pool(Generic[Key, Member]):
             else:
                 member.discard()
 
+    def has_enough_idle(self, key: Key) -> bool:
+        with self._lock:
+            return len(self._groups[key].idle) >= _ENOUGH_SANDBOXES
+
     def counts(self) -> dict[Key, int]:
         with self._lock:
             return {

@@ -56,6 +56,7 @@ class Provisioner:
         self._pool: Pool[SandboxKey, Sandbox] = Pool(idle_bytes)
         self._standby = Standby(containers)
         self.take_warm, self.start_ahead = self._pool.take, self._pool.start_ahead
+        self.has_enough_idle = self._pool.has_enough_idle
 
     def start_cold(self, key: SandboxKey, toolset: ToolsetSource, attempt: Attempt) -> Sandbox:
         start = partial(self._start, key, toolset, self._images.ensure(toolset, attempt))

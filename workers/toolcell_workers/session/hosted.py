@@ -42,7 +42,8 @@ class Hosted:
         if (session := self.session) and self.key:
             self.session = None
             session.close_gate()
-            is_reusable = self.may_pass_sandbox_on and session.clean()
+            is_wanted = self.may_pass_sandbox_on and not self._sandboxes.has_enough_idle(self.key)
+            is_reusable = is_wanted and session.clean()
             session.link.fail(ConnectionError())
             self._sandboxes.give_back(self.key, session.sandbox, is_reusable)
 
