@@ -1,6 +1,7 @@
 """One call of a tool, and its one result."""
 
 import json
+import re
 from enum import StrEnum
 from typing import Any, Literal, Self
 
@@ -82,6 +83,8 @@ class ErrorKind(StrEnum):
 KINDS_FROM_SANDBOX = frozenset({ErrorKind.INVALID_ARGUMENTS, ErrorKind.FAILED, ErrorKind.EXCEPTION})
 
 _PRINT_END_CHARS = 8 * 1024
+_ANSI_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
+_EARLIER_FRAMES = re.compile(r"^.*\r(?=[^\r\n])", re.MULTILINE)
 
 
 class CallError(Message):
@@ -151,17 +154,30 @@ class CallResult(Message):
             if self.files_discarded:
                 value["note"] = "Any files that this call wrote were not saved."
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return text + "".join(f"\n[{notice}]" for notice in self.notices_for_model())
+
+    def notices_for_model(self) -> list[str]:
+        """All that toolcell adds to the tool's own answer: what was cut or lost, and then `notices`."""
+        notices = []
         if self.dropped_bytes:
-            text += f"\n[The tool's prints were cut: {self.dropped_bytes} bytes dropped.]"
+            notices.append(f"The tool's prints were cut: {self.dropped_bytes} bytes dropped.")
         if self.lost:
-            text += f"\n[{self.lost.message}]"
+            notices.append(self.lost.message)
         elif self.server_restarted:
-            text += "\n[The server was restarted before this call, and has forgotten earlier calls.]"
-        return text + "".join(f"\n[{notice}]" for notice in self.notices)
+            notices.append("The server was restarted before this call, and has forgotten earlier calls.")
+        return [*notices, *self.notices]
+
+
+def plain_text(text: str) -> str:
+    """Without ANSI escape sequences, and with only the last frame of a line that was redrawn."""
+    if "\x1b" in text:
+        text = _ANSI_ESCAPE.sub("", text)
+    return _EARLIER_FRAMES.sub("", text) if "\r" in text else text
 
 
 def both_ends(text: str) -> str:
-    """As much of a long output as a model is given."""
+    """As much of an output as a model is given, in plain text."""
+    text = plain_text(text)
     if (cut := len(text) - 2 * _PRINT_END_CHARS) <= 0:
         return text
     return f"{text[:_PRINT_END_CHARS]}\n[cut here]\n{text[_PRINT_END_CHARS + cut :]}"

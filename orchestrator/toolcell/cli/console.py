@@ -107,6 +107,10 @@ def note_notices(result: "CallResult") -> None:
         note(f"Notice: {notice}", color="yellow")
 
 
+def note_saved(count: int, folder: object) -> None:
+    note(f"Saved {count} {'file' if count == 1 else 'files'} in {folder}.", dim=True)
+
+
 def note_error(error: "CallError") -> None:
     note(f"{error.code or error.kind}: {error.message}", color="red")
     if error.details is not None:

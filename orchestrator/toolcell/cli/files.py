@@ -52,4 +52,4 @@ def files(
     if not entries:
         console.note("There are no files.")
     elif out:
-        console.note(f"Saved {len(saved)} files in {out}.", dim=True)
+        console.note_saved(len(saved), out)

@@ -53,7 +53,7 @@ def report_and_exit(client: CommandClient, job: Job, out: Path | None, *, json: 
     """Save the workspace, say how the job ended, and exit accordingly."""
     result = job.result()
     if out:
-        console.note(f"Saved {len(job.files.download(out))} files in {out}.", dim=True)
+        console.note_saved(len(job.files.download(out)), out)
     if json:
         console.show_json(result_record(result))
     if not result.ok:

@@ -51,7 +51,9 @@ def session(
     code: Annotated[str | None, Option("--code", "-c", metavar="CODE", help="Run this, and exit.")] = None,
     options: SessionOptions,
     out: Out = None,
-    keep: Annotated[bool, Option("--keep", help="Leave the session open, and print its id.")] = False,
+    keep: Annotated[
+        bool, Option("--keep", help='Leave the session open. With -c "", stdout is its id.')
+    ] = False,
     json: Json = False,
 ) -> None:
     """Open a Python prompt in a sandbox, where !command and %pip work too.
@@ -140,7 +142,7 @@ def _use(
                 session.close()
         finally:
             if out:
-                console.note(f"Saved {len(session.files.download(out))} files in {out}.", dim=True)
+                console.note_saved(len(session.files.download(out)), out)
             elif closes and cells.changed_files:
                 console.note(f"To get its files: toolcell files {session.id} --out DIR", dim=True)
 

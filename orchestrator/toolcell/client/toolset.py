@@ -156,7 +156,7 @@ def _with_timeout(tool: ToolSpec, timeout: float) -> ToolSpec:
     if check_seconds(timeout) > tool.timeout_seconds:
         raise UsageError(
             f"timeout is {timeout:g} seconds, and this tool may run for {tool.timeout_seconds:g} at most. "
-            "Raise that where it is set: in @tool, code_tools() or client.session()."
+            "Raise that where it is set: in @tool, code_tools(), client.session() or POST /v1/sessions."
         )
     return tool.model_copy(update={"timeout_seconds": float(timeout)})
 

@@ -179,8 +179,10 @@ def _reply(result: CallResult) -> types.CallToolResult:
     ]
     # Older protocol versions allow only an object. An MCP server's output may repeat its images as base64.
     is_structured = isinstance(result.output, dict) and not (result.message and images)
+    # A client may give its model only the structured content.
+    notices = {"toolcell_notices": texts} if (texts := result.notices_for_model()) else {}
     return types.CallToolResult(
         content=[types.TextContent(text=result.for_model()), *images],
-        structured_content=result.output if is_structured else None,
+        structured_content=result.output | notices if is_structured else None,
         is_error=not result.ok,
     )

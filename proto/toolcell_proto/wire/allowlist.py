@@ -51,7 +51,7 @@ class Allowlist(NamedTuple):
             grant = "packages" if is_index else f"network:{target}"
             return (
                 f"The code may not {action}. The user must grant that, with `--allow {grant}` "
-                f"(beside other toolsets, `--allow code={grant}`), or allow=['{grant}'] in Python"
+                f"(beside other toolsets, `--allow code={grant}`), or allow=['{grant}'] in Python."
             )
         if is_index:
             return (

@@ -363,3 +363,12 @@ def test_a_clean_call_can_be_followed_and_given_less_time(tools):
     result = tools.call("run_shell", {"command": "echo begun; sleep 60"}, timeout=1, on_output=pieces.append)
     assert (result.error.kind, [piece.text for piece in pieces]) == ("timeout", ["begun\n"])
     assert tools.call("run_shell", {"command": "sleep 1.1"}).ok
+
+
+def test_the_home_folder_is_outside_the_workspace(call):
+    assert call("write_file", path="~/note.txt", content="a").error.code == "outside_workspace"
+
+
+def test_a_clean_shell_does_not_find_itself_and_drops_redrawn_text(call):
+    command = r"pgrep -f no-such-server; printf 'old\r\033[1m%s\n' $?"
+    assert call("run_shell", command=command).output["stdout"] == "1\n"

@@ -197,6 +197,7 @@ def test_the_code_tools_are_one_session_for_each_connection(talk, client, tmp_pa
         renewed = await cell("'x' in globals(), open('list').read()")
         assert renewed.structured_content["stdout"] == "(False, 'ab')\n"
         assert "ran in a new one" in text_of(renewed)
+        assert "ran in a new one" in renewed.structured_content["toolcell_notices"][0]
 
         await cell("x = 1")
         await asyncio.to_thread(client.session(id=session.id).files.write, "late", "1")

@@ -179,3 +179,58 @@ def test_a_search_that_never_ends_is_interrupted(shared_session):
     arguments = {"pattern": "(a+)+b", "path": "/tmp/slow.txt"}
     result = shared_session.tools.call("search_files", arguments, timeout=0.2)
     assert (result.error.kind, result.lost) == ("timeout", None)
+
+
+def test_the_file_tools_and_the_shell_have_the_same_home(shared_session, shell):
+    def write(path):
+        return shared_session.tools.call("write_file", {"path": path, "content": "a"}).for_model()
+
+    assert write("~/note.txt") == "Wrote 1 byte to ~/note.txt."
+    write("~backup")
+    assert shell("cat ~/note.txt ./~backup; test ! -e ./~") == {"exit_code": 0, "stdout": "aa", "stderr": ""}
+
+
+def test_a_search_for_a_process_does_not_find_the_commands_own_shell(shell):
+    assert shell("pgrep -f no-such-server; echo $? $#; env | grep no-such-server")["stdout"] == "1 0\n"
+
+
+def test_a_virtual_environment_can_be_left_in_a_later_command(session):
+    def run(command):
+        return session.run_shell(command).output["stdout"]
+
+    state = "echo $PATH ${VIRTUAL_ENV-none}"
+    before = run(state)
+    run("python3 -m venv --without-pip 'a [1]' b && source 'a [1]/bin/activate'")
+    run("source b/bin/activate")
+    assert run(state).startswith("/workspace/b/bin:")
+    run("deactivate")
+    assert run(state) == before
+    described = {tool.name: tool.description for tool in session.tools.tools}
+    assert all("virtual environment" in described[name] for name in ("run_python", "run_shell"))
+
+
+def test_a_full_disk_names_its_limit_and_the_exports_that_it_cost(client):
+    with client.session(disk="16MB") as session:
+
+        def call(name, **arguments):
+            return session.tools.call(name, arguments).for_model()
+
+        told = call("run_shell", command="cat /dev/zero > /tmp/full")
+        assert "16 MB" in told and "disk=" in told
+        assert "disk=" in call("write_file", path="/tmp/more", content="a")
+        assert "not kept" in call("run_shell", command="export A=1")
+        assert "not kept" in session.run_shell("export A=1").output["note"]
+        assert "note" not in session.run_shell("rm /tmp/full; export A=1").output
+
+
+def test_a_model_reads_only_the_last_frame_of_a_progress_bar_and_no_colours(shared_session, shell):
+    bar = "".join(f"\r{n} of 2000" for n in range(2001))
+    text = f"{bar}\n\x1b[1;31mwarning\x1b(B\x1b[m\r\n{bar}\n"
+    shared_session.files.write("/tmp/bar", text)
+    shown = "2000 of 2000\nwarning\r\n2000 of 2000\n"
+    assert shell("cat /tmp/bar")["stdout"] == shown
+
+    command = shared_session.run_shell("cat /tmp/bar")
+    cell = shared_session.run_python("print(open('/tmp/bar', newline='').read(), end='')")
+    assert command.output["stdout"] == cell.stdout == text
+    assert [json.loads(each.for_model())["stdout"] for each in (command, cell)] == [shown, shown]

@@ -47,6 +47,7 @@ def test_the_code_tools_are_told_which_grant_to_ask_the_user_for():
     for host, grant in [(Host("a.example", 443), "network:a.example"), (PACKAGE_INDEX, "packages")]:
         told = allowlist.refusal(host)
         assert f"`--allow {grant}`" in told and f"allow=['{grant}']" in told and "Permissions" not in told
+        assert told.endswith(".")
 
 
 def test_a_caller_cannot_grant_more_than_the_ceiling():

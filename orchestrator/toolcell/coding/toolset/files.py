@@ -67,7 +67,8 @@ def write_file(ctx: ToolContext, path: str, content: str) -> str:
     with inside(ctx, path) as place:
         twin = near_name(ctx, place, likeness=1)
         place.parent.mkdir(parents=True, exist_ok=True)
-        wrote = f"Wrote {place.write_bytes(content.encode())} bytes to {path}."
+        size = place.write_bytes(content.encode())
+        wrote = f"Wrote {size} {'byte' if size == 1 else 'bytes'} to {path}."
         return f"{wrote} It is a new file, and {twin} is unchanged." if twin else wrote
 
 

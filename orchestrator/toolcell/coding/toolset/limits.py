@@ -11,6 +11,10 @@ from .choices import PACKAGES as PACKAGES
 LIMITS: dict[str, Any] = {"timeout": TIMEOUT_SECONDS, "memory": MEMORY_BYTES, "disk": DISK_BYTES}
 READS = Permissions(filesystem="read", **ACCESS)
 WRITES = Permissions(filesystem=True, **ACCESS)
+DISK_LIMIT = (
+    f"/workspace and /tmp each hold {DISK_BYTES / 2**20:,.0f} MB. Delete files that you no longer need, or "
+    "ask the user to raise the limit with disk=."
+)
 
 
 def _describe_network() -> str:
@@ -27,7 +31,8 @@ def _describe_installing() -> str:
 
 _LASTING = (
     "Python variables, imports, exported shell variables, background processes and all files last between "
-    "calls. The user receives the files in the working directory, /workspace, and not those in /tmp. The "
+    "calls. Cells do not see the shell's exports, or use a virtual environment that it has activated. "
+    "The user receives the files in the working directory, /workspace, and not those in /tmp. The "
     "file tools reach both. "
     f"A call is interrupted after {TIMEOUT_SECONDS:g} seconds, so run longer work in the background."
 )

@@ -1,13 +1,22 @@
 """What the clean tools and a session's share for running a program."""
 
+import errno
 import os
 
+from toolcell_proto.calls import plain_text
+
+from .limits import DISK_LIMIT
+
 SHELL = "/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
+COMMAND_VARIABLE = "TOOLCELL_COMMAND"
+# The command is not among the shell's arguments, where its own `pgrep -f` or `pkill -f` would find it.
+SHELL_ARGV = (SHELL, "-c", f'_command=${COMMAND_VARIABLE}; unset {COMMAND_VARIABLE}; eval "$_command"')
 # Buffered output is lost when a program is stopped, and bytecode would land among the user's files.
 PYTHON_SETTINGS = {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
 MODEL_BYTES = 16 * 1024  # Of each stream.
 
 _MIRRORED_BYTES = 32 * 1024
+_RAW_BYTES = 512 * 1024  # More than a model gets, since most may be the frames of a progress bar.
 
 
 class Output:
@@ -16,7 +25,7 @@ class Output:
     Its start is mirrored to the call's own prints: watchers see those, and they outlive a stopped call.
     """
 
-    def __init__(self, mirror: int, max_bytes: int = MODEL_BYTES) -> None:
+    def __init__(self, mirror: int, max_bytes: int = _RAW_BYTES) -> None:
         self.outlet, self.inlet = os.pipe()
         self.cut_bytes = 0
         self._mirror = mirror
@@ -42,6 +51,14 @@ class Output:
             del self._kept[max_bytes // 2 : max_bytes // 2 + excess]
             self.cut_bytes += excess
 
+    def limit_for_model(self) -> None:
+        """Make it plain text before cutting it, so that progress bars do not crowd out the rest."""
+        if (plain := plain_text(text := self.text())) != text:
+            self._kept = bytearray(plain.encode())
+            if len(self._kept) <= MODEL_BYTES:  # Any earlier cut is shown in the text itself.
+                self.cut_bytes = 0
+        self.limit(MODEL_BYTES)
+
     def mirror_end(self) -> None:
         if self._mirror_room < 0:
             os.write(self._mirror, self._kept[-min(MODEL_BYTES // 2, -self._mirror_room) :])
@@ -56,3 +73,11 @@ def report(return_code: int, stdout: Output, stderr: Output) -> dict[str, int | 
     """As in a shell, the exit code of a program that a signal ended is 128 more than the signal."""
     code = return_code if return_code >= 0 else 128 - return_code
     return {"exit_code": code, "stdout": stdout.text(), "stderr": stderr.text()}
+
+
+def report_to_model(return_code: int, stdout: Output, stderr: Output) -> dict[str, int | str]:
+    stdout.limit_for_model()
+    stderr.limit_for_model()
+    result = report(return_code, stdout, stderr)
+    is_full = return_code and os.strerror(errno.ENOSPC) in f"{result['stdout']}{result['stderr']}"
+    return result | {"note": DISK_LIMIT} if is_full else result

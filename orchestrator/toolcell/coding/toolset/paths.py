@@ -1,6 +1,7 @@
 """From the path that a model gave to a place in the workspace, or to the name that it probably meant."""
 
 import difflib
+import errno
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 from toolcell import ToolContext, ToolFailure
 
 from .choices import IS_SESSION
+from .limits import DISK_LIMIT
 
 SCRATCH = Path("/tmp")
 
@@ -20,7 +22,8 @@ SCRATCH = Path("/tmp")
 def inside(ctx: ToolContext, path: str) -> Iterator[Path]:
     if "\0" in path:
         raise ToolFailure("file_error", "A path cannot hold a NUL character.")
-    place = Path(os.path.realpath(ctx.workspace / path))
+    is_in_home = path.partition("/")[0] == "~"
+    place = Path(os.path.realpath(f"{SCRATCH}{path[1:]}" if is_in_home else ctx.workspace / path))
     if not (place.is_relative_to(ctx.workspace.resolve()) or (IS_SESSION and place.is_relative_to(SCRATCH))):
         other = f", and outside {SCRATCH}. Use run_shell" if IS_SESSION else ""
         raise ToolFailure("outside_workspace", f"{path} is outside the workspace, {ctx.workspace}{other}.")
@@ -34,7 +37,8 @@ def inside(ctx: ToolContext, path: str) -> Iterator[Path]:
         advice = f"Did you mean {near}?" if near else "list_files shows what there is."
         raise ToolFailure("not_found", f"There is no {path}. {advice}") from None
     except OSError as error:
-        raise ToolFailure("file_error", f"{path}: {error.strerror}.") from None
+        advice = f" {DISK_LIMIT}" if error.errno == errno.ENOSPC else ""
+        raise ToolFailure("file_error", f"{path}: {error.strerror}.{advice}") from None
     finally:
         signal.signal(signal.SIGINT, earlier)
 

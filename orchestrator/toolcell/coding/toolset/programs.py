@@ -9,7 +9,7 @@ import time
 from toolcell import tool
 
 from .limits import LIMITS, PACKAGES, WHAT_LASTS, WRITES
-from .output import PYTHON_SETTINGS, SHELL, Output, report
+from .output import COMMAND_VARIABLE, PYTHON_SETTINGS, SHELL, SHELL_ARGV, Output, report_to_model
 from .script import become_script, saved_script
 
 _LAST_SECONDS = 0.5
@@ -55,8 +55,8 @@ def run_shell(command: str) -> dict[str, int | str]:
     stdout, stderr = Output(1), Output(2)
     process = os.posix_spawn(
         SHELL,
-        [SHELL, "-c", command],
-        os.environ | PYTHON_SETTINGS,
+        SHELL_ARGV,
+        os.environ | PYTHON_SETTINGS | {COMMAND_VARIABLE: command},
         file_actions=[(os.POSIX_SPAWN_DUP2, stdout.inlet, 1), (os.POSIX_SPAWN_DUP2, stderr.inlet, 2)],
         setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],  # Python ignores these, and a program would inherit that.
     )
@@ -78,4 +78,4 @@ def _await(process: int, stdout: Output, stderr: Output) -> dict[str, int | str]
         for outlet in select.select(list(streams), [], [], 0 if ended else 0.02)[0]:
             if not streams[outlet].read():
                 del streams[outlet]
-    return report(os.waitstatus_to_exitcode(status), stdout, stderr)
+    return report_to_model(os.waitstatus_to_exitcode(status), stdout, stderr)

@@ -15,8 +15,14 @@ from pathlib import Path
 from ..paths import SCRATCH
 
 _CHANGES = SCRATCH / ".toolcell-exports"
-_MAY_EXPORT = re.compile(r"\w\+?=|\b(export|unset|source|eval|declare|typeset|read)\b|(^|[\s;&|({])\.\s")
+_MAY_EXPORT = re.compile(
+    r"\w\+?=|\b(export|unset|source|eval|declare|typeset|read|deactivate)\b|(^|[\s;&|({])\.\s"
+)
 _SHELLS_OWN = {"_", "PWD", "OLDPWD", "SHLVL"}
+
+
+class ScratchFullError(Exception):
+    """The command has run, and there was no room to keep its exports."""
 
 
 def with_exports(environment: Mapping[str, str]) -> dict[str, str]:
@@ -40,6 +46,9 @@ def keeping_exports(
             if (text := os.fsdecode(final.read_bytes())).endswith("\0"):
                 after = dict(each.partition("=")[::2] for each in text[:-1].split("\0"))
                 _record(environment, after, temporary)
+                return
+        if not os.statvfs(SCRATCH).f_bavail:
+            raise ScratchFullError
     finally:
         final.unlink(missing_ok=True)
 

@@ -12,13 +12,13 @@ from typing import IO
 
 from toolcell import ToolFailure, tool
 
-from ..limits import LIMITS, WHAT_LASTS, WRITES
-from ..output import PYTHON_SETTINGS, SHELL, Output, report
-from .exports import keeping_exports, with_exports
+from ..limits import DISK_LIMIT, LIMITS, WHAT_LASTS, WRITES
+from ..output import COMMAND_VARIABLE, PYTHON_SETTINGS, SHELL_ARGV, Output, report, report_to_model
+from .exports import ScratchFullError, keeping_exports, with_exports
 from .process import TIMED_OUT, run
 from .transfer import passing_errno
 
-_MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # Linux's limit.
+_MAX_ARGUMENT_BYTES = 128 * 1024 - len(f"{COMMAND_VARIABLE}=\0")  # Linux's limit.
 _MAX_RESULT_BYTES = 15 * 1024 * 1024
 _MOST_JSON_BYTES_PER_BYTE = 6
 
@@ -42,10 +42,10 @@ def run_shell(command: str, timeout: float | None = None) -> dict[str, int | str
         raise ToolFailure("invalid_arguments", "The timeout must be more than 0 seconds.")
     _check(command, {})
     outputs = Output(1), Output(2)
-    code = _run(command, {}, outputs, None, timeout or math.inf)
+    code, notes = _run(command, {}, outputs, None, timeout or math.inf)
     if code is None and timeout:
-        return report(TIMED_OUT, *outputs) | {"note": f"It was stopped after {timeout:g} seconds."}
-    return report(TIMED_OUT if code is None else code, *outputs)
+        notes = {"note": f"It was stopped after {timeout:g} seconds."}
+    return report_to_model(TIMED_OUT if code is None else code, *outputs) | notes
 
 
 @tool(permissions=WRITES, prints_are_output=True, **LIMITS)
@@ -66,11 +66,12 @@ def run_command(
         with passing_errno(cwd or "."):
             os.chdir(cwd or ".")
         outputs = Output(1, max_output_bytes), Output(2, max_output_bytes)
-        code = _run(command, env or {}, outputs, file, math.inf)
+        code, notes = _run(command, env or {}, outputs, file, math.inf)
     while not _fits(result := report(TIMED_OUT if code is None else code, *outputs)):
         max_output_bytes //= 2
         for output in outputs:
             output.limit(max_output_bytes)
+    result |= notes
     cut_bytes = sum(output.cut_bytes for output in outputs)
     return result | {"cut_bytes": cut_bytes} if cut_bytes else result
 
@@ -111,12 +112,17 @@ def _run(
     outputs: tuple[Output, Output],
     stdin: IO[bytes] | None,
     timeout_seconds: float,
-) -> int | None:
+) -> tuple[int | None, dict[str, str]]:
+    """The return code, or None if it was stopped, and what to add to its result."""
     environment = {**with_exports({**PYTHON_SETTINGS, **os.environ}), **env}
     if isinstance(command, list):
-        return run(command, environment, outputs, stdin, timeout_seconds)
-    with keeping_exports(command, environment, temporary=env) as watched:
-        return run([SHELL, "-c", command], watched, outputs, stdin, timeout_seconds)
+        return run(command, environment, outputs, stdin, timeout_seconds), {}
+    try:
+        with keeping_exports(command, environment, temporary=env) as watched:
+            code = run(SHELL_ARGV, watched | {COMMAND_VARIABLE: command}, outputs, stdin, timeout_seconds)
+    except ScratchFullError:
+        return code, {"note": f"/tmp is full, so any variables that it exported were not kept. {DISK_LIMIT}"}
+    return code, {}
 
 
 def _fits(result: Mapping[str, int | str]) -> bool:
