@@ -96,3 +96,7 @@ def test_an_editable_install_replaces_a_package_that_was_imported_ahead(session)
 
     result = session.run_python("cycler.text")
     assert (printed(result), result.output["stderr"], result.lost) == ("'editable'\n", "", None)
+
+
+def test_pgrep_in_a_cell_does_not_find_its_own_shell(session):
+    assert session.run_python("!pgrep -f no-such-server || echo none").output["stdout"] == "none\n"

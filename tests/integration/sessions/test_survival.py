@@ -188,6 +188,16 @@ def test_a_conversation_keeps_its_session_and_each_branch_has_its_own(client):
     assert "NameError" in say("rows")[1].output["stderr"]
 
 
+@pytest.mark.slow
+def test_many_jobs_at_once_each_have_their_own_session_and_the_worker_logs_no_fault(start_stack):
+    stack, cells = start_stack(), [("run_python", {"code": code}) for code in ("n = {{prompt}}", "print(n)")]
+    agent, client = Agent(ScriptedModel(*cells, "{{result.stdout}}"), tools=[code_tools()]), stack.client()
+    jobs = [client.submit(agent, str(number)) for number in range(200)]
+
+    assert [int(job.result(200).text) for job in jobs] == list(range(200))
+    assert '"warning"' not in stack.logs()
+
+
 def test_an_idle_session_gives_up_its_sandbox_and_wakes_whole(frail):
     with frail.client().session() as session:
         session.run_python(FURNISH)

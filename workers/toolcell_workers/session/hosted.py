@@ -20,7 +20,7 @@ class Hosted:
         self.may_pass_sandbox_on = True
         self.visits = 0
         self.last_visit_at = self.retry_at = 0.0
-        self.has_chore = False
+        self.has_chore = self.has_left = False
         self.lock = threading.Lock()
         """Held while its sandbox is being set up or given up."""
         self.turn = threading.Lock()

@@ -91,7 +91,7 @@ class Keeper:
     def _choose_chore(self, hosted: Hosted, is_crowded: bool) -> Chore | None:
         now, session = time.monotonic(), hosted.live_session
         idle_seconds = now - hosted.last_visit_at
-        if now < hosted.retry_at:
+        if hosted.has_left or now < hosted.retry_at:
             return None
         if hosted.standing != "open":
             return None if hosted.visits else self._finish
@@ -162,6 +162,7 @@ class Keeper:
 
     def _forget(self, hosted: Hosted) -> None:
         hosted.end("gone")
+        hosted.has_left = True
         del self.hosted[hosted.hosting.id, hosted.hosting.generation]
         hosted.may_pass_sandbox_on &= not self._is_draining
         hosted.give_up_sandbox()

@@ -22,7 +22,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.text import LSString, SList
 
-from ..output import SHELL
+from ..output import COMMAND_VARIABLE, SHELL_ARGV
 from ..session.process import signal_session
 from .display import Formatter, Publisher
 from .tracebacks import print_error, tell
@@ -152,10 +152,10 @@ class Shell(InteractiveShell):  # type: ignore[misc]
     showsyntaxerror = showtraceback
 
     def system(self, cmd: str) -> None:
-        self._run([SHELL, "-c", self.var_expand(cmd, depth=1)])
+        self._run(self.var_expand(cmd, depth=1))
 
     def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> Any:
-        output = self._run([SHELL, "-c", self.var_expand(cmd, depth=depth + 1)], subprocess.PIPE)
+        output = self._run(self.var_expand(cmd, depth=depth + 1), subprocess.PIPE)
         return SList(output.splitlines()) if split else LSString(output)
 
     def _pip(self, line: str) -> None:
@@ -166,12 +166,19 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         if line.strip():
             self.run_cell_magic("script", f"bash {line}", cell)
         else:
-            self._run([SHELL, "-c", cell])
+            self._run(cell)
 
-    def _run(self, command: list[str], stdout: int | None = None) -> str:
+    def _run(self, command: str | list[str], stdout: int | None = None) -> str:
         """A command that fails does not stop the cell, but gives it its exit code."""
         sys.stdout.flush()
-        with subprocess.Popen(command, stdout=stdout, start_new_session=True, errors="replace") as process:
+        argv, env = (
+            (SHELL_ARGV, os.environ | {COMMAND_VARIABLE: command})
+            if isinstance(command, str)
+            else (command, None)
+        )
+        with subprocess.Popen(
+            argv, env=env, stdout=stdout, start_new_session=True, errors="replace"
+        ) as process:
             try:
                 output = process.communicate()[0]
             except BaseException:
