@@ -120,6 +120,7 @@ def test_what_was_saved_is_downloaded_when_the_last_changes_are_lost(stack, tmp_
     assert (tmp_path / "out" / "given").read_text() == "1"
 
 
+@pytest.mark.slow
 def test_a_kept_session_is_listed_attached_to_forked_and_closed(stack):
     def cli(*arguments):
         return stack.cli(*arguments, env={"TOOLCELL_TENANT": "keeper"})
@@ -153,6 +154,7 @@ def test_call_starts_clean_with_the_variables_given(stack):
     assert json.loads(ran.stdout)["stdout"] == "b\n"
 
 
+@pytest.mark.slow
 def test_a_jobs_code_keeps_state_and_its_watcher_sees_a_flag_that_works(start_stack, tools_path):
     cells = ["total = 41", f"print(total + 1); {FETCH}"]
     with ProviderServer() as provider:

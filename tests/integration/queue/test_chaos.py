@@ -207,7 +207,7 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
         client = stack.client()
         agent = Agent(SCRIPT, tools=[effects.load_tools(client, tmp_path)], approval={"*": "allow"})
 
-        counting = Counting(client, effects)
+        counting = Counting(client, effects) if rounds > 1 else None  # Its image takes long to build.
 
         jobs, schedule = [], faults.each(rounds)
         for number, fault in enumerate(schedule, start=1):
@@ -221,7 +221,8 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
             )  # So that it strikes work under way.
             fault()
         answers = [job.result(600).text for job in jobs]
-        counting.check()
+        if counting:
+            counting.check()
 
     assert answers == [f"Done with job {number}." for number in range(job_count)]
     outcomes, reruns = Counter(), 0

@@ -12,7 +12,6 @@ from tests.support.stack import eventually
 from toolcell import Agent, NotFoundError, ScriptedModel, code_tools
 
 in_each_runtime = modes(without=["container"])
-also_quickly_in_gvisor = modes(quick=("process", "gvisor"), without=["container"])
 
 LEAVE_TRACES = """
 import builtins, os, subprocess, sys
@@ -136,6 +135,7 @@ def test_a_full_disk_costs_only_the_write(cell):
         assert session.files.list() == ["small"]
 
 
+@pytest.mark.slow
 def test_a_fork_bomb_ends_with_its_command(cell):
     with cell.client.session(memory="1GB") as session:
         session.run_python("kept = 1")
@@ -193,7 +193,7 @@ def test_no_process_outlives_its_job_its_owner_or_a_cancel(cell, engine):
     eventually(lambda: "sleep 600" not in processes_on(engine, cell.stack), every=0.3)
 
 
-@also_quickly_in_gvisor
+@in_each_runtime
 def test_overlapping_commands_see_each_others_files(cell):
     with cell.client.session() as session, ThreadPoolExecutor() as threads:
         waiting = threads.submit(

@@ -78,7 +78,7 @@ def test_a_call_is_denied_from_the_list_of_approvals_and_a_job_is_cancelled(page
 
 
 def test_the_page_shows_a_cells_picture_and_what_its_session_lost(page, server, bakery):
-    cells = [SHOW_PICTURE + "\ntotal = 42", "import os; os._exit(1)", "1"]
+    cells = [SHOW_PICTURE + "\ntotal = (n for n in [1])", "import os; os._exit(1)", "1"]
     job = bakery.submit(*[("run_python", {"code": code}) for code in cells], "Done.", code_tools={})
     sign_in(page, f"{server.url}/#/jobs/{job}", TOKENS["bakery"])
     expect(page.locator("p.text")).to_have_text("Done.")

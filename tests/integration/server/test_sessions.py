@@ -154,7 +154,9 @@ def test_a_session_and_its_fork_outlive_the_server_and_closing_keeps_the_files(s
         assert other.process.wait(60) == 0
     for session in (first, fork):
         assert python(bakery, session, "total")["output"]["stdout"] == "42\n"
-    died = [python(bakery, fork, code) for code in ("later = 1", "import os; os._exit(1)", "1")]
+    died = [
+        python(bakery, fork, code) for code in ("later = (n for n in [1])", "import os; os._exit(1)", "1")
+    ]
     assert "later" in [name for each in died for name in each.get("lost", {}).get("variables", ())]
 
     bakery.send("DELETE", f"/sessions/{first['id']}", 204)

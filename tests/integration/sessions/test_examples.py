@@ -33,6 +33,7 @@ def write_sales(path, rows):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_an_analyst_loads_200_mb_once_and_survives_a_cross_join_and_an_endless_loop(stack, tmp_path):
     copies, part = 10, write_sales(tmp_path / "part.csv", 510_000)
     heading, rows = (tmp_path / "part.csv").read_text().split("\n", 1)

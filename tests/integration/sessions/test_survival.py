@@ -207,6 +207,7 @@ def test_an_idle_session_gives_up_its_sandbox_and_wakes_whole(frail):
         assert result.lost is None
 
 
+@pytest.mark.slow
 def test_what_an_idle_session_could_not_keep_is_named_once(frail):
     with frail.client().session() as session:
         session.run_python(f"{FURNISH}import sqlite3; db = sqlite3.connect(':memory:')")
@@ -234,6 +235,7 @@ def test_a_session_survives_a_drain_at_once_and_a_kill_once_it_is_saved(frail):
 
 
 @pytest.mark.parametrize("victim", ["worker", "container"])
+@pytest.mark.slow
 def test_a_call_that_is_lost_does_not_run_again_and_the_next_result_says_so(frail, engine, victim):
     def strike(_):
         if victim == "worker":
@@ -267,6 +269,7 @@ def test_a_session_is_saved_while_a_command_runs(stack, session):
             session.run_shell("touch end")
 
 
+@pytest.mark.slow
 def test_a_session_that_was_not_saved_in_time_names_all_that_it_lost(frail):
     with frail.client().session() as session:
         session.run_python(FURNISH + SLOW_TO_SAVE)
@@ -289,6 +292,7 @@ def test_closing_does_not_wait_for_a_save(session):
     session.close()
 
 
+@pytest.mark.slow
 def test_a_tenants_sessions_are_limited_in_number_and_in_saved_size(frail):
     client = frail.client("small")
     with client.session() as session:

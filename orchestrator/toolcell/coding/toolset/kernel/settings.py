@@ -63,7 +63,10 @@ def _set_environment(_: Any, changes: dict[str, str | None]) -> None:
 
 
 def _set_path(_: Any, path: list[str]) -> None:
-    sys.path[:] = path + [folder for folder in sys.path if folder not in path]
+    for place, folder in enumerate(sys.path):  # What pip has added since the save keeps its place.
+        if folder not in path:
+            path.insert(place, folder)
+    sys.path[:] = path
 
 
 def _changed_pandas_options(pandas: Any) -> dict[str, Any]:
