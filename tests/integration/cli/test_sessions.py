@@ -14,7 +14,7 @@ from mcp import Client, StdioServerParameters
 
 from tests.support.cells import FETCH, PICTURE, SHOW_PICTURE
 from tests.support.providers import ProviderServer, Say
-from tests.support.stack import run_cli
+from tests.support.stack import eventually, run_cli
 from toolcell import NotFoundError
 
 
@@ -91,6 +91,8 @@ def test_a_person_works_at_the_prompt(stack, client, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
 def test_a_prompt_that_is_told_to_end_closes_its_session(stack, client, number):
     with Terminal(stack.env) as terminal:
+        # Python's readline misses a signal that comes between showing the prompt and waiting for a key.
+        eventually(lambda: "(sleeping)" in Path(f"/proc/{terminal.process.pid}/status").read_text())
         terminal.process.send_signal(number)
         assert terminal.process.wait(60) == 128 + number
     with pytest.raises(NotFoundError):

@@ -116,8 +116,8 @@ def test_a_lost_workers_containers_go_and_a_live_workers_stay(own_cell, cells, e
     bystanders_sandbox = bystander.run(identity, tool="small")
     own_cell.run(identity, tool="small")
     start_an_endless_call(own_cell)
+    eventually(lambda: len(running(engine, worker.id)) >= 2)  # One idle and one busy.
     before = running(engine, worker.id)
-    assert len(before) >= 2  # One idle and one busy.
 
     worker.send_signal(fate)
 

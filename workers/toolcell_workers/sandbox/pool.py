@@ -106,7 +106,7 @@ class Pool(Generic[Key, Member]):
 
     def has_enough_idle(self, key: Key) -> bool:
         with self._lock:
-            return len(self._groups[key].idle) >= _ENOUGH_SANDBOXES
+            return len(self._groups[key].idle) + self._groups[key].starting >= _ENOUGH_SANDBOXES
 
     def counts(self) -> dict[Key, int]:
         with self._lock:
