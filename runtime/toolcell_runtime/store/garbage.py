@@ -13,10 +13,20 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from toolcell_runtime.store.manifest import load_manifest
+from toolcell_runtime.store.chunks import Location
+from toolcell_runtime.store.manifest import Manifest, load_manifest
 from toolcell_runtime.store.objects import FileStore, MissingObjectError, written_before
 
 _MARKED = "condemned.json"
+_UNLISTED_SECONDS = 900  # How long after its hour an object that no live manifest lists surely remains.
+
+
+def lasting_locations(own: Manifest, committed: Manifest) -> dict[str, Location]:
+    """The chunks that a writer may still refer to: those that the ledger keeps alive, and its recent own."""
+    moment = time.time() - _UNLISTED_SECONDS
+    unlisted = own.locations.keys() - committed.locations.keys()
+    recent = {d: own.locations[d] for d in unlisted if not written_before(own.locations[d].name, moment)}
+    return {**committed.locations, **recent}
 
 
 def collect_garbage(

@@ -18,14 +18,13 @@ from toolcell_proto.wire.frames import Kind
 from toolcell_proto.wire.messages import Invocation
 from toolcell_runtime.store import FileStore
 from toolcell_runtime.store.chunks import CHUNK_BYTES, ChunkWriter, read_chunks
+from toolcell_runtime.store.garbage import lasting_locations
 from toolcell_runtime.store.manifest import EMPTY, Entry, Manifest
-from toolcell_runtime.store.objects import written_before
 from toolcell_workers.sandbox.call_reader import CallReader
 from toolcell_workers.sandbox.requests import ServiceTable
 from toolcell_workers.secrets import Secrets
 from toolcell_workers.session import losses
 from toolcell_workers.session.link import Channel, Link
-from toolcell_workers.workspace.live import UNLISTED_SECONDS
 
 SAVED_NAME = "variables"
 
@@ -126,13 +125,8 @@ class Kernel:
     def save(self, *, yields: bool = False) -> bool:
         if self.is_saved and not self.left_out.processes:  # A thread may change variables at any time.
             return True
-        began, moment = time.monotonic(), time.time() - UNLISTED_SECONDS
-        known = {  # Garbage collection takes the old chunks that no save in the ledger lists.
-            digest: location
-            for digest, location in (self.saved or EMPTY).locations.items()
-            if digest in self.committed.locations or not written_before(location.name, moment)
-        }
-        with ChunkWriter(self._store, known) as writer:
+        began = time.monotonic()
+        with ChunkWriter(self._store, lasting_locations(self.saved or EMPTY, self.committed)) as writer:
             upload = _Upload(writer, self._most_bytes, lambda: yields and self._is_wanted)
             result, ending = self._do(SAVE_TOOL, {"put_chunk": upload.put, "keep_chunk": upload.keep}, yields)
         if upload.failure:
@@ -142,9 +136,7 @@ class Kernel:
         elif report := KernelReport.of(result):
             self.variables = losses.tidy(report.variables or ())
             entry = Entry("file", upload.size_bytes, tuple(upload.digests))
-            self.saved = Manifest(
-                {SAVED_NAME: entry}, {each: writer.locations[each] for each in entry.digests}
-            )
+            self.saved = Manifest.of({SAVED_NAME: entry}, writer.locations)
             self.left_out = Inventory(
                 variables=losses.tidy(report.unsaved), processes=losses.tidy(report.threads)
             )

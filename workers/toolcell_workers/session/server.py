@@ -35,10 +35,8 @@ class ServerSession(Session):
         result = self._gate.explain(execution.result) if self._gate else execution.result
         if lost := self.losses.take():
             result = result.model_copy(update={"lost": lost, "server_restarted": True})
-        if (
-            result.error and result.error.kind not in KINDS_FROM_SANDBOX
-        ):  # The supervisor has killed the server.
-            self.link.fail(ConnectionError())
+        if result.error and result.error.kind not in KINDS_FROM_SANDBOX:
+            self.link.fail(ConnectionError())  # The supervisor has killed the server.
         return execution._replace(result=result)
 
     def clean(self) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
@@ -13,14 +12,12 @@ from toolcell_proto.wire.frames import FrameError
 from toolcell_proto.wire.records import Limits, Op, Record, RecordWriter
 from toolcell_runtime.store import FileStore
 from toolcell_runtime.store.chunks import ChunkWriter, Location
+from toolcell_runtime.store.garbage import lasting_locations
 from toolcell_runtime.store.manifest import EMPTY, MAX_ENTRIES, MAX_PATHS_BYTES, Manifest, check_count
-from toolcell_runtime.store.objects import written_before
 from toolcell_runtime.store.paths import MAX_DEPTH, MAX_PATH_BYTES, as_bytes, from_bytes, name_some
 from toolcell_workers.workspace.mirror import difference, read_reply
 from toolcell_workers.workspace.report import apply_report, check_fit, check_size
 
-UNLISTED_SECONDS = 900
-"""How long after its hour an object that no committed manifest lists is surely not yet garbage."""
 _MENTIONS = 4  # A report has four lists of paths: the removed, the written, the failed and the unsafe.
 
 
@@ -46,7 +43,7 @@ class LiveMirror:
 
     def collect(self, *, thorough: bool = False) -> None:
         """Store what has changed. `thorough` reads every file, to find writes through an open memory map."""
-        before, lasting = self.manifest, self._lasting_locations()
+        before, lasting = self.manifest, lasting_locations(self.manifest, self.committed)
         aged = set()
         if lost := before.locations.keys() - lasting.keys():
             aged = {path for path, entry in before.entries.items() if not lost.isdisjoint(entry.digests)}
@@ -108,13 +105,6 @@ class LiveMirror:
                 named[record.op].add(from_bytes(record.path))
             else:
                 yield record
-
-    def _lasting_locations(self) -> dict[str, Location]:
-        """Of the known chunks, those that garbage collection will leave for now."""
-        own, committed = self.manifest.locations, self.committed.locations
-        moment = time.time() - UNLISTED_SECONDS
-        unlisted = own.keys() - committed.keys()
-        return {**committed, **{d: own[d] for d in unlisted if not written_before(own[d].name, moment)}}
 
     def _send(self, wanted: Manifest, *, in_place: bool) -> dict[str, int]:
         """Returns the errno of each entry that could not be written."""
