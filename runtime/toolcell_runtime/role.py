@@ -155,10 +155,11 @@ class Role:
         return found
 
     def _drain(self) -> None:
+        now = time.monotonic()  # First, because a second signal's handler can run during any call.
         if self._deadline:
-            self._deadline, self._saving_seconds = time.monotonic(), 0
+            self._deadline, self._saving_seconds = now, 0
         else:
-            self._deadline = time.monotonic() + self._settings.drain_seconds
+            self._deadline = now + self._settings.drain_seconds
         # A signal handler must not take a lock that the interrupted code may hold.
         threading.Thread(target=self._wake.set).start()
 
