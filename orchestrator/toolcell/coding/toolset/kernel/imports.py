@@ -26,6 +26,7 @@ from .tracebacks import print_error, tell
 # The runner and the kernel import these before the user's packages are on the path.
 _OWN_PACKAGES = {"IPython", "cloudpickle", "pydantic", "pydantic_core", "traitlets", "typing_extensions"}
 _TOOLSET = str(Path(__file__).parents[1])
+_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, by which Linux dates files. It lags the usual clock by up to a tick.
 _IMPORT = re.compile(r"\b(?:import|from) +(\w+)")
 
 Stamp = tuple[int, int, int] | None
@@ -52,7 +53,7 @@ class Imports:
         self._hidden: set[str] = set()
         self._incomplete: set[str] = set()
         self._wants_restart = False
-        self._started_ns = time.time_ns()
+        self._started_ns = time.clock_gettime_ns(_FILE_CLOCK)
         """The runner has allowed for every file that is older, so a restart would change nothing."""
         self._own_folders = (f"{workspace}/", f"{Path.home()}/")
         self._site = sysconfig.get_path("purelib", "posix_user", {"userbase": Path.home() / ".local"})
@@ -84,7 +85,7 @@ class Imports:
             set(_IMPORT.findall(cell)) - sys.stdlib_module_names - self._sources.keys() - self._hidden
         ):
             stamp = name in sys.modules and _find(self._workspace, name)
-            if stamp and stamp[0] > self._started_ns:
+            if stamp and stamp[0] >= self._started_ns:
                 self._hidden.add(name)
                 self._wants_restart = True
         wants_restart, self._wants_restart = self._wants_restart, False
@@ -234,7 +235,7 @@ class Imports:
             if self._is_outdated(name, _file_of(module))
         }
         new, self._outdated = outdated - self._outdated, outdated
-        fixable = new - _OWN_PACKAGES if self._site_stamp[0] > self._started_ns else set()
+        fixable = new - _OWN_PACKAGES if self._site_stamp[0] >= self._started_ns else set()
         if kept := ", ".join(sorted(new - fixable)):
             tell(f"[The kernel itself uses {kept}, so only `python` in a shell gets the installed version.]")
         self._wants_restart |= bool(fixable)
