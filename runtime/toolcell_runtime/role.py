@@ -119,10 +119,11 @@ class Role:
         threading.Thread(target=repeat, daemon=True).start()
 
     def run(
-        self, sandboxes: Callable[[], dict[str, int]] = dict, let_go: Callable[[], bool] = lambda: True
+        self, report: Callable[[], dict[str, Any]] = dict, let_go: Callable[[], bool] = lambda: True
     ) -> None:
         """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the drain short.
 
+        `report` gives fields of the `RoleStatus` for each heartbeat.
         A drain calls `let_go`, which saves what the role holds besides its work, until that returns True.
         """
         from toolcell_runtime.broker.consumer import Consumer
@@ -141,7 +142,7 @@ class Role:
         consuming = consumer.start(self._tasks, 2 * self._status.slots + 2)
         gc.freeze()  # Or each full collection would pause a call to look through all that is imported.
         try:
-            self._beat_until_drained(sandboxes, let_go, consuming, consumer.message_template())
+            self._beat_until_drained(report, let_go, consuming, consumer.message_template())
         finally:
             self._leave()
 
@@ -165,7 +166,7 @@ class Role:
 
     def _beat_until_drained(
         self,
-        sandboxes: Callable[[], dict[str, int]],
+        report: Callable[[], dict[str, Any]],
         let_go: Callable[[], bool],
         consumer: threading.Thread,
         message: str,
@@ -177,7 +178,7 @@ class Role:
             self._wake.clear()
             draining, outage = self._deadline is not None, self.outage
             slots = 0 if draining or outage else self._status.slots
-            update = {"sandboxes": sandboxes(), "slots": slots, "outage": outage}
+            update = {**report(), "slots": slots, "outage": outage}
             try:
                 beat = self.membership.beat(
                     self._status.model_copy(update=update), list(self._leases.values()), message

@@ -55,4 +55,4 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
         role.on_message("tend", executor.sessions.keeper.nudge)
         role.every(_MAINTAIN_SECONDS, collect_files)
         role.every(_RECOVER_SECONDS, recover)
-        role.run(executor.sandboxes.count_by_toolset, executor.sessions.keeper.drain)
+        role.run(lambda: {"sandboxes": executor.sandboxes.count_by_toolset()}, executor.sessions.keeper.drain)

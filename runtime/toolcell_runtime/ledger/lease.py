@@ -102,12 +102,16 @@ class Lease:
         spans: Sequence[Span] = (),
         manifest: str | None = None,
         session: SessionNews | None = None,
+        encoded: bytes | None = None,
     ) -> bool:
-        """Record the result, and with it the workspace's new manifest. False if the lease was lost."""
+        """Record the result, and with it the workspace's new manifest. False if the lease was lost.
+
+        `encoded` is the result as JSON, for one whose output is too large to be worth parsing.
+        """
         error = result.error
         reply = self._run(
             "finish",
-            result.model_dump_json(exclude_defaults=True),
+            encoded or result.model_dump_json(exclude_defaults=True),
             spans=_encode_spans(spans) if self.job_id else None,
             manifest=manifest,
             **(session.as_options() if session else {}),
@@ -133,7 +137,7 @@ class Lease:
         """
         self._run("give_back", max_lost=max_lost, outage=outage)
 
-    def _run(self, name: str, blob: str = "", /, **options: Any) -> Any:
+    def _run(self, name: str, blob: bytes | str = "", /, **options: Any) -> Any:
         command = operation(name, blob, id=self.id, token=self.token, **options)
         # However long Redis is away, a result is worth keeping for it.
         reply = self._connection.execute(command, patience_seconds=math.inf)

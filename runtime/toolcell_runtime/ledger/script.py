@@ -14,7 +14,8 @@ from toolcell_proto.errors import KeyClashError, NotFoundError, ToolcellError, U
 
 # Each part uses only those before it.
 _PARTS = """
-    base scheduler work idempotency sessions jobs rate_limits leases hosting roles clients upgrade main
+    base memory scheduler work idempotency sessions jobs rate_limits leases hosting roles clients
+    mailboxes stacks upgrade main
 """.split()  # noqa: SIM905
 
 Command = tuple[str | bytes | int | float, ...]

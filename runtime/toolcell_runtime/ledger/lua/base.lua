@@ -100,6 +100,11 @@ local function extend_expiry(name, seconds)
   if r('EXPIRE', name, seconds, 'GT') == 0 then r('EXPIRE', name, seconds, 'NX') end
 end
 
+-- Called whenever a job has a new event, a direct call has printed or has its result, or a session is released.
+local function notify(_)
+end
+
 local function add_event(job_id, event)
+  notify(job_id)
   return r('XADD', key('job', job_id, 'events'), '*', 'event', event)
 end

@@ -64,6 +64,7 @@ ops.release_session = hosted(function(session, options)
   session.awake = nil
   delete_if_done(session)
   reroute(session.role)
+  notify(session.id)
 end)
 
 -- Returns a `Standing` of hosting.py for each session.

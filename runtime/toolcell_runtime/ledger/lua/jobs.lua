@@ -153,6 +153,7 @@ local function keep_result(work, result)
   r('ZREM', key('wanted'), work.id)
   r('RPUSH', key('result', work.id), result)
   r('EXPIRE', key('result', work.id), work.keep)
+  notify(work.id)
   if not work.key then return end
   if work.void and not work.once then r('SET', key('void', work.id), 1, 'EX', work.keep) end
   extend_expiry(key('key', work.key), work.keep)

@@ -74,7 +74,9 @@ ops.emit = leased(function(work, options)
   for _, event in ipairs(options.events) do
     if work.job then add_event(work.job, event) else r('RPUSH', key('output', work.id), event) end
   end
-  if not work.job then r('EXPIRE', key('output', work.id), OUTPUT_SECONDS) end
+  if work.job then return end
+  r('EXPIRE', key('output', work.id), OUTPUT_SECONDS)
+  notify(work.id)
 end)
 
 -- A call's effect is also the effect of the calls above it, which would repeat it if they ran again.

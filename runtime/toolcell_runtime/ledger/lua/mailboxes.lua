@@ -1,0 +1,1 @@
+-- Telling a client which of the things that it waits for have changed.

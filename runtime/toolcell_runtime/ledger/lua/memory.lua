@@ -1,0 +1,1 @@
+-- Admitting work by memory.

@@ -1,0 +1,1 @@
+-- Taking over the jobs of an embedded stack that has ended.
