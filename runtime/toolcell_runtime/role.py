@@ -60,6 +60,7 @@ class Role:
         self._on_ready = options.on_ready
         self._connection = BlockingConnection(url)
         self.membership = Membership(self._connection, settings, options.stack_id)
+        self._heartbeats = Membership(self._connection.dedicated(), settings, options.stack_id)
         self._tasks: dict[str, Callable[[Any], str | None]] = {"ping": self._answer_ping}
         self.outage = ""
         """Set when a task raises `OutageError`. The role takes no work until this is cleared."""
@@ -180,7 +181,7 @@ class Role:
             slots = 0 if draining or outage else self._status.slots
             update = {**report(), "slots": slots, "outage": outage}
             try:
-                beat = self.membership.beat(
+                beat = self._heartbeats.beat(
                     self._status.model_copy(update=update), list(self._leases.values()), message
                 )
             except UnavailableError as error:
@@ -217,7 +218,7 @@ class Role:
     def _leave(self) -> None:
         """Give back what is left before stopping it, so that it runs elsewhere and is not `cancelled`."""
         self._leaving.set()
-        farewell = threading.Thread(target=self.membership.leave, args=[self.id], daemon=True)
+        farewell = threading.Thread(target=self._heartbeats.leave, args=[self.id], daemon=True)
         farewell.start()
         farewell.join(_STOP_SECONDS)
         for lease in list(self._leases.values()):

@@ -12,7 +12,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 from weakref import WeakValueDictionary
 
 import redis
@@ -21,9 +21,11 @@ from redis import exceptions
 
 from toolcell_proto.errors import UsageError
 from toolcell_runtime.ledger.script import Command, explain, key, load_function
+from toolcell_runtime.ledger.semaphore import FairSemaphore
 
 T = TypeVar("T")
 
+MAX_EXCHANGES = 8  # At once, and so the most connections that a process or an event loop opens.
 PATIENCE_SECONDS = 60  # Enough to outlast a restart of Redis.
 _OPTIONS: dict[str, Any] = {
     "protocol": 2,
@@ -34,14 +36,28 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
+class _Pool:
+    """The connections of one process or event loop, which no other can use."""
+
+    def __init__(self, places: Any) -> None:
+        self.places = places
+        self.idle: list[Any] = []
+
+
 class Connection(ABC):
     _pool_type: ClassVar[Any]
 
     def __init__(self, url: str) -> None:
         self.url = url
-        self._pool = _parse_url(self._pool_type, url)
-        self._idle: dict[Any, list[Any]] = {}
-        """Connections by their owner: only the process, or the event loop, that made one can use it."""
+        self._factory = _parse_url(self._pool_type, url)
+        self._pools: dict[Any, _Pool] = {}
+
+    def dedicated(self) -> Self:
+        """Another connection to the same Redis, for one long blocking read or a heartbeat.
+
+        Its exchanges neither wait for this one's nor hold them up. Whoever asks for it closes it.
+        """
+        return type(self)(self.url)
 
     async def send(self, *commands: Command, patience_seconds: float = PATIENCE_SECONDS) -> Any:
         """The last command's reply. Each must be safe to repeat, as happens after a broken connection."""
@@ -102,7 +118,7 @@ class Connection(ABC):
         try:
             return idle.pop()
         except IndexError:
-            return self._pool.connection_class(**self._pool.connection_kwargs)
+            return self._factory.connection_class(**self._factory.connection_kwargs)
 
 
 class BlockingConnection(Connection):
@@ -118,24 +134,29 @@ class BlockingConnection(Connection):
         await coroutine
 
     async def close(self) -> None:
-        idle = self._idle.get(os.getpid(), [])
+        idle = self._own_pool().idle
         while idle:
             self._take(idle).disconnect()
 
     async def _exchange(self, commands: Sequence[Command]) -> Any:
-        idle = self._idle.setdefault(os.getpid(), [])
-        connection = self._take(idle)
-        try:
-            connection.send_packed_command(connection.pack_commands(commands), check_health=False)
-            replies = [connection.read_response() for _ in commands]
-        except BaseException:
-            connection.disconnect()
-            raise
-        idle.append(connection)
+        pool = self._own_pool()
+        with pool.places:
+            connection = self._take(pool.idle)
+            try:
+                connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+                replies = [connection.read_response() for _ in commands]
+            except BaseException:
+                connection.disconnect()
+                raise
+            pool.idle.append(connection)
         return replies[-1]
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
+
+    def _own_pool(self) -> _Pool:
+        pid = os.getpid()
+        return self._pools.get(pid) or self._pools.setdefault(pid, _Pool(FairSemaphore(MAX_EXCHANGES)))
 
 
 class AsyncConnection(Connection):
@@ -155,35 +176,34 @@ class AsyncConnection(Connection):
         await asyncio.shield(coroutine)
 
     async def close(self) -> None:
-        idle = self._own_idle()
+        idle = self._own_pool().idle
         while idle:
             await self._take(idle).disconnect(nowait=True)
 
     async def _exchange(self, commands: Sequence[Command]) -> Any:
-        idle = self._own_idle()
-        connection = self._take(idle)
-        task = asyncio.current_task()
+        pool, task = self._own_pool(), asyncio.current_task()
         assert task
-        cancellations = task.cancelling()
-        try:
-            await connection.send_packed_command(connection.pack_commands(commands), check_health=False)
-            if task.cancelling() > cancellations:  # In Python 3.11, `wait_for` can swallow one as it returns.
-                raise asyncio.CancelledError
-            replies = [await connection.read_response() for _ in commands]
-        except BaseException:
-            await connection.disconnect(nowait=True)
-            raise
-        idle.append(connection)
+        async with pool.places:
+            connection, cancellations = self._take(pool.idle), task.cancelling()
+            try:
+                await connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+                if task.cancelling() > cancellations:  # Python 3.11's `wait_for` can swallow one.
+                    raise asyncio.CancelledError
+                replies = [await connection.read_response() for _ in commands]
+            except BaseException:
+                await connection.disconnect(nowait=True)
+                raise
+            pool.idle.append(connection)
         return replies[-1]
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    def _own_idle(self) -> list[Any]:
+    def _own_pool(self) -> _Pool:
         loop = asyncio.get_running_loop()
-        if loop not in self._idle:
-            self._idle = {other: idle for other, idle in self._idle.copy().items() if not other.is_closed()}
-        return self._idle.setdefault(loop, [])
+        if loop not in self._pools:
+            self._pools = {other: pool for other, pool in self._pools.copy().items() if not other.is_closed()}
+        return self._pools.get(loop) or self._pools.setdefault(loop, _Pool(asyncio.Semaphore(MAX_EXCHANGES)))
 
 
 def identify(url: str) -> str:

@@ -1,0 +1,67 @@
+"""However many threads or tasks share a `Connection`, it opens only a few."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.stack import RedisServer, eventually
+from toolcell_runtime.ledger.connection import MAX_EXCHANGES, AsyncConnection, BlockingConnection
+
+BRIEF_WAIT = ("BLPOP", "nothing", 0.001)
+
+
+@pytest.fixture
+def server(tmp_path):
+    server = RedisServer(tmp_path)
+    yield server
+    server.kill()
+
+
+def opened(server):
+    return server.connection.info()["total_connections_received"]
+
+
+def blocked(server):
+    return server.connection.info()["blocked_clients"]
+
+
+def test_threads_share_a_few_connections(server):
+    connection, before = BlockingConnection(server.url), opened(server)
+    with ThreadPoolExecutor(40) as threads:
+        list(threads.map(connection.execute, [BRIEF_WAIT] * 40))
+    assert opened(server) - before <= MAX_EXCHANGES
+
+
+def test_tasks_share_a_few_connections_and_a_cancelled_one_frees_its_place(server):
+    async def main():
+        connection, before = AsyncConnection(server.url), opened(server)
+        counts = await asyncio.gather(*(connection.send(("INCR", "count")) for _ in range(500)))
+        assert (sorted(counts), opened(server) - before) == (list(range(1, 501)), MAX_EXCHANGES)
+
+        waits = [asyncio.create_task(connection.send(("BLPOP", "nothing", 0))) for _ in range(20)]
+        await asyncio.to_thread(eventually, lambda: blocked(server) == MAX_EXCHANGES)
+        for wait in waits:
+            wait.cancel()
+        assert await connection.send(("PING",)) == b"PONG"
+        await connection.close()
+
+    asyncio.run(main())
+
+
+def test_threads_wait_in_order_and_a_dedicated_connection_does_not_wait(server):
+    connection = BlockingConnection(server.url)
+    waiting = connection._own_pool().places._waiting
+    with ThreadPoolExecutor(MAX_EXCHANGES + 5) as threads:
+        for _ in range(MAX_EXCHANGES):
+            threads.submit(connection.execute, ("BLPOP", "gate", 0))
+        eventually(lambda: blocked(server) == MAX_EXCHANGES)
+        counts = []
+        for _ in range(5):
+            counts.append(threads.submit(connection.execute, ("INCR", "count")))
+            eventually(lambda: len(waiting) == len(counts))
+
+        connection.dedicated().execute(("RPUSH", "gate", 1))
+        order = [count.result(30) for count in counts]
+        server.connection.rpush("gate", *range(MAX_EXCHANGES))
+    assert order == [1, 2, 3, 4, 5]
