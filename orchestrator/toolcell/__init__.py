@@ -21,9 +21,11 @@ if TYPE_CHECKING:
     from toolcell.models.local import TextCalls as TextCalls
     from toolcell.models.script import ScriptedModel as ScriptedModel
     from toolcell_proto.calls import CallResult as CallResult
+    from toolcell_proto.errors import BusyError as BusyError
     from toolcell_proto.errors import KeyClashError as KeyClashError
     from toolcell_proto.errors import LoadError as LoadError
     from toolcell_proto.errors import NotFoundError as NotFoundError
+    from toolcell_proto.errors import QuotaError as QuotaError
     from toolcell_proto.errors import ToolcellError as ToolcellError
     from toolcell_proto.errors import UnavailableError as UnavailableError
     from toolcell_proto.errors import UsageError as UsageError
@@ -46,9 +48,11 @@ _EXPORTS = {
     "toolcell.models.script": ("ScriptedModel",),
     "toolcell_proto.calls": ("CallResult",),
     "toolcell_proto.errors": (
+        "BusyError",
         "KeyClashError",
         "LoadError",
         "NotFoundError",
+        "QuotaError",
         "ToolcellError",
         "UnavailableError",
         "UsageError",

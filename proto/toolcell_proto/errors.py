@@ -23,3 +23,11 @@ class KeyClashError(UsageError):
 
 class UnavailableError(ToolcellError):
     """Docker, Redis, the store or a role is missing or broken."""
+
+
+class BusyError(UnavailableError):
+    """Nothing was submitted, because Redis is nearly full or the tenant has its most work in flight."""
+
+
+class QuotaError(ToolcellError):
+    """Nothing was submitted, because the tenant has used up something that the operator limits."""

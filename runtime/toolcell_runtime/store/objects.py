@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 HOUR_SECONDS = 3600
 
+_IDENTITY = "identity"
 _NAME = re.compile(r"(\d+)-[0-9a-f]{64}(\.\w+)?")
 
 
@@ -39,10 +40,10 @@ def written_before(name: str, moment: float) -> bool:
 class FileStore:
     """Safe from many threads. Nothing is imported, made or contacted before the first use."""
 
-    def __init__(self, url: str, ledger_id: str = "default") -> None:
+    def __init__(self, url: str, ledger_id: str = "default", part: str = "workspaces") -> None:
         self._url = url
         # Two ledgers may share a store, and neither may collect what the other points to.
-        self._prefix = f"workspaces-{ledger_id}"
+        self._prefix = f"{part}-{ledger_id}"
         self._folder: Path | None = None
         if url.startswith("file://"):
             self._folder = Path(unquote(urlsplit(url).path))
@@ -51,6 +52,34 @@ class FileStore:
 
     def __str__(self) -> str:
         return re.sub(r"(?<=://)[^/]*@|\?.*", "", self._url)  # Without credentials.
+
+    @property
+    def is_remote(self) -> bool:
+        return self._folder is None
+
+    def identify(self) -> str:
+        """A name that is the same for all who reach this store, and for nobody else."""
+        if not self._folder:
+            self.put(_IDENTITY, b"")  # To find out whether this process has access.
+            return sha256(str(self).rstrip("/").encode())[:16]
+        # A path can mean another folder on each machine.
+        path, draft = (self._folder / self._prefix / name for name in (_IDENTITY, os.urandom(8).hex()))
+        try:
+            if not path.exists():
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                _write_durably(draft, draft.name.encode())
+                with suppress(FileExistsError):  # Another process was first.
+                    path.hardlink_to(draft)
+                draft.unlink()
+                _sync_folder(path.parent)
+            return sha256(path.read_bytes())[:16]
+        except OSError as error:
+            raise UnavailableError(f"Cannot use the file store at {self} ({error.strerror}).") from None
+
+    def has(self, name: str) -> bool:
+        with suppress(MissingObjectError), self._explaining_errors():
+            return bool(self._client.head(f"{self._prefix}/{name}"))
+        return False
 
     def add(self, data: bytes, digest: str | None = None) -> str:
         """Store content durably, and return its name.
