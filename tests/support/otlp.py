@@ -29,6 +29,8 @@ class Receiver(ThreadingHTTPServer):
         self.metrics = []
         self.refusals = {}
         """The status with which to refuse a path."""
+        self.accepts = lambda body: True
+        """A request that this turns down is refused as too large."""
 
     def points(self, name, **wanted):
         """A metric's data points in every export so far. Dots in `wanted` are written as two underscores."""
@@ -46,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         self.server.headers.append(self.headers)
-        status = self.server.refusals.get(self.path, 200)
+        status = self.server.refusals.get(self.path, 200 if self.server.accepts(body) else 413)
         if status == 200:
             {"/v1/traces": self._take_spans, "/v1/metrics": self._take_metrics}[self.path](body)
         self.send_response(status)

@@ -4,7 +4,8 @@ The SDK's tracer picks ids and times itself, whereas ours are settled before a s
 another process. So finished spans are built directly, which also costs less.
 """
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 
 from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
@@ -20,10 +21,15 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
+from toolcell_proto.limits import MB
 from toolcell_proto.spans import Span, SpanName, TraceContext
 from toolcell_runtime.telemetry.environment import Destination, positive_integer
 from toolcell_runtime.telemetry.resource import role_resource
 
+log = logging.getLogger(__name__)
+
+_BATCH_BYTES = 2 * MB  # By default a collector takes 4 MB in a request over gRPC, and 20 MB over HTTP.
+_SPAN_OVERHEAD_BYTES = 200  # Its ids, times and status.
 _SCOPE = InstrumentationScope("toolcell")
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _NO_STATUS = Status()
@@ -55,12 +61,20 @@ class SpanSender(SpanExporter):
                 self.processor.on_end(self._convert(int(trace.trace_id, 16), span))
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        result = self._exporter.export(spans) if self.destination.is_open() else SpanExportResult.SUCCESS
-        self.failing = result is not SpanExportResult.SUCCESS
-        return result
+        """The processor counts spans and not bytes, so its batch may take several requests."""
+        taken = [self._export_batch(batch) for batch in _batches(spans)]
+        self.failing = not any(taken)
+        return SpanExportResult.SUCCESS if all(taken) else SpanExportResult.FAILURE
 
     def shutdown(self) -> None:
         self._exporter.shutdown()
+
+    def _export_batch(self, batch: Sequence[ReadableSpan]) -> bool:
+        try:
+            return not self.destination.is_open() or self._exporter.export(batch) is SpanExportResult.SUCCESS
+        except Exception as error:  # Exporters are plug-ins, and may raise anything.
+            log.warning("Cannot export %d spans: %s", len(batch), error)
+            return False
 
     def _is_sampled(self, trace: TraceContext) -> bool:
         """Decided from the trace's id and the caller's choice alone, so that every process agrees."""
@@ -92,3 +106,17 @@ class SpanSender(SpanExporter):
             end_time=span.end_ns,
             instrumentation_scope=_SCOPE,
         )
+
+
+def _batches(spans: Sequence[ReadableSpan]) -> Iterator[list[ReadableSpan]]:
+    batch: list[ReadableSpan] = []
+    batch_bytes = 0
+    for span in spans:
+        texts = (span.name, *(f"{key}={value}" for key, value in (span.attributes or {}).items()))
+        size = _SPAN_OVERHEAD_BYTES + sum(len(text.encode(errors="replace")) for text in texts)
+        if batch and batch_bytes + size > _BATCH_BYTES:
+            yield batch
+            batch, batch_bytes = [], 0
+        batch.append(span)
+        batch_bytes += size
+    yield batch

@@ -1,7 +1,9 @@
 import subprocess
 import sys
 import threading
+from itertools import chain, repeat
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span as WireSpan
@@ -16,6 +18,7 @@ from toolcell_proto.calls import CallResult, ErrorKind
 from toolcell_proto.jobs import Usage
 from toolcell_proto.spans import Span, TraceContext, new_span_id
 from toolcell_runtime.telemetry import Telemetry, caller_context, environment, recorder, tool_span
+from toolcell_runtime.telemetry.traces import SpanSender
 
 CALL = SimpleNamespace(tenant="acme", tool=SimpleNamespace(name="add"))
 
@@ -143,6 +146,35 @@ def test_a_job_with_thousands_of_spans_loses_none(receiver):
     telemetry.flush()
     telemetry.close()
     assert len({got.span_id for got in receiver.spans}) == 5000
+
+
+def spans_with_content(count):
+    return [
+        span(f"span {n}", attributes={"arguments": "語" * 32_000, "parts": ["x"] * 9}) for n in range(count)
+    ]
+
+
+def test_spans_with_content_come_in_requests_that_a_collector_takes(receiver):
+    receiver.accepts = lambda body: len(body) <= 4 * 1024 * 1024  # gRPC's default, the lowest in use.
+    telemetry = Telemetry("orchestrator")
+    telemetry.export(TraceContext.new(), spans_with_content(512))
+    telemetry.flush()
+    telemetry.close()
+    assert eventually(lambda: len(receiver.spans) == 512, seconds=20)
+
+
+@pytest.mark.parametrize("fault", [SpanExportResult.FAILURE, OSError("The collector hung up.")])
+def test_the_batches_after_one_that_fails_are_still_sent(monkeypatch, fault):
+    exporter = Mock(**{"export.side_effect": chain([fault], repeat(SpanExportResult.SUCCESS))})
+    monkeypatch.setattr(environment.Destination, "load", lambda _: exporter)
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
+    sender = SpanSender("worker", environment.Destination("traces", "flaky", None))
+    sender.send(TraceContext.new(), spans_with_content(100))
+    sender.processor.shutdown()
+    batches = [call.args[0] for call in exporter.export.call_args_list]
+    assert len(batches) > 1
+    assert [got.name for batch in batches for got in batch] == [f"span {n}" for n in range(100)]
+    assert not sender.failing  # Or the next job's spans would not be waited for.
 
 
 def test_content_is_captured_only_on_request_and_is_bounded(receiver, monkeypatch):
