@@ -1,6 +1,7 @@
 """The server process."""
 
 import asyncio
+import logging
 import signal
 import socket
 from collections.abc import Callable
@@ -8,11 +9,18 @@ from collections.abc import Callable
 import uvicorn
 
 from toolcell.client.client import AsyncClient
+from toolcell.client.services import Services
 from toolcell.server.app import create_app
 from toolcell.server.tokens import Tokens
-from toolcell_proto.errors import UsageError
+from toolcell_proto.errors import ToolcellError, UsageError
 from toolcell_runtime.descriptors import allow_many_connections
+from toolcell_runtime.ledger.stacks import adopt_jobs
 from toolcell_runtime.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_ADOPT_SECONDS = 1
+_RETRY_SECONDS = 10
 
 
 def serve(settings: Settings, tokens: Tokens, host: str, port: int, on_ready: Callable[[int], None]) -> None:
@@ -41,7 +49,25 @@ async def _serve(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         on_ready(listener.getsockname()[1])
-        await server.serve([listener])
+        carrying_on = asyncio.create_task(_carry_on_jobs(client.services))
+        try:
+            await server.serve([listener])
+        finally:
+            carrying_on.cancel()
+
+
+async def _carry_on_jobs(services: Services) -> None:
+    """On the embedded stack, run the jobs that an earlier server left, and replace a role that has died."""
+    seconds = 0
+    while services.stack.id:
+        await asyncio.sleep(seconds)
+        try:
+            if await adopt_jobs(services.ledger.connection, services.stack.id):
+                await services.start_roles("orchestrator", "worker")
+            seconds = _ADOPT_SECONDS
+        except ToolcellError as error:
+            log.warning("%s", error)
+            seconds = _RETRY_SECONDS
 
 
 class _Server(uvicorn.Server):

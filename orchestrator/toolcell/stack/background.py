@@ -4,11 +4,11 @@ import fcntl
 import os
 import signal
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 from pydantic import SecretStr
 
-from toolcell.stack.private_redis import join_redis
+from toolcell.stack.private_redis import RedisUser
 from toolcell.stack.processes import READY, is_locked, lock_file, start_module, tell_parent
 from toolcell.stack.role_process import RoleProcess
 from toolcell_proto.errors import ToolcellError, UnavailableError, UsageError
@@ -74,8 +74,7 @@ def stop_background(settings: Settings) -> bool:
 def _serve(settings: Settings, held: ExitStack) -> None:
     from toolcell.stack.jaeger import start_jaeger
 
-    url, redis_lock = join_redis(settings)
-    held.enter_context(redis_lock)
+    url = held.enter_context(closing(RedisUser(settings))).url
     jaeger = start_jaeger(settings, held)
     settings = settings.model_copy(update={"redis_url": SecretStr(url)})
     env = jaeger.env | dict(os.environ)

@@ -1,14 +1,16 @@
 """Finds the stack that a client works with, and starts what is missing from it."""
 
-import fcntl
 import os
 import threading
-from typing import IO
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 
 from pydantic import SecretStr
 
 from toolcell.stack.background import find_background
-from toolcell.stack.private_redis import join_redis
+from toolcell.stack.private_redis import RedisUser
 from toolcell.stack.role_process import RoleProcess
 from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.settings import Settings
@@ -18,16 +20,22 @@ _DRAIN_SECONDS = 2
 
 
 class Stack:
-    """A Redis with roles that somebody else runs."""
+    """A Redis with roles that somebody else runs.
+
+    A client shares this with its toolsets, jobs and sessions. It closes itself once all of them are dropped.
+    """
 
     id = ""
     """Empty for the shared stack. A client's own has an id, and its roles take only work with that id."""
 
-    def __init__(self, redis_url: str, jaeger_url: str | None, redis_lock: IO[bytes] | None = None) -> None:
+    def __init__(self, redis_url: str, jaeger_url: str | None, redis: RedisUser | None = None) -> None:
         self.redis_url = redis_url
         self.jaeger_url = jaeger_url
-        self._redis_lock = redis_lock
-        self._pid = os.getpid()
+        self._held = ExitStack()
+        if redis:
+            self._held.callback(redis.close)
+        self._dropped = weakref.finalize(self, _close_in_thread, self._held)
+        self._dropped.atexit = False  # The end of the process closes its pipes and locks.
 
     def ensure_roles(self, *names: str) -> None:
         """Start those that are not running, all at once. Only a worker is waited for.
@@ -35,26 +43,29 @@ class Stack:
         This is cheap to repeat, and a later call raises why an orchestrator could not start.
         """
 
+    def before_closing(self, action: Callable[[], None]) -> None:
+        """`action` runs before the roles stop. It must not refer to this stack, which it would keep."""
+        self._held.callback(action)
+
     def close(self) -> None:
-        if self._redis_lock and not self._redis_lock.closed:
-            if os.getpid() == self._pid:  # Unlock, since a fork of ours may have a copy of the file.
-                fcntl.flock(self._redis_lock, fcntl.LOCK_UN)
-            self._redis_lock.close()
+        self._dropped.detach()
+        self._held.close()
 
 
 class _OwnStack(Stack):
     """The private Redis, with roles that have this client's environment and take only its work."""
 
-    def __init__(self, settings: Settings, redis_url: str, redis_lock: IO[bytes]) -> None:
-        super().__init__(redis_url, settings.jaeger_url, redis_lock)
+    def __init__(self, settings: Settings, redis: RedisUser) -> None:
+        super().__init__(redis.url, settings.jaeger_url, redis)
         self.id = os.urandom(6).hex()
         drain_seconds = min(settings.drain_seconds, _DRAIN_SECONDS)
         self._settings = settings.model_copy(
-            update={"redis_url": SecretStr(redis_url), "drain_seconds": drain_seconds}
+            update={"redis_url": SecretStr(redis.url), "drain_seconds": drain_seconds}
         )
         self._roles: dict[str, RoleProcess] = {}
         self._lock = threading.Lock()
         self._closed = False
+        self.before_closing(partial(_stop_roles, self._roles, os.getpid()))
 
     def ensure_roles(self, *names: str) -> None:
         for role in [self._running(name) for name in names]:
@@ -64,9 +75,6 @@ class _OwnStack(Stack):
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        if os.getpid() == self._pid:
-            for role in list(self._roles.values()):
-                role.stop()
         super().close()
 
     def _running(self, name: str) -> RoleProcess:
@@ -93,7 +101,19 @@ class _OwnStack(Stack):
 def join_stack(settings: Settings) -> Stack:
     if settings.redis_url:
         return Stack(settings.redis_url.get_secret_value(), settings.jaeger_url)
-    url, redis_lock = join_redis(settings)
+    redis = RedisUser(settings)
     if background := find_background(settings):
-        return Stack(url, settings.jaeger_url or background.jaeger_url, redis_lock)
-    return _OwnStack(settings, url, redis_lock)
+        return Stack(redis.url, settings.jaeger_url or background.jaeger_url, redis)
+    return _OwnStack(settings, redis)
+
+
+def _stop_roles(roles: dict[str, RoleProcess], owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # A fork must not stop its parent's.
+        for role in list(roles.values()):
+            role.stop()
+
+
+def _close_in_thread(held: ExitStack) -> None:
+    """The garbage collector can run in any thread, and under any lock, so it must not wait for anything."""
+    with suppress(RuntimeError):  # Python is shutting down.
+        threading.Thread(target=held.close, name="toolcell-close", daemon=True).start()

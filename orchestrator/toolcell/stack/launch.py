@@ -7,13 +7,13 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NoReturn
 
 from pydantic import SecretStr
 
-from toolcell.stack.private_redis import join_redis
+from toolcell.stack.private_redis import RedisUser
 from toolcell.stack.processes import READY, tell_parent
 from toolcell_proto.errors import ToolcellError
 from toolcell_runtime.role import SAVING_SECONDS, RoleOptions
@@ -34,8 +34,7 @@ def _serve(name: str, settings: Settings, options: RoleOptions) -> None:
     _never_import_from_working_folder()
     with ExitStack() as held:
         if settings.redis_url is None:
-            url, redis_lock = join_redis(settings)
-            held.enter_context(redis_lock)
+            url = held.enter_context(closing(RedisUser(settings))).url
             settings = settings.model_copy(update={"redis_url": SecretStr(url)})
         if name == "worker":
             from toolcell_workers.role import run_worker

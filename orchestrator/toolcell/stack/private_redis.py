@@ -1,6 +1,8 @@
 """Joining the private Redis. The first client starts it, and it stops when the last one has gone."""
 
 import fcntl
+import logging
+import os
 import select
 import sys
 import threading
@@ -10,7 +12,11 @@ from toolcell.stack.processes import READY, is_locked, lock_file, start_module
 from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.settings import Settings
 
+logger = logging.getLogger(__name__)
+
 _SILENT_SECONDS = 3
+_WATCH_SECONDS = 0.5
+_RETRY_SECONDS = 5.0
 
 
 def lock_redis(settings: Settings) -> IO[bytes]:
@@ -18,18 +24,47 @@ def lock_redis(settings: Settings) -> IO[bytes]:
     return lock_file(settings.folder("stack") / "users.lock", fcntl.LOCK_SH)
 
 
-def join_redis(settings: Settings) -> tuple[str, IO[bytes]]:
-    """The private Redis's URL, and the lock that keeps it running."""
-    folder = settings.folder("stack")
-    redis_lock = lock_redis(settings)
-    try:
-        with lock_file(folder / "gate.lock", fcntl.LOCK_EX) as starting:
-            if not is_locked(folder / "keeper.lock"):
-                _start_daemon(settings, starting)
-            return (folder / "url").read_text(), redis_lock
-    except BaseException:
-        redis_lock.close()
-        raise
+class RedisUser:
+    """Keeps the private Redis running until it is closed, and replaces its daemon if that is killed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._folder = settings.folder("stack")
+        self._pid = os.getpid()
+        self._closed = threading.Event()
+        self._lock = lock_redis(settings)
+        try:
+            self._ensure_daemon()
+            self.url = (self._folder / "url").read_text()
+        except BaseException:
+            self._lock.close()
+            raise
+        threading.Thread(target=self._watch, name="toolcell-redis", daemon=True).start()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid and not self._lock.closed:
+            self._closed.set()
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # Closing is not enough: a fork of ours may have a copy.
+        self._lock.close()
+
+    def _ensure_daemon(self) -> None:
+        with lock_file(self._folder / "gate.lock", fcntl.LOCK_EX) as starting:
+            if not is_locked(self._folder / "keeper.lock"):
+                _start_daemon(self._settings, starting)
+
+    def _watch(self) -> None:
+        seconds = _WATCH_SECONDS
+        while not self._closed.wait(seconds):
+            seconds = _WATCH_SECONDS
+            try:
+                if not os.fstat(self._lock.fileno()).st_nlink:  # TOOLCELL_HOME has been deleted.
+                    return
+                if not is_locked(self._folder / "keeper.lock"):
+                    self._ensure_daemon()
+            except (OSError, ValueError, UnavailableError) as error:
+                if not self._closed.is_set():
+                    logger.warning("Cannot restart the private Redis: %s", error)
+                seconds = _RETRY_SECONDS
 
 
 def _start_daemon(settings: Settings, starting: IO[bytes]) -> None:

@@ -2,6 +2,7 @@
 
 It inherits two locks. It releases `gate.lock` once Redis answers, and other clients wait for that. It holds
 `keeper.lock` until Redis has stopped, which tells clients that the address in the file `url` is current.
+It removes that file when the last user has gone. If it is killed, the next daemon takes the same address.
 """
 
 import fcntl
@@ -13,8 +14,10 @@ import sys
 import threading
 import time
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
+from urllib.parse import urlsplit
 
 from toolcell.stack.processes import (
     READY,
@@ -47,13 +50,21 @@ def find_program() -> str | None:
     return next(filter(None, map(shutil.which, PROGRAMS)), None)
 
 
+def _earlier_address(file: Path) -> tuple[int, str] | None:
+    """The port and password of a daemon that was killed, unless another program has taken the port."""
+    with suppress(FileNotFoundError, ValueError):
+        url = urlsplit(file.read_text())
+        if url.port and url.password and free_port(url.port) == url.port:
+            return url.port, url.password
+    return None
+
+
 class PrivateRedis:
     def __init__(self, folder: Path, log: Path, image: str) -> None:
         self._data = folder / "redis"
         self._log = log
         self._image = image
-        self._port = free_port()
-        self._password = os.urandom(24).hex()
+        self._port, self._password = _earlier_address(folder / "url") or (free_port(), os.urandom(24).hex())
         self.url = f"redis://:{self._password}@127.0.0.1:{self._port}/0"
         self._data.mkdir(mode=0o700, exist_ok=True)
 
@@ -109,8 +120,9 @@ def run_daemon(folder: Path, log: Path, image: str, starting_fd: int, running_fd
             if server.process.poll() is not None or not in_use.is_alive() or time.monotonic() > deadline:
                 raise OSError(server.log_tail())
             time.sleep(0.002)
-        with open_private(folder / "url", "wb") as file:
+        with open_private(folder / "url.new", "wb") as file:
             file.write(redis.url.encode())
+        (folder / "url.new").replace(folder / "url")
         os.close(starting_fd)
         tell_parent(READY)
         while in_use.is_alive():
@@ -118,6 +130,7 @@ def run_daemon(folder: Path, log: Path, image: str, starting_fd: int, running_fd
                 server.stop()
                 server = redis.start(data_lock)
             in_use.join(_RESTART_SECONDS)
+        (folder / "url").unlink(missing_ok=True)
     finally:
         server.stop()
         os.close(running_fd)

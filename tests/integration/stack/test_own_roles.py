@@ -1,17 +1,21 @@
 """Clients that start a worker and an orchestrator of their own."""
 
+import gc
 import json
 import os
 import signal
 import subprocess
 import sys
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from tests.integration.stack.sandboxes import sandboxes_of
+from tests.support.server import TOKENS, Server
 from tests.support.stack import eventually, run_cli
-from toolcell import Client, UnavailableError
+from toolcell import Agent, Client, ScriptedModel, UnavailableError
 from toolcell.stack.joining import join_stack
 from toolcell_runtime.settings import load_settings
 
@@ -97,6 +101,43 @@ def test_a_worker_that_dies_is_replaced(home, engine):
     home.wait_until_empty()
     with pytest.raises(UnavailableError, match="closed"):
         stack.ensure_roles("worker")
+
+
+def test_a_dropped_client_keeps_its_roles_only_while_something_of_it_is_in_use(
+    home, engine, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TOOLCELL_SECRET_WORD", "four")
+    (tmp_path / "tools.py").write_text(TOOLS)
+    tools = Client().load(tmp_path / "tools.py", allow=["secret:WORD"])
+    worker = home.process("launch worker")
+    gc.collect()
+    assert tools.call("measure", {"seconds": 0}).output == 4
+    assert home.process("launch worker") == worker
+
+    del tools
+    gc.collect()
+    home.wait_until_empty()
+
+
+def test_a_restarted_server_carries_on_every_tenants_jobs_unasked(home, engine, tmp_path):
+    embedded = SimpleNamespace(folder=tmp_path, env={})
+    with Client() as watcher:
+        with Server(embedded) as first:
+            for token in TOKENS.values():
+                with first.http(token) as http:
+                    script = {"steps": [["Hello."]], "delay": 1}
+                    http.post("/v1/jobs", json={"prompt": "Go.", "model": script}).raise_for_status()
+        eventually(lambda: not watcher.status().roles)
+        # These two are left in the queue of a stack that has no roles.
+        with Client(tenant="florist") as client:
+            client.inner.services = replace(client.inner.services, runs_jobs=False)
+            client.submit(Agent(ScriptedModel("Hello.")), "Go.")
+            client.submit(Agent(ScriptedModel("Hello.")), "Go.").cancel()
+
+        with Server(embedded), Client(tenant="bakery") as bakery, Client(tenant="florist") as florist:
+            eventually(lambda: (bakery.counts()["succeeded"], florist.counts()["succeeded"]) == (1, 2))
+            eventually(lambda: not any(queue.depth for queue in watcher.status().queues))
+    home.wait_until_empty()
 
 
 def test_no_docker_is_one_clear_error(home, tmp_path):

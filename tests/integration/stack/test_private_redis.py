@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -82,13 +83,28 @@ def test_a_killed_redis_comes_back_at_the_same_address(home):
     home.wait_until_empty()
 
 
-def test_a_killed_daemon_takes_redis_along_and_the_next_client_starts_both(home):
+def test_a_killed_daemon_is_replaced_and_redis_keeps_its_address(home):
     with join() as stack:
         ask(stack, "SET", "kept", "yes")
-        os.kill(home.process("toolcell.stack.redis_daemon"), signal.SIGKILL)
-        home.wait_until_empty()
+        for _ in range(2):
+            before = ask(stack, "INFO")["run_id"]
+            os.kill(home.process("toolcell.stack.redis_daemon"), signal.SIGKILL)
+            eventually(lambda: (answer_if_any(stack, "INFO") or {}).get("run_id") not in (None, before))  # noqa: B023
+            assert ask(stack, "GET", "kept") == "yes"
         with join() as later:
-            assert ask(later, "GET", "kept") == "yes"
+            assert later.redis_url == stack.redis_url
+    home.wait_until_empty()
+    with join() as later:
+        assert urlsplit(later.redis_url).password != urlsplit(stack.redis_url).password
+
+
+def test_an_address_that_another_program_has_taken_is_given_up_with_its_password(home):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        left = f"redis://:secret@127.0.0.1:{other.getsockname()[1]}/0"
+        (load_settings().folder("stack") / "url").write_text(left)
+        with join() as stack:
+            assert ask(stack, "PING")
+            assert "secret" not in stack.redis_url
 
 
 def test_joining_imports_neither_docker_nor_celery(home):
