@@ -6,21 +6,36 @@ MAX_ARGUMENTS_BYTES = 16 * MB
 MAX_RESULT_BYTES = 16 * MB
 MAX_PRINT_BYTES = 64 * 1024  # For each of stdout and stderr; the rest is counted and dropped.
 MAX_PROMPT_BYTES = 16 * MB
-MAX_CONTEXT_BYTES = 1 * MB
 MAX_BUNDLE_BYTES = 128 * MB
 MAX_JSON_DEPTH = 100
 MAX_TOOLS = 1000  # In one toolset.
 MAX_DEPENDENCIES = 200  # Of one toolset.
 MAX_CALLS_PER_STEP = 256
 MAX_KEY_LENGTH = 512  # Of an idempotency key or a group's name.
+MAX_REPLY_BYTES = 32 * MB  # A model's text and calls in one step.
+
+# `fields.py` holds every field to one of these. A field that is not named here has the limit of its type.
+MAX_TEXT_BYTES = 4 * 1024
+MAX_COLLECTION_BYTES = 1 * MB
+MAX_FIELD_BYTES = {
+    "prompt": MAX_PROMPT_BYTES,
+    "instructions": MAX_PROMPT_BYTES,
+    "options": 32 * MB,  # A model's, which may be a script or a chat template.
+    "toolsets": 64 * MB,  # The descriptions of all of an agent's tools.
+    "tools": 32 * MB,  # Those of one toolset's.
+    "description": 1 * MB,
+    "parameters": 4 * MB,
+    "command": 1 * MB,  # An MCP server's.
+    "reason": 1 * MB,  # For a denial.
+}
 
 
 def is_too_deep(value: object) -> bool:
     """Whether JSON data is nested past the limit. It goes by levels, so no depth exhausts the stack."""
-    level = [value] if isinstance(value, list | dict) else []
+    level = [value] if isinstance(value, list | tuple | dict) else []
     for _ in range(MAX_JSON_DEPTH):
         if not level:
             break
         inside = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in inside for item in items if isinstance(item, (list, dict))]
+        level = [item for items in inside for item in items if isinstance(item, (list, tuple, dict))]
     return bool(level)

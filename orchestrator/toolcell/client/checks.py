@@ -7,7 +7,8 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from toolcell_proto.errors import NotFoundError, UsageError
-from toolcell_proto.limits import MAX_CONTEXT_BYTES, MAX_KEY_LENGTH, MAX_PROMPT_BYTES, MB
+from toolcell_proto.fields import check_fields
+from toolcell_proto.limits import MAX_KEY_LENGTH
 
 _ID = re.compile("[0-9a-f]{20}")
 
@@ -29,21 +30,14 @@ def check_context(context: Mapping[str, Any] | None) -> dict[str, Any]:
     if not context:
         return {}
     try:
-        text = to_json(dict(context))
-        values: dict[str, Any] = from_json(text)
+        values: dict[str, Any] = from_json(to_json(dict(context)))
     except (PydanticSerializationError, TypeError, ValueError) as error:
         raise UsageError(f"The context must be a mapping that JSON can hold: {error}") from None
-    if len(text) > MAX_CONTEXT_BYTES:
-        raise UsageError(f"The context is over {MAX_CONTEXT_BYTES // MB} MB. Pass large data as files.")
+    check_fields("", [("context", values)])
     return values
 
 
 def check_prompt(prompt: str) -> None:
     if not isinstance(prompt, str) or not prompt.strip():
         raise UsageError("The prompt must be some text.")
-    try:
-        size = len(prompt.encode())
-    except UnicodeEncodeError as error:
-        raise UsageError(f"The prompt is not valid Unicode at character {error.start + 1}.") from None
-    if size > MAX_PROMPT_BYTES:
-        raise UsageError(f"The prompt is over {MAX_PROMPT_BYTES // MB} MB. Pass large data as files.")
+    check_fields("", [("prompt", prompt)])

@@ -26,6 +26,7 @@ from toolcell.coding import CodeTools, code_tools
 from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
 from toolcell_proto.calls import ErrorKind, Load
 from toolcell_proto.errors import LoadError, NotFoundError, UnavailableError, UsageError
+from toolcell_proto.fields import check_fields
 from toolcell_proto.grants import parse_grants
 from toolcell_proto.jobs import AgentSpec, JobResult, JobSpec, JobStatus
 from toolcell_proto.permissions import Permissions
@@ -132,6 +133,8 @@ class AsyncClient:
         """
         from toolcell.interop.mcp_source import pack_server, permissions_of
 
+        if isinstance(command, str):  # Splitting a huge one into words would take minutes.
+            check_fields("server", [("command", command)])
         grants = parse_grants(allow)
         permissions = permissions or permissions_of(grants)
         source, archive = await self.services.offload(
@@ -151,6 +154,7 @@ class AsyncClient:
     ) -> AsyncToolset:
         """Load what `toolcell_runtime.bundles` has packed."""
         grants, kept = parse_grants(allow), Archive(source.bundle, archive)
+        check_fields("toolset", [*source, ("grants", grants)])
         await self.services.start_roles("worker")
         load = Load(
             id=self.services.new_id(), tenant=self._ledger.tenant, toolset=source, trace=caller_context()
@@ -160,6 +164,12 @@ class AsyncClient:
             raise (LoadError if error.kind is ErrorKind.FAILED else UnavailableError)(error.message)
         tools = [tool for tool in result.output if not (source.has_kernel and tool["name"] in HIDDEN_TOOLS)]
         spec = ToolsetSpec(source=source, tools=tuple(tools), grants=grants, origin=origin)
+        try:
+            check_fields("toolset", [("tools", spec.tools)])
+            for tool in spec.tools:
+                check_fields(f"tool {tool.name}", tool)
+        except UsageError as excess:
+            raise LoadError(str(excess)) from None
         toolset = AsyncToolset(self.services, spec, kept)
         await self._ledger.save_toolset(toolset.id, toolset.spec)
         return toolset
@@ -254,6 +264,7 @@ class AsyncClient:
         if self.services.runs_jobs:
             await self.services.start_roles("orchestrator", "worker")
         agent_spec, archives = await agent.resolve(self)
+        check_fields("agent", agent_spec)
         _check_files_are_seen(agent_spec, files)
         given = await store_files(self.services, files)
         spec = JobSpec(
