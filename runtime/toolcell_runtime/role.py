@@ -2,7 +2,9 @@
 
 import gc
 import logging
+import math
 import os
+import re
 import signal
 import socket
 import threading
@@ -12,12 +14,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from toolcell_proto.errors import ToolcellError, UnavailableError
-from toolcell_runtime.ledger.connection import BlockingConnection, identify
+from toolcell_runtime.ledger.connection import BlockingConnection, identify, run_now
 from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.ledger.membership import Membership
 from toolcell_runtime.ledger.replies import Ticket
 from toolcell_runtime.ledger.status import RoleStatus
+from toolcell_runtime.ledger.values import Values
 from toolcell_runtime.settings import Settings
+from toolcell_runtime.store.objects import FileStore
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +30,7 @@ L = TypeVar("L", bound=Lease)
 SAVING_SECONDS = 120
 """How far past its end a drain waits for a worker to save its sessions."""
 
+_DISCARD_SECONDS = 2
 _HOLDING_SECONDS = 0.05
 _STOP_SECONDS = 5  # For stopped tasks to end their tools and record what they can.
 
@@ -59,9 +64,13 @@ class Role:
         self._settings = settings
         self._on_ready = options.on_ready
         self._connection = BlockingConnection(url)
+        self._values = Values(self._connection, _store_for_values(settings, url, self.ledger_id), math.inf)
         self.membership = Membership(self._connection, settings, options.stack_id)
         self._heartbeats = Membership(self._connection.dedicated(), settings, options.stack_id)
-        self._tasks: dict[str, Callable[[Any], str | None]] = {"ping": self._answer_ping}
+        self._tasks: dict[str, Callable[[Any], str | None]] = {
+            "ping": self._answer_ping,
+            "relay": self._relay,
+        }
         self.outage = ""
         """Set when a task raises `OutageError`. The role takes no work until this is cleared."""
         self._leases: dict[str, Lease] = {}
@@ -74,7 +83,7 @@ class Role:
         """Run `handle` as the Celery task of that name, and renew its lease for as long as it runs."""
 
         def run(ticket: dict[str, Any]) -> str | None:
-            lease = lease_type(self._connection, Ticket(**ticket))
+            lease = lease_type(self._connection, Ticket(**ticket), self._values)
             name = f"{lease.id}@{lease.token}"
             if self._leases.setdefault(name, lease) is not lease:
                 return None  # Delivered twice. The token could not tell the two runs apart.
@@ -137,6 +146,8 @@ class Role:
             log.warning(
                 "Celery's commands will not see this role. Allow its Redis user the channels toolcell:*."
             )
+        threading.Thread(target=self._values.probe, daemon=True).start()  # An object store may be slow.
+        self.every(_DISCARD_SECONDS, lambda: run_now(self._values.delete_discarded()))
         consumer = Consumer(self._connection.url, self.id, remote_control=remote_control)
         consumer.obey(self._revoke, self._drain)
         # Two threads a slot, as a stopped task may still be ending; one for a borrowed slot; one for pings.
@@ -150,6 +161,12 @@ class Role:
     def _answer_ping(self, id: str) -> None:
         if not self.outage:
             self.membership.answer_ping(id)
+
+    def _relay(self, name: str) -> None:
+        try:
+            run_now(self._values.relay(name))
+        except UnavailableError as error:
+            log.warning("%s", error)
 
     def _revoke(self, task_id: str) -> bool:
         found = self.membership.revoke(task_id)
@@ -182,7 +199,10 @@ class Role:
             update = {**report(), "slots": slots, "outage": outage}
             try:
                 beat = self._heartbeats.beat(
-                    self._status.model_copy(update=update), list(self._leases.values()), message
+                    self._status.model_copy(update=update),
+                    list(self._leases.values()),
+                    message,
+                    self._values.store_id,
                 )
             except UnavailableError as error:
                 if not announced:
@@ -226,3 +246,11 @@ class Role:
         deadline = time.monotonic() + _STOP_SECONDS
         while self._leases and time.monotonic() < deadline:
             time.sleep(0.01)
+
+
+def _store_for_values(settings: Settings, redis_url: str, ledger_id: str) -> FileStore | None:
+    """A folder that nobody chose, on another machine than Redis, may not last as long as the ledger does."""
+    if settings.store or re.search(r"[/@](localhost|127\.0\.0\.1|\[::1\])[:/,?]", redis_url + "/"):
+        return FileStore(settings.store_url, ledger_id, "values")
+    log.warning("TOOLCELL_STORE is not set, so large values and finished jobs stay in Redis.")
+    return None

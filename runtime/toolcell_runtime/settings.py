@@ -79,6 +79,15 @@ class Ceiling(_Section):
     """A session's life, from its first call."""
     session_size: Size = ByteSize(4096 * MB)
     """The most that is saved of one session: its variables and /tmp together."""
+    jobs: int | None = Field(default=None, ge=1, le=10**9)
+    """How many may be unfinished at once."""
+    calls: int | None = Field(default=None, ge=1, le=10**9)
+    """How many may be running, or waiting for a slot, at once."""
+    held: Size | None = None
+    """The bytes of its jobs, results, toolsets and files, in Redis and the store together."""
+    daily_tokens: int | None = Field(default=None, ge=0, le=10**13)
+    models: CommaSeparated = ("*",)
+    """Patterns of the models that its agents may name."""
 
 
 class Settings(_Section):
@@ -131,6 +140,20 @@ class Settings(_Section):
     def store_url(self) -> str:
         return self.store or str(self.home / "store")
 
+    def ceiling_for(self, tenant: str) -> Ceiling:
+        """The general ceiling, with whatever the tenant's own entry sets.
+
+        Secrets are the operator's, so no tenant but the default one inherits them.
+        """
+        general, own = self.ceiling, self.tenants.get(tenant)
+        allow = general.allow
+        if tenant != "default":
+            allow = tuple(grant for grant in allow if not grant.startswith("secret:"))
+        elif "allow" not in general.model_fields_set:
+            allow = (*allow, "secret:*")
+        changes = {field: getattr(own, field) for field in own.model_fields_set} if own else {}
+        return general.model_copy(update={"allow": allow} | changes)
+
     def folder(self, name: str) -> Path:
         """A folder in `home` that no other user can enter, made if it is not there."""
         path = self.home / name
@@ -160,8 +183,8 @@ def load_settings() -> Settings:
     for variable, text in sorted(os.environ.items()):  # So a whole table comes before its single entries.
         if variable.startswith(_PREFIX) and not variable.startswith(_NOT_SETTINGS):
             keys = tuple(variable.removeprefix(_PREFIX).lower().split("__"))
-            # An empty variable is an unset one, except that an empty `allow` allows nothing.
-            if text or keys[-1] == "allow":
+            # An empty variable is an unset one, except that an empty `allow` or `models` allows nothing.
+            if text or keys[-1] in ("allow", "models"):
                 origins[keys] = variable
                 _merge(values, keys, _decode(variable, keys, text))
     return validate_settings(values, path, origins)

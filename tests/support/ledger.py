@@ -18,7 +18,9 @@ from toolcell_runtime.ledger.replies import Ticket
 from toolcell_runtime.ledger.script import key
 from toolcell_runtime.ledger.status import RoleStatus
 from toolcell_runtime.ledger.step_lease import StepLease
+from toolcell_runtime.ledger.values import Values
 from toolcell_runtime.settings import Settings
+from toolcell_runtime.store import FileStore
 
 BUNDLE = "b" * 64
 MESSAGE = '["<tag>","<ticket>"]'
@@ -33,8 +35,10 @@ class BlockingLedgerClient:
 
 
 class HandRole:
-    def __init__(self, ledger, id, queues, slots, stack_id, **settings):
+    def __init__(self, ledger, id, queues, slots, stack_id, folder=None, **settings):
         self._ledger = ledger
+        self.values = ledger.values(folder)
+        self.values.probe()
         self.status = RoleStatus(id=id, name="role", host="here", queues=queues, slots=slots)
         self.membership = Membership(ledger.connection, ledger.settings.model_copy(update=settings), stack_id)
         self.membership.beat_seconds = 600  # A slow machine must not make the role look stale.
@@ -43,7 +47,7 @@ class HandRole:
 
     def beat(self, damaged=False, **changes):
         self.status = self.status.model_copy(update=changes)
-        beat = self.membership.beat(self.status, self.leases, MESSAGE)
+        beat = self.membership.beat(self.status, self.leases, MESSAGE, self.values.store_id)
         self._ledger.redis.delete(key("grace"))
         assert damaged or not beat.faults
         return beat
@@ -53,7 +57,9 @@ class HandRole:
         messages = self._ledger.redis.rpop(key("inbox", self.id), 1000) or []
         tickets = [json.loads(message)[1] for message in messages]
         taken = [
-            StepLease(self._ledger.connection, Ticket(**each)) for each in tickets if isinstance(each, dict)
+            StepLease(self._ledger.connection, Ticket(**each), self.values)
+            for each in tickets
+            if isinstance(each, dict)
         ]
         self.leases += taken
         return taken
@@ -75,11 +81,16 @@ class HandLedger:
         self.settings = Settings(lease_seconds=3600, **settings)
         self._numbers = itertools.count(1)
 
-    def client(self, tenant="default", stack_id="", retention_seconds=None):
-        return BlockingLedgerClient(LedgerClient(self.connection, tenant, stack_id, retention_seconds))
+    def values(self, folder=None):
+        folder = folder or self.settings.store
+        return Values(self.connection, folder and FileStore(str(folder), part="values"))
 
-    def worker(self, slots=1, queues=CALL_QUEUES, stack_id=""):
-        return HandRole(self, f"worker-{next(self._numbers)}", queues, slots, stack_id)
+    def client(self, tenant="default", stack_id="", retention_seconds=None, folder=None):
+        client = LedgerClient(self.connection, tenant, stack_id, retention_seconds, self.values(folder))
+        return BlockingLedgerClient(client)
+
+    def worker(self, slots=1, queues=CALL_QUEUES, stack_id="", **settings):
+        return HandRole(self, f"worker-{next(self._numbers)}", queues, slots, stack_id, **settings)
 
     def orchestrator(self, slots=1, stack_id="", **settings):
         return HandRole(
@@ -104,6 +115,7 @@ class HandLedger:
         model="scripted:script",
         id=None,
         retention_seconds=None,
+        prompt="Go.",
         **fields,
     ):
         id = id or self.new_id()
@@ -113,7 +125,7 @@ class HandLedger:
             id=id,
             tenant=tenant,
             agent=agent,
-            prompt="Go.",
+            prompt=prompt,
             conversation_id=id,
             trace=TraceContext.new(),
             **fields,
@@ -144,9 +156,8 @@ def make_call(id, tenant="default", tool="work", toolset="tools", has_kernel=Fal
         tenant=tenant,
         toolset=ToolsetSource(name=toolset, bundle=BUNDLE, has_kernel=has_kernel),
         tool=ToolSpec(name=tool, permissions=Permissions(**options)),
-        arguments="{}",
         trace=TraceContext.new(),
-        **fields,
+        **{"arguments": "{}", **fields},
     )
 
 

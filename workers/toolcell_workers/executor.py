@@ -119,7 +119,7 @@ class Executor:
             execution = sandbox.call(Invocation(seconds), attempt, Secrets(()))
             return execution._replace(reusable=execution.result.ok)
 
-        most_bytes = int(policy.ceiling_for(load.tenant, self._settings).memory)
+        most_bytes = int(self._settings.ceiling_for(load.tenant).memory)
         # How much memory the tools ask for is not known until they have been imported.
         for memory_bytes in sorted({min(DEFAULT_SPEC.memory_bytes, most_bytes), most_bytes}):
             spec = DEFAULT_SPEC._replace(memory_bytes=memory_bytes)

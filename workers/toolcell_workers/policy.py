@@ -6,9 +6,8 @@ from toolcell_proto.hosts import Host
 from toolcell_proto.limits import MB
 from toolcell_proto.tools import McpServer, ToolSpec
 from toolcell_proto.wire.allowlist import Allowlist, Flag, is_local
-from toolcell_runtime.settings import Ceiling, Settings
+from toolcell_runtime.settings import Settings
 
-_DEFAULT_TENANT = "default"
 # A tool's field, the ceiling's field, the option of @tool, and the unit in which to show it.
 _LIMITS = (
     ("timeout_seconds", "timeout_seconds", "timeout", 1, " s"),
@@ -19,24 +18,9 @@ _LIMITS = (
 _TOOL_DEFAULTS = {field: ToolSpec.model_fields[field].default for field, *_ in _LIMITS}
 
 
-def ceiling_for(tenant: str, settings: Settings) -> Ceiling:
-    """The general ceiling, with whatever the tenant's own entry sets.
-
-    Secrets are the operator's, so no tenant but the default one inherits them.
-    """
-    general, own = settings.ceiling, settings.tenants.get(tenant)
-    allow = general.allow
-    if tenant != _DEFAULT_TENANT:
-        allow = tuple(grant for grant in allow if not grant.startswith("secret:"))
-    elif "allow" not in general.model_fields_set:
-        allow = (*allow, "secret:*")
-    changes = {field: getattr(own, field) for field in own.model_fields_set} if own else {}
-    return general.model_copy(update={"allow": allow} | changes)
-
-
 def fit_to_ceiling(call: Call, settings: Settings) -> Call:
     """Lower the limits that a tool left at their defaults, so that a low ceiling suits plain tools."""
-    ceiling = ceiling_for(call.tenant, settings)
+    ceiling = settings.ceiling_for(call.tenant)
     lowered = {
         field: most
         for field, ceiling_field, *_ in _LIMITS
@@ -47,7 +31,7 @@ def fit_to_ceiling(call: Call, settings: Settings) -> Call:
 
 def refusal(call: Call, settings: Settings) -> str | None:
     """The message for a `denied` result, or None. Give it what `fit_to_ceiling` returned."""
-    tool, ceiling = call.tool, ceiling_for(call.tenant, settings)
+    tool, ceiling = call.tool, settings.ceiling_for(call.tenant)
     subject, where = (
         ("The session", "") if call.toolset.has_kernel else (f"The tool {tool.name}", " in @tool")
     )
@@ -100,5 +84,5 @@ def confine(tool: ToolSpec, server: McpServer) -> ToolSpec:
 
 
 def _section(tenant: str, settings: Settings) -> str:
-    is_general = tenant == _DEFAULT_TENANT and tenant not in settings.tenants
+    is_general = tenant == "default" and tenant not in settings.tenants
     return f"the {'[ceiling]' if is_general else f'[tenants.{tenant}]'} table of toolcell.toml"

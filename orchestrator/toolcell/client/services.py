@@ -22,6 +22,7 @@ from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import BlockingConnection, Connection, identify
 from toolcell_runtime.ledger.idempotency import KeyUse
 from toolcell_runtime.ledger.script import InDoubtError, MissingBundleError
+from toolcell_runtime.ledger.values import Values
 from toolcell_runtime.settings import Settings, load_settings
 from toolcell_runtime.store import FileStore
 
@@ -69,7 +70,13 @@ class Services:
     """Small results of sessions' calls. They are deleted together, which saves each cell an exchange."""
 
     def with_ledger(self, connection: Connection, tenant: str) -> Self:
-        ledger = LedgerClient(connection, tenant, self.ledger.stack_id, self.ledger.retention_seconds)
+        ledger = LedgerClient(
+            connection,
+            tenant,
+            self.ledger.stack_id,
+            self.ledger.retention_seconds,
+            self.ledger.values.over(connection),
+        )
         return replace(self, ledger=ledger)
 
     async def offload(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -185,9 +192,11 @@ def connect(
     with ExitStack() as on_failure:
         stack = join_stack(settings)
         on_failure.callback(stack.close)
-        store = FileStore(settings.store_url, identify(stack.redis_url))
+        ledger_id, connection = identify(stack.redis_url), connection_type(stack.redis_url)
+        store = FileStore(settings.store_url, ledger_id)
+        values = Values(connection, FileStore(settings.store_url, ledger_id, "values"))
         retention = settings.retention_seconds if "retention_seconds" in settings.model_fields_set else None
         tenant = settings.tenant if tenant is None else tenant
-        ledger = LedgerClient(connection_type(stack.redis_url), tenant, stack.id, retention)
+        ledger = LedgerClient(connection, tenant, stack.id, retention, values)
         on_failure.pop_all()
     return Services(settings, stack, ledger, store, OwnedSessions(stack.redis_url), on_waiting)

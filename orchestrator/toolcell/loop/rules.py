@@ -1,9 +1,10 @@
 """Rules that an agent or an operator gives by name or by pattern."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ApprovalRule
 from toolcell_proto.tools import ToolSpec
 
@@ -32,6 +33,14 @@ def rule_on(tool: ToolSpec, rules: Mapping[str, ApprovalRule]) -> Ruling:
 
 def requests_per_minute(model: str, limits: Mapping[str, float]) -> float | None:
     return min((limits[pattern] for pattern in _closest(model, limits)), default=None)
+
+
+def check_model_allowed(model: str, tenant: str, patterns: Sequence[str]) -> None:
+    if not _closest(model, patterns):
+        raise UsageError(
+            f"The tenant {tenant} may not use {model}. It may use: {', '.join(patterns) or 'none'}. "
+            "The operator can add to that in `models`."
+        )
 
 
 def is_pattern(text: str) -> bool:

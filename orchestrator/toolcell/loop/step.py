@@ -11,7 +11,7 @@ from toolcell.loop.chat_span import chat_span
 from toolcell.loop.checks import check_agent
 from toolcell.loop.machine import Ask, Record, finish, next_action
 from toolcell.loop.replies import pauses_other_jobs, retry_delay, review_reply
-from toolcell.loop.rules import requests_per_minute
+from toolcell.loop.rules import check_model_allowed, requests_per_minute
 from toolcell.loop.streaming import Deduplicator
 from toolcell.loop.turn import Turn
 from toolcell.models.direct import Exchange
@@ -30,7 +30,7 @@ from toolcell_runtime.telemetry import Telemetry, log_context
 
 log = logging.getLogger(__name__)
 
-MAX_HISTORY_BYTES = 64 * MB  # Of text. Each step holds all of it in memory, and Redis keeps it for days.
+MAX_HISTORY_BYTES = 64 * MB  # Of text. Each step holds all of it in memory.
 
 
 def run_step(lease: StepLease, settings: Settings, telemetry: Telemetry) -> None:
@@ -41,7 +41,9 @@ def run_step(lease: StepLease, settings: Settings, telemetry: Telemetry) -> None
         if record.finished or _Step(lease, record, settings, telemetry).run():
             # Release the lease only after the export: if this process dies first, another one exports.
             if telemetry.collects:
-                telemetry.export(job.trace, job_spans(job, lease.all_events(), telemetry.captures_content))
+                if (events := lease.all_events()) is None:
+                    return
+                telemetry.export(job.trace, job_spans(job, events, telemetry.captures_content))
                 telemetry.flush()
             lease.release()
 
@@ -80,6 +82,7 @@ class _Step:
 
     def _ask(self, ask: Ask) -> bool:
         job, turn, model = self._job, self._turn, ask.request.model.name
+        check_model_allowed(model, job.tenant, self._settings.ceiling_for(job.tenant).models)
         history = self._answered_history()
         if history.stored_text_bytes > MAX_HISTORY_BYTES:
             raise UsageError(

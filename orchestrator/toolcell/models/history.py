@@ -42,7 +42,7 @@ _CUT_SHORT = CallResult(
 class History:
     def __init__(self, stored: Sequence[bytes]) -> None:
         self._messages = ModelMessagesTypeAdapter.validate_json(b"[" + b",".join(stored) + b"]")
-        self._stored_count = len(stored)
+        self._stored_count = len(self._messages)
         self._stored_image_bytes = sum(map(_image_bytes, self._messages))
         self.stored_text_bytes = sum(map(len, stored)) - self._stored_image_bytes
         self._refusal: dict[str, Any] | None = None

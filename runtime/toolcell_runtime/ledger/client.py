@@ -16,16 +16,17 @@ from toolcell_proto.jobs import JobResult, JobSpec, JobStatus
 from toolcell_proto.limits import MB
 from toolcell_proto.tools import ToolsetSpec
 from toolcell_runtime.ledger.connection import Connection
+from toolcell_runtime.ledger.history import PAGE, Histories
 from toolcell_runtime.ledger.idempotency import KeyUse
-from toolcell_runtime.ledger.records import encode_event, owned, work_fields
-from toolcell_runtime.ledger.replies import JobReply, StatusReply, parse, parse_events
+from toolcell_runtime.ledger.records import owned, work_fields
+from toolcell_runtime.ledger.replies import JobReply, MessagePage, StatusReply, parse
 from toolcell_runtime.ledger.script import Command, UnreachableError, key, operation, present
 from toolcell_runtime.ledger.status import JobState, JobSummary, StackStatus, Waiting, WorkStatus, moment
+from toolcell_runtime.ledger.values import Account, DamagedValueError, Values
 
 _TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # It becomes part of keys.
 _CHUNK_BYTES = MB  # Redis serves nobody else while it moves a value.
 _TITLE_LENGTH = 200
-_EVENTS_PER_READ = 500
 _CANCEL_SECONDS = 1
 _RELEASE_POLL_SECONDS = 0.01
 
@@ -40,7 +41,12 @@ class Submitted(NamedTuple):
 
 class LedgerClient:
     def __init__(
-        self, connection: Connection, tenant: str, stack_id: str = "", retention_seconds: int | None = None
+        self,
+        connection: Connection,
+        tenant: str,
+        stack_id: str = "",
+        retention_seconds: int | None = None,
+        values: Values | None = None,
     ) -> None:
         """Without `retention_seconds`, what is submitted is kept for the longest period among the roles."""
         if not _TENANT.fullmatch(tenant):
@@ -51,6 +57,8 @@ class LedgerClient:
         self.tenant = tenant
         self.stack_id = stack_id
         self.retention_seconds = retention_seconds
+        self.values = values or Values(connection)
+        self._histories = Histories(self.values)
 
     # Toolsets and workspaces
 
@@ -101,7 +109,7 @@ class LedgerClient:
         waits = _awaiting(key("result", work.id), wait_seconds)
         reply, resent = await self._submit(
             "submit_work",
-            work.model_dump_json(),
+            await self.values.pack(self._submission(f"{work.id}/request"), work.model_dump_json()),
             *waits,
             id=work.id,
             bundle=owned(self.tenant, work.toolset.bundle),
@@ -109,17 +117,22 @@ class LedgerClient:
             key_use=key_use and present(**key_use._asdict()),
             harmless=work.is_harmless and not key_use,
         )
-        return Submitted(work.id, reply, resent) if waits else Submitted(reply.decode(), None, resent)
+        if not waits:
+            return Submitted(reply.decode(), None, resent)
+        return Submitted(work.id, reply and await self.unpack(reply), resent)
 
     async def wait_for_result(self, id: str, seconds: float) -> bytes | None:
         """The `CallResult`, as JSON."""
         result: bytes | None = await self.connection.send(*_awaiting(key("result", id), seconds))
-        return result
+        return result and await self.unpack(result)
+
+    async def unpack(self, record: bytes) -> bytes:
+        return (await self.values.unpack([record]))[0]
 
     async def forget_results(self, *ids: str) -> None:
         """They would expire anyway, so a caller that has them does not wait for Redis to come back."""
         with suppress(UnavailableError):
-            await self.connection.send(("UNLINK", *(key("result", id) for id in ids)), patience_seconds=0)
+            await self.connection.send(operation("forget_results", ids=ids), patience_seconds=0)
 
     async def inspect_work(self, id: str) -> WorkStatus | None:
         """None if the work is over. Asking also tells the ledger that the caller still waits."""
@@ -132,7 +145,9 @@ class LedgerClient:
 
     async def answer_work(self, id: str, result: CallResult) -> bool:
         """Give its result to a call whose target is not a sandbox. False if it waits for none."""
-        return bool(await self._run("answer_work", result.model_dump_json(exclude_defaults=True), id=id))
+        account = Account(id.partition(".")[0], self.tenant)
+        record = await self.values.pack(account, result.model_dump_json(exclude_defaults=True))
+        return bool(await self._run("answer_work", record, id=id))
 
     async def read_output(self, id: str, start: int) -> list[ToolOutput]:
         """What a call with `streams` has printed, from the piece with this number on."""
@@ -180,24 +195,23 @@ class LedgerClient:
             title=spec.prompt[:_TITLE_LENGTH],
             trace_id=spec.trace.trace_id,
         )
+        account = self._submission(spec.id)
         summary, _ = await self._submit(
             "submit_job",
-            spec.model_dump_json(),
+            await self.values.pack(account, spec.model_dump_json(), [spec.prompt, spec.context]),
             job=spec.id,
             after=spec.after,
             fields=fields,
             manifest=manifest,
             bundles=[owned(self.tenant, toolset.source.bundle) for toolset in spec.agent.toolsets],
-            event=encode_event(Started(prompt=spec.prompt)),
+            event=await self._histories.pack_event(account, Started(prompt=spec.prompt)),
         )
         return JobSummary.model_validate_json(summary)
 
     async def read_job(self, id: str) -> JobState:
         job = parse(JobReply, await self._run("read_job", job=id))
-        pending, waits = (
-            sorted(job.pending, key=_position),
-            [work.waiting for work in job.work if work.waiting],
-        )
+        requests = map(ApprovalRequested.model_validate_json, await self.values.unpack(job.pending))
+        pending, waits = sorted(requests, key=_position), [work.waiting for work in job.work if work.waiting]
         if pending:
             reason = f"approval of {', '.join(request.name for request in pending)}"
             waits.append(Waiting(reason=reason, since=moment(int(job.last_event_id.partition("-")[0]) / 1e3)))
@@ -207,7 +221,7 @@ class LedgerClient:
         )
 
     async def read_spec(self, id: str) -> JobSpec:
-        return JobSpec.model_validate_json(await self._run("read_spec", job=id))
+        return JobSpec.model_validate_json(await self.unpack(await self._run("read_spec", job=id)))
 
     async def read_result(self, id: str, wait_seconds: float = 0) -> JobResult | None:
         read = operation("read_result", tenant=self.tenant, job=id)
@@ -215,18 +229,19 @@ class LedgerClient:
             reply := await self.connection.send(*_awaiting(key("job", id, "over"), wait_seconds), read)
         ) is None:
             return None
-        [last], messages = parse_events(reply[0]), reply[1]
-        assert isinstance(last, Finished)
-        return last.result.model_copy(update={"messages": tuple(map(from_json, messages))})
+        if not reply[0]:
+            raise DamagedValueError
+        [(_, (_, record, *_))], first_page = reply
+        result = Finished.model_validate_json(await self.unpack(record)).result
+        messages = await self._histories.read_messages(id, parse(MessagePage, first_page))
+        return result.model_copy(update={"messages": tuple(from_json(b"[%b]" % b",".join(messages)))})
 
     async def read_events(self, id: str, after: str, wait_seconds: float = 0) -> list[Event]:
         """The next events of a job that this ledger has already found."""
         block = ("BLOCK", max(1, round(wait_seconds * 1000))) if wait_seconds else ()
         stream = key("job", id, "events")
-        reply = await self.connection.send(
-            ("XREAD", "COUNT", _EVENTS_PER_READ, *block, "STREAMS", stream, after)
-        )
-        return parse_events(reply[0][1]) if reply else []
+        reply = await self.connection.send(("XREAD", "COUNT", PAGE, *block, "STREAMS", stream, after))
+        return await self._histories.parse_events(reply[0][1], after) if reply else []
 
     async def list_jobs(
         self, group: str | None, status: str | None, before: str | None, limit: int
@@ -246,9 +261,8 @@ class LedgerClient:
 
     async def decide(self, id: str, decision: ApprovalDecided) -> None:
         verdict = "approved" if decision.approved else "denied"
-        await self._run(
-            "decide", job=id, call_id=decision.call_id, verdict=verdict, event=encode_event(decision)
-        )
+        event = await self._histories.pack_event(Account(id, self.tenant), decision)
+        await self._run("decide", job=id, call_id=decision.call_id, verdict=verdict, event=event)
 
     # The stack
 
@@ -261,10 +275,13 @@ class LedgerClient:
         await self._run("ping", role=role_id, id=id)
         return bool(await self.connection.send(("BLPOP", key("result", id), seconds)))
 
-    async def _run(self, name: str, blob: str = "", /, **options: Any) -> Any:
+    def _submission(self, id: str) -> Account:
+        return Account(id, self.tenant, self.stack_id)
+
+    async def _run(self, name: str, blob: str | bytes = "", /, **options: Any) -> Any:
         return await self.connection.send(self._operation(name, blob, **options))
 
-    async def _submit(self, name: str, blob: str, /, *then: Command, **options: Any) -> tuple[Any, bool]:
+    async def _submit(self, name: str, blob: bytes, /, *then: Command, **options: Any) -> tuple[Any, bool]:
         """Run an operation that must not be accepted twice. Returns the last reply, and if it was sent again.
 
         A repeat says when the first was sent, so that the ledger can tell "never came" from "has expired".
@@ -280,7 +297,7 @@ class LedgerClient:
         repeat = self._operation(name, blob, first_sent_ms=first_sent_ms, **options)
         return await self.connection.send(repeat, *then), True
 
-    def _operation(self, name: str, blob: str, /, **options: Any) -> Command:
+    def _operation(self, name: str, blob: str | bytes, /, **options: Any) -> Command:
         return operation(
             name, blob, tenant=self.tenant, stack=self.stack_id, retention=self.retention_seconds, **options
         )

@@ -1,24 +1,33 @@
 """A role's hold on one piece of work. Once the lease is lost, the ledger ignores all that is done with it."""
 
 import itertools
+import logging
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from toolcell_proto.calls import CallError, CallResult, ErrorKind
+from toolcell_proto.errors import UnavailableError
 from toolcell_proto.events import Event
 from toolcell_proto.sessions import Inventory
 from toolcell_proto.spans import Span
-from toolcell_runtime.ledger.connection import BlockingConnection
+from toolcell_runtime.ledger.connection import BlockingConnection, run_now
+from toolcell_runtime.ledger.history import Histories
 from toolcell_runtime.ledger.hosting import Hosting
-from toolcell_runtime.ledger.records import encode_event
 from toolcell_runtime.ledger.replies import SavedSession, Ticket
 from toolcell_runtime.ledger.script import key, operation
+from toolcell_runtime.ledger.values import Account, DamagedValueError, Values
 from toolcell_runtime.settings import Ceiling
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_STORE_RETRY_SECONDS = 2
 
 
 class SessionNews(NamedTuple):
@@ -35,8 +44,10 @@ class SessionNews(NamedTuple):
 
 
 class Lease:
-    def __init__(self, connection: BlockingConnection, ticket: Ticket) -> None:
+    def __init__(self, connection: BlockingConnection, ticket: Ticket, values: Values) -> None:
         self._connection = connection
+        self._values = values
+        self._account = Account(ticket.job_id or ticket.id, ticket.tenant)
         self._payload = ticket.payload
         self._batches = itertools.count(1)
         self._emitting = threading.Lock()
@@ -55,9 +66,16 @@ class Lease:
         self.delayed = False
         """The work was put off, so the role's next heartbeat may be due sooner."""
 
-    def payload(self) -> str | bytes | None:
-        """The call or the load, or None if it already has a result."""
-        return self._payload or self._connection.execute(("HGET", key("work", self.id), "payload"))
+    def payload(self) -> bytes | None:
+        """The call or the load. None if it cannot be read, and then the lease is over."""
+
+        async def read() -> bytes:
+            fetch = ("HGET", key("work", self.id), "payload")
+            if not (record := self._payload.encode() if self._payload else await self._values.send(fetch)):
+                raise DamagedValueError
+            return (await self._values.unpack([record]))[0]
+
+        return self._try_reading(read())
 
     def stop(self) -> None:
         with self._interrupting:
@@ -74,7 +92,7 @@ class Lease:
 
     def emit(self, *events: Event) -> None:
         with self._emitting:
-            self._run("emit", number=next(self._batches), events=[encode_event(event) for event in events])
+            self._run("emit", number=next(self._batches), events=list(map(self._pack_event, events)))
 
     def report_waiting(self, reason: str) -> None:
         self._run("report_waiting", reason=reason)
@@ -111,8 +129,8 @@ class Lease:
         error = result.error
         reply = self._run(
             "finish",
-            encoded or result.model_dump_json(exclude_defaults=True),
-            spans=_encode_spans(spans) if self.job_id else None,
+            self._pack(encoded or result.model_dump_json(exclude_defaults=True)),
+            spans=self._pack(_encode_spans(spans)) if self.job_id else None,
             manifest=manifest,
             **(session.as_options() if session else {}),
             failed=not result.ok,
@@ -124,9 +142,9 @@ class Lease:
         self.delayed = True
         self._run(
             "retry",
-            error=error.model_dump_json(),
+            error=self._pack(error.model_dump_json()) if self.job_id else None,
             seconds=round(seconds, 3),
-            spans=_encode_spans(spans),
+            spans=self._pack(_encode_spans(spans)) if self.job_id else None,
             reason=f"backoff after attempt {self.attempt} ({error.kind})",
         )
 
@@ -136,6 +154,27 @@ class Lease:
         With `max_lost`, this counts as a lost attempt. With `outage`, this role is given no more work.
         """
         self._run("give_back", max_lost=max_lost, outage=outage)
+
+    def _pack(self, record: str | bytes, *shared: Any) -> bytes:
+        return run_now(self._values.pack(self._account, record, shared))
+
+    def _pack_event(self, event: Event) -> str | bytes:
+        if not self.job_id:  # It is a piece of the call's prints, which are limited.
+            return event.model_dump_json(exclude={"id"})
+        return run_now(Histories(self._values).pack_event(self._account, event))
+
+    def _try_reading(self, reading: Coroutine[Any, Any, T]) -> T | None:
+        """If the work's records cannot be read, it ends or waits, and this returns None."""
+        try:
+            return run_now(reading)
+        except (DamagedValueError, ValidationError) as error:
+            if self._run("abandon", message=str(DamagedValueError())):
+                log.error("%s was ended, because its records cannot be read. %s", self.id, error)
+        except UnavailableError as error:
+            log.warning("%s has to wait. %s", self.id, error)
+            self.delayed = True
+            self._run("put_off", seconds=_STORE_RETRY_SECONDS, reason="the file store to answer")
+        return None
 
     def _run(self, name: str, blob: bytes | str = "", /, **options: Any) -> Any:
         command = operation(name, blob, id=self.id, token=self.token, **options)

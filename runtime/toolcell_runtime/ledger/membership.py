@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from pydantic_core import to_json
+
 from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.ledger.connection import BlockingConnection
 from toolcell_runtime.ledger.hosting import Hosting, Standing
@@ -18,10 +20,13 @@ class Membership:
         self._connection = connection
         self._settings = settings
         self._stack_id = stack_id
+        self._limits = _limits_of(settings)
         # A cancel reaches a running tool with the next beat.
         self.beat_seconds = min(1.0, settings.lease_seconds / 5)
 
-    def beat(self, role: RoleStatus, leases: Iterable[Lease], message: str) -> Heartbeat:
+    def beat(
+        self, role: RoleStatus, leases: Iterable[Lease], message: str, store_id: str | None = None
+    ) -> Heartbeat:
         """Offer the role's slots, renew its leases, and sweep. `message` is the template of its tasks."""
         reply = self._connection.execute(
             operation(
@@ -29,6 +34,8 @@ class Membership:
                 id=role.id,
                 stack=self._stack_id,
                 message=message,
+                store=store_id,
+                limits=self._limits,
                 queues=role.queues,
                 slots=role.slots,
                 outage=role.outage,
@@ -105,3 +112,14 @@ class Membership:
             for name, value in wanted.items()
             if found.get(name) != value
         ]
+
+
+def _limits_of(settings: Settings) -> str | None:
+    """The limits that the ledger holds tenants to, as JSON. The empty name stands for all other tenants."""
+    limits = {
+        tenant: settings.ceiling_for(tenant).model_dump(
+            include={"jobs", "calls", "held", "daily_tokens"}, exclude_none=True
+        )
+        for tenant in ("", *settings.tenants)
+    }
+    return to_json(limits).decode() if any(limits.values()) else None

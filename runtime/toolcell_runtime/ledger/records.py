@@ -3,7 +3,6 @@
 from typing import Literal, NamedTuple
 
 from toolcell_proto.calls import Call, Load, Target
-from toolcell_proto.events import Event
 from toolcell_proto.routing import LOAD_QUEUE, queue_for
 from toolcell_proto.sessions import Overlap
 
@@ -46,7 +45,3 @@ def work_fields(work: Call | Load) -> WorkFields:
 def owned(tenant: str, name: str) -> str:
     """The ledger's name for a tenant's bundle, toolset or workspace."""
     return f"{tenant}/{name}"
-
-
-def encode_event(event: Event) -> str:
-    return event.model_dump_json(exclude={"id"})

@@ -1,19 +1,19 @@
 """What the ledger's script sends back. A Lua array is read as the named tuple of the same order."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import Json, TypeAdapter
 
-from toolcell_proto.events import ApprovalRequested, Event, event_adapter
-from toolcell_proto.jobs import JobSpec
 from toolcell_proto.message import Message
 from toolcell_proto.routing import QUEUES
 from toolcell_proto.sessions import Inventory, Lost
 from toolcell_runtime.ledger.status import JobSummary, QueueStatus, RoleStatus, StackStatus, WorkStatus
 
 T = TypeVar("T")
-StreamEntry = tuple[bytes, tuple[bytes, bytes]]
+StreamEntry = tuple[bytes, Sequence[bytes]]
+"""An event's id, and then its fields and their values in turn."""
 
 
 class SessionTicket(Message):
@@ -52,6 +52,7 @@ class Ticket(Message):
     """Earlier attempts that ended in a retry."""
     lost: int = 0
     """Earlier attempts whose role was lost."""
+    tenant: str
     job_id: str | None = None
     session: SessionTicket | None = None
     submitted_us: int
@@ -76,16 +77,27 @@ class Heartbeat(NamedTuple):
 class JobReply(NamedTuple):
     summary: Json[JobSummary]
     work: list[Json[WorkStatus]]
-    pending: list[Json[ApprovalRequested]]
+    pending: list[bytes]
     last_event_id: str
 
 
-class StepReply(NamedTuple):
-    spec: Json[JobSpec]
+class MessagePage(NamedTuple):
     messages: list[bytes]
-    turn: list[StreamEntry]
-    inherited: list[StreamEntry]
+    """Newest first."""
+    next_job: str
+    """Whose messages come next, or empty."""
+    skip: int
+    """How many of that job's have been read."""
+
+
+class StepReply(NamedTuple):
+    spec: bytes
     finished: bool
+    messages: MessagePage | None = None
+    turn: Sequence[StreamEntry] = ()
+    """Its first page."""
+    inherited: tuple[str, str] | None = None
+    """Until the job's first reply: the stream that has the turn before it, and the id where that begins."""
 
 
 class StatusReply(NamedTuple):
@@ -107,13 +119,6 @@ class StatusReply(NamedTuple):
 def parse(kind: type[T], reply: Any) -> T:
     parsed: T = _adapter(kind).validate_python(reply)  # type: ignore[arg-type]
     return parsed
-
-
-def parse_events(entries: list[StreamEntry]) -> list[Event]:
-    return [
-        event_adapter().validate_json(text).model_copy(update={"id": id.decode()})
-        for id, (_, text) in entries
-    ]
 
 
 @cache

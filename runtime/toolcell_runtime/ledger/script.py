@@ -10,13 +10,24 @@ from urllib.parse import urlsplit
 from pydantic_core import to_json
 from redis import exceptions
 
-from toolcell_proto.errors import KeyClashError, NotFoundError, ToolcellError, UnavailableError, UsageError
+from toolcell_proto.errors import (
+    BusyError,
+    KeyClashError,
+    NotFoundError,
+    QuotaError,
+    ToolcellError,
+    UnavailableError,
+    UsageError,
+)
 
 # Each part uses only those before it.
 _PARTS = """
-    base memory scheduler work idempotency sessions jobs rate_limits leases hosting roles clients
-    mailboxes stacks upgrade main
+    base room memory scheduler values work idempotency sessions history jobs rate_limits leases damage hosting
+    roles clients mailboxes stacks upgrade main
 """.split()  # noqa: SIM905
+
+_DECLARATION = re.compile(r"^local (function )?(?P<names>\w+(, \w+)*)(?P<definition>\(| =)?", re.MULTILINE)
+_INTAKE = {"submit_work", "submit_job", "create_session", "reserve_bundle", "reserve_submitted_value"}
 
 Command = tuple[str | bytes | int | float, ...]
 
@@ -34,10 +45,20 @@ class InDoubtError(UnavailableError):
 
 
 BUNDLE_EXPIRED = "The toolset's code has expired from Redis. Load the toolset again."
-_FULL = "Redis is near its memory limit, so new work is refused. Let jobs finish, or raise its maxmemory."
+_BUSY = "Redis is near its memory limit, so new work has to wait. Let jobs finish, or raise its maxmemory."
 _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
     "behind_parent": (UsageError, "A call cannot wait for the workspace or session that its parent holds."),
-    "full": (UnavailableError, _FULL),
+    "busy": (BusyError, _BUSY),
+    "bytes_held": (
+        QuotaError,
+        "The tenant {} MB, so nothing was submitted. Delete workspaces, wait for jobs to expire, or have "
+        "the operator raise `held`.",
+    ),
+    "full": (
+        UnavailableError,
+        "Redis has no room for this, and nothing that would free some is under way. Raise its maxmemory, "
+        "or give all roles one TOOLCELL_STORE, so that large values and finished jobs go there.",
+    ),
     "in_doubt": (
         InDoubtError,
         "Redis's answer to this submission was lost, and any record of it has expired since. It may have "
@@ -67,8 +88,22 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
         NotFoundError,
         "There is no session {}. It was closed, or has reached the end of its life.",
     ),
+    "no_store": (
+        UnavailableError,
+        "A large value is in a file store that this process cannot reach, and no role that can is running. "
+        "Start one, or set TOOLCELL_STORE to the store that the roles use.",
+    ),
     "no_workspace": (NotFoundError, "The workspace does not exist. It may have expired; make a new one."),
     "not_pending": (UsageError, "Call {} is not waiting for a decision. It may have been decided already."),
+    "tokens_spent": (
+        QuotaError,
+        "The tenant {} tokens for today, so nothing was submitted. The count starts anew at midnight UTC. The "
+        "operator can raise `daily_tokens`.",
+    ),
+    "too_many": (
+        BusyError,
+        "The tenant {}. Try again when one has ended, or have the limit raised.",
+    ),
     "unfinished": (UsageError, "Job {} has not finished. Wait for its result before continuing it."),
 }
 
@@ -77,19 +112,40 @@ def key(*parts: str) -> str:
     return ":".join(("toolcell", *parts))
 
 
-@cache
 def source() -> str:
-    return "\n".join((files(__package__) / "lua" / f"{part}.lua").read_text("utf-8") for part in _PARTS)
+    """The parts, each in a block of its own, since Lua allows only 200 local names at once."""
+    parts = _read_parts()
+    return "\n".join(_as_block(part, "\n".join(parts[number + 1 :])) for number, part in enumerate(parts))
+
+
+def _as_block(part: str, later_parts: str) -> str:
+    """The names that later parts use are declared ahead of the block."""
+    used, shared = set(re.findall(r"\w+", later_parts)), []
+
+    def hoist(declaration: re.Match[str]) -> str:
+        if used.isdisjoint(declaration["names"].split(", ")):
+            return declaration[0]
+        shared.append(f"local {declaration['names']}\n")
+        return declaration[0].removeprefix("local ") if declaration["definition"] else ""
+
+    block = _DECLARATION.sub(hoist, part)
+    return f"{''.join(shared)}do\n{block}end"
+
+
+@cache
+def _read_parts() -> list[str]:
+    return [(files(__package__) / "lua" / f"{part}.lua").read_text("utf-8") for part in _PARTS]
 
 
 @cache
 def _name() -> str:
     """Each version of the source has its own, so processes of two versions do not replace each other's."""
-    return f"toolcell_{hashlib.sha256(source().encode()).hexdigest()[:16]}"
+    return f"toolcell_{hashlib.sha256(''.join(_read_parts()).encode()).hexdigest()[:16]}"
 
 
 def operation(name: str, blob: bytes | str = b"", /, **options: Any) -> Command:
-    return ("FCALL", _name(), 0, name, to_json(present(**options)), blob)
+    function = f"{_name()}_intake" if name in _INTAKE else _name()
+    return ("FCALL", function, 0, name, to_json(present(**options)), blob)
 
 
 def load_function() -> Command:
@@ -107,7 +163,7 @@ def explain(error: exceptions.RedisError, url: str) -> ToolcellError:
         kind, message = _REFUSALS[refusal[1]]
         return kind(message.format(refusal[2]))
     if isinstance(error, exceptions.OutOfMemoryError):
-        return UnavailableError(_FULL)
+        return BusyError(_BUSY)
     parts = urlsplit(url)
     address = parts.netloc.rpartition("@")[2] or parts.path
     if isinstance(error, exceptions.AuthenticationError):

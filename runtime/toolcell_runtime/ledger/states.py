@@ -21,12 +21,12 @@ State = WorkState | JobStatus | None
 """None is before the record exists, and after it has gone."""
 
 WORK_MOVES: dict[State, set[State]] = {
-    None: {WorkState.BLOCKED, WorkState.READY, WorkState.EXTERNAL},
-    WorkState.BLOCKED: {WorkState.READY, WorkState.EXTERNAL, None},
+    None: {WorkState.BLOCKED, WorkState.READY, WorkState.LIMITED, WorkState.EXTERNAL},
+    WorkState.BLOCKED: {WorkState.READY, WorkState.LIMITED, WorkState.EXTERNAL, None},
     WorkState.READY: {WorkState.ASSIGNED, None},
     WorkState.ASSIGNED: {WorkState.READY, WorkState.DELAYED, WorkState.LIMITED, None},
     WorkState.DELAYED: {WorkState.READY, None},
-    WorkState.LIMITED: {WorkState.DELAYED, None},
+    WorkState.LIMITED: {WorkState.READY, WorkState.DELAYED, None},
     WorkState.EXTERNAL: {None},
 }
 

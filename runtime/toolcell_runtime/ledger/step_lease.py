@@ -7,9 +7,11 @@ from typing import Any
 from toolcell_proto.calls import Call
 from toolcell_proto.events import Event, Finished, StepFinished, StepStarted
 from toolcell_proto.jobs import FinishReason, JobSpec, JobStatus
+from toolcell_runtime.ledger.connection import run_now
+from toolcell_runtime.ledger.history import Histories
 from toolcell_runtime.ledger.lease import Lease
-from toolcell_runtime.ledger.records import encode_event, work_fields
-from toolcell_runtime.ledger.replies import StepReply, parse, parse_events
+from toolcell_runtime.ledger.records import work_fields
+from toolcell_runtime.ledger.replies import StepReply, parse
 from toolcell_runtime.ledger.script import key, present
 
 
@@ -17,7 +19,7 @@ from toolcell_runtime.ledger.script import key, present
 class JobRecord:
     spec: JobSpec
     messages: Sequence[bytes]
-    """The model's history, one JSON object each."""
+    """The model's history: JSON objects, of which an item may hold several with commas between them."""
     turn: Sequence[Event]
     """The events since the last commit that had messages, that commit's own included."""
     inherited: Sequence[Event]
@@ -26,17 +28,14 @@ class JobRecord:
 
 
 class StepLease(Lease):
-    def read(self) -> JobRecord | None:
-        """None if the lease is already lost."""
-        if (reply := self._run("read_step")) is None:
-            return None
-        step = parse(StepReply, reply)
-        return JobRecord(
-            step.spec, step.messages, parse_events(step.turn), parse_events(step.inherited), step.finished
-        )
+    _prompt = ""
 
-    def all_events(self) -> list[Event]:
-        return parse_events(self._connection.execute(("XRANGE", key("job", self.id, "events"), "-", "+")))
+    def read(self) -> JobRecord | None:
+        """None if the lease is lost or the job cannot be read. Of a finished job, only the spec is read."""
+        return (reply := self._run("read_step")) and self._try_reading(self._read(reply))
+
+    def all_events(self) -> list[Event] | None:
+        return self._try_reading(Histories(self._values).read_events(key("job", self.id, "events")))
 
     def begin_request(self, step: int, requests_per_minute: float | None = None) -> bool:
         """Whether the model may be asked now. If not, the step is over, and comes again when it may.
@@ -45,7 +44,7 @@ class StepLease(Lease):
         """
         allowed = self._run(
             "begin_request",
-            event=encode_event(StepStarted(step=step)),
+            event=self._pack_event(StepStarted(step=step)),
             interval_ms=requests_per_minute and 60_000 / requests_per_minute,
         )
         self.delayed = not allowed
@@ -54,7 +53,7 @@ class StepLease(Lease):
     def postpone(self, seconds: float, reason: str, *events: Event, pause_model: bool = False) -> None:
         """End the step, to come again with one more in `failures`. `pause_model` holds other jobs too."""
         self.delayed = True
-        encoded = [encode_event(event) for event in events]
+        encoded = list(map(self._pack_event, events))
         self._run("postpone", seconds=seconds, reason=reason, events=encoded, pause_model=pause_model)
 
     def commit(
@@ -65,27 +64,45 @@ class StepLease(Lease):
         After `Finished` the job is over, and the lease holds until `release`. Otherwise the next step comes
         when every `ApprovalRequested` is decided, or else when all `calls` have results, or else at once.
         """
+        # The history repeats the prompt and the reply's text, which the store then holds once.
+        texts = [self._prompt, *(event.text for event in events if isinstance(event, StepFinished))]
+        payloads = (self._pack(call.model_dump_json(), call.context) for call in calls)
         work = [
-            {"id": call.id, "work": present(**work_fields(call)._asdict(), payload=call.model_dump_json())}
-            for call in calls
+            {"id": call.id, "work": present(**work_fields(call)._asdict(), payload=payload)}
+            for call, payload in zip(calls, payloads, strict=True)
         ]
-        return bool(self._run("commit", events=list(map(_entry, events)), messages=messages, calls=work))
+        packed = [self._pack(message, *texts) for message in messages]
+        return bool(self._run("commit", events=list(map(self._entry, events)), messages=packed, calls=work))
 
     def release(self) -> None:
-        """End the last step of a finished job."""
-        self._run("release")
+        """End the last step of a finished job, and move its records to the store if they are large."""
+        if self._run("release", store=self._values.store_id) == 0:
+            self._run("release", archive=run_now(Histories(self._values).store_archive(self._account)))
 
+    async def _read(self, reply: Any) -> JobRecord:
+        step, histories = parse(StepReply, reply), Histories(self._values)
+        spec = JobSpec.model_validate_json((await self._values.unpack([step.spec]))[0])
+        self._prompt = spec.prompt
+        if step.finished:
+            return JobRecord(spec, (), (), (), finished=True)
+        return JobRecord(
+            spec,
+            await histories.read_messages(self.id, step.messages),
+            await histories.read_events(key("job", self.id, "events"), first=step.turn),
+            await histories.read_events(*step.inherited) if spec.after and step.inherited else (),
+            finished=False,
+        )
 
-def _entry(event: Event) -> dict[str, Any]:
-    """An event, with the few fields that the script acts on."""
-    return present(
-        json=encode_event(event),
-        type=event.type,
-        call_id=getattr(event, "call_id", None),
-        name=getattr(event, "name", None),
-        usage=event.usage.model_dump_json() if isinstance(event, StepFinished) else None,
-        status=_final_status(event.result.finish_reason) if isinstance(event, Finished) else None,
-    )
+    def _entry(self, event: Event) -> dict[str, Any]:
+        """An event, with the few fields that the script acts on."""
+        return present(
+            json=self._pack_event(event),
+            type=event.type,
+            call_id=getattr(event, "call_id", None),
+            name=getattr(event, "name", None),
+            usage=event.usage.model_dump_json() if isinstance(event, StepFinished) else None,
+            status=_final_status(event.result.finish_reason) if isinstance(event, Finished) else None,
+        )
 
 
 def _final_status(reason: FinishReason) -> JobStatus:

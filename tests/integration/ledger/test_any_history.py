@@ -20,6 +20,7 @@ from toolcell_proto.calls import CallError, CallResult, ErrorKind
 from toolcell_proto.events import ApprovalDecided
 from toolcell_runtime.ledger.script import key
 from toolcell_runtime.ledger.states import JOB_MOVES, WORK_MOVES
+from toolcell_runtime.settings import Ceiling
 
 choices = st.integers(0, 20)
 
@@ -202,7 +203,13 @@ class Histories(RuleBasedStateMachine):
         queues = {name.decode().removeprefix("/") for name in self.ledger.redis.smembers(key("queues"))}
         for role in status.roles:
             assert role.busy <= role.slots + 1
-            assert role.busy >= role.slots or not queues & {role.id, *waiting & set(role.queues)}
+            # Work that has been lost twice waits until no other such work runs there.
+            holds_suspect = b" suspect" in b"".join(self.ledger.redis.hvals(key("held", role.id)))
+            assert (
+                role.busy >= role.slots
+                or holds_suspect
+                or not queues & {role.id, *waiting & set(role.queues)}
+            )
 
     def teardown(self):
         try:
@@ -234,6 +241,7 @@ class Histories(RuleBasedStateMachine):
             self.ledger.make_due("expires")
             self.roles[0].beat()
             assert self.ledger.redis.keys(key("job*")) == []
+            assert set(self.ledger.redis.hvals(key("usage", "default"))) <= {b"0"}
         finally:
             self.ledger.close()
 
@@ -285,6 +293,15 @@ def make_the_rare_moves(server):
     for job in jobs:
         history.client.cancel_job(job)
     assert history.client.finish_upload("upload", history.client.begin_upload("upload", "files"))
+    history.roles[0].membership = ledger.worker(0, ceiling=Ceiling(calls=1)).membership
+    history.jobs.append(ledger.submit_job())
+    while steps := orchestrator.take():
+        for lease in steps:
+            if lease.id == history.jobs[-1]:
+                commit_calls(lease, 1, 2)
+            else:
+                lease.release()
+    history.use_the_workspace(access=True)
     history.teardown()
 
 

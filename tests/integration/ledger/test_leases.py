@@ -92,7 +92,7 @@ def test_a_damaged_record_is_reported_once_and_does_not_stop_the_sweep(ledger, t
     ledger.redis.zadd(key(timetable), {entry: -1})
     ledger.make_due("roles", first.id)
 
-    [fault] = second.beat(damaged=True).faults
+    [fault] = second.beat(damaged=True).faults + second.beat(damaged=True).faults
     assert (fault.startswith(entry), [lease.id for lease in second.take()]) == (True, [id])
     assert second.beat().faults == []
 

@@ -77,7 +77,7 @@ def test_a_ledger_is_not_upgraded_while_roles_of_format_1_are_running(ledger):
 
     ledger.make_due("roles", old.id)
     ledger.submit_job()
-    assert ledger.redis.get(key("format")) == b"2"
+    assert ledger.redis.get(key("format")) == b"3"
 
 
 def test_writers_that_format_1_queued_take_turns(ledger):
@@ -95,11 +95,11 @@ def test_writers_that_format_1_queued_take_turns(ledger):
 
 def test_a_newer_format_is_refused_clearly(ledger):
     job = ledger.submit_job()
-    ledger.redis.hset(key("job", job), "format", 3)
-    with pytest.raises(UnavailableError, match=r"format 3.*Upgrade toolcell"):
+    ledger.redis.hset(key("job", job), "format", 4)
+    with pytest.raises(UnavailableError, match=r"format 4.*Upgrade toolcell"):
         ledger.client().read_job(job)
 
-    ledger.redis.set(key("format"), 3)
+    ledger.redis.set(key("format"), 4)
     for act in (ledger.submit_call, ledger.worker):
-        with pytest.raises(UnavailableError, match="format 3"):
+        with pytest.raises(UnavailableError, match="format 4"):
             act()

@@ -7,7 +7,7 @@ from toolcell_proto.limits import MB
 from toolcell_proto.routing import queue_for
 from toolcell_proto.wire.allowlist import PACKAGE_INDEX
 from toolcell_runtime.settings import Settings
-from toolcell_workers.policy import allowlist_for, ceiling_for, fit_to_ceiling, refusal
+from toolcell_workers.policy import allowlist_for, fit_to_ceiling, refusal
 
 WANTS_KEY = {"permissions": Permissions(secrets=["KEY"]), "grants": ["secret:KEY"]}
 
@@ -71,7 +71,7 @@ def test_only_the_default_tenant_has_secrets_unless_the_operator_lists_another()
 
 def test_a_tenants_entry_inherits_what_it_does_not_set():
     settings = Settings(ceiling={"allow": [], "retries": 1}, tenants={"guest": {"timeout_seconds": 5}})
-    ceiling = ceiling_for("guest", settings)
+    ceiling = settings.ceiling_for("guest")
     assert (ceiling.allow, ceiling.retries, ceiling.timeout_seconds) == ((), 1, 5)
 
 

@@ -21,7 +21,6 @@ from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore
 from toolcell_runtime.store.manifest import EMPTY, Manifest
 from toolcell_runtime.store.paths import as_text
-from toolcell_workers import policy
 from toolcell_workers.attempt import Attempt, SpanTimer
 from toolcell_workers.network import Gate
 from toolcell_workers.sandbox import results
@@ -74,7 +73,7 @@ class CodeSession(Session):
     ) -> None:
         super().__init__(sandbox)
         self._store, self._hosting = store, hosting
-        self._most_bytes = int(policy.ceiling_for(first.call.tenant, settings).session_size)
+        self._most_bytes = int(settings.ceiling_for(first.call.tenant).session_size)
         self._caller = _Caller(first.attempt)
         if allowlist := sandbox.spec.allowlist:
             self._gate = Gate(allowlist, self._caller, settings, sandbox.send_network)

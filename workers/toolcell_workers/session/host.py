@@ -11,7 +11,6 @@ from toolcell_runtime.ledger.hosting import SessionGoneError
 from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore
-from toolcell_workers import policy
 from toolcell_workers.sandbox import results
 from toolcell_workers.sandbox.provisioner import Provisioner, SandboxKey
 from toolcell_workers.sandbox.sandbox import Execution, SetupError
@@ -105,7 +104,7 @@ class Sessions:
         """Also returns whether that took a cold start."""
         hosted, toolset = visit.hosted, order.call.toolset
         hosted.give_up_sandbox()
-        ceiling = policy.ceiling_for(key.tenant, self._settings)
+        ceiling = self._settings.ceiling_for(key.tenant)
         saved = visit.lease.wake_session(ceiling if toolset.has_kernel else None)
         if isinstance(saved, str):
             raise _RefusedError(_ENDED if saved == "ended" else _too_many(key.tenant, ceiling.sessions))

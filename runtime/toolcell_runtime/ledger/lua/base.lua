@@ -32,12 +32,22 @@
 --   retentions:STACK            sorted set: roles, by their retention period
 --   last_retention:STACK       the period that holds while no role is running
 --   uploaded:ID                present once an upload has landed
+--   account:ID                 hash: the bytes that a job, a direct call or a bundle holds (values.lua)
+--   values:ID, value:NAME      the account's large values; and one that is in Redis, in chunks
+--   discarded:STORE            set: the values that are to be deleted from a store
+--   last_store, relaying:NAME  the store that the roles last shared; a value that is on its way to a reader
+--   continuations:ID           set: the jobs that continue this one (history.lua)
+--   usage:TENANT               hash: the bytes that a tenant holds in Redis, in large values and in files (room.lua)
+--   limits:STACK               sorted set: the tenants' limits as each role has them, by when they lapse
+--   calls:TENANT, direct:TENANT  sets: the calls that count against the tenant's limit, if it has one
+--   tokens:TENANT:DAY          the tokens that a tenant has used on one day
+--   faults                     list: the damaged records that no role has logged yet (damage.lua)
 --   swept, grace               when the last sweep was, and a pause in expiring leases after a silence (roles.lua)
 --   format, id                 this ledger's stored format, and its name in the file store
 --   unlimited, chore:NAME      short-lived notes: Redis has no memory limit; some role has this chore
 --   expiring                   what format 1 had in place of `expires`
 
-local FORMAT = 2
+local FORMAT = 3
 local DEFAULT_RETENTION_SECONDS = 7 * 24 * 3600
 
 local ops = {}
@@ -49,9 +59,9 @@ local function key(...)
   return 'toolcell:' .. table.concat({...}, ':')
 end
 
--- Only the named fields, since others may be large. Returns nil if the first is missing.
+-- Only the named fields, since others may be large. Returns nil if the first is missing, or the key is no hash.
 local function read_record(kind, id, fields)
-  local values = r('HMGET', key(kind, id), unpack(fields))
+  local values = redis.pcall('HMGET', key(kind, id), unpack(fields))
   if not values[1] then return nil end
   local record = {id = id}
   for i, field in ipairs(fields) do record[field] = values[i] or nil end
@@ -75,14 +85,10 @@ local function check_format(format)
   if tonumber(format or FORMAT) > FORMAT then refuse('newer_format', format) end
 end
 
--- New work is turned away well before Redis's memory limit, so that accepted work has room to finish.
--- INFO is slow, so the answer "no limit" is remembered for a second.
-local function check_room(bytes)
-  if r('EXISTS', key('unlimited')) == 1 then return end
-  local memory = r('INFO', 'memory')
-  local limit = tonumber(string.match(memory, '\nmaxmemory:(%d+)'))
-  if limit == 0 then return r('SET', key('unlimited'), 1, 'EX', 1) end
-  if string.match(memory, 'used_memory:(%d+)') + bytes > 0.8 * limit then refuse('full') end
+-- The next heartbeat carries this to a role's log.
+local function report_damage(id)
+  r('RPUSH', key('faults'), id .. ' has no record, so it was ended.')
+  r('LTRIM', key('faults'), -100, -1)
 end
 
 -- How long a submission is kept: the period that its client names, or else the longest among the stack's roles.
@@ -104,7 +110,16 @@ end
 local function notify(_)
 end
 
+-- Counts bytes in Redis, or else in the store, against an account and its tenant. Formats 1 and 2 kept no accounts.
+local function charge(account, bytes, place)
+  local tenant = r('HGET', key('account', account), 'tenant')
+  if not tenant then return end
+  r('HINCRBY', key('account', account), place or 'redis', bytes)
+  r('HINCRBY', key('usage', tenant), place or 'redis', bytes)
+end
+
 local function add_event(job_id, event)
+  charge(job_id, #event)
   notify(job_id)
   return r('XADD', key('job', job_id, 'events'), '*', 'event', event)
 end

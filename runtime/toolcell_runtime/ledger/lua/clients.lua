@@ -2,6 +2,7 @@
 -- The ids of direct calls and uploads are never taken from users.
 
 local BRIEF_SECONDS = 120  -- How long a result is kept if its call can simply be made again.
+local JOB_OVERHEAD_BYTES = 2048  -- About what a job's keys take in Redis, beside its records.
 local STACK_START_MS = 10000  -- How long an embedded stack is given to start its worker.
 
 local function find_job(options, id)
@@ -32,6 +33,7 @@ end
 -- A direct call is dropped. A job's call moves to the stack of the client that waits behind it.
 local function free_front_of_line(line, stack)
   local work = read_work(r('LINDEX', key('line', line), 0) or '')
+  released[line] = not work or nil  -- Its record is lost.
   if not work or work.state ~= 'ready' or work.stack == '' or work.stack == stack then return end
   if now - work.rank / 1000 < STACK_START_MS or stack_is_alive(work.stack) then return end
   if work.job then move_work(work, stack) else drop_unwanted(work.id) end
@@ -56,9 +58,25 @@ end
 -- Returns how many chunks of the bundle are there.
 function ops.reserve_bundle(options)
   local chunks = r('HLEN', key('bundle', options.bundle))
-  if chunks < options.chunks then check_room(options.bytes) end
+  local account = 'bundle ' .. options.bundle
+  if chunks < options.chunks and r('EXISTS', key('account', account)) == 0 then
+    check_intake(options, options.bytes)
+    open_account(account, options.tenant)
+    charge(account, options.bytes)
+  end
   keep_for(retention_seconds(options.stack, options.retention), 'bundle', options.bundle)
   return chunks
+end
+
+function ops.reserve_submitted_value(options)
+  make_way_for(options.account)
+  return reserve_value(options, true)
+end
+
+function ops.forget_results(options)
+  for _, id in ipairs(options.ids) do
+    if r('UNLINK', key('result', id)) == 1 and r('EXISTS', key('account', id)) == 1 then close_account(id) end
+  end
 end
 
 function ops.save_toolset(options, spec)
@@ -86,7 +104,8 @@ function ops.submit_work(options, payload)
   if not use and r('EXISTS', key('work', id), key('result', id)) > 0 then return id end
   work.keep = options.harmless and math.min(BRIEF_SECONDS, retention) or retention
   if not options.harmless then check_never_accepted(options.first_sent_ms, work.keep) end
-  check_room(#payload)
+  local has_memory_limit = check_intake(options, #payload)
+  local is_counted = work.kind == 'call' and not work.parent and check_calls_in_flight(options.stack, options.tenant)
   check_bundle(options.bundle)
   local parent = work.parent and (read_work(work.parent) or {})
   if parent and (parent.tenant ~= options.tenant or parent.state ~= 'assigned') then refuse('no_parent') end
@@ -95,13 +114,16 @@ function ops.submit_work(options, payload)
   if work.workspace then use_workspace(work.workspace, retention) end
   if use then
     if is_on_record(id) then return id end  -- Still on record, though key:ID has expired.
-    r('DEL', key('void', id), key('result', id))
+    if r('DEL', key('void', id), key('result', id)) > 0 then close_account(id) end
     record_key(use, id, retention)
     work.key = use.key
   end
   keep_for(retention, 'bundle', options.bundle)
   work.tenant, work.stack, work.payload, work.rank = options.tenant, options.stack, payload, now_us
   work.lane = work.tenant .. ' direct ' .. work.toolset .. work.name
+  work.bytes, work.has_values = has_memory_limit and #payload or nil, has_reference(payload) and 1 or nil
+  if work.bytes then r('HINCRBY', key('usage', work.tenant), 'redis', work.bytes) end
+  if is_counted then r('SADD', key('direct', work.tenant), id) end
   add_work(id, work)
   return id
 end
@@ -141,7 +163,7 @@ function ops.create_session(options, toolset)
   if read_session(options.id) then return true end
   local origin = options.origin and find_session(options, options.origin)
   if origin and not has_current_save(origin) then return false end
-  check_room(#toolset)
+  check_intake(options, #toolset)
   local retention = retention_seconds(options.stack, options.retention)
   r('HSET', key('session', options.id), 'tenant', options.tenant, 'toolset', toolset)
   keep_for(retention, 'session', options.id)  -- Until its first call, when a worker sets its life.
@@ -238,9 +260,13 @@ function ops.submit_job(options, spec)
   check_never_accepted(options.first_sent_ms, retention)
   local earlier = options.after and find_job(options, options.after)
   if earlier and not earlier.finished then refuse('unfinished', earlier.id) end
-  check_room(#spec)
+  check_intake(options, #spec)
+  check_jobs_in_flight(options.stack, options.tenant)
   for _, bundle in ipairs(options.bundles) do check_bundle(bundle) end
 
+  make_way_for(options.job)
+  open_account(options.job, options.tenant)
+  charge(options.job, #spec + JOB_OVERHEAD_BYTES)
   local fields = options.fields
   fields.format, fields.created, fields.spec, fields.retention = FORMAT, now_us, spec, retention
   fields.tenant, fields.bundles = options.tenant, cjson.encode(options.bundles)
@@ -264,7 +290,7 @@ function ops.read_job(options)
   if not job.finished then
     for i, each in ipairs(work_of(job)) do work[i] = cjson.encode(describe_work(each)) end
   end
-  local last_event = r('XREVRANGE', key('job', job.id, 'events'), '+', '-', 'COUNT', 1)[1][1]
+  local last_event = (r('XREVRANGE', key('job', job.id, 'events'), '+', '-', 'COUNT', 1)[1] or {'0-0'})[1]
   return {cjson.encode(describe_job(job)), work, r('HVALS', key('job', job.id, 'pending')), last_event}
 end
 
@@ -275,10 +301,7 @@ end
 function ops.read_result(options)
   local job = find_job(options)
   if not job.finished then return false end
-  return {
-    r('XREVRANGE', key('job', job.id, 'events'), '+', '-', 'COUNT', 1),
-    r('LRANGE', key('job', job.id, 'messages'), 0, -1),
-  }
+  return {r('XREVRANGE', key('job', job.id, 'events'), '+', '-', 'COUNT', 1), read_messages(job.id, 0)}
 end
 
 -- Newest first.
@@ -286,7 +309,9 @@ function ops.list_jobs(options)
   local list, jobs = key('jobs', options.tenant, options.status or '', options.group or ''), {}
   local from = options.before and '(' .. find_job(options, options.before).created or '+inf'
   for i, id in ipairs(r('ZRANGE', list, from, '-inf', 'BYSCORE', 'REV', 'LIMIT', 0, options.limit)) do
-    jobs[i] = cjson.encode(describe_job(read_job(id)))
+    local job = read_job(id)
+    if not job then return r('ZREM', list, id) and ops.list_jobs(options) end  -- Its record is lost.
+    jobs[i] = cjson.encode(describe_job(job))
   end
   return jobs
 end

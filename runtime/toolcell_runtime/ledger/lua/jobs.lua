@@ -1,9 +1,8 @@
 -- A job's life. An unfinished job always has exactly one of these: a step, running calls, or pending approvals.
 
-local JOB_PARTS = {
-  'events',  -- A stream of all that has happened.
-  'messages',  -- The model's history.
-  'inherited',  -- The last turn of the job that this one continues.
+local COUNTED_BYTES = 1024  -- A smaller result that soon expires is not charged to its tenant, to save the writes.
+
+local JOB_PARTS = {  -- Beside its events and its messages (history.lua).
   'open',  -- The calls that have no result.
   'running',  -- Those of them that have been started.
   'pending', 'decided',  -- Approvals.
@@ -18,7 +17,7 @@ local JOB_FIELDS = {
 local function read_job(id)
   local job = read_record('job', id, JOB_FIELDS)
   check_format(job and job.format)
-  return job
+  return job and job.tenant and job.model and job.created and job or nil
 end
 
 local function lists_of(job, status)
@@ -52,6 +51,7 @@ end
 local function add_job_work(job, id, work)
   work.tenant, work.stack, work.job, work.rank = job.tenant, job.stack, job.id, job.created
   work.lane = job.tenant .. ' ' .. (job.group and 'bulk ' or 'job ') .. (work.toolset or '') .. work.name
+  if job.finished then work.lane = job.tenant .. ' closing' end  -- Or new jobs would wait behind cancelled ones.
   if work.session and string.find(work.session, job.id .. '.', 1, true) then add_job_session(job, work.session) end
   add_work(id, work)
 end
@@ -63,7 +63,7 @@ end
 
 local function work_of(job)
   local found = {read_work(job.id)}
-  for _, id in ipairs(r('SMEMBERS', key('job', job.id, 'running'))) do found[#found + 1] = read_work(id) end
+  for _, id in ipairs(r('SMEMBERS', key('job', job.id, 'running'))) do found[#found + 1] = require_work(id) end
   return found
 end
 
@@ -93,6 +93,7 @@ local function finish_job(job, status, event)
   for _, session in ipairs(r('SMEMBERS', key('job', job.id, 'sessions'))) do end_session(session) end
   r('DEL', key('job', job.id, 'running'), key('job', job.id, 'pending'))
   add_event(job.id, event)
+  job.finished = now
   r('HSET', key('job', job.id), 'finished', now)
   r('RPUSH', key('job', job.id, 'over'), 1)
   set_status(job, status)
@@ -130,22 +131,25 @@ local function delete_job(job)
   for _, part in ipairs(JOB_PARTS) do r('UNLINK', key('job', job.id, part)) end
   r('UNLINK', key('job', job.id))
   r('HDEL', key('workspaces'), job.tenant .. '/' .. job.id)
+  expire_account(job.id)
 end
 
--- The events from the model's last reply on.
-local function current_turn(job)
-  return r('XRANGE', key('job', job.id, 'events'), job.cursor or '-', '+')
+-- The job of a step or a call. If its record is gone, what is left of it is deleted.
+local function job_of(work)
+  local job = read_job(work.job)
+  if job then return job end
+  for _, status in ipairs({'queued', 'running', 'waiting'}) do
+    delete_job({id = work.job, tenant = work.tenant, stack = work.stack, status = status})
+  end
+  report_damage(work.job)
 end
 
 local function inherit(job, earlier)
-  local inherited = key('job', job.id, 'inherited')
-  r('COPY', key('job', earlier.id, 'messages'), key('job', job.id, 'messages'))
+  continue_history(job.id, earlier)
   if read_session(code_session_of(earlier.id)) then
     add_job_session(job, code_session_of(job.id))
     copy_save(code_session_of(earlier.id), code_session_of(job.id))
   end
-  if not earlier.cursor then return r('COPY', key('job', earlier.id, 'inherited'), inherited) end
-  for _, entry in ipairs(current_turn(earlier)) do r('XADD', inherited, entry[1], unpack(entry[2])) end
 end
 
 -- A failure with no effect is void: it does not use up its key, so the same key may try again.
@@ -154,6 +158,11 @@ local function keep_result(work, result)
   r('RPUSH', key('result', work.id), result)
   r('EXPIRE', key('result', work.id), work.keep)
   notify(work.id)
+  if work.tenant and (work.key or #result > COUNTED_BYTES or has_reference(result)) then
+    open_account(work.id, work.tenant)
+    charge(work.id, #result)
+    r('ZADD', key('expires'), now + work.keep * 1000, 'account ' .. work.id)
+  end
   if not work.key then return end
   if work.void and not work.once then r('SET', key('void', work.id), 1, 'EX', work.keep) end
   extend_expiry(key('key', work.key), work.keep)
@@ -165,7 +174,8 @@ local function settle(work, result, spans)
   if not work.job then return keep_result(work, result) end
   record_result(work.job, work.id, work.name, result, spans)
   r('SREM', key('job', work.job, 'running'), work.id)
-  if r('EXISTS', key('job', work.job, 'running')) == 0 then queue_step(read_job(work.job)) end
+  local job = r('EXISTS', key('job', work.job, 'running')) == 0 and job_of(work)
+  if job then queue_step(job) end
 end
 
 -- Ends work that no role has finished.
@@ -180,7 +190,8 @@ end
 
 local function cancel_children(id)
   for _, child_id in ipairs(r('SMEMBERS', key('children', id))) do
-    withdraw(read_work(child_id), 'cancelled', 'The call that made this one has ended.')
+    local child = require_work(child_id)
+    if child then withdraw(child, 'cancelled', 'The call that made this one has ended.') end
   end
 end
 

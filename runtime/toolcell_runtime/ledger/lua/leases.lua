@@ -1,11 +1,21 @@
 -- What the holder of a lease can do. Each operation first checks the token, so a former holder can do nothing.
 
 local OUTPUT_SECONDS = 120
+local SUSPECT_AFTER = 2  -- Lost attempts. One is usual, since a role that dies loses all that it holds.
 
 local function leased(operation)
   return function(options, blob)
-    if r('HGET', key('work', options.id), 'token') ~= options.token then return false end
-    return operation(read_work(options.id), options, blob) or true
+    local work = read_work(options.id)
+    if not work or work.token ~= options.token then return false end
+    return operation(work, options, blob) or true
+  end
+end
+
+local function leased_step(operation)
+  return function(options)
+    local work = read_work(options.id)
+    local job = work and work.token == options.token and job_of(work)
+    return job and (operation(work, job, options) or true) or false
   end
 end
 
@@ -44,11 +54,15 @@ local function take_back(work, max_lost)
   if max_lost and work.lost >= max_lost then
     local message = 'Given up: ' .. max_lost .. ' processes in a row were lost while running this. See their logs.'
     if work.kind ~= 'step' then return settle(work, failed_result(work, 'crashed', message)) end
-    local job = read_job(work.job)
-    if job.finished then return close_job(job) end
-    return stop_job(job, 'failed', {finish_reason = 'error', error = message})
+    local job = job_of(work)
+    if job and job.finished then return close_job(job) end
+    return job and stop_job(job, 'failed', {finish_reason = 'error', error = message})
   end
   unschedule(work)
+  if max_lost and work.lost >= math.min(SUSPECT_AFTER, max_lost - 1) then
+    work.lane = work.tenant .. SUSPECT
+    r('HSET', key('work', work.id), 'lane', work.lane)
+  end
   record_retry(work, '{"kind":"unavailable","message":"The worker went away."}', 0, '[]')
   enqueue(work)
 end
@@ -61,6 +75,13 @@ ops.give_back = leased(function(work, options)
     drop_presumption(work)  -- An outage is reported only before a call has begun.
   end
   take_back(work, options.max_lost)
+end)
+
+-- The work has not begun, and the fault is not its own, so this counts against nothing.
+ops.put_off = leased(function(work, options)
+  drop_presumption(work)
+  unschedule(work)
+  delay(work, now + options.seconds * 1000, options.reason)
 end)
 
 ops.report_waiting = leased(function(work, options)
@@ -110,19 +131,15 @@ ops.retry = leased(function(work, options)
   delay(work, now + options.seconds * 1000, options.reason)
 end)
 
-ops.read_step = leased(function(work)
-  local job = read_job(work.job)
-  return {
-    r('HGET', key('job', job.id), 'spec'),
-    r('LRANGE', key('job', job.id, 'messages'), 0, -1),
-    current_turn(job),
-    job.cursor and {} or r('XRANGE', key('job', job.id, 'inherited'), '-', '+'),
-    job.finished and 1 or 0,
-  }
+-- Returns replies.py's `StepReply`.
+ops.read_step = leased_step(function(_, job)
+  local spec, cursor = r('HGET', key('job', job.id), 'spec'), job.cursor or '-'
+  if job.finished then return {spec, 1} end
+  local turn = r('XRANGE', key('job', job.id, 'events'), cursor, '+', 'COUNT', PAGE)
+  return {spec, 0, read_messages(job.id, 0), turn, not job.cursor and inherited_turn(job.id)}
 end)
 
-ops.begin_request = leased(function(work, options)
-  local job = read_job(work.job)
+ops.begin_request = leased_step(function(work, job, options)
   if job.finished or not admit(work, options.interval_ms) then return 0 end
   set_status(job, 'running')
   if r('HSETNX', key('work', work.id), 'announced', 1) == 1 then
@@ -139,23 +156,26 @@ ops.postpone = leased(function(work, options)
   delay(work, until_ms, options.reason)
 end)
 
+local function record_usage(job, usage)
+  local before, after = cjson.decode(r('HGET', key('job', job.id), 'usage') or '{}'), cjson.decode(usage)
+  local earlier_tokens = (before.input_tokens or 0) + (before.output_tokens or 0)
+  count_tokens(job.tenant, after.input_tokens + after.output_tokens - earlier_tokens)
+  r('HSET', key('job', job.id), 'usage', usage)
+end
+
 local function append_event(job, event)
-  if event.status then
-    job.finished = now
-    return finish_job(job, event.status, event.json)
-  end
+  if event.status then return finish_job(job, event.status, event.json) end
   if event.type == 'tool_call' then r('HSET', key('job', job.id, 'open'), event.call_id, event.name) end
   if event.type == 'tool_result' then r('HDEL', key('job', job.id, 'open'), event.call_id) end
   if event.type == 'approval' then r('HSET', key('job', job.id, 'pending'), event.call_id, event.json) end
-  if event.usage then r('HSET', key('job', job.id), 'usage', event.usage) end
+  if event.usage then record_usage(job, event.usage) end
   return add_event(job.id, event.json)
 end
 
 -- Records a step and what follows it. The step that finishes a job keeps its lease until the trace is exported.
-ops.commit = leased(function(work, options)
-  local job = read_job(work.job)
+ops.commit = leased_step(function(work, job, options)
   if job.finished then return end
-  for _, message in ipairs(options.messages) do r('RPUSH', key('job', job.id, 'messages'), message) end
+  for _, message in ipairs(options.messages) do add_message(job.id, message) end
   for position, event in ipairs(options.events) do
     local id = append_event(job, event)
     if position == 1 and id and #options.messages > 0 then r('HSET', key('job', job.id), 'cursor', id) end
@@ -171,6 +191,9 @@ ops.commit = leased(function(work, options)
   end
 end)
 
-ops.release = leased(function(work)
-  close_job(read_job(work.job))
+-- Given a store, it keeps the lease and returns 0 if the job should first be archived there.
+ops.release = leased_step(function(_, job, options)
+  if options.store and is_worth_archiving(job.id, options.store) then return 0 end
+  if options.archive then archive(job.id, options.archive) end
+  close_job(job)
 end)

@@ -5,6 +5,7 @@
 
 local RESERVE_MS = 1500  -- How far ahead. Heartbeats make the reservations, so it is longer than one.
 local RESERVE_BATCH = 200
+local TOKENS_MS = 60000  -- How often a job that is out of tokens looks again. The operator may have raised the limit.
 
 local function end_of_pause(model)
   return math.max(now, tonumber(r('GET', key('paused', model)) or 0))
@@ -25,27 +26,37 @@ local function pause_model(model, until_ms)
   if until_ms > end_of_pause(model) then r('SET', key('paused', model), until_ms, 'PXAT', until_ms + 1) end
 end
 
+-- Jobs that have begun go on when Redis is nearly full, since that is what frees its memory.
+local function lacks_room(step)
+  return is_fuller_than(STARTING) and r('HGET', key('job', step.job), 'status') == 'queued'
+end
+
+local function hold_back(step, reason, interval_ms)
+  unschedule(step)
+  set_state(step, 'limited', 'since', now_us, 'waiting', reason, 'interval', interval_ms)
+  join_lane(step)
+end
+
 -- Whether the step may ask its model now. If not, it gives up its slot until it may.
 local function admit(work, interval_ms)
+  if lacks_room(work) then return hold_back(work, 'room in Redis, which is near its maxmemory', interval_ms or 0) end
+  if has_spent_tokens(work.stack, work.tenant) then
+    unschedule(work)
+    return delay(work, now + TOKENS_MS, 'the next day (UTC), since its tenant has used its `daily_tokens`')
+  end
   local model, reason = work.name, 'the rate limit of ' .. work.name
   local has_reservation = r('HDEL', key('work', work.id), 'reserved') == 1 or not interval_ms
   if has_reservation and end_of_pause(model) == now then return true end
   if not has_reservation and next_start(model) == now then return reserve_start(model, interval_ms) end
+  if interval_ms then return hold_back(work, reason, interval_ms) end
   unschedule(work)
-  if interval_ms then
-    set_state(work, 'limited', 'since', now_us, 'waiting', reason, 'interval', interval_ms)
-    join_lane(work)
-  else
-    delay(work, end_of_pause(model), reason)
-  end
-  return false
+  delay(work, end_of_pause(model), reason)
 end
 
-local function make_reservations(queue)
-  local model = string.match(queue, '^(.*)/limited$')
+local function make_reservations(queue, model)
   for _ = 1, RESERVE_BATCH do
-    local work = model and next_start(model) <= now + RESERVE_MS and next_in_queue(queue)
-    if not work then return end
+    local work = next_start(model) <= now + RESERVE_MS and next_in_queue(queue)
+    if not work or lacks_room(work) then return end
     leave_lane(work)
     r('HSET', key('work', work.id), 'reserved', 1)
     delay(work, reserve_start(model, work.interval), work.waiting)

@@ -25,11 +25,13 @@ local function drop_unwanted(id)
 end
 
 local function end_lease(id, max_lost)
-  take_back(read_work(id), max_lost)
+  local work = require_work(id)
+  if work and work.state == 'assigned' then take_back(work, max_lost) end
 end
 
 local function end_delay(id)
-  enqueue(read_work(id))
+  local work = require_work(id)
+  if work and work.state == 'delayed' then enqueue(work) end
 end
 
 local function remove_role(id, max_lost)
@@ -49,6 +51,7 @@ end
 local function expire(entry)
   local kind, name = string.match(entry, '(%a+) (.*)')
   if kind == 'session' then return expire_session(name) end
+  if kind == 'account' then return expire_account(name) end
   local job = kind == 'job' and read_job(name)
   if r('EXISTS', key('line', job and job.tenant .. '/' .. name or name)) == 1 then
     keep_for(IN_USE_SECONDS, kind, name)
@@ -58,6 +61,7 @@ local function expire(entry)
     r('HDEL', key('workspaces'), name)
   elseif r('HEXISTS', key('pins'), name) == 0 then
     r('UNLINK', key('bundle', name))
+    close_account(entry)
   end
 end
 
@@ -81,6 +85,12 @@ local function may_expire(role)
   return r('EXISTS', key('grace')) == 0
 end
 
+local function release_limited(queue)
+  local model = string.match(queue, '^(.*)/limited$')
+  if model then return make_reservations(queue, model) end
+  if string.find(queue, '/calls$') then release_calls(queue) end
+end
+
 local function sweep(role)
   if may_expire(role) then
     for_each_due('roles', now, remove_role, role.max_lost)
@@ -88,7 +98,7 @@ local function sweep(role)
     for_each_due('wanted', now, drop_unwanted)
     if role.stack == '' then adopt_orphans() end
   end
-  for _, queue in ipairs(r('SMEMBERS', key('queues'))) do try(make_reservations, queue) end
+  for _, queue in ipairs(r('SMEMBERS', key('queues'))) do try(release_limited, queue) end
   for_each_due('delayed', now, end_delay)
 end
 
@@ -104,7 +114,8 @@ end
 
 -- Returns replies.py's `Heartbeat`.
 function ops.beat(role)
-  faults = {}
+  faults = r('LPOP', key('faults'), 100) or {}
+  announce_limits(role)
   for_each_due('expires', now, expire)
   r('ZADD', key('retentions', role.stack), role.retention, role.id)
   -- Format 1 recorded when each thing was last used, and not how long it was to be kept.
@@ -123,14 +134,16 @@ function ops.beat(role)
     report = role.report,
     outage = role.outage,
     message = role.message,
+    store = role.store or '',
   })
+  if role.store then r('SET', key('last_store'), role.store) end
   -- A draining worker keeps its sessions' calls waiting until it has saved and released each session.
   if consuming and role.outage == '' then r('HSET', key('role', role.id), 'hosts', 1) else stop_hosting(role.id) end
   r('ZADD', key('roles'), now + role.lease, role.id)
   r('DEL', key('warm', role.id))
   for _, toolset in ipairs(role.warm) do r('SADD', key('warm', role.id), toolset) end
   for _, lease in ipairs(role.leases) do
-    if r('HGET', key('work', lease.id), 'token') == lease.token then
+    if redis.pcall('HGET', key('work', lease.id), 'token') == lease.token then
       r('ZADD', key('leases'), now + role.lease, lease.id)
     else
       lost[#lost + 1] = lease.id .. '@' .. lease.token
@@ -139,6 +152,7 @@ function ops.beat(role)
   sweep(role)
   freed[role.id] = true
   local next_due = r('ZRANGE', key('delayed'), 0, 0, 'WITHSCORES')[2]
+  if r('ZCOUNT', key('expires'), '-inf', now) > 0 then next_due = now end  -- There was more than one batch.
   return {lost, r('HLEN', key('held', role.id)), next_due and math.ceil(next_due - now) or role.beat, faults}
 end
 
@@ -168,9 +182,10 @@ local function describe_lanes(queue, rows)
   for _, tenant in ipairs(r('LRANGE', key('tenants', queue), 0, -1)) do
     for _, name in ipairs(r('LRANGE', key('lanes', queue, tenant), 0, -1)) do
       local lane = key('lane', queue, name)
-      local first = read_work(r('ZRANGE', lane, 0, 0)[1])
-      local age_ms = math.max(0, math.floor(now - first.since / 1000))
-      if first.state == 'ready' then rows[#rows + 1] = {first.queue, r('ZCARD', lane), age_ms} end
+      local first = read_work(r('ZRANGE', lane, 0, 0)[1] or '')
+      if first and first.state == 'ready' then
+        rows[#rows + 1] = {first.queue, r('ZCARD', lane), math.max(0, math.floor(now - first.since / 1000))}
+      end
     end
   end
 end

@@ -3,7 +3,8 @@
 -- Work waits in a lane: one tool, or one model, of one tenant. A free slot takes the tenants in rotation,
 -- and a tenant's lanes in rotation, so no backlog delays another by more than a round.
 
-local INLINE_BYTES = 16384  -- A larger payload is faster to fetch than to carry in a message.
+local INLINE_BYTES = 16384  -- Only formats 1 and 2 stored larger payloads, which the worker fetches.
+local SUSPECT = ' suspect'  -- Ends the name of the lane for work that may be what kills its role.
 local LONG_MS = 1000  -- Work that has held its slot for this long lets a quick call borrow another.
 local WANTED_MS = 60000  -- How long a direct call waits for a slot after its caller last asked about it.
 
@@ -19,10 +20,23 @@ local WORK_FIELDS = {
   'once',  -- Set when it begins an effect that must not be repeated, or is `presumed` to.
   'host',  -- The worker that it waits for, because its session lives there.
   'interval',  -- The milliseconds between its model's requests.
+  'bytes', 'has_values',  -- Of a direct call: what its tenant is charged for it, and whether it has large values.
 }
 
+-- A record that lacks what the scheduler needs counts as missing.
 local function read_work(id)
-  return read_record('work', id, WORK_FIELDS)
+  local work = read_record('work', id, WORK_FIELDS)
+  local is_whole = work and work.state and work.queue and work.tenant and work.stack and work.lane and work.rank
+  return (is_whole or (work and work.kind == 'upload')) and work or nil
+end
+
+-- Work that something referred to in this operation, and that has no record. damage.lua ends it.
+local missing
+
+local function require_work(id)
+  local work = read_work(id)
+  if not work then missing[id] = true end
+  return work
 end
 
 -- The only place where the state of work changes. Any other fields and values to write follow the state.
@@ -32,7 +46,7 @@ local function set_state(work, state, ...)
 end
 
 local function queue_of(work)
-  if work.state == 'limited' then return work.name .. '/limited' end
+  if work.state == 'limited' then return work.kind == 'step' and work.name .. '/limited' or work.tenant .. '/calls' end
   return work.host or work.stack .. '/' .. work.queue
 end
 
@@ -43,8 +57,20 @@ local function read_role(id)
   return {id = id, slots = slots, free = slots - r('HLEN', key('held', id)), lease = values[3], queues = values[4]}
 end
 
+local function is_suspect(lane)
+  return string.sub(lane, -#SUSPECT) == SUSPECT
+end
+
+-- A role runs one suspect at a time, so that a call that kills it takes no other suspect along.
+local function holds_suspect(role)
+  for _, holder in ipairs(r('HVALS', key('held', role.id))) do
+    if is_suspect(holder) then return true end
+  end
+end
+
 -- A role whose slots have all been held for long lends one more, to a lane that holds none of them.
 local function fits(role, lane)
+  if is_suspect(lane) and holds_suspect(role) then return false end
   if role.free ~= 0 or role.slots == 0 then return role.free > 0 end
   for _, holder in ipairs(r('HVALS', key('held', role.id))) do
     local since, held_lane = string.match(holder, '(%d+) (.*)')
@@ -92,6 +118,7 @@ local function assign(work, role)
     attempt = attempt,
     failures = work.failures,
     lost = work.lost,
+    tenant = work.tenant,
     job_id = work.job,
     session = work.session and enter_session(work, role),
     submitted_us = work.rank,
@@ -130,14 +157,18 @@ local function join_lane(work)
   r('ZADD', key('lane', queue, work.lane), work.rank, work.id)
 end
 
+local function close_if_empty(queue, tenant, lane)
+  local lanes = key('lanes', queue, tenant)
+  if r('EXISTS', key('lane', queue, lane)) == 1 then return end
+  r('LREM', lanes, -1, lane)
+  if r('EXISTS', lanes) == 1 then return end
+  r('LREM', key('tenants', queue), -1, tenant)
+  if r('EXISTS', key('tenants', queue)) == 0 then r('SREM', key('queues'), queue) end
+end
+
 local function leave_lane(work)
   local queue = queue_of(work)
-  local lane, lanes = key('lane', queue, work.lane), key('lanes', queue, work.tenant)
-  if r('ZREM', lane, work.id) == 0 or r('EXISTS', lane) == 1 then return end
-  r('LREM', lanes, -1, work.lane)
-  if r('EXISTS', lanes) == 1 then return end
-  r('LREM', key('tenants', queue), -1, work.tenant)
-  if r('EXISTS', key('tenants', queue)) == 0 then r('SREM', key('queues'), queue) end
+  if r('ZREM', key('lane', queue, work.lane), work.id) == 1 then close_if_empty(queue, work.tenant, work.lane) end
 end
 
 -- A direct call that has to wait is dropped unless its caller keeps asking about it.
@@ -180,13 +211,22 @@ local function rotate(list)
   return r('LMOVE', list, list, 'LEFT', 'RIGHT')
 end
 
+-- An entry that is not that of waiting work is removed, and then this returns nothing.
+local function first_in_lane(queue, lane)
+  local id = r('ZRANGE', key('lane', queue, lane), 0, 0)[1]
+  local work = id and require_work(id)
+  if work and work.lane == lane and work.state ~= 'assigned' and queue_of(work) == queue then return work end
+  if id then r('ZREM', key('lane', queue, lane), id) end
+  close_if_empty(queue, string.match(lane, '%S*'), lane)
+end
+
 -- The next work in a queue's rotation. Given a role, it passes over lanes that the role has no room for.
 local function next_in_queue(queue, role)
   for _ = 1, r('LLEN', key('tenants', queue)) do
     local lanes = key('lanes', queue, rotate(key('tenants', queue)))
     for _ = 1, r('LLEN', lanes) do
       local lane = rotate(lanes)
-      if not role or fits(role, lane) then return read_work(r('ZRANGE', key('lane', queue, lane), 0, 0)[1]) end
+      if not role or fits(role, lane) then return first_in_lane(queue, lane) or next_in_queue(queue, role) end
     end
   end
 end

@@ -1,4 +1,4 @@
--- Brings what format 1 stored up to format 2. Finished jobs and results are read as they are.
+-- Brings what format 1 stored up to date. Finished jobs and results are read as they are, and so is all of format 2.
 
 local function rename_field(name, old, new)
   r('HSETNX', name, new, r('HGET', name, old) or '')
@@ -51,14 +51,18 @@ local function upgrade_job(id)
   end
 end
 
-local function upgrade(format)
-  check_format(format or nil)
-  if r('ZCOUNT', key('roles'), now, '+inf') > 0 then refuse('older_roles') end
+local function upgrade_format_1()
   for _, work in ipairs(unfinished_work()) do pcall(upgrade_work, work) end  -- A damaged record must not stop the rest.
   for _, stack in ipairs(r('SMEMBERS', key('sites'))) do
     for _, id in ipairs(r('SMEMBERS', key('site', stack))) do upgrade_job(id) end
     redis.pcall('RENAME', key('site', stack), key('stack', stack))
     r('SMOVE', key('sites'), key('stacks'), stack)
   end
+end
+
+local function upgrade(format)
+  check_format(format or nil)
+  if r('ZCOUNT', key('roles'), now, '+inf') > 0 then refuse('older_roles') end
+  if format ~= '2' then upgrade_format_1() end
   r('SET', key('format'), FORMAT)
 end

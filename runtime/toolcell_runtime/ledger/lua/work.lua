@@ -8,6 +8,10 @@
 -- or a long line of writers would keep one slot to itself.
 local released
 
+-- Tenants of which a call that counts against their limit ended in this operation.
+local relieved
+
+local RELEASE_BATCH = 200
 local MAX_SHARING = 16  -- How many of a session's calls can be at the front together.
 
 local function line_of(work)
@@ -19,11 +23,34 @@ local function pin_version(work)
   r('HSET', key('workspaces'), 'call ' .. work.id, r('HGET', key('workspaces'), work.workspace) or '')
 end
 
--- Nothing holds the work back any more.
+-- Whether the tenant's limit on calls lets this one in. One that a call has made shares its parent's place.
+local function count_in(work)
+  local most = work.kind == 'call' and not work.parent and limit_of(work.stack, work.tenant, 'calls')
+  if not most then return true end
+  return count_calls(key('calls', work.tenant)) < most and r('SADD', key('calls', work.tenant), work.id)
+end
+
+-- The calls over a tenant's limit wait in the lanes of the queue TENANT/calls.
+local function release_calls(queue)
+  for _ = 1, RELEASE_BATCH do
+    local work = next_in_queue(queue)
+    if not work or not count_in(work) then return end
+    leave_lane(work)
+    enqueue(work)
+  end
+end
+
+-- No earlier call holds the work back any more.
 local function start_work(work)
   if work.workspace then pin_version(work) end
-  if not work.target then return enqueue(work) end
-  set_state(work, 'external', 'since', now_us, 'waiting', 'the ' .. work.target)
+  if work.target then
+    set_state(work, 'external', 'since', now_us, 'waiting', 'the ' .. work.target)
+  elseif count_in(work) then
+    return enqueue(work)
+  else
+    set_state(work, 'limited', 'since', now_us, 'waiting', 'another call of its tenant to end, at the limit `calls`')
+    join_lane(work)
+  end
   expect_caller(work)
 end
 
@@ -40,7 +67,7 @@ end
 
 local function advance_line(line)
   for _ = 1, r('LLEN', key('line', line)) do
-    local work = read_work(r('LINDEX', key('line', line), 0))
+    local work = require_work(r('LINDEX', key('line', line), 0))
     if work and work.session then return share_front(line, work) end
     if work and work.state ~= 'blocked' then return end
     if work then start_work(work) end
@@ -70,7 +97,15 @@ local function count_session_call(work)
   if work.writes or not work.workspace then r('HINCRBY', name, 'calls', 1) end
 end
 
+local function count_out(work)
+  if r('SREM', key('calls', work.tenant), work.id) == 1 then relieved[work.tenant] = true end
+  r('SREM', key('direct', work.tenant), work.id)
+  if work.bytes then r('HINCRBY', key('usage', work.tenant), 'redis', 0 - work.bytes) end
+  if work.has_values then close_account(request_account(work.id)) end
+end
+
 local function remove_work(work)
+  if work.tenant then count_out(work) end
   if work.session then count_session_call(work) end
   unschedule(work)
   r('UNLINK', key('work', work.id))

@@ -1,0 +1,219 @@
+"""Keeps large values out of the ledger's records.
+
+A record is JSON text. In a large one, part or all of the text is replaced by a reference: a value's name
+between two marks, which JSON itself never holds. The value is in the file store if the roles share one, and
+otherwise in Redis, in chunks. A reader that cannot reach the store has a role relay the value through Redis.
+"""
+
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
+
+from toolcell_proto.errors import UnavailableError
+from toolcell_runtime.ledger.connection import PATIENCE_SECONDS, Connection
+from toolcell_runtime.ledger.script import key, operation
+from toolcell_runtime.store.objects import FileStore, MissingObjectError, sha256
+
+log = logging.getLogger(__name__)
+
+INLINE_BYTES = 16_384
+MARK = b"\x1f"
+
+_IN_REDIS = "redis"
+_DAMAGED = b"?"  # What is relayed in place of a value that the store has lost.
+_CHUNK_BYTES = 256 * 1024  # Redis serves nobody else while it moves one.
+_SHARED_BYTES = 4096  # A smaller part of a large record is not worth a value of its own.
+_READS_IN_FLIGHT = 16
+_DELETIONS = 1000
+_PROBE_SECONDS = 30
+_RELAY_SECONDS = 60
+
+
+class DamagedValueError(UnavailableError):
+    """Waiting will not bring the value back."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "A stored argument, result or message is missing or damaged. If the file store or Redis has lost "
+            "data, restore it from a backup."
+        )
+
+
+class Account(NamedTuple):
+    """Whose a value is. It is deleted with the job or the call that has this id."""
+
+    id: str
+    tenant: str
+    stack: str | None = None
+    """Set for a submission, which may be refused for lack of room."""
+
+
+class Values:
+    def __init__(
+        self,
+        connection: Connection,
+        store: FileStore | None = None,
+        patience_seconds: float = PATIENCE_SECONDS,
+    ) -> None:
+        self._connection = connection
+        self.send = partial(connection.send, patience_seconds=patience_seconds)
+        self._store = store
+        self._probe_at = 0.0
+        self.store_id: str | None = None
+        """Known once this process has reached its store."""
+
+    def over(self, connection: Connection) -> "Values":
+        return self if connection is self._connection else Values(connection, self._store)
+
+    def probe(self) -> str | None:
+        """The store's identity, if this process can reach it."""
+        if self._store and not self.store_id and time.monotonic() >= self._probe_at:
+            try:
+                self.store_id = self._store.identify()
+            except UnavailableError as error:
+                log.warning("Large values go through Redis for now. %s", error)
+                self._probe_at = time.monotonic() + _PROBE_SECONDS
+        return self.store_id
+
+    async def pack(self, account: Account, record: str | bytes, shared: Iterable[Any] = ()) -> bytes:
+        """The record as the ledger keeps it. The account's other records may hold the `shared` parts too."""
+        text = record.encode() if isinstance(record, str) else record
+        if MARK in text:
+            raise ValueError("A record is not JSON.")
+        for part in shared:
+            if len(text) > INLINE_BYTES and len(encoded := to_json(part)) > _SHARED_BYTES and encoded in text:
+                text = text.replace(encoded, await self.refer_to(account, encoded))
+        return text if len(text) <= INLINE_BYTES else await self.refer_to(account, text)
+
+    async def unpack(self, records: Sequence[bytes]) -> list[bytes]:
+        """The records, with each reference replaced by its value."""
+        pieces = [record.split(MARK) for record in records]
+        if not (names := list({name.decode(): None for each in pieces for name in each[1::2]})):
+            return list(records)
+        values = dict(zip(names, await self.unpack(await self.read(names)), strict=True))
+        for each in pieces:
+            each[1::2] = [values[name.decode()] for name in each[1::2]]
+        return [b"".join(each) for each in pieces]
+
+    async def refer_to(self, account: Account, data: bytes) -> bytes:
+        """Keep a value, and return a reference to it."""
+        digest, store_id = await self._connection.offload(lambda: (sha256(data), self.probe()))
+        name, is_repeat = await self._reserve(account, digest, len(data), store_id)
+        if _place_of(name) != _IN_REDIS:
+            try:
+                await self._connection.offload(partial(self._write_to_store, name, data, is_repeat))
+            except UnavailableError as error:
+                log.warning("A value of %d bytes is kept in Redis. %s", len(data), error)
+                name, is_repeat = await self._reserve(account, digest, len(data), None)
+        if _place_of(name) == _IN_REDIS and not (
+            is_repeat and await self.send(("HEXISTS", key("value", name), 0))
+        ):
+            await self._write_to_redis(name, data)
+        return MARK + name.encode() + MARK
+
+    async def read(self, names: Sequence[str]) -> list[bytes]:
+        """The values as they were stored, with any references that they hold."""
+        found = await self._connection.offload(partial(self._read_from_store, names))
+        for name in names:
+            if _place_of(name) == _IN_REDIS:
+                data = await self._read_from_redis(name)
+                found[name] = await self._connection.offload(partial(_checked, name, data))
+            elif name not in found:
+                found[name] = await self._read_relayed(name)
+        return [found[name] for name in names]
+
+    async def relay(self, name: str) -> None:
+        """Copy a value into Redis, for a reader that cannot reach the store."""
+        try:
+            data = self._read_from_store([name])[name]
+        except DamagedValueError:
+            data = _DAMAGED
+        await self._write_to_redis(name, data, is_copy=True)
+
+    async def delete_discarded(self) -> None:
+        """Delete from the store the values of jobs and calls that are gone."""
+        if not (self._store and (store_id := self.probe())):
+            return
+        discarded = key("discarded", store_id)
+        while names := await self.send(("SRANDMEMBER", discarded, _DELETIONS)):
+            self._store.delete([name.decode() for name in names])
+            await self.send(("SREM", discarded, *names))
+
+    async def _reserve(
+        self, account: Account, digest: str, size: int, store_id: str | None
+    ) -> tuple[str, bool]:
+        name, is_repeat = await self.send(
+            operation(
+                "reserve_value" if account.stack is None else "reserve_submitted_value",
+                account=account.id,
+                tenant=account.tenant,
+                stack=account.stack,
+                digest=digest,
+                bytes=size,
+                store=store_id,
+            )
+        )
+        return name.decode(), bool(is_repeat)
+
+    def _write_to_store(self, name: str, data: bytes, is_repeat: bool) -> None:
+        assert self._store
+        if not (is_repeat and self._store.has(name)):
+            self._store.put(name, data)
+
+    def _read_from_store(self, names: Sequence[str]) -> dict[str, bytes]:
+        """Those of the values that are in this process's own store."""
+
+        def read(name: str) -> bytes:
+            assert self._store
+            try:
+                return _checked(name, bytes(self._store.get(name)))
+            except MissingObjectError:
+                raise DamagedValueError from None
+
+        own = [name for name in names if _place_of(name) != _IN_REDIS and _place_of(name) == self.probe()]
+        if len(own) > 1 and self._store and self._store.is_remote:
+            with ThreadPoolExecutor(_READS_IN_FLIGHT) as threads:
+                return dict(zip(own, threads.map(read, own), strict=True))
+        return {name: read(name) for name in own}
+
+    async def _write_to_redis(self, name: str, data: bytes, *, is_copy: bool = False) -> None:
+        for start in reversed(range(0, len(data), _CHUNK_BYTES)):  # Chunk 0 marks the value as whole.
+            chunk, number = data[start : start + _CHUNK_BYTES], start // _CHUNK_BYTES
+            await self.send(operation("write_chunk", chunk, value=name, number=number, is_copy=is_copy))
+
+    async def _read_from_redis(self, name: str) -> bytes | None:
+        count = await self.send(("HLEN", key("value", name)))
+        chunks = [await self.send(("HGET", key("value", name), number)) for number in range(count)]
+        return b"".join(chunks) if chunks and None not in chunks else None
+
+    async def _read_relayed(self, name: str) -> bytes:
+        started = time.monotonic()
+        while (waited := time.monotonic() - started) < _RELAY_SECONDS:
+            is_there = await self.send(operation("relay_value", value=name))
+            if is_there and (data := await self._read_from_redis(name)):
+                await self.send(("UNLINK", key("value", name)))
+                if data == _DAMAGED:
+                    raise DamagedValueError
+                with suppress(DamagedValueError):  # Another reader may have deleted a part of the copy.
+                    return await self._connection.offload(partial(_checked, name, data))
+            await self._connection.sleep(min(0.002 + waited / 4, 0.5))
+        raise UnavailableError(
+            "No role passed on a value from the file store in time. Their logs have the cause. With the same "
+            "TOOLCELL_STORE as theirs, this process would read it by itself."
+        )
+
+
+def _place_of(name: str) -> str:
+    return name.partition("-")[0]
+
+
+def _checked(name: str, data: bytes | None) -> bytes:
+    if data is None or not name.endswith(sha256(data)):
+        raise DamagedValueError
+    return data
