@@ -86,11 +86,13 @@ def read_chunks(
     """The chunks in order, each checked against its digest. Neighbours in an object take one request."""
 
     def read(name: str, run: list[str]) -> list[memoryview]:
-        data = store.get(name)
-        chunks = {digest: data[locations[digest].offset :][: locations[digest].size] for digest in run}
-        if any(sha256(chunk) != digest for digest, chunk in chunks.items()):
-            raise store.damaged()
-        return [chunks[digest] for digest in run]
+        def cut(data: memoryview, digest: str) -> memoryview:
+            return data[locations[digest].offset :][: locations[digest].size]
+
+        whole = store.get_checked(
+            name, lambda data: all(sha256(cut(data, each)) == each for each in set(run))
+        )
+        return [cut(whole, digest) for digest in run]
 
     runs = [(name, list(run)) for name, run in groupby(digests, lambda digest: locations[digest].name)]
     if len(runs) == 1:

@@ -7,18 +7,43 @@ Collection takes two passes, `grace_seconds` apart, which must be longer than an
 2. The next pass deletes it. By then the calls that began with an older manifest have ended.
 """
 
-import json
+import logging
+import random
+import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
-from typing import Any
+from weakref import WeakKeyDictionary
 
+from pydantic import ValidationError
+
+from toolcell_proto.errors import UnavailableError
+from toolcell_proto.message import Message
 from toolcell_runtime.store.chunks import Location
 from toolcell_runtime.store.manifest import Manifest, load_manifest
-from toolcell_runtime.store.objects import FileStore, MissingObjectError, written_before
+from toolcell_runtime.store.objects import (
+    HOUR_SECONDS,
+    FileStore,
+    MissingObjectError,
+    hour_end,
+    written_before,
+)
+
+log = logging.getLogger(__name__)
 
 _MARKED = "condemned.json"
+_DRAFT = re.compile(r"condemned\.[0-9a-f]{16}")  # Left by a process that was killed as it wrote the marks.
 _UNLISTED_SECONDS = 900  # How long after its hour an object that no live manifest lists surely remains.
+_MAX_FAILURES_IN_A_ROW = 20  # After that, the store itself is likely down.
+
+
+class _Marks(Message):
+    at: float = 0
+    names: frozenset[str] = frozenset()
+
+
+# A full store has no room for the marks, and is the one that most needs collecting.
+_unsaved_marks: WeakKeyDictionary[FileStore, _Marks] = WeakKeyDictionary()
 
 
 def lasting_locations(own: Manifest, committed: Manifest) -> dict[str, Location]:
@@ -34,24 +59,65 @@ def collect_garbage(
 ) -> int:
     """Make a pass if one is due, and return how many objects it deleted. Any role may, at any time."""
     started = time.time()
-    previous: dict[str, Any] = {"at": 0, "names": []}
-    with suppress(MissingObjectError):
-        previous = json.loads(bytes(store.get(_MARKED)))
-    if started < previous["at"] + grace_seconds:
+    previous = _read_marks(store, started + grace_seconds)
+    if started < previous.at + grace_seconds:
         return 0
 
-    unused = {name for name in store.names() if written_before(name, started - grace_seconds)}
+    names = set(store.names())
+    unused = {
+        name for name in names if written_before(name, started - grace_seconds) or _DRAFT.fullmatch(name)
+    }
     if not unused:
         return 0
+    in_doubt_until = 0.0
     for digest in set(live_manifests()):
         unused.discard(digest)
-        with suppress(MissingObjectError):  # It is in another store, and needs nothing of this one.
+        try:
             unused.difference_update(place.name for place in load_manifest(store, digest).locations.values())
+        except UnavailableError as error:
+            if isinstance(error, MissingObjectError) and digest not in names:
+                continue  # It is in another store, and needs nothing of this one.
+            log.warning("Cannot read the manifest %s, so nothing older is deleted. %s", digest, error)
+            # It can refer only to what was written before it. The extra hour allows for clocks that differ.
+            in_doubt_until = max(in_doubt_until, hour_end(digest) + HOUR_SECONDS)
+    unused = {name for name in unused if not written_before(name, in_doubt_until)}
 
-    expired = unused.intersection(previous["names"])
+    deleted = _delete(store, unused & previous.names)
+    _write_marks(store, _Marks(at=time.time(), names=frozenset(unused - deleted)))
+    return len(deleted)
+
+
+def _read_marks(store: FileStore, latest: float) -> _Marks:
+    """The newer of the store's and this process's. To lose marks only puts deletion off by a pass."""
+    found = [_unsaved_marks.get(store, _Marks())]
+    with suppress(UnavailableError, ValidationError):
+        found.append(_Marks.model_validate_json(bytes(store.get(_MARKED))))
+    return max((marks for marks in found if marks.at <= latest), key=lambda marks: marks.at, default=_Marks())
+
+
+def _write_marks(store: FileStore, marks: _Marks) -> None:
     try:
-        store.delete(sorted(expired))
-    except MissingObjectError:  # Another role is making the same pass.
-        return 0
-    store.put(_MARKED, json.dumps({"at": time.time(), "names": sorted(unused - expired)}).encode())
-    return len(expired)
+        store.put(_MARKED, marks.model_dump_json().encode())
+        _unsaved_marks.pop(store, None)
+    except UnavailableError as error:
+        log.warning("%s", error)
+        _unsaved_marks[store] = marks
+
+
+def _delete(store: FileStore, names: Set[str]) -> Set[str]:
+    """Returns those that are gone. If they cannot all be deleted at once, each is tried by itself."""
+    with suppress(UnavailableError):
+        store.delete(sorted(names))
+        return names
+    deleted, failures = set(), 0
+    for name in random.sample(sorted(names), len(names)):  # So that the same few cannot end every pass.
+        try:
+            with suppress(MissingObjectError):  # The first attempt deleted it, or another role did.
+                store.delete([name])
+            deleted.add(name)
+            failures = 0
+        except UnavailableError as error:
+            log.warning("Cannot delete %s. %s", name, error)
+            if (failures := failures + 1) == _MAX_FAILURES_IN_A_ROW:
+                break
+    return deleted

@@ -100,10 +100,7 @@ def check_count(entry_count: int, paths_bytes: int) -> None:
 def load_manifest(store: FileStore, digest: str | None) -> Manifest:
     if digest is None:
         return EMPTY
-    data = store.get(digest)
-    if not digest.endswith(sha256(data)):
-        raise store.damaged()
-    record = json.loads(bytes(data))
+    record = json.loads(bytes(store.get_checked(digest, lambda data: digest.endswith(sha256(data)))))
     if record["format"] > _FORMAT:
         raise UnavailableError("A newer toolcell wrote this workspace. Upgrade toolcell here.")
     if record["format"] == 1:  # In place of a mode, it says whether a file is executable.

@@ -1,10 +1,11 @@
 """Immutable objects, named by the hour in which they were written and by their SHA-256."""
 
 import hashlib
+import math
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
@@ -21,6 +22,12 @@ HOUR_SECONDS = 3600
 
 _IDENTITY = "identity"
 _NAME = re.compile(r"(\d+)-[0-9a-f]{64}(\.\w+)?")
+_REREAD_SECONDS = (0.1, 0.4, 1.5)
+_SERVER_FAULT = re.compile(r"<Code>(\w+)</Code>(?:\s*<Message>([^<]*))?")
+_WRONG_REGION = re.compile(
+    "configured region|PermanentRedirect|AuthorizationHeaderMalformed|LocationConstraint"
+)
+_NO_SUCH_OBJECT = ("NoSuchKey", "BlobNotFound")
 
 
 class MissingObjectError(UnavailableError):
@@ -31,10 +38,15 @@ def sha256(data: bytes | bytearray | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def hour_end(name: str) -> float:
+    """When the hour in which one of our objects was written ended. For any other name, never."""
+    match = _NAME.fullmatch(name)
+    return (int(match[1]) + 1) * HOUR_SECONDS if match else math.inf
+
+
 def written_before(name: str, moment: float) -> bool:
     """Whether this is one of our objects, from an hour that had ended by that moment."""
-    match = _NAME.fullmatch(name)
-    return match is not None and (int(match[1]) + 1) * HOUR_SECONDS <= moment
+    return hour_end(name) <= moment
 
 
 class FileStore:
@@ -103,6 +115,15 @@ class FileStore:
         with self._explaining_errors():
             return memoryview(self._client.get(f"{self._prefix}/{name}").bytes())
 
+    def get_checked(self, name: str, is_whole: Callable[[memoryview], bool]) -> memoryview:
+        """Equal content is written again under the same name, and some servers show it half written."""
+        pauses = list(_REREAD_SECONDS if self.is_remote else ())
+        while not is_whole(data := self.get(name)):
+            if not pauses:
+                raise self.damaged()
+            time.sleep(pauses.pop(0))
+        return data
+
     def names(self) -> Iterator[str]:
         with self._explaining_errors():
             for page in self._client.list(self._prefix, chunk_size=1000):
@@ -129,16 +150,24 @@ class FileStore:
     def _explaining_errors(self) -> Iterator[None]:
         from obstore.exceptions import BaseError
 
-        remedy = "Set TOOLCELL_STORE to one folder or bucket that the clients and every worker can reach."
         try:
             yield
-        except FileNotFoundError:
-            raise MissingObjectError(
-                f"The workspace's files are not in the store at {self}. {remedy}"
-            ) from None
         except (BaseError, OSError, ValueError) as error:
-            cause = str(error).partition("\n")[0].replace(self._url, str(self))
-            raise UnavailableError(f"Cannot use the file store at {self} ({cause}). {remedy}") from None
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> UnavailableError:
+        remedy = "Set TOOLCELL_STORE to one folder or bucket that the clients and every worker can reach."
+        fault = _SERVER_FAULT.search(str(error))
+        if isinstance(error, FileNotFoundError) and (not fault or fault[1] in _NO_SUCH_OBJECT):
+            return MissingObjectError(f"The workspace's files are not in the store at {self}. {remedy}")
+        cause = re.split(r"\n|: <", str(error))[0].replace(self._url, str(self))
+        if fault:
+            cause = ": ".join(filter(None, [cause.rpartition("status code: ")[2], *fault.groups()]))
+        if _WRONG_REGION.search(cause):
+            remedy = (
+                "Set AWS_REGION to the bucket's region. It is us-east-1 if unset: ~/.aws/config is not read."
+            )
+        return UnavailableError(f"Cannot use the file store at {self} ({cause}). {remedy}")
 
 
 def _write_durably(path: Path, data: bytes) -> None:

@@ -4,7 +4,10 @@ import random
 import shutil
 import socket
 import subprocess
+import threading
 import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -14,6 +17,7 @@ from toolcell import UnavailableError
 from toolcell_proto.limits import MB
 from toolcell_runtime.store import FileStore, collect_garbage, upload
 from toolcell_runtime.store.manifest import load_manifest
+from toolcell_runtime.store.objects import MissingObjectError
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +39,7 @@ def bucket(tmp_path_factory):
         for name, value in {
             "AWS_ENDPOINT": f"http://127.0.0.1:{port}",
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_METADATA_ENDPOINT": f"http://127.0.0.1:{port}",  # Where a missing key would be looked up.
             "AWS_ALLOW_HTTP": "true",
             "AWS_ACCESS_KEY_ID": "tester",
             "AWS_SECRET_ACCESS_KEY": "right",
@@ -79,5 +84,68 @@ def test_a_buckets_unreferenced_content_is_collected(bucket, monkeypatch):
 
 def test_a_wrong_key_gets_one_clear_error(bucket, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    with pytest.raises(UnavailableError, match=r"Cannot use the file store at s3://bucket/x \(.*403"):
+    with pytest.raises(
+        UnavailableError, match=r"Cannot use the file store at s3://bucket/x \(.*403.*SignatureDoesNotMatch"
+    ):
         upload(FileStore("s3://bucket/x"), {"a": b"a"})
+
+
+def test_a_missing_bucket_is_not_taken_for_missing_files(bucket):
+    store = FileStore("s3://misspelt/x")
+    for use in (lambda: store.add(b"a"), lambda: store.get("a"), lambda: list(store.names())):
+        with pytest.raises(UnavailableError, match="NoSuchBucket: The specified bucket does not") as raised:
+            use()
+        assert not isinstance(raised.value, MissingObjectError)
+
+
+@contextmanager
+def answering(monkeypatch, *answers):
+    """In the bucket's place, a server that gives each status and body in turn, and then the last again."""
+    waiting = list(answers)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, body = waiting.pop(0) if waiting[1:] else waiting[0]
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Last-Modified", self.date_time_string())
+            self.send_header("ETag", "1")
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        for name in ("AWS_ENDPOINT", "AWS_ENDPOINT_URL"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
+        try:
+            yield FileStore("s3://bucket/x")
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [
+        (301, "PermanentRedirect"),
+        (400, "AuthorizationHeaderMalformed"),
+        (400, "IllegalLocationConstraintException"),
+    ],
+)
+def test_a_bucket_in_another_region_names_the_variable(bucket, monkeypatch, status, code):
+    with (
+        answering(monkeypatch, (status, f"<Error><Code>{code}</Code></Error>".encode())) as store,
+        pytest.raises(UnavailableError, match=r"Set AWS_REGION .* ~/\.aws/config is not read"),
+    ):
+        store.get("a")
+
+
+def test_an_object_that_is_being_written_again_is_not_taken_for_damaged(bucket, monkeypatch):
+    real = FileStore("s3://bucket/again")
+    digest = upload(real, {"a": b"whole"})
+    listed = bytes(real.get(digest))
+    with answering(monkeypatch, (200, listed[:9]), (200, listed), (200, b"wh"), (200, b"whole")) as store:
+        files = load_manifest(store, digest).contents(store, ["a"])
+        assert [b"".join(chunks) for _, chunks in files] == [b"whole"]

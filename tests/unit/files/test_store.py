@@ -1,3 +1,4 @@
+import errno
 import io
 import json
 import os
@@ -5,6 +6,8 @@ import posixpath
 import random
 import time
 import tracemalloc
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -13,9 +16,10 @@ from hypothesis import strategies as st
 from tests.support.trees import ODD_TREE, make_tree, read_tree
 from toolcell_proto.errors import NotFoundError, UnavailableError, UsageError
 from toolcell_proto.limits import MB
-from toolcell_runtime.store import FileStore, collect_garbage, download, manifest, merge, upload
+from toolcell_runtime.store import FileStore, collect_garbage, download, garbage, manifest, merge, upload
 from toolcell_runtime.store.chunks import CHUNK_BYTES, ChunkWriter, read_chunks
 from toolcell_runtime.store.manifest import FOLDER, Entry, Manifest, load_manifest, overlay, save_manifest
+from toolcell_runtime.store.objects import MissingObjectError
 from toolcell_runtime.store.paths import confine_link, parents
 
 quick = settings(derandomize=True, deadline=None, max_examples=150)
@@ -297,3 +301,93 @@ def test_collection_spares_another_ledgers_files(store, tmp_path, pass_hours):
         pass_hours(3)
         deleted += collect_garbage(store, list, HOUR)
     assert (deleted, contents(other, theirs)) == (2, {"a": b"1"})
+
+
+def collect_twice(store, pass_hours, *live):
+    """Two passes, late enough to mark and then delete all that is unused. Returns how much was deleted."""
+    deleted = 0
+    for _ in range(2):
+        pass_hours(3)
+        deleted += collect_garbage(store, lambda: live, HOUR)
+    return deleted
+
+
+def test_a_store_with_no_room_for_the_marks_is_still_collected(store, pass_hours, monkeypatch):
+    _, live = upload(store, {"dead": b"1"}), upload(store, {"live": b"2"})
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    assert collect_twice(store, pass_hours, live) == 2
+    assert contents(store, live) == {"live": b"2"}
+
+
+def test_a_damaged_manifest_keeps_what_it_may_need_and_later_garbage_goes(store, pass_hours, caplog):
+    first = upload(store, {"old": b"1"})
+    pass_hours(5)
+    spoilt = merge(store, first, upload(store, {"new": b"2"}))
+    backup = bytes(store.get(spoilt))
+    store.put(spoilt, backup[:10])
+    pass_hours(5)
+    upload(store, {"dead": b"3"})
+
+    assert collect_twice(store, pass_hours, spoilt) == 2
+    assert spoilt in caplog.text
+    store.put(spoilt, backup)
+    assert contents(store, spoilt) == {"old": b"1", "new": b"2"}
+    assert collect_twice(store, pass_hours, spoilt) == 2  # The two manifests that were merged.
+
+
+@pytest.mark.parametrize("error", [UnavailableError, MissingObjectError])
+def test_a_manifest_that_cannot_be_read_for_a_while_loses_nothing(store, pass_hours, monkeypatch, error):
+    live = upload(store, {"live": b"1"})
+    with monkeypatch.context() as patch:
+        patch.setattr(garbage, "load_manifest", Mock(side_effect=error("Not now.")))
+        assert collect_twice(store, pass_hours, live) == 0
+    assert contents(store, live) == {"live": b"1"}
+
+
+def test_a_manifest_of_another_store_holds_nothing_back(store, tmp_path, pass_hours):
+    upload(store, {"dead": b"1"})
+    assert collect_twice(store, pass_hours, upload(FileStore(str(tmp_path / "other")), {"a": b"2"})) == 2
+
+
+@pytest.mark.parametrize(
+    "marks", [b"", b"\xff{", b"[]", b'{"at": 0, "names": 7}', b'{"at": 1e99, "names": []}']
+)
+def test_damaged_marks_are_made_anew(store, pass_hours, marks):
+    upload(store, {"dead": b"1"})
+    store.put("condemned.json", marks)
+    assert collect_twice(store, pass_hours) == 2
+
+
+def test_marks_pass_from_one_worker_to_the_next(store, pass_hours):
+    upload(store, {"dead": b"1"})
+    deleted = []
+    for _ in range(2):
+        pass_hours(3)
+        deleted.append(collect_garbage(FileStore(str(store)), list, HOUR))
+    assert deleted == [0, 2]
+
+
+def test_the_temporary_files_of_killed_writers_are_collected(store, pass_hours):
+    live = upload(store, {"live": b"1"})
+    kept = {*store.names(), "condemned.json"}
+    for name in (live, "condemned"):
+        (Path(str(store)) / "workspaces-default" / f"{name}.0123456789abcdef").write_bytes(b"half")
+    collect_twice(store, pass_hours, live)
+    assert set(store.names()) == kept
+
+
+def test_an_object_that_cannot_be_deleted_holds_up_no_other(store, pass_hours, monkeypatch, caplog):
+    stuck, *_ = sorted(store.add(bytes([number])) for number in range(5))
+    delete = store.delete
+
+    def refuse_one(names):
+        if stuck in names:
+            raise UnavailableError("Operation not permitted")
+        delete(names)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "delete", refuse_one)
+        assert collect_twice(store, pass_hours) == 4
+    assert stuck in caplog.text
+    pass_hours(3)
+    assert collect_garbage(store, list, HOUR) == 1
