@@ -52,6 +52,12 @@ def _check_grants(grants: tuple[str, ...]) -> tuple[str, ...]:
         raise ValueError(str(error)) from None
 
 
+def _check_engine_memory(size_bytes: int) -> int:
+    if size_bytes < 1024 * MB:
+        raise ValueError('An engine needs at least 1 GB. Give a size such as "8GB"')
+    return size_bytes
+
+
 def _absolute(path: Path) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path raises for an unknown ~user)
 
@@ -116,6 +122,8 @@ class Settings(_Section):
     """For each sandbox."""
     load_seconds: float = Field(default=60, gt=0)
     """How long a toolset may take to import."""
+    engine_memory: Annotated[Size, AfterValidator(_check_engine_memory)] | None = None
+    """What a worker's engine may use, itself and the worker included. Unset, it is all of its machine's."""
     pool_memory: Size | None = None
     """What a worker's idle sandboxes may hold between them. Unset, it follows the engine's memory."""
     idle_seconds: float = Field(default=600, gt=0)

@@ -1,6 +1,7 @@
 """The ledger as a role sees it, apart from the leases on its work."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -8,11 +9,16 @@ from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.ledger.connection import BlockingConnection
 from toolcell_runtime.ledger.hosting import Hosting, Standing
 from toolcell_runtime.ledger.lease import Lease
+from toolcell_runtime.ledger.memory import Footprint, Shortfall
 from toolcell_runtime.ledger.records import owned
 from toolcell_runtime.ledger.replies import Heartbeat, StatusReply, parse
 from toolcell_runtime.ledger.script import BUNDLE_EXPIRED, MissingBundleError, key, operation
-from toolcell_runtime.ledger.status import RoleStatus, StackStatus
+from toolcell_runtime.ledger.status import MemoryStatus, RoleStatus, StackStatus
 from toolcell_runtime.settings import Settings
+
+
+def _memory_options(memory: MemoryStatus | None) -> dict[str, Any]:
+    return {"memory": memory, "sessions": memory.sessions} if memory else {}
 
 
 class Membership:
@@ -23,6 +29,8 @@ class Membership:
         self._limits = _limits_of(settings)
         # A cancel reaches a running tool with the next beat.
         self.beat_seconds = min(1.0, settings.lease_seconds / 5)
+        self.shortfall = Shortfall()
+        """As the ledger last told it."""
 
     def beat(
         self, role: RoleStatus, leases: Iterable[Lease], message: str, store_id: str | None = None
@@ -46,10 +54,22 @@ class Membership:
                 lease=round(self._settings.lease_seconds * 1000),
                 retention=self._settings.retention_seconds,
                 max_lost=self._settings.max_lost_workers,
+                **_memory_options(role.memory),
             ),
             patience_seconds=self.beat_seconds,  # Or a role could not be stopped while Redis is away.
         )
-        return parse(Heartbeat, reply)
+        beat = parse(Heartbeat, reply)
+        self.shortfall = beat.shortfall
+        return beat
+
+    def report_memory(self, role_id: str, memory: MemoryStatus) -> None:
+        reply = self._connection.execute(operation("report_memory", id=role_id, **_memory_options(memory)))
+        self.shortfall = parse(Shortfall, reply)
+
+    def restate_footprint(self, lease: Lease, footprint: Footprint, *, is_changed: bool) -> None:
+        """Give up the lease, and have the work wait for this much memory. It must not have had any effect."""
+        options = {"footprint": footprint.encode(), "is_changed": is_changed}
+        self._connection.execute(operation("restate_footprint", id=lease.id, token=lease.token, **options))
 
     def leave(self, role_id: str) -> None:
         """Give back whatever the role still holds."""

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from toolcell_proto.calls import Call, Load, Target
 from toolcell_proto.routing import LOAD_QUEUE, queue_for
 from toolcell_proto.sessions import Overlap
+from toolcell_runtime.ledger.memory import Footprint
 
 
 class WorkFields(NamedTuple):
@@ -13,6 +14,8 @@ class WorkFields(NamedTuple):
     kind: Literal["call", "load"]
     queue: str
     toolset: str
+    footprint: str
+    """A `Footprint`."""
     name: str = ""
     """The tool's."""
     workspace: str | None = None
@@ -27,11 +30,12 @@ class WorkFields(NamedTuple):
 
 def work_fields(work: Call | Load) -> WorkFields:
     if isinstance(work, Load):
-        return WorkFields("load", LOAD_QUEUE, work.toolset.id)
+        return WorkFields("load", LOAD_QUEUE, work.toolset.id, Footprint.of(work).encode())
     return WorkFields(
         "call",
         queue_for(work.tool.permissions),
         work.toolset.id,
+        Footprint.of(work).encode(),
         work.tool.name,
         workspace=work.workspace_id and owned(work.tenant, work.workspace_id),
         writes=1 if work.tool.permissions.filesystem is True else None,

@@ -9,6 +9,7 @@ from pydantic import Json, TypeAdapter
 from toolcell_proto.message import Message
 from toolcell_proto.routing import QUEUES
 from toolcell_proto.sessions import Inventory, Lost
+from toolcell_runtime.ledger.memory import Allotment, Shortfall
 from toolcell_runtime.ledger.status import JobSummary, QueueStatus, RoleStatus, StackStatus, WorkStatus
 
 T = TypeVar("T")
@@ -57,6 +58,7 @@ class Ticket(Message):
     session: SessionTicket | None = None
     submitted_us: int
     queued_us: int
+    memory: Allotment = Allotment(total_bytes=0)
     manifest: str = ""
     """The digest of the workspace's manifest, as the call starts from it."""
     payload: str | None = None
@@ -72,6 +74,7 @@ class Heartbeat(NamedTuple):
     """Until the earliest delay ends."""
     faults: list[str]
     """The damaged records that the sweep has passed over."""
+    shortfall: Shortfall
 
 
 class JobReply(NamedTuple):
@@ -101,13 +104,16 @@ class StepReply(NamedTuple):
 
 
 class StatusReply(NamedTuple):
-    roles: list[tuple[Json[RoleStatus], int, int]]
-    """Each with its slots, and how many are busy."""
+    roles: list[tuple[Json[RoleStatus], int, int, int]]
+    """Each with its slots, how many are busy, and the bytes in use on its engine."""
     lanes: list[tuple[str, int, int]]
     """Each as the name of its queue, its depth, and the age of its oldest work in milliseconds."""
 
     def summarise(self) -> StackStatus:
-        roles = (role.model_copy(update={"slots": slots, "busy": busy}) for role, slots, busy in self.roles)
+        roles = (
+            role.model_copy(update={"slots": slots, "busy": busy, "engine_used_bytes": used_bytes})
+            for role, slots, busy, used_bytes in self.roles
+        )
         return StackStatus(roles=tuple(roles), queues=tuple(map(self._queue_status, QUEUES)))
 
     def _queue_status(self, name: str) -> QueueStatus:

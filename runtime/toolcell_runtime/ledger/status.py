@@ -6,6 +6,7 @@ from pydantic import Field
 
 from toolcell_proto.events import ApprovalRequested
 from toolcell_proto.jobs import JobStatus
+from toolcell_proto.limits import MB
 from toolcell_proto.message import Message
 from toolcell_proto.routing import STEP_QUEUE
 from toolcell_runtime.ledger.states import WorkState
@@ -18,6 +19,20 @@ class Waiting(Message):
 
     def __str__(self) -> str:
         return f"waiting for {self.reason}"
+
+
+class MemoryWait(Message):
+    needed_bytes: int
+    used_bytes: int
+    budget_bytes: int
+
+    def __str__(self) -> str:
+        needed, used, budget = (
+            size // MB for size in (self.needed_bytes, self.used_bytes, self.budget_bytes)
+        )
+        if needed + used <= budget:
+            return f"{needed:,} MB of memory, which is being kept for a call whose turn is earlier"
+        return f"{needed:,} MB of memory, while other sandboxes have {used:,} of the engine's {budget:,} MB"
 
 
 class WorkStatus(Message):
@@ -33,6 +48,8 @@ class WorkStatus(Message):
     """Whether it is for the roles of one client's embedded stack."""
     reason: str = ""
     since_us: int
+    memory: MemoryWait | None = None
+    """Set if a worker has a slot for it, but not the memory."""
 
     @property
     def stranded(self) -> bool:
@@ -48,6 +65,8 @@ class WorkStatus(Message):
             reason = f"the embedded stack's {role} to start"
         elif self.stranded:
             reason = f"`toolcell {role}` to be started: no {role} serves the queue '{self.queue}'"
+        elif self.memory:
+            reason = str(self.memory)
         elif self.state is WorkState.READY:
             reason = f"a free {role} on the queue '{self.queue}'"
         elif self.state is WorkState.BLOCKED:
@@ -74,6 +93,22 @@ class JobState(Message):
     last_event_id: str
 
 
+class MemoryStatus(Message):
+    """What a worker tells the ledger of memory."""
+
+    engine: str
+    """The same for all the workers of one Docker engine."""
+    budget_bytes: int
+    """What the engine's sandboxes may have between them."""
+    process_share_bytes: int
+    file_share_bytes: int
+    """The most that one sandbox is given of the two default parts of a `Footprint`."""
+    idle_bytes: int = 0
+    """What this worker's idle sandboxes and all its sessions were measured to hold."""
+    sessions: dict[str, int] = Field(default_factory=dict, exclude=True)
+    """Each session's part of that. While a session runs a call, the call's claim counts instead."""
+
+
 class RoleStatus(Message):
     id: str
     name: str
@@ -87,6 +122,9 @@ class RoleStatus(Message):
     outage: str = ""
     """Why it can do no work, in words that complete "waiting for"."""
     busy: int = 0
+    memory: MemoryStatus | None = None
+    engine_used_bytes: int = 0
+    """What all the workers of its engine have promised to running work, and hold idle."""
 
 
 class QueueStatus(Message):

@@ -43,6 +43,7 @@ local function remove_role(id, max_lost)
   if stack == '' then r('SET', key('last_retention', stack), retention_seconds(stack)) end
   r('ZREM', key('retentions', stack or ''), id)
   stop_hosting(id)
+  admission.forget(id)
   r('DEL', key('role', id))
   for _, work_id in ipairs(r('HKEYS', key('held', id))) do try(end_lease, work_id, max_lost) end
   r('DEL', key('held', id), key('warm', id), key('inbox', id))
@@ -125,6 +126,7 @@ function ops.beat(role)
   local slots, queues, lost = consuming and role.slots or 0, {role.id}, {}
   for _, queue in ipairs(role.queues) do queues[#queues + 1] = role.stack .. '/' .. queue end
   for _, queue in ipairs(queues) do r('SADD', key('servers', queue), role.id) end
+  if role.memory then admission.record(role.id, role.memory, role.sessions) end
   write_hash(key('role', role.id), {
     stack = role.stack,
     queues = cjson.encode(queues),
@@ -153,8 +155,26 @@ function ops.beat(role)
   freed[role.id] = true
   local next_due = r('ZRANGE', key('delayed'), 0, 0, 'WITHSCORES')[2]
   if r('ZCOUNT', key('expires'), '-inf', now) > 0 then next_due = now end  -- There was more than one batch.
-  return {lost, r('HLEN', key('held', role.id)), next_due and math.ceil(next_due - now) or role.beat, faults}
+  local held, shortfall = r('HLEN', key('held', role.id)), admission.shortfall(read_role(role.id))
+  return {lost, held, next_due and math.ceil(next_due - now) or role.beat, faults, shortfall}
 end
+
+-- For a change that should not wait for the next heartbeat. Returns memory.py's `Shortfall`.
+function ops.report_memory(role)
+  if r('EXISTS', key('role', role.id)) == 0 then return {} end
+  admission.record(role.id, role.memory, role.sessions)
+  fill_slots(role.id)
+  return admission.shortfall(read_role(role.id))
+end
+
+-- Work that has not begun, or is harmless, waits again with another footprint. That does not count as an attempt.
+ops.restate_footprint = leased(function(work, options)
+  drop_presumption(work)
+  unschedule(work)
+  work.footprint, work.restated, work.attempt = options.footprint, options.is_changed and 1 or nil, work.attempt - 1
+  write_hash(key('work', work.id), {footprint = work.footprint, restated = work.restated, attempt = work.attempt})
+  enqueue(work)
+end)
 
 function ops.leave(role)
   remove_role(role.id)
@@ -195,7 +215,8 @@ function ops.status()
   local roles, lanes = {}, {}
   for i, id in ipairs(r('ZRANGE', key('roles'), now, '+inf', 'BYSCORE')) do
     local role = read_role(id)
-    roles[i] = {r('HGET', key('role', id), 'report'), role.slots, role.slots - role.free}
+    local used = role.memory and admission.survey(role).busy + role.engine.idle or 0
+    roles[i] = {r('HGET', key('role', id), 'report'), role.slots, role.slots - role.free, used}
   end
   for _, queue in ipairs(r('SMEMBERS', key('queues'))) do describe_lanes(queue, lanes) end
   return {roles, lanes}

@@ -1,0 +1,64 @@
+"""What work needs of an engine's memory, and what the ledger gives it. lua/memory.lua decides."""
+
+from typing import NamedTuple, Self
+
+from toolcell_proto.calls import Call, Load
+from toolcell_proto.limits import MB
+from toolcell_proto.message import Message
+from toolcell_proto.tools import ToolSpec
+
+HEADROOM_BYTES = 128 * MB
+"""For a sandbox's supervisor, its bundle, and what the kernel spends on it."""
+SHARED_MEMORY_BYTES = 64 * MB
+LEAST_MEMORY_BYTES = 128 * MB
+"""A default `memory` is lowered no further than this."""
+
+_PLAIN_TOOL = ToolSpec(name="plain")
+_CODE_TOOLS_DEFAULT_BYTES = 2048 * MB  # Of both their memory and their disk.
+
+
+class Footprint(NamedTuple):
+    """A sandbox's hard limit, in parts. Files count because they are in tmpfs.
+
+    A limit that was chosen is given in full. Of one that was left at its default, a worker gives no more than
+    its share, so that defaults suit a small machine.
+    """
+
+    fixed_bytes: int
+    default_memory_bytes: int
+    default_file_bytes: int
+
+    @classmethod
+    def of(cls, work: Call | Load) -> Self:
+        tool = work.tool if isinstance(work, Call) else _PLAIN_TOOL
+        others = (_CODE_TOOLS_DEFAULT_BYTES,) if work.toolset.name == "code" else ()
+        disks = tool.disk_bytes * (2 if tool.permissions.filesystem else 1)
+        is_default = tool.memory_bytes in (_PLAIN_TOOL.memory_bytes, *others)
+        default_memory = tool.memory_bytes - LEAST_MEMORY_BYTES if is_default else 0
+        default_disks = disks if tool.disk_bytes in (_PLAIN_TOOL.disk_bytes, *others) else 0
+        fixed = HEADROOM_BYTES + tool.memory_bytes - default_memory + disks - default_disks
+        return cls(fixed, default_memory, default_disks + SHARED_MEMORY_BYTES)
+
+    def encode(self) -> str:
+        return " ".join(map(str, self))
+
+
+class Allotment(Message):
+    """The memory that the ledger has set aside for one attempt."""
+
+    total_bytes: int
+    """The most that its sandbox may take. Zero if it may have no sandbox."""
+    largest_budget_bytes: int | None = None
+    """Set if no worker of its queue could ever hold it."""
+    is_restated: bool = False
+    """A worker has changed its footprint since it was submitted."""
+
+
+class Shortfall(NamedTuple):
+    """What an engine's workers should free of the memory that is idle."""
+
+    size_bytes: int = 0
+    is_urgent: bool = False
+    """Even a session that would lose something by it should give up its sandbox."""
+    waiting_session: str = ""
+    """The session whose call waits for the room, and so must stay."""
