@@ -8,10 +8,9 @@ Collection takes two passes, `grace_seconds` apart, which must be longer than an
 """
 
 import logging
-import random
 import re
 import time
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
@@ -34,7 +33,6 @@ log = logging.getLogger(__name__)
 _MARKED = "condemned.json"
 _DRAFT = re.compile(r"condemned\.[0-9a-f]{16}")  # Left by a process that was killed as it wrote the marks.
 _UNLISTED_SECONDS = 900  # How long after its hour an object that no live manifest lists surely remains.
-_MAX_FAILURES_IN_A_ROW = 20  # After that, the store itself is likely down.
 
 
 class _Marks(Message):
@@ -82,7 +80,7 @@ def collect_garbage(
             in_doubt_until = max(in_doubt_until, hour_end(digest) + HOUR_SECONDS)
     unused = {name for name in unused if not written_before(name, in_doubt_until)}
 
-    deleted = _delete(store, unused & previous.names)
+    deleted = store.delete(unused & previous.names)
     _write_marks(store, _Marks(at=time.time(), names=frozenset(unused - deleted)))
     return len(deleted)
 
@@ -102,22 +100,3 @@ def _write_marks(store: FileStore, marks: _Marks) -> None:
     except UnavailableError as error:
         log.warning("%s", error)
         _unsaved_marks[store] = marks
-
-
-def _delete(store: FileStore, names: Set[str]) -> Set[str]:
-    """Returns those that are gone. If they cannot all be deleted at once, each is tried by itself."""
-    with suppress(UnavailableError):
-        store.delete(sorted(names))
-        return names
-    deleted, failures = set(), 0
-    for name in random.sample(sorted(names), len(names)):  # So that the same few cannot end every pass.
-        try:
-            with suppress(MissingObjectError):  # The first attempt deleted it, or another role did.
-                store.delete([name])
-            deleted.add(name)
-            failures = 0
-        except UnavailableError as error:
-            log.warning("Cannot delete %s. %s", name, error)
-            if (failures := failures + 1) == _MAX_FAILURES_IN_A_ROW:
-                break
-    return deleted

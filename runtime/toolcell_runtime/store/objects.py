@@ -1,11 +1,13 @@
 """Immutable objects, named by the hour in which they were written and by their SHA-256."""
 
 import hashlib
+import logging
 import math
 import os
+import random
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
@@ -18,10 +20,13 @@ from toolcell_proto.errors import UnavailableError
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
+log = logging.getLogger(__name__)
+
 HOUR_SECONDS = 3600
 
 _IDENTITY = "identity"
 _NAME = re.compile(r"(\d+)-[0-9a-f]{64}(\.\w+)?")
+_MAX_FAILURES_IN_A_ROW = 20  # After that, the store itself is likely down.
 _REREAD_SECONDS = (0.1, 0.4, 1.5)
 _SERVER_FAULT = re.compile(r"<Code>(\w+)</Code>(?:\s*<Message>([^<]*))?")
 _WRONG_REGION = re.compile(
@@ -129,9 +134,23 @@ class FileStore:
             for page in self._client.list(self._prefix, chunk_size=1000):
                 yield from (item["path"].removeprefix(f"{self._prefix}/") for item in page)
 
-    def delete(self, names: Sequence[str]) -> None:
-        with self._explaining_errors():
+    def delete(self, names: Collection[str]) -> set[str]:
+        """Returns those that are gone. One that cannot be deleted is logged, and holds up no other."""
+        with suppress(UnavailableError), self._explaining_errors():
             self._client.delete([f"{self._prefix}/{name}" for name in names])
+            return set(names)
+        deleted, failures = set(), 0
+        for name in random.sample(list(names), len(names)):  # So that the same few cannot always end it.
+            try:
+                with suppress(MissingObjectError), self._explaining_errors():
+                    self._client.delete(f"{self._prefix}/{name}")
+                deleted.add(name)
+                failures = 0
+            except UnavailableError as error:
+                log.warning("Cannot delete %s. %s", name, error)
+                if (failures := failures + 1) == _MAX_FAILURES_IN_A_ROW:
+                    raise
+        return deleted
 
     def damaged(self) -> UnavailableError:
         return UnavailableError(f"The file store at {self} holds damaged content. Restore it from a backup.")

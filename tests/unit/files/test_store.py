@@ -378,16 +378,21 @@ def test_the_temporary_files_of_killed_writers_are_collected(store, pass_hours):
 
 def test_an_object_that_cannot_be_deleted_holds_up_no_other(store, pass_hours, monkeypatch, caplog):
     stuck, *_ = sorted(store.add(bytes([number])) for number in range(5))
-    delete = store.delete
+    client = store._client
 
-    def refuse_one(names):
-        if stuck in names:
-            raise UnavailableError("Operation not permitted")
-        delete(names)
+    def refuse_one(paths):
+        if stuck in str(paths):
+            raise PermissionError("Operation not permitted")
+        client.delete(paths)
 
     with monkeypatch.context() as patch:
-        patch.setattr(store, "delete", refuse_one)
+        patch.setattr(store, "_client", Mock(wraps=client, delete=refuse_one))
         assert collect_twice(store, pass_hours) == 4
     assert stuck in caplog.text
     pass_hours(3)
     assert collect_garbage(store, list, HOUR) == 1
+
+
+def test_deleting_what_is_already_gone_is_no_fault(store):
+    names = {store.add(b"1"), "never written"}
+    assert (store.delete(names), list(store.names())) == (names, [])
