@@ -9,7 +9,7 @@ from toolcell_runtime.descriptors import allow_many_connections
 from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.role import Role, RoleOptions
 from toolcell_runtime.settings import Settings
-from toolcell_runtime.store import FileStore, collect_garbage
+from toolcell_runtime.store import FileStore, bytes_held, collect_garbage
 from toolcell_runtime.telemetry import Telemetry
 from toolcell_workers.engine.connection import engine_answers
 from toolcell_workers.executor import Executor
@@ -39,6 +39,12 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
         if role.membership.claim_chore("collect", _COLLECT_SECONDS):
             collect_garbage(store, role.membership.workspace_heads, longest_call + _COLLECT_SECONDS)
 
+    def count_files() -> None:
+        if role.membership.claim_chore("count_files", _MAINTAIN_SECONDS):
+            heads = role.membership.heads_by_tenant()
+            limited = (tenant for tenant in heads if settings.ceiling_for(tenant).held is not None)
+            role.membership.count_files({tenant: bytes_held(store, heads[tenant]) for tenant in limited})
+
     def recover() -> None:
         if role.outage and engine_answers():
             role.outage = ""
@@ -54,5 +60,7 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
         role.every(_MAINTAIN_SECONDS, lambda: executor.maintain(live_workers))
         role.on_message("tend", executor.sessions.keeper.nudge)
         role.every(_MAINTAIN_SECONDS, collect_files)
+        if any(each.held is not None for each in (settings.ceiling, *settings.tenants.values())):
+            role.every(_RECOVER_SECONDS, count_files)
         role.every(_RECOVER_SECONDS, recover)
         role.run(lambda: {"sandboxes": executor.sandboxes.count_by_toolset()}, executor.sessions.keeper.drain)

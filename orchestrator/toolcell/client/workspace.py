@@ -151,7 +151,10 @@ async def store_files(services: Services, files: FilesOrWorkspace) -> str | None
     if isinstance(files, AsyncWorkspace | Workspace):
         await (files.inner if isinstance(files, Workspace) else files).version()  # A session commits first.
         return await services.ledger.workspace_head(files.id)  # As this tenant, whoever made the object.
-    return await services.offload(upload, services.store, files) if files else None
+    if not files:
+        return None
+    await services.ledger.check_bytes_held()
+    return await services.offload(upload, services.store, files)
 
 
 async def overlay_files(services: Services, top: str | None, base: str | None) -> str | None:

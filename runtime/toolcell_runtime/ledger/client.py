@@ -87,6 +87,9 @@ class LedgerClient:
         """False if the upload has lost its place in line, and must begin again."""
         return bool(await self._run("finish_upload", id=id, manifest=manifest))
 
+    async def check_bytes_held(self) -> None:
+        await self._run("check_bytes_held")
+
     async def create_workspace(self, id: str, manifest: str | None) -> None:
         await self._run("create_workspace", workspace=owned(self.tenant, id), manifest=manifest)
 

@@ -138,12 +138,14 @@ class Lease:
         )
         return bool(reply)
 
-    def retry(self, error: CallError, seconds: float, spans: Sequence[Span]) -> None:
+    def retry(self, error: CallError, seconds: float, spans: Sequence[Span], *, counts: bool = True) -> None:
+        """`counts` says whether this uses up one of the tool's `retries`."""
         self.delayed = True
         self._run(
             "retry",
             error=self._pack(error.model_dump_json()) if self.job_id else None,
             seconds=round(seconds, 3),
+            counts=counts,
             spans=self._pack(_encode_spans(spans)) if self.job_id else None,
             reason=f"backoff after attempt {self.attempt} ({error.kind})",
         )

@@ -1,6 +1,6 @@
 """The ledger as a role sees it, apart from the leases on its work."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic_core import to_json
@@ -99,13 +99,27 @@ class Membership:
 
     def workspace_heads(self) -> set[str]:
         """The manifest of every workspace and saved session, and each that an unfinished call starts from."""
-        heads: set[str] = set()
+        return {head for _, head in self._scan_workspaces()}
+
+    def heads_by_tenant(self) -> dict[str, set[str]]:
+        """The manifests of each tenant's workspaces."""
+        heads: dict[str, set[str]] = {}
+        for name, head in self._scan_workspaces():
+            if "/" in name:
+                heads.setdefault(name.partition("/")[0], set()).add(head)
+        return heads
+
+    def count_files(self, bytes_by_tenant: Mapping[str, int]) -> None:
+        self._connection.execute(operation("count_files", bytes=bytes_by_tenant))
+
+    def _scan_workspaces(self) -> Iterator[tuple[str, str]]:
         cursor = b"0"
         while True:
             cursor, fields = self._connection.execute(("HSCAN", key("workspaces"), cursor, "COUNT", 1000))
-            heads.update(head.decode() for head in fields[1::2] if head)
+            pairs = zip(fields[::2], fields[1::2], strict=True)
+            yield from ((name.decode(), head.decode()) for name, head in pairs if head)
             if cursor == b"0":
-                return heads
+                return
 
     def claim_chore(self, chore: str, every_seconds: int) -> bool:
         """True for one role in each period."""

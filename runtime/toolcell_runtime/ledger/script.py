@@ -97,8 +97,8 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
     "not_pending": (UsageError, "Call {} is not waiting for a decision. It may have been decided already."),
     "tokens_spent": (
         QuotaError,
-        "The tenant {} tokens for today, so nothing was submitted. The count starts anew at midnight UTC. The "
-        "operator can raise `daily_tokens`.",
+        "The tenant {} tokens for today, so nothing was submitted. The count starts anew at midnight UTC. "
+        "The operator can raise `daily_tokens`.",
     ),
     "too_many": (
         BusyError,

@@ -142,8 +142,10 @@ class Values:
             return
         discarded = key("discarded", store_id)
         while names := await self.send(("SRANDMEMBER", discarded, _DELETIONS)):
-            self._store.delete([name.decode() for name in names])
-            await self.send(("SREM", discarded, *names))
+            self._store.check_present()
+            if not (deleted := self._store.delete({name.decode() for name in names})):
+                raise UnavailableError(f"Cannot delete values from the file store at {self._store}.")
+            await self.send(("SREM", discarded, *deleted))
 
     async def _reserve(
         self, account: Account, digest: str, size: int, store_id: str | None
@@ -163,6 +165,8 @@ class Values:
 
     def _write_to_store(self, name: str, data: bytes, is_repeat: bool) -> None:
         assert self._store
+        if not self._store.is_remote:  # Or the value could land beneath a volume that is not mounted.
+            self._store.check_present()
         if not (is_repeat and self._store.has(name)):
             self._store.put(name, data)
 
@@ -174,6 +178,7 @@ class Values:
             try:
                 return _checked(name, bytes(self._store.get(name)))
             except MissingObjectError:
+                self._store.check_present()
                 raise DamagedValueError from None
 
         own = [name for name in names if _place_of(name) != _IN_REDIS and _place_of(name) == self.probe()]

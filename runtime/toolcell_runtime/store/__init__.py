@@ -11,5 +11,6 @@ from toolcell_runtime.store.garbage import collect_garbage
 from toolcell_runtime.store.manifest import merge
 from toolcell_runtime.store.objects import FileStore
 from toolcell_runtime.store.transfer import Files, download, upload
+from toolcell_runtime.store.usage import bytes_held
 
-__all__ = ["FileStore", "Files", "collect_garbage", "download", "merge", "upload"]
+__all__ = ["FileStore", "Files", "bytes_held", "collect_garbage", "download", "merge", "upload"]

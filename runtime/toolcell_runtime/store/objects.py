@@ -93,6 +93,11 @@ class FileStore:
         except OSError as error:
             raise UnavailableError(f"Cannot use the file store at {self} ({error.strerror}).") from None
 
+    def check_present(self) -> None:
+        """For a store that has been identified. Tells one that is away from one that has lost an object."""
+        if not self.has(_IDENTITY):
+            raise UnavailableError(f"The file store at {self} is not there. Is its volume mounted?")
+
     def has(self, name: str) -> bool:
         with suppress(MissingObjectError), self._explaining_errors():
             return bool(self._client.head(f"{self._prefix}/{name}"))

@@ -37,7 +37,8 @@
 --   discarded:STORE            set: the values that are to be deleted from a store
 --   last_store, relaying:NAME  the store that the roles last shared; a value that is on its way to a reader
 --   continuations:ID           set: the jobs that continue this one (history.lua)
---   usage:TENANT               hash: the bytes that a tenant holds in Redis, in large values and in files (room.lua)
+--   usage:TENANT               hash: the bytes that a tenant holds in Redis, and as values in the store (room.lua)
+--   file_bytes                 hash: the size of each tenant's files, as a worker last measured it
 --   limits:STACK               sorted set: the tenants' limits as each role has them, by when they lapse
 --   calls:TENANT, direct:TENANT  sets: the calls that count against the tenant's limit, if it has one
 --   tokens:TENANT:DAY          the tokens that a tenant has used on one day

@@ -125,7 +125,7 @@ ops.retry = leased(function(work, options)
   -- A tool can vouch that its own effect did not happen, but not for its children's.
   if work.once == 'child' then return take_back(work) end
   unschedule(work)
-  r('HINCRBY', key('work', work.id), 'failures', 1)
+  if options.counts then r('HINCRBY', key('work', work.id), 'failures', 1) end
   r('HDEL', key('work', work.id), 'once')
   record_retry(work, options.error, options.seconds, options.spans)
   delay(work, now + options.seconds * 1000, options.reason)

@@ -60,7 +60,7 @@ end
 local function check_bytes_held(stack, tenant, bytes)
   local most = limit_of(stack, tenant, 'held')
   if not most then return end
-  local held = 0
+  local held = r('HGET', key('file_bytes'), tenant) or 0
   for _, part in ipairs(r('HVALS', key('usage', tenant))) do held = held + part end
   if held + bytes > most then
     refuse('bytes_held', string.format('%s holds %.1f MB, and may hold %.1f', tenant, held / 2^20, most / 2^20))
@@ -115,6 +115,12 @@ local function check_calls_in_flight(stack, tenant)
   return most ~= nil
 end
 
+-- Asked before files are stored.
+function ops.check_bytes_held(options)
+  check_bytes_held(options.stack, options.tenant, 0)
+end
+
 function ops.count_files(options)
-  r('HSET', key('usage', options.tenant), 'files', options.bytes)
+  r('DEL', key('file_bytes'))
+  for tenant, bytes in pairs(options.bytes) do r('HSET', key('file_bytes'), tenant, bytes) end
 end

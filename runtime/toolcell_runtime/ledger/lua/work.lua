@@ -34,7 +34,9 @@ end
 local function release_calls(queue)
   for _ = 1, RELEASE_BATCH do
     local work = next_in_queue(queue)
-    if not work or not count_in(work) then return end
+    if not work then return end
+    local lanes = key('lanes', queue, work.tenant)
+    if not count_in(work) then return r('LMOVE', lanes, lanes, 'RIGHT', 'LEFT') end  -- Its lane keeps its turn.
     leave_lane(work)
     enqueue(work)
   end

@@ -1,0 +1,80 @@
+"""Whole stacks, with more than Redis could hold, and with tenants at their limits."""
+
+import pytest
+
+from tests.support.stack import eventually
+from toolcell import Agent, Client, QuotaError, ScriptedModel
+
+TOOLS = '''
+from toolcell import tool
+
+
+@tool
+def repeat(text: str, times: int) -> str:
+    """The text, many times over."""
+    return text * times
+'''
+LIMITS = {"TOOLCELL_TENANTS__ACME__MODELS": "openai:gpt-*", "TOOLCELL_TENANTS__SMALL__HELD": "1MB"}
+
+
+@pytest.fixture(scope="module")
+def stack(start_module_stack):
+    return start_module_stack(env=LIMITS, redis_options=("--maxmemory", "12mb"))
+
+
+@pytest.fixture(scope="module")
+def tools_path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tools") / "tools.py"
+    path.write_text(TOOLS)
+    return path
+
+
+def test_jobs_that_return_more_than_redis_can_hold_all_finish(stack, tools_path):
+    client = stack.client()
+    script = ScriptedModel(("repeat", {"text": "{{prompt}} ", "times": 100_000}), "{{result}}")
+    agent = Agent(script, tools=[client.load(tools_path)], settings={"max_result_chars": 600_000})
+    jobs = [client.submit(agent, f"{number:04}") for number in range(30)]
+
+    assert [job.result(120).text for job in jobs] == [f"{number:04} " * 100_000 for number in range(30)]
+    eventually(lambda: stack.redis.connection.info("memory")["used_memory"] < 4_000_000)
+    assert "".join(event.text for event in jobs[0].history() if event.type == "text") == "0000 " * 100_000
+
+
+def test_a_client_with_another_store_sends_and_receives_large_values(stack, tools_path, tmp_path):
+    with Client(settings=stack.settings(home=tmp_path)) as client:
+        tools, text = client.load(tools_path), "é" * 300_000
+        assert tools.call("repeat", {"text": text, "times": 3}).output == text * 3
+
+        first = client.submit(Agent(ScriptedModel("{{prompt}}")), text)
+        assert first.result(60).text == text
+        second = client.submit(Agent(ScriptedModel("Again.")), "Go on.", after=first)
+        assert [message["parts"][0]["content"] for message in second.result(60).messages] == [
+            *(text, text),
+            *("Go on.", "Again."),
+        ]
+
+
+def test_a_tenant_may_name_only_its_own_models(stack):
+    agent = Agent(ScriptedModel("Hello."))
+    refused, allowed = (stack.client(tenant).submit(agent, "Hi.").result(60) for tenant in ("acme", "other"))
+
+    assert (allowed.text, refused.usage.requests) == ("Hello.", 0)
+    assert "acme may not use scripted:script. It may use: openai:gpt-*" in refused.error
+
+
+@pytest.mark.slow
+def test_a_tenants_files_count_among_the_bytes_that_it_holds(stack):
+    client = stack.client("small")
+    large = client.workspace({"large.bin": bytes(range(256)) * 8000})
+
+    def is_refused():
+        try:
+            client.workspace({"small.txt": "Small."})
+        except QuotaError:
+            return True
+        return False
+
+    eventually(is_refused, every=0.2)
+    assert stack.client("other").workspace({"small.txt": "Small."})
+    large.delete()
+    eventually(lambda: not is_refused(), every=0.2)
