@@ -1,5 +1,6 @@
 import pytest
 
+from toolcell import Agent, code_tools
 from toolcell_proto.errors import UsageError
 from toolcell_proto.fields import check_fields
 from toolcell_proto.jobs import AgentSpec, ModelSpec
@@ -48,3 +49,16 @@ def test_a_field_at_its_limit_passes_and_a_stored_one_past_it_still_opens():
     check_fields("agent", agent)
     stored = agent.model_copy(update={"name": "n" * 5000}).model_dump_json()
     assert len(AgentSpec.model_validate_json(stored).name) == 5000
+
+
+def test_a_field_is_refused_where_it_is_given_and_is_not_quoted_whole():
+    makers = [
+        lambda: Agent("google:any", tool_choice=HUGE),
+        lambda: Agent("google:any", max_steps=HUGE),
+        lambda: code_tools([HUGE]),
+        lambda: code_tools(memory=HUGE),
+    ]
+    for make in makers:
+        with pytest.raises(UsageError) as raised:
+            make()
+        assert len(str(raised.value)) < 400

@@ -20,6 +20,7 @@ from toolcell.loop.checks import check_agent
 from toolcell.models.specs import HasSpec, check_hosted_tools, to_model_spec
 from toolcell_proto.errors import UsageError
 from toolcell_proto.events import ApprovalRequested, Event
+from toolcell_proto.fields import check_fields
 from toolcell_proto.grants import describe_missing, parse_grants
 from toolcell_proto.jobs import AgentSpec, ApprovalRule, JobResult, ModelSpec
 
@@ -94,7 +95,10 @@ class Agent:
         except ValidationError as error:
             fault = error.errors()[0]
             where = ".".join(map(str, fault["loc"]))
-            raise UsageError(f"The agent's {where} cannot be {fault['input']!r}. {fault['msg']}.") from None
+            raise UsageError(
+                f"The agent's {where} cannot be {fault['input']!r:.200}. {fault['msg']}."
+            ) from None
+        check_fields("agent", self._spec)
 
     def run(self, prompt: str, **options: Any) -> JobResult:
         """Run a job to its end. `options` are those of `client.submit`. Ctrl-C cancels the job."""

@@ -9,6 +9,7 @@ from typing import Self, Unpack
 
 from toolcell.coding.checks import check_env, check_grants, check_seconds, check_size
 from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
+from toolcell_proto.fields import check_fields
 from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.bundles import Options, pack_files
 from toolcell_runtime.bundles.metadata import parse_packages
@@ -78,6 +79,7 @@ def code_tools(
         memory: For a session, or for one clean call.
         disk: The most that the workspace may hold.
     """
+    check_fields("", [("image", image), ("memory", str(memory)), ("disk", str(disk))])
     return CodeTools(
         parse_packages(packages, "pandas>=2"),
         check_grants(allow),

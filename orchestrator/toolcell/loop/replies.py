@@ -14,7 +14,7 @@ from toolcell.schemas.names import suggest
 from toolcell_proto.calls import ErrorKind
 from toolcell_proto.events import ApprovalRequested, Event, StepFinished, ToolCalled, ToolFinished
 from toolcell_proto.jobs import FinishReason, JobSpec
-from toolcell_proto.limits import MAX_CALLS_PER_STEP
+from toolcell_proto.limits import MAX_CALLS_PER_STEP, MAX_REPLY_BYTES, MAX_TEXT_BYTES, MB
 from toolcell_proto.spans import Span
 from toolcell_runtime.backoff import backoff
 
@@ -49,8 +49,14 @@ def review_reply(job: JobSpec, turn: Turn, outcome: Reply | Fault, spans: Sequen
     step = StepFinished(step=turn.next_step, usage=turn.last.usage, spans=tuple(spans))
     if isinstance(outcome, Fault):
         return _end(step, FinishReason.ERROR, outcome.message)
-    step = step.model_copy(update={"text": outcome.text, "usage": step.usage + outcome.usage})
-    return _Review(job, turn, step, outcome).record()
+    step = step.model_copy(update={"usage": step.usage + outcome.usage})
+    texts = [outcome.text, *(text for call in outcome.calls for text in (call.name, call.arguments))]
+    if sum(len(text.encode(errors="replace")) for text in texts) > MAX_REPLY_BYTES:
+        remedy = 'Lower settings={"max_tokens": ...}, or ask for less.'
+        return _end(
+            step, FinishReason.ERROR, f"The model's reply is over {MAX_REPLY_BYTES // MB} MB. {remedy}"
+        )
+    return _Review(job, turn, step.model_copy(update={"text": outcome.text}), outcome).record()
 
 
 def _end(step: StepFinished, reason: FinishReason, error: str) -> ReplyRecord:
@@ -80,6 +86,8 @@ class _Review:
             )
         if len(reply.calls) > MAX_CALLS_PER_STEP:
             return self._ask_again(f"Nothing ran: make at most {MAX_CALLS_PER_STEP} calls at a time.")
+        if any(len(call.name) > MAX_TEXT_BYTES for call in reply.calls):
+            return self._ask_again("Nothing ran: a tool's name was far too long. Use the names as given.")
         if reply.ending is Ending.PAUSED and not reply.calls:
             return ReplyRecord([step])
         if not reply.calls and not reply.text.strip():

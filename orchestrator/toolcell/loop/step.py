@@ -105,7 +105,7 @@ class _Step:
         span = chat_span(job.trace, ask.request, outcome, start_ns, content, repeated=self._lease.lost > 0)
 
         if isinstance(outcome, Reply):
-            self._telemetry.record_tokens(model, outcome.usage)
+            self._telemetry.record_tokens(span)
         elif self._postpone(outcome, span):
             return False
         record = review_reply(job, turn, outcome, [span])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from toolcell_proto.errors import LoadError, UsageError
+from toolcell_proto.fields import check_fields
 from toolcell_proto.limits import MAX_DEPENDENCIES, MB
 from toolcell_runtime.bundles.python import with_imported
 
@@ -29,7 +30,9 @@ def read_requirements(
 def parse_packages(packages: Iterable[str], example: str) -> tuple[str, ...]:
     """The packages that a caller names, sorted and without repeats."""
     try:
-        return tuple(sorted(set(_normalise([packages] if isinstance(packages, str) else packages))))
+        named = [packages] if isinstance(packages, str) else list(packages)
+        check_fields("", [("packages", named)])
+        return tuple(sorted(set(_normalise(named))))
     except (TypeError, ValueError) as error:
         raise UsageError(f'Name packages as pip would, such as "{example}".\n{error}') from None
 

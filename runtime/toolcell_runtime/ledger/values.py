@@ -87,8 +87,9 @@ class Values:
         if MARK in text:
             raise ValueError("A record is not JSON.")
         for part in shared:
-            if len(text) > INLINE_BYTES and len(encoded := to_json(part)) > _SHARED_BYTES and encoded in text:
-                text = text.replace(encoded, await self.refer_to(account, encoded))
+            if len(text) > INLINE_BYTES and len(encoded := to_json(part)) > _SHARED_BYTES:
+                before, found, after = text.partition(encoded)
+                text = before + await self.refer_to(account, encoded) + after if found else text
         return text if len(text) <= INLINE_BYTES else await self.refer_to(account, text)
 
     async def unpack(self, records: Sequence[bytes]) -> list[bytes]:
@@ -142,9 +143,14 @@ class Values:
             return
         discarded = key("discarded", store_id)
         while names := await self.send(("SRANDMEMBER", discarded, _DELETIONS)):
+<<<<<<< ours
             self._store.check_present()
             if not (deleted := self._store.delete({name.decode() for name in names})):
                 raise UnavailableError(f"Cannot delete values from the file store at {self._store}.")
+=======
+            if not (deleted := self._store.delete([name.decode() for name in names])):
+                return
+>>>>>>> theirs
             await self.send(("SREM", discarded, *deleted))
 
     async def _reserve(
@@ -171,21 +177,23 @@ class Values:
             self._store.put(name, data)
 
     def _read_from_store(self, names: Sequence[str]) -> dict[str, bytes]:
-        """Those of the values that are in this process's own store."""
+        """Those of the values that this process's store has. Another store's may have been copied into it."""
+        stored = [name for name in names if _place_of(name) != _IN_REDIS]
+        if not (stored and (store := self._store) and self.probe()):
+            return {}
 
-        def read(name: str) -> bytes:
-            assert self._store
+        def read(name: str) -> bytes | None:
             try:
-                return _checked(name, bytes(self._store.get(name)))
+                return _checked(name, bytes(store.get(name)))
             except MissingObjectError:
-                self._store.check_present()
+                if _place_of(name) != self.store_id:
+                    return None
+                store.check_present()
                 raise DamagedValueError from None
 
-        own = [name for name in names if _place_of(name) != _IN_REDIS and _place_of(name) == self.probe()]
-        if len(own) > 1 and self._store and self._store.is_remote:
-            with ThreadPoolExecutor(_READS_IN_FLIGHT) as threads:
-                return dict(zip(own, threads.map(read, own), strict=True))
-        return {name: read(name) for name in own}
+        with ThreadPoolExecutor(_READS_IN_FLIGHT) as threads:
+            values = (threads.map if store.is_remote else map)(read, stored)
+            return {name: data for name, data in zip(stored, values, strict=True) if data}
 
     async def _write_to_redis(self, name: str, data: bytes, *, is_copy: bool = False) -> None:
         for start in reversed(range(0, len(data), _CHUNK_BYTES)):  # Chunk 0 marks the value as whole.

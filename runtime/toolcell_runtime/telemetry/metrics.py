@@ -8,7 +8,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import MetricExporter, MetricReader, PeriodicExportingMetricReader
 
 from toolcell_proto.calls import Call, CallResult
-from toolcell_proto.jobs import Usage
+from toolcell_proto.spans import Span
 from toolcell_runtime.ledger.status import QueueStatus
 from toolcell_runtime.telemetry.environment import Destination, positive_integer
 from toolcell_runtime.telemetry.resource import role_resource
@@ -16,6 +16,12 @@ from toolcell_runtime.telemetry.resource import role_resource
 # A warm call takes milliseconds, and the SDK's own buckets begin at five seconds.
 SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 TOKEN_BUCKETS = tuple(4**power for power in range(14))
+_TOKEN_ATTRIBUTES = (
+    "gen_ai.operation.name",
+    "gen_ai.provider.name",
+    "gen_ai.request.model",
+    "gen_ai.response.model",
+)
 
 
 class Meters:
@@ -72,7 +78,9 @@ class Meters:
         self._duration.record(seconds, tool | {"toolcell.outcome": outcome})
         self._sandboxes.add(1, {"toolcell.warm": warm})
 
-    def record_tokens(self, model: str, usage: Usage) -> None:
-        step = {"gen_ai.operation.name": "chat", "gen_ai.request.model": model}
-        self._tokens.record(usage.input_tokens, step | {"gen_ai.token.type": "input"})
-        self._tokens.record(usage.output_tokens, step | {"gen_ai.token.type": "output"})
+    def record_tokens(self, chat: Span) -> None:
+        step = {name: chat.attributes[name] for name in _TOKEN_ATTRIBUTES if name in chat.attributes}
+        for kind in ("input", "output"):
+            # Zero means that the provider gave no count, which the conventions say not to report.
+            if isinstance(count := chat.attributes.get(f"gen_ai.usage.{kind}_tokens"), int) and count > 0:
+                self._tokens.record(count, step | {"gen_ai.token.type": kind})

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from toolcell_proto.calls import Call, CallResult
-from toolcell_proto.jobs import Usage
 from toolcell_proto.spans import Span, TraceContext
 from toolcell_runtime.telemetry.environment import Destination, captures_content, destinations
 
@@ -54,11 +53,11 @@ class Telemetry:
         for meters in self._meters:
             meters.record_call(call, result, seconds, warm)
 
-    def record_tokens(self, model: str, usage: Usage) -> None:
-        """Count the tokens of one model step."""
+    def record_tokens(self, chat: Span) -> None:
+        """Count the tokens of one model step, from its span."""
         self._started.wait()
         for meters in self._meters:
-            meters.record_tokens(model, usage)
+            meters.record_tokens(chat)
 
     def observe_queues(self, read: "Callable[[], Sequence[QueueStatus]]") -> None:
         """Have `read` called, from another thread, each time that metrics are collected."""

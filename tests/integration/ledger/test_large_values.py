@@ -198,6 +198,8 @@ def test_a_client_that_cannot_reach_the_store_is_served_by_a_role(ledger, tmp_pa
     worker.membership.leave(worker.id)
     with pytest.raises(UnavailableError, match="TOOLCELL_STORE"):
         client.wait_for_result(id, 1)
+    shutil.copytree(ledger.folder, tmp_path / "the host/values-default", dirs_exist_ok=True)
+    assert client.wait_for_result(id, 1)
 
 
 def test_a_result_is_kept_in_redis_while_the_store_takes_no_writes(ledger):

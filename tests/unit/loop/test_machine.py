@@ -13,7 +13,7 @@ from toolcell.models.exchange import Ending, Fault, Reply, RequestedCall
 from toolcell_proto.calls import CallResult
 from toolcell_proto.events import ApprovalDecided, Finished, ToolFinished, event_adapter
 from toolcell_proto.jobs import AgentSpec, JobSpec, ModelSpec, Usage
-from toolcell_proto.limits import MAX_CALLS_PER_STEP
+from toolcell_proto.limits import MAX_CALLS_PER_STEP, MB
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.spans import TraceContext
 from toolcell_proto.tools import ToolsetSource, ToolsetSpec, ToolSpec
@@ -242,3 +242,16 @@ def test_one_jobs_growing_backoff_holds_back_no_other_job():
         True,
     ]
     assert not pauses_other_jobs(Fault("ModelServerError", "Oops.", transient=True, retry_after_seconds=9), 1)
+
+
+@pytest.mark.parametrize("field", ["text", "arguments"])
+def test_a_reply_past_its_limit_ends_the_job_and_is_not_recorded(field):
+    huge = "é" * 17 * MB
+    play = Play([Reply(text=huge) if field == "text" else calling("plain", arguments=huge)])
+    assert "over 32 MB" in play.result.error
+    assert sum(len(event.model_dump_json()) for event in play.events) < 2000
+
+
+def test_a_call_with_an_endless_name_is_not_recorded():
+    play = Play([calling("x" * 5000)])
+    assert (play.result.text, play.of("tool_call")) == ("Done.", [])

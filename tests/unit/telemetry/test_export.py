@@ -14,8 +14,10 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 from tests.support.components import free_port
 from tests.support.otlp import attributes, clear_otel_variables, otlp_receiver
 from tests.support.stack import eventually
+from toolcell.loop.chat_span import chat_span
+from toolcell.models.exchange import ChatRequest, Reply
 from toolcell_proto.calls import CallResult, ErrorKind
-from toolcell_proto.jobs import Usage
+from toolcell_proto.jobs import ModelSpec, Usage
 from toolcell_proto.spans import Span, TraceContext, new_span_id
 from toolcell_runtime.telemetry import Telemetry, caller_context, environment, recorder, tool_span
 from toolcell_runtime.telemetry.traces import SpanSender
@@ -198,7 +200,6 @@ def test_metrics_reach_the_collector(receiver):
     telemetry.observe_queues(lambda: [SimpleNamespace(name="plain", depth=7, oldest_seconds=1.5)])
     telemetry.record_call(CALL, CallResult(), 0.004, warm=True)
     telemetry.record_call(CALL, CallResult.failure(ErrorKind.TIMEOUT, "Too slow."), 2, warm=False)
-    telemetry.record_tokens("gemini", Usage(input_tokens=11, output_tokens=5))
     telemetry.close()
 
     assert receiver.points("toolcell.queue.depth", toolcell__queue="plain")[-1].as_int == 7
@@ -206,13 +207,30 @@ def test_metrics_reach_the_collector(receiver):
     assert receiver.points("toolcell.call.duration", toolcell__outcome="ok")[-1].sum == 0.004
     assert receiver.points("toolcell.call.duration", toolcell__outcome="timeout")[-1].sum == 2
     assert receiver.points("toolcell.sandbox.uses", toolcell__warm=True)[-1].as_int == 1
-    assert receiver.points("gen_ai.client.token.usage", gen_ai__token__type="input")[-1].sum == 11
+
+
+def test_tokens_are_counted_by_the_conventions_and_only_if_the_provider_counts_them(receiver):
+    telemetry, request = Telemetry("orchestrator"), ChatRequest(ModelSpec(name="google:gemini-3.8-flash"))
+    for usage in (Usage(input_tokens=11, output_tokens=5), Usage()):
+        reply = Reply(usage=usage, model="gemini-3.8-flash-001", id="one of many")
+        telemetry.record_tokens(chat_span(TraceContext.new(), request, reply, 1, {}, repeated=False))
+    telemetry.close()
+
+    for kind, count in [("input", 11), ("output", 5)]:
+        point = receiver.points("gen_ai.client.token.usage", gen_ai__token__type=kind)[-1]
+        assert (point.count, point.sum) == (1, count)
+        assert attributes(point) == {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": "gcp.gemini",
+            "gen_ai.request.model": "gemini-3.8-flash",
+            "gen_ai.response.model": "gemini-3.8-flash-001",
+            "gen_ai.token.type": kind,
+        }
 
 
 def test_with_no_collector_nothing_is_imported_or_said(default_port):
     program = f"""
 import sys
-from toolcell_proto.jobs import Usage
 from toolcell_runtime.telemetry import *
 from toolcell_runtime.telemetry import environment
 
@@ -220,7 +238,7 @@ environment.DEFAULT_PORTS["otlp_proto_http"] = {default_port}
 configure_logging("worker")
 telemetry, place = Telemetry("worker"), caller_context()
 telemetry.export(place, [tool_span(place, "t", "1", "{{}}", None, 1, 2, False)])
-telemetry.record_tokens("m", Usage())
+telemetry.record_tokens(None)
 telemetry.flush()
 telemetry.close()
 print([name for name in sys.modules if name.startswith("opentelemetry")])
@@ -237,7 +255,7 @@ def test_a_collector_that_comes_up_later_is_used_quietly_even_if_it_takes_no_met
         receiver.refusals["/v1/metrics"] = 404
         assert telemetry.collects
         telemetry.export(TraceContext.new(), [span("after")])
-        telemetry.record_tokens("m", Usage())
+        telemetry.record_call(CALL, CallResult(), 0.004, warm=True)
         telemetry.close()
     assert [got.name for got in receiver.spans] == ["after"]
     assert len(receiver.headers) >= 2

@@ -2,7 +2,7 @@
 -- The ids of direct calls and uploads are never taken from users.
 
 local BRIEF_SECONDS = 120  -- How long a result is kept if its call can simply be made again.
-local JOB_OVERHEAD_BYTES = 2048  -- About what a job's keys take in Redis, beside its records.
+local JOB_OVERHEAD_BYTES = 4096  -- About what a job's keys take in Redis, beside its records.
 local STACK_START_MS = 10000  -- How long an embedded stack is given to start its worker.
 
 local function find_job(options, id)
