@@ -143,14 +143,9 @@ class Values:
             return
         discarded = key("discarded", store_id)
         while names := await self.send(("SRANDMEMBER", discarded, _DELETIONS)):
-<<<<<<< ours
             self._store.check_present()
             if not (deleted := self._store.delete({name.decode() for name in names})):
                 raise UnavailableError(f"Cannot delete values from the file store at {self._store}.")
-=======
-            if not (deleted := self._store.delete([name.decode() for name in names])):
-                return
->>>>>>> theirs
             await self.send(("SREM", discarded, *deleted))
 
     async def _reserve(
