@@ -15,13 +15,16 @@ class Follower:
 
     def __init__(self, on_output: OnOutput) -> None:
         self._on_output = on_output
-        self._count = 0
+        self.count = 0
         self._seen = {"stdout": "", "stderr": ""}
 
-    async def catch_up(self, ledger: LedgerClient, id: str) -> None:
-        for piece in await ledger.read_output(id, self._count):
-            self._count += 1
+    async def catch_up(self, ledger: LedgerClient, id: str) -> bool:
+        """Whether there was anything new."""
+        pieces = await ledger.read_output(id, self.count)
+        for piece in pieces:
+            self.count += 1
             await self._deliver(piece)
+        return bool(pieces)
 
     async def finish(self, id: str, result: CallResult) -> None:
         for stream in ("stdout", "stderr"):

@@ -2,11 +2,11 @@
 
 import getpass
 import inspect
-import itertools
 import math
 import re
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -17,14 +17,14 @@ from toolcell.client.workspace import AsyncWorkspace
 from toolcell_proto.errors import UsageError
 from toolcell_proto.events import EVENT_ID_PATTERN, ApprovalDecided, ApprovalRequested, Event, Finished
 from toolcell_proto.jobs import FinishReason, JobResult, JobSpec, JobStatus
+from toolcell_runtime.ledger.mailbox import Outcome, Watch
 from toolcell_runtime.ledger.status import JobState, JobSummary, Waiting
 
 OnApproval = Callable[[ApprovalRequested], bool | str | Awaitable[bool | str]]
 """Returns True to approve. False denies, and so does a string, which is the reason."""
 
 _START = "0-0"
-_IDLE_POLL_SECONDS = 5
-_POLL_SECONDS = 0.25
+_BLOCK_SECONDS = 0.25
 
 
 class AsyncJob:
@@ -38,6 +38,7 @@ class AsyncJob:
         self.services = services
         self._ledger = services.ledger
         self._output_type = output_type
+        self._is_elsewhere = False
         self.on_approval = on_approval
         self.id = summary.id
         self.trace_id = summary.trace_id
@@ -82,9 +83,10 @@ class AsyncJob:
         self, after: str | Event | None = None, timeout: float | None = None
     ) -> AsyncGenerator[Event, None]:
         """Each event as it happens, to the last. `after` is an event, or its id, to resume from."""
-        cursor = _cursor(after)
-        for wait_seconds in self._poll_intervals(timeout):
-            events = await self._read_events(cursor, wait_seconds)
+        cursor, deadline, outcome = _cursor(after), _deadline(timeout), None
+        while True:
+            with self._direct(deadline) as seconds:
+                events = await self._read_events(cursor, 0 if outcome is Outcome.OVER else seconds)
             for event in events:
                 cursor = event.id
                 yield event
@@ -92,20 +94,28 @@ class AsyncJob:
                     return
                 if isinstance(event, ApprovalRequested):
                     await self._ask_callback(event)
+            if not events and outcome is Outcome.OVER:
+                await self.state()  # This raises if the job is gone.
+                return
             if not events:
-                finished = (await self._check_progress()).summary.status.finished
-                if finished and not await self._read_events(cursor):
-                    return
-        raise await self._timed_out()
+                outcome = await self._wait(
+                    Watch("event", self._ledger.tenant, self.id, cursor), deadline, outcome
+                )
+            elif time.monotonic() > deadline:
+                raise await self._timed_out()
 
     async def result(self, timeout: float | None = None) -> JobResult:
         """Wait for the end. After `timeout` seconds this raises TimeoutError, and the job goes on."""
-        for wait_seconds in self._poll_intervals(timeout):
-            if result := await self._ledger.read_result(self.id, wait_seconds):
-                return self._typed(self._with_ids(result))
-            for request in (await self._check_progress()).pending:
+        deadline, outcome = _deadline(timeout), None
+        with self._direct(deadline) as seconds:
+            result = await self._ledger.read_result(self.id, seconds)
+        while not result:
+            for request in await self.pending() if self.on_approval else ():
                 await self._ask_callback(request)
-        raise await self._timed_out()
+            watch = Watch("approval" if self.on_approval else "finish", self._ledger.tenant, self.id)
+            outcome = await self._wait(watch, deadline, outcome)
+            result = await self._ledger.read_result(self.id)
+        return self._typed(self._with_ids(result))
 
     async def approve(self, call_id: str, *, by: str | None = None) -> None:
         await self._decide(call_id, approved=True, reason=None, by=by)
@@ -123,8 +133,10 @@ class AsyncJob:
 
         Waiting for its events or its result does this too.
         """
-        if self.services.stack.id and await self._ledger.adopt_job(self.id):
-            await self.services.start_roles("orchestrator", "worker")
+        if self.services.stack.id:
+            self._is_elsewhere = not await self._ledger.adopt_job(self.id)
+            if not self._is_elsewhere:
+                await self.services.start_roles("orchestrator", "worker")
 
     async def _read_events(self, after: str, wait_seconds: float = 0) -> list[Event]:
         events = await self._ledger.read_events(self.id, after, wait_seconds)
@@ -135,28 +147,33 @@ class AsyncJob:
     def _with_ids(self, result: JobResult) -> JobResult:
         return result.model_copy(update={"job_id": self.id, "trace_id": self.trace_id})
 
-    def _poll_intervals(self, timeout: float | None) -> Iterator[float]:
-        """How long each read may block. Reads become rare after a while, unless a callback needs them."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        has_callback = self.on_approval or self.services.on_waiting
-        for polls in itertools.count():
-            remaining = max(0, deadline - time.monotonic())
-            yield min(remaining, _POLL_SECONDS if has_callback or polls < 10 else _IDLE_POLL_SECONDS)
-            if not remaining:
-                return
+    def _direct(self, deadline: float) -> AbstractContextManager[float]:
+        return self._ledger.mailbox.direct(max(0, min(_BLOCK_SECONDS, deadline - time.monotonic())))
+
+    async def _wait(self, watch: Watch, deadline: float, last: object) -> bytes | Outcome:
+        """`last` is the outcome of the wait before this, if there was one."""
+        on_check = self._check_progress if self.services.on_waiting or self.services.stack.id else None
+        if on_check and last is None:
+            await on_check()
+        if (outcome := await self._ledger.wait_for(watch, on_check, deadline)) is None:
+            raise await self._timed_out()
+        return outcome
 
     async def _timed_out(self) -> TimeoutError:
         return TimeoutError(f"Job {self.id} is {await self.waiting() or 'still running'}.")
 
-    async def _check_progress(self) -> JobState:
+    async def _check_progress(self) -> None:
         """When no event comes: report why, and take the job over if its embedded stack has ended."""
         state = await self.state()
-        if not state.summary.status.finished:
-            if self.services.on_waiting:
-                self.services.on_waiting(str(state.waiting or ""))
-            if not state.pending:
-                await self.resume()
-        return state
+        if state.summary.status.finished:
+            return
+        if self.services.on_waiting:
+            self.services.on_waiting(str(state.waiting or ""))
+        if not state.pending:
+            was_elsewhere = self._is_elsewhere
+            await self.resume()
+            if was_elsewhere and not self._is_elsewhere:  # Its stack's other jobs are orphans too.
+                self._ledger.mailbox.check_all()
 
     async def _ask_callback(self, request: ApprovalRequested) -> None:
         if not (self.on_approval and await self._find_pending(request.call_id)):
@@ -197,6 +214,10 @@ class AsyncJob:
         except ValidationError as error:
             return result.model_copy(update={"finish_reason": FinishReason.ERROR, "error": str(error)})
         return result.model_copy(update={"output": output})
+
+
+def _deadline(timeout: float | None) -> float:
+    return time.monotonic() + (math.inf if timeout is None else timeout)
 
 
 def _cursor(after: str | Event | None) -> str:

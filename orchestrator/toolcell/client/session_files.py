@@ -115,7 +115,7 @@ class AsyncSessionFiles(AsyncWorkspace):
 
     def _impatient_tools(self) -> AsyncToolset:
         """For a caller on its way out, whom a full or stuck session must not hold up."""
-        services = replace(self._services, patience_seconds=_PATIENCE_SECONDS)
+        services = replace(self._services.impatient, patience_seconds=_PATIENCE_SECONDS)
         return AsyncToolset(services, self._tools.spec, self._tools.archive)
 
 

@@ -9,7 +9,8 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from toolcell.client.checks import check_context
 from toolcell.client.following import Follower, OnOutput
-from toolcell.client.services import Archive, Services
+from toolcell.client.pending import Archive, PendingWork
+from toolcell.client.services import Services
 from toolcell.coding.checks import check_seconds
 from toolcell.schemas.names import ToolNames, suggest
 from toolcell_proto.calls import Call, CallResult, ErrorKind
@@ -19,6 +20,8 @@ from toolcell_proto.limits import MAX_ARGUMENTS_BYTES, MB
 from toolcell_proto.tools import ToolsetSpec, ToolSpec
 from toolcell_runtime.ledger.idempotency import KeyUse
 from toolcell_runtime.telemetry import caller_context
+
+Arguments = Mapping[str, Any] | str | None
 
 
 class HasId(Protocol):
@@ -52,7 +55,7 @@ class AsyncToolset:
     async def call(
         self,
         name: str,
-        arguments: Mapping[str, Any] | str | None = None,
+        arguments: Arguments = None,
         *,
         workspace: HasId | None = None,
         context: Mapping[str, Any] | None = None,
@@ -68,36 +71,10 @@ class AsyncToolset:
         tool that asks for that. `timeout` is in seconds, and at most the tool's own. `on_output` is given
         what the tool prints, while it runs.
         """
-        workspace_id, session_id = self._workspace_id(workspace), self.spec.session_id
         if not (on_output is None or callable(on_output)):
             raise UsageError("on_output is a function, which is given each piece of output.")
-        tool = self._tools.get(name) or self._tools.get(self.wire_names.from_wire(name))
-        if tool is None:
-            return CallResult.failure(ErrorKind.UNKNOWN_TOOL, self._no_such_tool(name))
-        if refusal := describe_missing(tool, self.spec.grants) or _lacks_approval(tool, approved):
-            return CallResult.failure(ErrorKind.DENIED, refusal)
-        try:
-            text = _as_json_text(arguments)
-        except (PydanticSerializationError, ValueError) as error:
-            return CallResult.failure(ErrorKind.INVALID_ARGUMENTS, f"The arguments cannot be sent: {error}")
-        call = Call(
-            id=self.services.new_id(key, "call", tool.name, *filter(None, [session_id])),
-            tenant=self.services.ledger.tenant,
-            toolset=self.spec.source,
-            tool=tool if timeout is None else _with_timeout(tool, timeout),
-            arguments=text,
-            grants=self.spec.grants,
-            context=check_context(context),
-            workspace_id=workspace_id if tool.permissions.filesystem else None,
-            session_id=session_id,
-            streams=on_output is not None,
-            trace=caller_context(),
-        )
-        follower = Follower(on_output) if on_output else None
-        if key is None:
-            return await self.services.perform(call, self.archive, None, follower)
-        key_use = KeyUse.of(key, call, self.spec)
-        return await self.services.perform(key_use.apply_to(call), self.archive, key_use, follower)
+        call = self._prepare(name, arguments, key, workspace, context, approved, timeout, on_output)
+        return call if isinstance(call, CallResult) else await call.perform()
 
     def in_session(self, id: str) -> Self:
         """The same toolset, with every call in this session. The ledger must be told of a new one."""
@@ -122,6 +99,46 @@ class AsyncToolset:
         from toolcell.interop.functions import as_functions
 
         return as_functions(self.tools, self.wire_names, self.call, options)
+
+    def _prepare(
+        self,
+        name: str,
+        arguments: Arguments,
+        key: str | None,
+        workspace: HasId | None,
+        context: Mapping[str, Any] | None,
+        approved: bool,
+        timeout: float | None,
+        on_output: OnOutput | None = None,
+    ) -> PendingWork | CallResult:
+        """The call, ready to be submitted, or the result that refuses it."""
+        workspace_id, session_id = self._workspace_id(workspace), self.spec.session_id
+        tool = self._tools.get(name) or self._tools.get(self.wire_names.from_wire(name))
+        if tool is None:
+            return CallResult.failure(ErrorKind.UNKNOWN_TOOL, self._no_such_tool(name))
+        if refusal := describe_missing(tool, self.spec.grants) or _lacks_approval(tool, approved):
+            return CallResult.failure(ErrorKind.DENIED, refusal)
+        try:
+            text = _as_json_text(arguments)
+        except (PydanticSerializationError, ValueError) as error:
+            return CallResult.failure(ErrorKind.INVALID_ARGUMENTS, f"The arguments cannot be sent: {error}")
+        call = Call(
+            id=self.services.new_id(key, "call", tool.name, *filter(None, [session_id])),
+            tenant=self.services.ledger.tenant,
+            toolset=self.spec.source,
+            tool=tool if timeout is None else _with_timeout(tool, timeout),
+            arguments=text,
+            grants=self.spec.grants,
+            context=check_context(context),
+            workspace_id=workspace_id if tool.permissions.filesystem else None,
+            session_id=session_id,
+            streams=on_output is not None,
+            trace=caller_context(),
+        )
+        follower = Follower(on_output) if on_output else None
+        key_use = None if key is None else KeyUse.of(key, call, self.spec)
+        call = key_use.apply_to(call) if key_use else call
+        return PendingWork(self.services, call, self.archive, key_use, follower)
 
     def _narrow(self, names: Iterable[str], *, keep: bool) -> Self:
         for name in names:
@@ -167,7 +184,7 @@ def _lacks_approval(tool: ToolSpec, approved: bool) -> str | None:
     return f"{tool.name} needs a person's approval. Pass approved=True, or --approved on the command line."
 
 
-def _as_json_text(arguments: Mapping[str, Any] | str | None) -> str:
+def _as_json_text(arguments: Arguments) -> str:
     if isinstance(arguments, Mapping):
         arguments = dict(arguments)
     arguments = {} if arguments is None else arguments

@@ -56,7 +56,7 @@ class AccessControl:
             await problem(401, detail, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
         elif self._open[tenant] >= MAX_OPEN_REQUESTS:
             detail = f"A tenant may have {MAX_OPEN_REQUESTS} requests open. Close some event streams."
-            await problem(429, detail, {"Retry-After": "1"})(scope, receive, send)
+            await problem(429, detail)(scope, receive, send)
         else:
             self._open[tenant] += 1
             try:

@@ -62,7 +62,7 @@ def create_app(client: AsyncClient, tokens: Tokens) -> ASGIApp:
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={ToolcellError: explain_error, RequestValidationError: explain_invalid_request},
     )
-    app.state.client = client
+    app.state.client = client.over(client.services.impatient)  # Callers get 429, and do their own waiting.
     documented = Security(HTTPBearer(auto_error=False))  # Only for OpenAPI: AccessControl checks tokens.
     for part in (toolsets.router, files.router, sessions.router, jobs.router, router):
         app.include_router(part, dependencies=[documented])

@@ -9,4 +9,4 @@ MAX_WRITE_IN_MEMORY_BYTES = MAX_JSON_BYTES
 MAX_FILES_PER_UPLOAD = 1000
 MAX_JOBS_PER_PAGE = 200
 MAX_SCRIPT_STEPS = 100
-MAX_OPEN_REQUESTS = 1000  # For each tenant. A stream or a waiting call holds a connection to Redis.
+MAX_OPEN_REQUESTS = 1000  # For each tenant. Each holds a socket, and its body.

@@ -10,7 +10,14 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from toolcell.client.session_files import NotSavedError
-from toolcell_proto.errors import KeyClashError, NotFoundError, ToolcellError, UsageError
+from toolcell_proto.errors import (
+    BusyError,
+    KeyClashError,
+    NotFoundError,
+    QuotaError,
+    ToolcellError,
+    UsageError,
+)
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +25,11 @@ _SHOWN_FAULTS = 5
 _MEANINGS = {
     400: "The request cannot work, for the reason given.",
     401: "The token is missing or unknown.",
+    403: "The tenant has used up a quota, such as its bytes held or its tokens for the day.",
     404: "The tenant has no such job, session, toolset, workspace or file.",
     409: "The Idempotency-Key has been used for a different request, or a session's files cannot be stored.",
     422: "A parameter or the body does not fit the schema.",
-    429: "The tenant has too many open requests.",
+    429: "The tenant has too many open requests, jobs or calls, or Redis is nearly full. Try again.",
     503: "Redis, Docker, the store or a role is missing or broken.",
 }
 
@@ -38,11 +46,15 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
     }
     for status, meaning in _MEANINGS.items()
 }
+DOCUMENTED[429]["headers"] = {
+    "Retry-After": {"description": "Seconds to wait before trying again.", "schema": {"type": "integer"}}
+}
 DOCUMENTED[413] = {"description": "The body is over the limit."}
 
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
-    return JSONResponse({"detail": detail}, status, headers)
+    retry = {"Retry-After": "1"} if status == 429 else {}
+    return JSONResponse({"detail": detail}, status, {**retry, **(headers or {})})
 
 
 def is_operator(request: Request) -> bool:
@@ -55,6 +67,8 @@ def describe_error(request: Request, error: ToolcellError) -> tuple[int, str]:
     if isinstance(error, UsageError):
         status = 404 if isinstance(error, NotFoundError) else 409 if isinstance(error, KeyClashError) else 400
         return status, str(error)
+    if isinstance(error, BusyError | QuotaError):
+        return 429 if isinstance(error, BusyError) else 403, str(error)
     if isinstance(error, NotSavedError):
         return 409, str(error)
     log.warning("%s", error)

@@ -1,16 +1,18 @@
 """The ledger as one tenant's client sees it."""
 
+import math
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial, wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from pydantic_core import from_json
 
 from toolcell_proto.calls import Call, CallResult, Load
-from toolcell_proto.errors import NotFoundError, UnavailableError, UsageError
+from toolcell_proto.errors import BusyError, NotFoundError, UnavailableError, UsageError
 from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Event, Finished, Started, ToolOutput
 from toolcell_proto.jobs import JobResult, JobSpec, JobStatus
 from toolcell_proto.limits import MB
@@ -18,9 +20,18 @@ from toolcell_proto.tools import ToolsetSpec
 from toolcell_runtime.ledger.connection import Connection
 from toolcell_runtime.ledger.history import PAGE, Histories
 from toolcell_runtime.ledger.idempotency import KeyUse
+from toolcell_runtime.ledger.intake import OnBusy, admit
+from toolcell_runtime.ledger.mailbox import Mailbox, OnCheck, Outcome, Watch, mailbox_of
 from toolcell_runtime.ledger.records import owned, work_fields
 from toolcell_runtime.ledger.replies import JobReply, MessagePage, StatusReply, parse
-from toolcell_runtime.ledger.script import Command, UnreachableError, key, operation, present
+from toolcell_runtime.ledger.script import (
+    Command,
+    MissingBundleError,
+    UnreachableError,
+    key,
+    operation,
+    present,
+)
 from toolcell_runtime.ledger.status import JobState, JobSummary, StackStatus, Waiting, WorkStatus, moment
 from toolcell_runtime.ledger.values import Account, DamagedValueError, Values
 
@@ -28,7 +39,11 @@ _TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # It becomes part of k
 _CHUNK_BYTES = MB  # Redis serves nobody else while it moves a value.
 _TITLE_LENGTH = 200
 _CANCEL_SECONDS = 1
-_RELEASE_POLL_SECONDS = 0.01
+_CANCELS_PER_OPERATION = 200
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_Method = Callable[Concatenate["LedgerClient", P], Coroutine[Any, Any, T]]
 
 
 class Submitted(NamedTuple):
@@ -39,7 +54,21 @@ class Submitted(NamedTuple):
     """Whether it was sent twice. If so, its result must be kept, or a late first copy would run again."""
 
 
+def _waits_for_room(method: _Method[P, T]) -> _Method[P, T]:
+    """Each such method has its own line, so a refused job does not hold up calls."""
+
+    @wraps(method)
+    def submit(self: "LedgerClient", /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        line = self.tenant, method.__name__
+        return admit(self.connection, line, partial(method, self, *args, **kwargs), self.on_busy)
+
+    return submit
+
+
 class LedgerClient:
+    on_busy: OnBusy | None = None
+    """If it is set, a submission that meets BusyError tells it so, and waits for room."""
+
     def __init__(
         self,
         connection: Connection,
@@ -53,6 +82,8 @@ class LedgerClient:
             raise UsageError(
                 f"A tenant's name is up to 64 letters, digits, '_', '.' and '-', not {tenant[:80]!r}."
             )
+        self._first_sent_ms: dict[str, float] = {}
+        """Submissions whose first copy went unanswered, and whose repeat was refused for now."""
         self.connection = connection
         self.tenant = tenant
         self.stack_id = stack_id
@@ -60,8 +91,26 @@ class LedgerClient:
         self.values = values or Values(connection)
         self._histories = Histories(self.values)
 
+    # Waiting
+
+    @property
+    def mailbox(self) -> Mailbox:
+        return mailbox_of(self.connection)
+
+    async def wait_for(
+        self, watch: Watch, on_check: OnCheck | None = None, deadline: float = math.inf
+    ) -> bytes | Outcome | None:
+        """None at the deadline. `on_check` is called now and then, more rarely if there are many waiters."""
+        mailbox = self.mailbox
+        try:
+            mailbox.add(watch)
+            return await mailbox.wait(self.connection, watch, on_check, deadline)
+        finally:
+            mailbox.discard(watch)
+
     # Toolsets and workspaces
 
+    @_waits_for_room
     async def store_bundle(self, digest: str, archive: bytes) -> None:
         bundle = owned(self.tenant, digest)
         starts = range(0, len(archive), _CHUNK_BYTES)
@@ -105,6 +154,7 @@ class LedgerClient:
 
     # Direct calls and loads
 
+    @_waits_for_room
     async def submit_work(
         self, work: Call | Load, key_use: KeyUse | None = None, wait_seconds: float = 0
     ) -> Submitted:
@@ -126,7 +176,8 @@ class LedgerClient:
 
     async def wait_for_result(self, id: str, seconds: float) -> bytes | None:
         """The `CallResult`, as JSON."""
-        result: bytes | None = await self.connection.send(*_awaiting(key("result", id), seconds))
+        reads = _awaiting(key("result", id), seconds) or [("LINDEX", key("result", id), 0)]
+        result: bytes | None = await self.connection.send(*reads)
         return result and await self.unpack(result)
 
     async def unpack(self, record: bytes) -> bytes:
@@ -157,13 +208,17 @@ class LedgerClient:
         pieces = await self.connection.send(("LRANGE", key("output", id), start, -1))
         return [ToolOutput.model_validate_json(piece) for piece in pieces]
 
-    async def cancel_work(self, id: str) -> None:
+    async def cancel_work(self, *ids: str, spares_running: bool = False) -> None:
         """For a caller on its way out, who cannot wait for Redis. Unwanted work is dropped anyway."""
         with suppress(UnavailableError):
-            await self.connection.send(operation("cancel_work", id=id), patience_seconds=_CANCEL_SECONDS)
+            for start in range(0, len(ids), _CANCELS_PER_OPERATION):
+                batch = ids[start : start + _CANCELS_PER_OPERATION]
+                cancel = operation("cancel_work", ids=batch, spares_running=spares_running)
+                await self.connection.send(cancel, patience_seconds=_CANCEL_SECONDS)
 
     # Sessions
 
+    @_waits_for_room
     async def create_session(self, id: str, toolset: ToolsetSpec, origin: str | None = None) -> bool:
         """With `origin`, it starts from that session's save and files. False if that save is stale."""
         return bool(await self._run("create_session", toolset.model_dump_json(), id=id, origin=origin))
@@ -185,11 +240,12 @@ class LedgerClient:
 
     async def wait_until_released(self, session_id: str) -> None:
         """For a session that has ended. After this, its files and its save are final."""
-        while await self.is_session_awake(session_id):
-            await self.connection.sleep(_RELEASE_POLL_SECONDS)
+        if await self.is_session_awake(session_id):
+            await self.wait_for(Watch("release", self.tenant, session_id))
 
     # Jobs
 
+    @_waits_for_room
     async def submit_job(self, spec: JobSpec, manifest: str | None) -> JobSummary:
         fields = present(
             stack=self.stack_id,
@@ -289,16 +345,22 @@ class LedgerClient:
 
         A repeat says when the first was sent, so that the ledger can tell "never came" from "has expired".
         """
-        wall, steady = time.time(), time.monotonic()
-        with suppress(UnreachableError):
-            first = self._operation(name, blob, **options)
-            return await self.connection.send(first, *then, patience_seconds=0), False
-        redis_seconds, redis_micros = await self.connection.send(("TIME",))
-        # The steady clock stops while the machine sleeps, and the wall clock can be set back.
-        elapsed = max(time.time() - wall, time.monotonic() - steady)
-        first_sent_ms = (int(redis_seconds) + int(redis_micros) / 1e6 - elapsed) * 1000
+        id = options.get("id") or options["job"]
+        if (first_sent_ms := self._first_sent_ms.pop(id, None)) is None:
+            wall, steady = time.time(), time.monotonic()
+            with suppress(UnreachableError):
+                first = self._operation(name, blob, **options)
+                return await self.connection.send(first, *then, patience_seconds=0), False
+            redis_seconds, redis_micros = await self.connection.send(("TIME",))
+            # The steady clock stops while the machine sleeps, and the wall clock can be set back.
+            elapsed = max(time.time() - wall, time.monotonic() - steady)
+            first_sent_ms = (int(redis_seconds) + int(redis_micros) / 1e6 - elapsed) * 1000
         repeat = self._operation(name, blob, first_sent_ms=first_sent_ms, **options)
-        return await self.connection.send(repeat, *then), True
+        try:
+            return await self.connection.send(repeat, *then), True
+        except (BusyError, MissingBundleError):  # The first copy may still arrive before the next try.
+            self._first_sent_ms[id] = first_sent_ms
+            raise
 
     def _operation(self, name: str, blob: str | bytes, /, **options: Any) -> Command:
         return operation(

@@ -6,6 +6,8 @@
 --   children:ID                set: the unfinished calls that this call has made
 --   result:ID                  list of one: the result of a direct call or a load
 --   output:ID                  list: what a direct call has printed so far, if its caller reads along
+--   watchers:ID                set: the mailboxes to tell when a job, a call or a session next changes (mailboxes.lua)
+--   mailbox:ID, receipt:ID     stream: the ids that one client has yet to hear of; and the mark of its last reading
 --   void:ID                    present if that result does not use up its idempotency key
 --   key:ID                     hash: the direct calls that have used one idempotency key (idempotency.lua)
 --   queues                     set: the queues in which work waits for a slot (scheduler.lua)
@@ -107,8 +109,18 @@ local function extend_expiry(name, seconds)
   if r('EXPIRE', name, seconds, 'GT') == 0 then r('EXPIRE', name, seconds, 'NX') end
 end
 
+local WATCH_SECONDS = 1200  -- How long a watch or a notice outlasts its client.
+
+local function post(mailbox, id)
+  r('XADD', key('mailbox', mailbox), '*', 'id', id)
+  r('EXPIRE', key('mailbox', mailbox), WATCH_SECONDS)
+end
+
 -- Called whenever a job has a new event, a direct call has printed or has its result, or a session is released.
-local function notify(_)
+local function notify(id)
+  local mailboxes = r('SMEMBERS', key('watchers', id))
+  for _, mailbox in ipairs(mailboxes) do post(mailbox, id) end
+  if #mailboxes > 0 then r('DEL', key('watchers', id)) end
 end
 
 -- Counts bytes in Redis, or else in the store, against an account and its tenant. Formats 1 and 2 kept no accounts.

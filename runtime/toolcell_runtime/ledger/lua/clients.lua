@@ -146,8 +146,11 @@ function ops.withdraw_work(options)
 end
 
 function ops.cancel_work(options)
-  local work = read_work(options.id)
-  if work then withdraw(work, 'cancelled', 'The caller was interrupted.') end
+  for _, id in ipairs(options.ids) do
+    local work = read_work(id)
+    local is_spared = work and options.spares_running and work.state == 'assigned'
+    if work and not is_spared then withdraw(work, 'cancelled', 'The caller was interrupted.') end
+  end
 end
 
 -- Gives its result to a call whose target is not a sandbox. Only the first answer counts.

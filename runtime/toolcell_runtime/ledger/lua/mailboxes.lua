@@ -1,1 +1,107 @@
--- Telling a client which of the things that it waits for have changed.
+-- Telling a client which of the things that it waits for have changed. mailbox.py is the other half.
+--
+-- A watch puts a client's mailbox among the watchers of one id. `notify` (base.lua) posts the id to each of them,
+-- and removes them all. The client then has its watch looked at again.
+
+local MAX_NOTICES = 200  -- For one operation to take.
+local OVER, CHANGED = 0, 1  -- mailbox.py's `Outcome`.
+
+-- A large result, or one that refers to large values, is left for its caller to read when it has room.
+local function is_small(result)
+  return #result <= INLINE_BYTES and not string.find(result, '\31', 1, true)
+end
+
+-- For each kind of watch: its outcome, or nothing while it must go on waiting.
+local outcomes = {}
+
+function outcomes.result(watch)
+  local result = r('LINDEX', key('result', watch.id), 0)
+  if result then return is_small(result) and result or CHANGED end
+  if r('EXISTS', key('work', watch.id)) == 0 then return OVER end
+  if watch.after and r('LLEN', key('output', watch.id)) > watch.after then return CHANGED end
+end
+
+function outcomes.upload(watch)
+  if r('HGET', key('work', watch.id), 'state') ~= 'blocked' then return CHANGED end
+end
+
+function outcomes.finish(watch)
+  local job = read_job(watch.id)
+  if not job or job.finished then return OVER end
+end
+
+function outcomes.approval(watch)
+  if r('EXISTS', key('job', watch.id, 'pending')) == 1 then return CHANGED end
+  return outcomes.finish(watch)
+end
+
+function outcomes.event(watch)
+  if r('XRANGE', key('job', watch.id, 'events'), '(' .. watch.after, '+', 'COUNT', 1)[1] then return CHANGED end
+  return outcomes.finish(watch)
+end
+
+function outcomes.release(watch)
+  local session = read_session(watch.id)
+  if not (session and session.tenant == watch.tenant and is_hosted(session)) then return OVER end
+end
+
+local function take_notices(mailbox)
+  local ids, entries = {}, r('XRANGE', key('mailbox', mailbox), '-', '+', 'COUNT', MAX_NOTICES)
+  for i, entry in ipairs(entries) do ids[i] = entry[2][2] end
+  if #entries == MAX_NOTICES then
+    r('XTRIM', key('mailbox', mailbox), 'MAXLEN', r('XLEN', key('mailbox', mailbox)) - MAX_NOTICES)
+  elseif #entries > 0 then
+    r('DEL', key('mailbox', mailbox))
+  end
+  return ids
+end
+
+-- Returns for how many milliseconds the work, if it is a direct call, stays wanted.
+local function add_watcher(watch, mailbox)
+  r('SADD', key('watchers', watch.id), mailbox)
+  r('EXPIRE', key('watchers', watch.id), WATCH_SECONDS)
+  local keep = watch.kind == 'result' and tonumber(r('HGET', key('work', watch.id), 'keep'))
+  if not keep then return WANTED_MS end
+  local wanted_ms = math.min(WANTED_MS, keep * 1000)
+  r('ZADD', key('wanted'), 'XX', 'GT', now + wanted_ms, watch.id)
+  return wanted_ms
+end
+
+-- Looks at each watch, and takes the notices. Returns mailbox.py's `_Reading`.
+--
+-- Each reading that changes anything leaves a new receipt, which the client shows at the next. If the two differ,
+-- a reply was lost or Redis has lost writes, and the client has all its watches looked at. A receipt expires before
+-- any watch does, so the same rule renews them.
+function ops.read_mailbox(options)
+  local mailbox, name = options.mailbox, key('receipt', options.mailbox)
+  local receipt, found, wanted_ms = r('GET', name) or '', {}, WANTED_MS
+  local has_missed, has_watched = receipt ~= options.receipt, false
+  for i, watch in ipairs(options.watches) do
+    local is_sound, outcome = pcall(outcomes[watch.kind], watch)
+    found[i] = not is_sound and CHANGED or outcome or false  -- Only its own waiter meets a damaged record.
+    local is_watched = options.is_check and r('SISMEMBER', key('watchers', watch.id), mailbox) == 1
+    -- No notice comes when a worker dies, for one. What happened to this may have happened to others.
+    has_missed = has_missed or (found[i] and is_watched)
+    if not found[i] and not is_watched then
+      wanted_ms, has_watched = math.min(wanted_ms, add_watcher(watch, mailbox)), true
+    end
+  end
+  local notices = take_notices(mailbox)
+  if has_watched or #notices > 0 then
+    receipt = now_us
+    r('SET', name, receipt, 'KEEPTTL')
+    r('EXPIRE', name, WATCH_SECONDS / 2, 'NX')
+  end
+  return {found, notices, receipt, has_missed and 1 or 0, wanted_ms}
+end
+
+-- Wakes the mailbox's reader, which has new watches to bring.
+function ops.wake_mailbox(options)
+  post(options.mailbox, '')
+end
+
+function ops.keep_wanted(options)
+  local scores, until_ms = {}, tostring(now + options.ms)
+  for i, id in ipairs(options.ids) do scores[2 * i - 1], scores[2 * i] = until_ms, id end
+  r('ZADD', key('wanted'), 'XX', 'GT', unpack(scores))
+end
