@@ -112,7 +112,7 @@ def _batches(spans: Sequence[ReadableSpan]) -> Iterator[list[ReadableSpan]]:
     batch: list[ReadableSpan] = []
     batch_bytes = 0
     for span in spans:
-        texts = (span.name, *(f"{key}={value}" for key, value in (span.attributes or {}).items()))
+        texts = (span.name, *(f"{key}={value!s}" for key, value in (span.attributes or {}).items()))
         size = _SPAN_OVERHEAD_BYTES + sum(len(text.encode(errors="replace")) for text in texts)
         if batch and batch_bytes + size > _BATCH_BYTES:
             yield batch
