@@ -1,14 +1,18 @@
 """What the layers that run a call need from the ledger, and the recorder of their spans."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal, Self
 
 from toolcell_proto.calls import CallError
 from toolcell_proto.events import ToolOutput
 from toolcell_proto.spans import Attributes, Span, SpanName, TraceContext, new_span_id
 from toolcell_runtime.ledger.lease import Lease
+
+logger = logging.getLogger(__name__)
 
 
 class SpanTimer:
@@ -53,7 +57,10 @@ class Attempt:
         self.spans: list[Span] = []
         self._had_effect = False
         self.has_begun = False
-        """The call has been given to its session's sandbox."""
+        """The call has been given to a sandbox."""
+        self.pause_clock: Callable[[], AbstractContextManager[None]] = nullcontext
+        """While the tool runs, this keeps a wait from counting against its timeout."""
+        self._reporter: ThreadPoolExecutor | None = None
 
     @property
     def had_effect(self) -> bool:
@@ -72,8 +79,9 @@ class Attempt:
     def begin_effect(self) -> bool:
         """Tell the ledger that an outside effect is about to start. If False, it must not start."""
         if not self._had_effect:
-            if not self._lease.begin_effect(once=not self._idempotent):
-                return False
+            with self.pause_clock():
+                if not self._lease.begin_effect(once=not self._idempotent):
+                    return False
             self._had_effect = not self._idempotent
         return not self.stopped
 
@@ -88,9 +96,15 @@ class Attempt:
         return not self.stopped
 
     def report_print(self, stream: Literal["stdout", "stderr"], text: str) -> None:
-        """Show the call's watchers what the tool has printed. Each report is a write to Redis."""
+        """Show the call's watchers what the tool has printed. The caller never waits for Redis."""
         if self._lease.job_id or self._streams:
-            self._lease.emit(ToolOutput(call_id=self._lease.id, stream=stream, text=text))
+            self._reporter = self._reporter or ThreadPoolExecutor(1, "prints")
+            self._reporter.submit(self._emit, ToolOutput(call_id=self._lease.id, stream=stream, text=text))
+
+    def flush_prints(self) -> None:
+        """Return once the ledger has all that was reported, which must come before the result."""
+        if self._reporter:
+            self._reporter.shutdown()
 
     @contextmanager
     def waiting_for(self, reason: str) -> Iterator[None]:
@@ -124,3 +138,9 @@ class Attempt:
             error=error and error.kind,
         )
         return [wait, whole]
+
+    def _emit(self, output: ToolOutput) -> None:
+        try:
+            self._lease.emit(output)
+        except Exception as error:  # The result has the prints too.
+            logger.warning("The prints of %s could not be shown to its watchers: %s", output.call_id, error)

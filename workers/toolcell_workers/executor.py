@@ -19,6 +19,7 @@ from toolcell_runtime.ledger.membership import Membership
 from toolcell_runtime.ledger.script import MissingBundleError
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore
+from toolcell_runtime.store.objects import MissingObjectError
 from toolcell_workers import policy
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.containers import Containers
@@ -35,6 +36,7 @@ from toolcell_workers.session import Keeper, Order, Sessions, Visit
 logger = logging.getLogger(__name__)
 
 TOOLSET_EXPIRED = "toolset_expired"
+LASTING_ERRORS = (UsageError, MissingBundleError, MissingObjectError)
 _MAX_COLD_STARTS = 4
 
 
@@ -50,6 +52,8 @@ class Outcome(NamedTuple):
     inventory: Inventory | None = None
     lost_sandbox: bool = False
     """Its session's sandbox ended during the call, and with it all that the call did there."""
+    is_lasting: bool = False
+    """It is `unavailable` for a reason that waiting will not change."""
 
 
 class Executor:
@@ -83,6 +87,7 @@ class Executor:
         lifetime: Lifetime = "session" if visit else "call"
         key = SandboxKey(call.toolset.id, call.tenant, permissions.model_dump_json(), spec, lifetime)
 
+        is_lasting = False
         try:
             if visit:
                 order = Order(call, attempt, _invocation(call, attempt, secrets), secrets, services)
@@ -92,8 +97,11 @@ class Executor:
                 execution = self._with_sandbox(key, call, attempt, use)
         except ToolcellError as error:
             code = TOOLSET_EXPIRED if isinstance(error, MissingBundleError) else None
+            is_lasting = isinstance(error, LASTING_ERRORS)
             failure = CallError(kind=ErrorKind.UNAVAILABLE, message=str(error), code=code)
             execution = Execution(CallResult(error=failure), cold_start=True)
+        finally:
+            attempt.flush_prints()
         result = execution.result
         if attempt.stopped and not result.ok:
             result = result.model_copy(update={"error": results.cancelled().error})
@@ -109,6 +117,7 @@ class Executor:
             execution.cold_start,
             execution.inventory,
             lost_sandbox=bool(visit) and not execution.reusable,
+            is_lasting=is_lasting,
         )
 
     def describe(self, load: Load, attempt: Attempt) -> tuple[ToolSpec, ...]:

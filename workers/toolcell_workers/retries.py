@@ -8,6 +8,11 @@ from toolcell_runtime.backoff import backoff
 
 _TRANSIENT_KINDS = frozenset({ErrorKind.TIMEOUT, ErrorKind.CRASHED, ErrorKind.UNAVAILABLE})
 
+RERUNS_BEFORE_START = 8
+"""For a fault that comes before the tool is given the call. The waits add up to one or two minutes."""
+RERUNS_AFTER_START = 3
+"""Fewer, in case the tool has found a way to cause the fault."""
+
 
 def assess(error: CallError, *, had_effect: bool) -> CallError:
     """The error, saying whether making the same call again is safe and likely to help."""
@@ -24,4 +29,14 @@ def backoff_seconds(error: CallError, tool: ToolSpec, earlier_failures: int) -> 
     is_safe = error.retryable or (error.kind in _TRANSIENT_KINDS and not error.may_have_run)
     if not is_safe or earlier_failures >= tool.retries:
         return None
-    return backoff(earlier_failures + 1, random.random(), first_seconds=0.5)
+    return _wait_seconds(earlier_failures)
+
+
+def rerun_seconds(earlier_reruns: int, *, has_begun: bool) -> float | None:
+    """The same after a fault of the infrastructure, which uses up none of the tool's `retries`."""
+    most = RERUNS_AFTER_START if has_begun else RERUNS_BEFORE_START
+    return _wait_seconds(earlier_reruns) if earlier_reruns < most else None
+
+
+def _wait_seconds(earlier_waits: int) -> float:
+    return backoff(earlier_waits + 1, random.random(), first_seconds=0.5)

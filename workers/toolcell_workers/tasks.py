@@ -2,9 +2,10 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 
-from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
+from toolcell_proto.calls import Call, CallError, CallResult, ErrorKind, Load
 from toolcell_proto.errors import ToolcellError, UsageError
 from toolcell_proto.spans import Span, SpanName
 from toolcell_runtime.ledger.lease import Lease, SessionNews
@@ -14,14 +15,14 @@ from toolcell_runtime.telemetry import Telemetry, log_context, tool_span
 from toolcell_workers import policy, retries
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.connection import engine_answers
-from toolcell_workers.executor import TOOLSET_EXPIRED, Executor, Outcome
+from toolcell_workers.executor import LASTING_ERRORS, TOOLSET_EXPIRED, Executor, Outcome
 
 log = logging.getLogger(__name__)
 
 _OUTAGE = (
     "Docker, the file store or the package index failed the worker, whose log has the cause. Try again later."
 )
-_STOPPED_KINDS = {ErrorKind.TIMEOUT, ErrorKind.OUT_OF_MEMORY, ErrorKind.CRASHED}
+_STOPPED_KINDS = {ErrorKind.TIMEOUT, ErrorKind.OUT_OF_MEMORY, ErrorKind.CRASHED, ErrorKind.UNAVAILABLE}
 _UNSTARTED_KINDS = {ErrorKind.DENIED, ErrorKind.INVALID_ARGUMENTS}
 
 
@@ -57,13 +58,17 @@ class Tasks:
         if (payload := lease.payload()) is None:
             return
         load, attempt = Load.model_validate_json(payload), Attempt(lease)
+        is_passing = False
         try:
             tools = self._executor.describe(load, attempt)
             result = CallResult(output=[tool.model_dump(mode="json") for tool in tools])
         except ToolcellError as error:
             kind = ErrorKind.FAILED if isinstance(error, UsageError) else ErrorKind.UNAVAILABLE
-            result = CallResult.failure(kind, str(error))
-        result = self._handle_outage(Outcome(result), load.tenant)
+            result, is_passing = CallResult.failure(kind, str(error)), not isinstance(error, LASTING_ERRORS)
+        result = self._handle_outage(Outcome(result), load.tenant, may_give_back=True)
+        # Someone is waiting to hear what is wrong with a set-up, so a load gets only the few reruns.
+        if is_passing and result.error and self._rerun(lease, result.error, (), has_begun=True):
+            return
         lease.finish(result)
         span = Span(
             name=SpanName.LOAD,
@@ -80,7 +85,8 @@ class Tasks:
         self, call: Call, lease: Lease, attempt: Attempt, outcome: Outcome
     ) -> tuple[CallResult, list[Span]]:
         """Give the ledger the attempt's outcome: a retry, or the call's result."""
-        result = self._handle_outage(outcome, call.tenant)
+        may_run_again = not (outcome.had_effect or (lease.session and attempt.has_begun))
+        result = self._handle_outage(outcome, call.tenant, may_give_back=may_run_again)
         update: dict[str, object] = {"attempts": attempt.number, "trace_id": call.trace.trace_id}
         if error := result.error and retries.assess(result.error, had_effect=outcome.had_effect):
             is_writer = call.tool.permissions.filesystem is True and not lease.session
@@ -88,6 +94,14 @@ class Tasks:
             update["prints_are_output"] = call.tool.prints_are_output and error.kind in _STOPPED_KINDS
             update["files_discarded"] = is_writer and error.kind not in _UNSTARTED_KINDS
         result, spans = result.model_copy(update=update), [*attempt.end(call.trace, error), *outcome.spans]
+        is_fault = error and error.kind is ErrorKind.UNAVAILABLE and not outcome.is_lasting
+        if (
+            error
+            and is_fault
+            and may_run_again
+            and self._rerun(lease, error, spans, has_begun=attempt.has_begun)
+        ):
+            return result, spans
         if error and (seconds := retries.backoff_seconds(error, call.tool, lease.failures)) is not None:
             log.info("%s will be retried in %.1f s, after: %s", call.tool.name, seconds, error.kind)
             lease.retry(error, seconds, spans)
@@ -104,15 +118,22 @@ class Tasks:
             )
         return result, spans
 
-    def _handle_outage(self, outcome: Outcome, tenant: str) -> CallResult:
+    def _rerun(self, lease: Lease, error: CallError, spans: Sequence[Span], *, has_begun: bool) -> bool:
+        """Have the work done again after a fault of the infrastructure. False if it has been too often."""
+        seconds = retries.rerun_seconds(lease.attempt - 1 - lease.failures, has_begun=has_begun)
+        if seconds is not None:
+            lease.retry(error, seconds, spans, counts=False)
+        return seconds is not None
+
+    def _handle_outage(self, outcome: Outcome, tenant: str, *, may_give_back: bool) -> CallResult:
         """Only the operator's own tenant is told the cause, which names machines, paths and buckets."""
         result = outcome.result
         if not result.error or result.error.kind is not ErrorKind.UNAVAILABLE:
             return result
-        # A worker with no Docker fails fast, so it would always have a free slot, and draw all the calls.
-        if not outcome.had_effect and not engine_answers():
-            raise OutageError("Docker to answer the worker")
         log.warning("%s", result.error.message)
+        # A worker with no Docker fails fast, so it would always have a free slot, and draw all the calls.
+        if may_give_back and not engine_answers():
+            raise OutageError("Docker to answer the worker")
         if tenant == self._settings.tenant or result.error.code == TOOLSET_EXPIRED:
             return result
         return result.model_copy(update={"error": result.error.model_copy(update={"message": _OUTAGE})})

@@ -11,6 +11,7 @@ from enum import IntEnum
 
 HEADER = struct.Struct("!BI")
 COUNT = struct.Struct("!Q")
+SECONDS = struct.Struct("!d")
 
 CHUNK_BYTES = 1024 * 1024
 """The most that a NETWORK or WORKSPACE frame may carry."""
@@ -58,6 +59,8 @@ class Kind(IntEnum):
     """A Request from the child to the worker, during a call."""
     REPLY = 19
     """The worker's Reply. Replies may come in any order."""
+    EXTRA_TIME = 29
+    """The SECONDS by which the running call may now exceed its timeout, since the worker keeps it waiting."""
 
     # The rest are only for sessions, whose calls may overlap.
     CHANNEL = 20

@@ -6,13 +6,12 @@ A session's sandbox starts here too, and then has a loop of its own.
 
 import os
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from toolcell_proto.wire.frames import COUNT, Kind
+from toolcell_proto.wire.frames import COUNT, SECONDS, Kind
 from toolcell_proto.wire.layout import IMPORT_SECONDS, SCRATCH, SHARED_MEMORY, TOOLSET, WORKSPACE
 from toolcell_proto.wire.messages import Failure, Invocation, Setup
 from toolcell_runner.cleaning import empty_folder
@@ -53,6 +52,8 @@ class Supervisor:
         self._child: Child | None = None
         self._call: Invocation | None = None
         """A call that has arrived, and that no child has been given yet."""
+        self._extra_seconds = 0.0
+        """What the worker has added to the latest call's timeout."""
         self._likely_tool = ""
         self._has_secrets = False
 
@@ -96,7 +97,7 @@ class Supervisor:
         child = self._child = Child(self._template, self._poller, self._link.send, self._likely_tool)
         if self._has_secrets:  # The tool file may read them, so it is not executed until they have come.
             child.send(Kind.CONTEXT, self._wait_for_call().context)
-        self._wait(child, lambda: child.ready, time.monotonic() + IMPORT_SECONDS)
+        self._wait(child, lambda: child.ready, self._poller.now() + IMPORT_SECONDS)
         if child.outcome and self._call is None:
             self._template.kill_tool()  # The import has failed, which the next call will be told.
         self._run_call(child)
@@ -104,24 +105,24 @@ class Supervisor:
 
     def _run_call(self, child: Child) -> None:
         call, self._call = self._wait_for_call(), None
-        deadline = time.monotonic() + call.timeout_seconds
+        deadline = self._poller.now() + call.timeout_seconds
         self._likely_tool = call.tool
         if not self._wait(child, lambda: child.ready, deadline):
             child.fail("timeout", "import")
         if not child.outcome:
             self._grant_access()
-            child.begin(call._replace(timeout_seconds=deadline - time.monotonic()))
+            child.begin(call._replace(timeout_seconds=deadline - self._poller.now()))
             del call  # Its arguments would count against the tool's memory.
             if not self._wait(child, lambda: False, deadline):
                 child.fail("timeout")
 
     def _wait_for_call(self) -> Invocation:
-        next_gauge = time.monotonic() + IDLE_GAUGE_SECONDS
+        next_gauge = self._poller.now() + IDLE_GAUGE_SECONDS
         while self._call is None:
             if not self._template.alive:
                 raise TaintedError("the template ended")
-            if time.monotonic() >= next_gauge:  # A thread that the tool file started may be growing.
-                next_gauge = time.monotonic() + IDLE_GAUGE_SECONDS
+            if self._poller.now() >= next_gauge:  # A thread that the tool file started may be growing.
+                next_gauge = self._poller.now() + IDLE_GAUGE_SECONDS
                 if self._is_over_memory():
                     raise TaintedError("an idle child outgrew its memory")
             self._poller.poll(IDLE_GAUGE_SECONDS)
@@ -129,16 +130,16 @@ class Supervisor:
 
     def _wait(self, child: Child, until: Callable[[], bool], deadline: float) -> bool:
         """Enforce the limits until `until()` holds or the child has an outcome. False if the time ran out."""
-        now = time.monotonic()
+        now = self._poller.now()
         next_gauge, next_prints = now + self._gauge_seconds, now + PRINT_SECONDS
         while not child.outcome and not until():
             if self._template.child_exit is not None or not self._template.alive:
                 self._explain_exit(child)
                 break
-            if now >= deadline:
+            if now >= (extended := deadline + self._extra_seconds * child.called):
                 return False
-            self._poller.poll(min(deadline, next_gauge, next_prints) - now)
-            now = time.monotonic()
+            self._poller.poll(min(extended, next_gauge, next_prints) - now)
+            now = self._poller.now()
             if now >= next_gauge:
                 if self._is_over_memory():
                     child.fail("out_of_memory")
@@ -202,7 +203,9 @@ class Supervisor:
         while frame := self._link.take():
             kind, payload = frame
             if kind is Kind.CALL:
-                self._call = Invocation.decode(payload)
+                self._call, self._extra_seconds = Invocation.decode(payload), 0
+            elif kind is Kind.EXTRA_TIME:
+                (self._extra_seconds,) = SECONDS.unpack(payload)
             elif kind is Kind.REPLY and self._child and self._child.called and not self._child.outcome:
                 self._child.send(kind, payload)
             elif kind is Kind.NETWORK and self._relay:

@@ -2,7 +2,6 @@
 
 import math
 import signal
-import time
 
 from toolcell_proto.wire.frames import COUNT, Frame, Kind
 from toolcell_proto.wire.layout import CHORE_INTERRUPT_SECONDS, INTERRUPT_SECONDS
@@ -28,7 +27,7 @@ class Resident(Child):
         self._link = link
         self._is_server = is_server
         self._is_chore = False
-        self._signal_at = self._kill_at = self._prints_at = math.inf
+        self._deadline = self._signal_at = self._kill_at = self._prints_at = math.inf
 
     @property
     def due_at(self) -> float:
@@ -43,17 +42,21 @@ class Resident(Child):
         self._link.send((Kind.CHANNEL, COUNT.pack(self.channel)), *frames)
 
     def start_call(self, channel: int, call: Invocation, is_chore: bool) -> None:
-        now = time.monotonic()
+        now = self._poller.now()
         self.channel, self._is_chore = channel, is_chore
-        self._signal_at = now + call.timeout_seconds
+        self._deadline = self._signal_at = now + call.timeout_seconds
         self._prints_at = math.inf if is_chore else now + PRINT_SECONDS
         self.begin(call)
+
+    def extend(self, extra_seconds: float) -> None:
+        if not self.stop_reason:
+            self._signal_at = self._deadline + extra_seconds
 
     def stop(self, reason: str) -> None:
         if not self.stop_reason:
             is_patient = self._is_chore and reason == "cancelled"
             seconds = 0 if self._is_server else CHORE_INTERRUPT_SECONDS if is_patient else INTERRUPT_SECONDS
-            self.stop_reason, self._signal_at = reason, time.monotonic()
+            self.stop_reason, self._signal_at = reason, self._poller.now()
             self._kill_at = self._signal_at + seconds
 
     def tend(self, now: float) -> None:

@@ -8,7 +8,6 @@ An MCP server has only a kernel. It is frozen between calls, and any failure end
 
 import os
 import signal
-import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from toolcell_proto.limits import MB
-from toolcell_proto.wire.frames import COUNT, Frame, Kind
+from toolcell_proto.wire.frames import COUNT, SECONDS, Frame, Kind
 from toolcell_proto.wire.layout import SCRATCH, TOOL_UID, WORKSPACE
 from toolcell_proto.wire.messages import FIRST_KERNEL, LATER_KERNEL, Failure, Invocation, Setup, Status
 from toolcell_runner.cleaning import empty_folder
@@ -91,9 +90,9 @@ class Session:
             if not self._template.alive:
                 raise TaintedError("the template ended")
             self._poller.poll(
-                min([self._gauge_at, *(each.due_at for each in self._children)]) - time.monotonic()
+                min([self._gauge_at, *(each.due_at for each in self._children)]) - self._poller.now()
             )
-            now = time.monotonic()
+            now = self._poller.now()
             for child in self._children.copy():
                 child.tend(now)
                 if child.has_exited or (child.outcome and not child.is_broken):
@@ -156,6 +155,8 @@ class Session:
             elif child := next((c for c in self._children if c.called and c.channel == self._channel), None):
                 if kind is Kind.CANCEL:
                     child.stop("cancelled")
+                elif kind is Kind.EXTRA_TIME:
+                    child.extend(*SECONDS.unpack(payload))
                 elif kind is Kind.REPLY and not child.outcome:
                     child.send(kind, payload)
         return True
@@ -241,7 +242,7 @@ class Session:
         self._used_bytes = self._gauge.used_bytes()
         if self._used_bytes + _ROOM_TO_WORK_BYTES < self._limit_bytes:
             self._allowed_bytes = self._limit_bytes
-        self._gauge_at = time.monotonic() + seconds_to_fill(self._allowed_bytes - self._used_bytes)
+        self._gauge_at = self._poller.now() + seconds_to_fill(self._allowed_bytes - self._used_bytes)
         is_freeing = any(each.stop_reason == "out_of_memory" or each.is_broken for each in self._children)
         if self._used_bytes > self._allowed_bytes and not is_freeing:
             self._free_memory()
@@ -268,7 +269,7 @@ class Session:
         elif largest:
             self._killed += processes.describe([largest])
             signal_tool(signal.SIGKILL, largest)
-            self._gauge_at = time.monotonic() + _FREEING_SECONDS
+            self._gauge_at = self._poller.now() + _FREEING_SECONDS
 
 
 def _explain_end(kernel: Resident | None) -> str:

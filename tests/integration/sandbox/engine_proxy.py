@@ -22,13 +22,28 @@ class EngineProxy(socketserver.ThreadingUnixStreamServer):
         self.engine_path = engine_path
         self.faults = {}
         """By step, what befalls its next requests: "stall" once it is done, or "refuse" it."""
+        self.is_away = False
+        """Whether it hangs up on new connections."""
+        self.connections = set()
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def cut(self):
+        """Break every connection, as a restart of the engine would."""
+        for connection in self.connections.copy():
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
 
 class _Connection(socketserver.BaseRequestHandler):
     stalled = False
 
+    def finish(self):
+        self.server.connections.discard(self.request)
+
     def handle(self):
+        if self.server.is_away:
+            return
+        self.server.connections.add(self.request)
         with socket.socket(socket.AF_UNIX) as engine, suppress(OSError):
             engine.connect(self.server.engine_path)
             threading.Thread(target=self._pass_replies, args=[engine], daemon=True).start()

@@ -29,7 +29,7 @@ from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine import containers
 from toolcell_workers.engine.options import WORKER_LABEL
 from toolcell_workers.executor import Executor
-from toolcell_workers.sandbox import call_reader
+from toolcell_workers.sandbox import call_clock
 from toolcell_workers.tasks import Tasks
 
 SOURCE = """
@@ -144,7 +144,7 @@ def test_another_tenant_is_told_that_its_toolset_has_expired_but_not_the_cause_o
     call = Call(id="c", tenant="other", toolset=toolset, tool=WHERE, arguments="{}", trace=TraceContext.new())
     lease = Mock(
         stopped=threading.Event(),
-        attempt=1,
+        attempt=100,  # It has been run again often enough.
         failures=0,
         session=None,
         queued_ns=0,
@@ -167,7 +167,7 @@ def test_an_unregistered_runtime_is_an_error_and_not_a_downgrade(start_worker):
         start_worker(runtime="absent")
 
 
-def test_a_sandbox_killed_while_idle_is_replaced_and_one_killed_in_a_call_is_a_crash(
+def test_a_sandbox_killed_while_idle_is_replaced_and_one_killed_in_a_call_is_not_blamed(
     start_worker, engine, monkeypatch
 ):
     monkeypatch.setattr(time, "time", lambda now=time.time: now() + 120)  # The engine's clock is behind.
@@ -183,7 +183,7 @@ def test_a_sandbox_killed_while_idle_is_replaced_and_one_killed_in_a_call_is_a_c
         running = threads.submit(worker.call, arguments='{"seconds": 60}')
         eventually(lambda: "sleep 60" in str(engine.api.top(container)))
         engine.api.kill(container)
-        assert running.result(60).error.kind == "crashed"
+        assert running.result(60).error.kind == "unavailable"
 
 
 def test_what_a_call_left_running_ends_with_no_later_call_to_prompt_it(start_worker, engine):
@@ -216,14 +216,36 @@ def test_a_dependency_never_reaches_the_supervisor_and_a_backport_hides_nothing(
     assert result.ok, result
 
 
-def test_a_call_times_out_even_if_its_sandbox_never_answers(start_worker, engine, monkeypatch):
-    monkeypatch.setattr(call_reader, "IMPORT_SECONDS", 0)
-    monkeypatch.setattr(call_reader, "GRACE_SECONDS", 0)
+@pytest.mark.parametrize(
+    ("fate", "spins", "kind"),
+    [("pause", True, "unavailable"), ("stop", False, "unavailable"), ("stop", True, "timeout")],
+)
+def test_a_call_whose_supervisor_never_answers_ends_and_is_blamed_only_if_it_hogs_the_cpu(
+    start_worker, engine, monkeypatch, fate, spins, kind
+):
+    monkeypatch.setattr(call_clock, "IMPORT_SECONDS", 0)
+    monkeypatch.setattr(call_clock, "GRACE_SECONDS", 0)
     worker = start_worker()
-    worker.call()
-    engine.api.pause(*worker.containers)
 
-    assert worker.call(tool=ToolSpec(name="where", timeout_seconds=0.1)).error.kind == "timeout"
+    def strike(_):
+        (container,) = worker.containers
+        engine.api.pause(container) if fate == "pause" else engine.api.kill(container, "STOP")
+        return b""
+
+    source = f"""{SOURCE}
+import threading
+from toolcell_runner.template.channel import ask
+
+@tool
+def hang(seconds: float):
+    threading.Thread(target=ask, args=["strike", b""]).start()
+    while True:
+        threading.Event().wait(seconds)
+"""
+    arguments = json.dumps({"seconds": 0 if spins else 600})
+    result = worker.call("", arguments, ToolSpec(name="hang", timeout_seconds=1), source, {"strike": strike})
+
+    assert result.error.kind == kind
     eventually(lambda: not worker.containers)
 
 
@@ -351,6 +373,17 @@ def test_a_request_that_cannot_be_served_is_refused_with_the_reason(start_worker
         "refused: A request may be at most 16 MB."
     ]
     assert not worker.started_cold
+
+
+def test_the_wait_for_a_reply_does_not_count_against_the_timeout(start_worker):
+    def slow(body):
+        time.sleep(2.5)
+        return body
+
+    tool = ToolSpec(name="where", timeout_seconds=2)
+    result = start_worker().call("", '{"texts": ["a"]}', tool, ASKING, {"shout": slow})
+
+    assert result.ok, result
 
 
 def test_a_late_reply_never_reaches_the_next_call(start_worker):

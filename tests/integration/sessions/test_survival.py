@@ -250,7 +250,7 @@ def test_a_call_that_is_lost_does_not_run_again_and_the_next_result_says_so(frai
         wait_until_saved(frail, session.id)
         error = session.run_python("rows.clear(); print(end='.')\nwhile True: pass", on_output=strike).error
         assert (error.kind, error.may_have_run) == (
-            "outcome_unknown" if victim == "worker" else "crashed",
+            "outcome_unknown" if victim == "worker" else "unavailable",
             True,
         )
 

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from toolcell_proto.calls import CallError, ErrorKind
 from toolcell_proto.tools import ToolSpec
-from toolcell_workers.retries import assess, backoff_seconds
+from toolcell_workers.retries import assess, backoff_seconds, rerun_seconds
 
 TOOL = ToolSpec(name="tool", retries=10)
 
@@ -31,6 +31,13 @@ def test_backoff_doubles_with_jitter_up_to_a_minute(failures):
     assert len(waits) > 1
     assert all(longest / 2 <= wait <= longest for wait in waits)
     assert backoff_seconds(error, TOOL, 10) is None
+
+
+def test_a_fault_is_waited_out_for_a_minute_but_a_running_tool_can_earn_only_three_reruns():
+    early, late = ([rerun_seconds(n, has_begun=begun) for n in range(100)] for begun in (False, True))
+
+    assert 60 <= sum(filter(None, early)) <= 125
+    assert len(list(filter(None, late))) == 3
 
 
 def test_only_a_fault_that_is_not_the_calls_own_invites_the_model_to_repeat_it():

@@ -4,11 +4,10 @@ import itertools
 import socket
 import struct
 import threading
-import time
 import tracemalloc
 from contextlib import suppress
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 from hypothesis import given
@@ -19,6 +18,8 @@ from toolcell_proto.limits import MAX_PRINT_BYTES
 from toolcell_proto.wire.frames import HEADER, FrameError, FrameTooLargeError, Kind, encode
 from toolcell_proto.wire.messages import Invocation
 from toolcell_workers.attempt import Attempt
+from toolcell_workers.countdown import Countdown
+from toolcell_workers.engine import postmortem
 from toolcell_workers.engine.options import DEFAULT_SPEC
 from toolcell_workers.engine.stream import AttachReader, AttachStream
 from toolcell_workers.sandbox.sandbox import Sandbox, StaleError
@@ -51,12 +52,12 @@ def read_all(reader, pieces):
 def converse(data):
     """The result of a call to a sandbox that says `data` and hangs up."""
     ours, theirs = socket.socketpair()
-    with ours, theirs:
+    with ours, theirs, patch.object(postmortem, "outside_cause_of_end", return_value=None):
         theirs.sendall(multiplexed(data))
         theirs.shutdown(socket.SHUT_WR)
         containers = Mock(**{"ran_out_of_memory.return_value": False})
         sandbox = Sandbox(
-            containers, SimpleNamespace(stream=AttachStream(ours, ours.close)), DEFAULT_SPEC, None
+            containers, SimpleNamespace(name="", stream=AttachStream(ours, ours.close)), DEFAULT_SPEC, None
         )
         attempt = Attempt(Mock(stopped=threading.Event(), session=None))
         run = sandbox.call(Invocation(1), attempt, Secrets(()))
@@ -122,4 +123,4 @@ def test_a_sandbox_that_trickles_for_ever_meets_the_deadline():
 
     with ours, theirs, pytest.raises(TimeoutError):
         threading.Thread(target=trickle, daemon=True).start()
-        AttachStream(ours, ours.close).receive(deadline=time.monotonic() + 0.05)
+        AttachStream(ours, ours.close).receive(Countdown(0.05))

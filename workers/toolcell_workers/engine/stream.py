@@ -4,17 +4,16 @@ import select
 import socket
 import struct
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from toolcell_proto.limits import MAX_RESULT_BYTES
 from toolcell_proto.wire.frames import Frame, FrameError, FrameReader, Kind, encode
+from toolcell_workers.countdown import POLL_SECONDS, Countdown
 
 _DOCKER_HEADER = struct.Struct("!B3xI")
 _DOCKER_STDOUT = 1
 _KEPT_STDERR_BYTES = 2000
-_POLL_SECONDS = 0.5  # How long one wait lasts before the deadline is looked at.
 _SEND_SECONDS = 30
 
 
@@ -54,7 +53,7 @@ class AttachStream:
     def __init__(self, connection: socket.socket, release: Callable[[], None]) -> None:
         self._socket = connection
         self._release = release
-        self._socket.settimeout(_POLL_SECONDS)
+        self._socket.settimeout(POLL_SECONDS)
         self._reader = AttachReader()
         self._sending = threading.Lock()
         self._poll = select.poll()
@@ -85,9 +84,9 @@ class AttachStream:
                 self._write(encode(Kind.HEARTBEAT), 0)
             self._sending.release()
 
-    def receive(self, deadline: float) -> Frame:
+    def receive(self, countdown: Countdown) -> Frame:
         while (frame := self._reader.take()) is None:
-            if time.monotonic() > deadline:
+            if countdown.has_run_out():
                 raise TimeoutError
             try:
                 data = self._socket.recv(65536)
@@ -109,10 +108,10 @@ class AttachStream:
             self._release()
 
     def _write(self, data: bytes, stall_seconds: float) -> None:
-        unsent, progress_at = memoryview(data), time.monotonic()
+        unsent, stall = memoryview(data), Countdown(stall_seconds)
         while unsent:
             try:
-                unsent, progress_at = unsent[self._socket.send(unsent) :], time.monotonic()
+                unsent, stall.seconds_left = unsent[self._socket.send(unsent) :], stall_seconds
             except TimeoutError:
-                if time.monotonic() > progress_at + stall_seconds:
+                if stall.has_run_out():
                     raise

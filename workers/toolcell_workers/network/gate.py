@@ -46,8 +46,15 @@ class GateOwner(Protocol):
 
 class Gate:
     def __init__(
-        self, allowlist: Allowlist, owner: GateOwner, settings: Settings, send: Callable[[bytes], None]
+        self,
+        allowlist: Allowlist,
+        owner: GateOwner,
+        settings: Settings,
+        send: Callable[[bytes], None],
+        may_carry: Callable[[], bool] = lambda: True,
     ) -> None:
+        """`may_carry` is asked about each message from the sandbox. While it blocks, nothing leaves."""
+        self._may_carry = may_carry
         self._allowlist = allowlist
         self._dialer = Dialer(settings, self._begin_effect)
         self._owner = owner
@@ -120,7 +127,11 @@ class Gate:
             return
         if stream_id in self._streams:
             stream = self._streams[stream_id][0]
-            stream.deliver(op, data)
+            if self._may_carry():
+                stream.deliver(op, data)
+            else:
+                stream.send(Op.RESET)
+                stream.deliver(Op.RESET)
             if len(stream.inbox) > WINDOW_BYTES:
                 self._overrun = sum(len(each.inbox) for each, _ in self._streams.values()) > _MAX_HELD_BYTES
         elif op in (Op.OPEN, Op.BLOCKED):
@@ -135,6 +146,8 @@ class Gate:
         except ValueError:
             return stream.send(Op.REFUSED, b"400 That is not a host and a port")
         refusal = self._allowlist.refusal(host)
+        if wanted and not refusal and not self._may_carry():
+            refusal = "The session may have moved to another worker, so this sandbox may open no connection"
         if wanted and not refusal and len(self._streams) >= MAX_CONNECTIONS:
             refusal = f"A sandbox may have at most {MAX_CONNECTIONS} connections open at once"
         if refusal and (wanted or host not in self._blocked):  # A DNS lookup is repeated, so record it once.

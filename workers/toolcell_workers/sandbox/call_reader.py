@@ -2,26 +2,30 @@
 
 from collections.abc import Callable, Sequence
 
-from toolcell_proto.calls import CallResult
+from toolcell_proto.calls import CallResult, ErrorKind
 from toolcell_proto.spans import Span
 from toolcell_proto.wire.frames import COUNT, FrameError, Kind
-from toolcell_proto.wire.layout import IMPORT_SECONDS
 from toolcell_proto.wire.messages import Request, unpack_message
 from toolcell_workers.sandbox import results
+from toolcell_workers.sandbox.call_clock import CallClock
 from toolcell_workers.sandbox.prints import Prints, Report
 from toolcell_workers.sandbox.requests import RequestHandler, ServiceTable
 from toolcell_workers.sandbox.tool_spans import adopt_spans
 from toolcell_workers.secrets import Secrets
 
-GRACE_SECONDS = 3
-"""How long after a call's deadline the supervisor may take to report the timeout."""
-
 
 class CallReader:
     def __init__(
-        self, seconds: float, memory_bytes: int, secrets: Secrets, services: ServiceTable, report: Report
+        self,
+        seconds: float,
+        memory_bytes: int,
+        secrets: Secrets,
+        services: ServiceTable,
+        report: Report,
+        send: Callable[[Kind, bytes], None],
     ) -> None:
-        self.patience_seconds = IMPORT_SECONDS + seconds + GRACE_SECONDS
+        self.clock = CallClock(seconds, send)
+        self._send = send
         self._seconds, self._memory_bytes = seconds, memory_bytes
         self._secrets = secrets
         self._services = services
@@ -32,12 +36,15 @@ class CallReader:
         self._tool_spans = b""
         self._requests: RequestHandler | None = None
 
-    def feed(self, kind: Kind, payload: bytes, send: Callable[[Kind, bytes], None]) -> CallResult | None:
+    def feed(self, kind: Kind, payload: bytes) -> CallResult | None:
         """Returns the result, with the call's last frame."""
         if kind is Kind.ANSWER:
             return results.read_answer(payload)
         if kind is Kind.FAILURE:
-            return results.read_failure(payload, self._seconds, self._memory_bytes)
+            result = results.read_failure(payload, self._seconds, self._memory_bytes)
+            if self.clock.is_overdrawn and result.error and result.error.kind is ErrorKind.TIMEOUT:
+                return results.unavailable("The tool was stopped, since Redis or the store kept it waiting.")
+            return result
         if kind in self._prints:
             self._prints[kind].add(payload)
         elif kind is Kind.DROPPED and len(payload) == 1 + COUNT.size and payload[0] in self._prints:
@@ -46,7 +53,7 @@ class CallReader:
             self._tool_spans = payload
         elif kind is Kind.REQUEST:
             self._requests = self._requests or RequestHandler(
-                self._services, lambda reply: send(Kind.REPLY, reply)
+                self._services, lambda reply: self._send(Kind.REPLY, reply), self.clock
             )
             id, service, body = unpack_message(payload)
             self._requests.receive(Request(id, service, self._secrets.in_data.redact(body)))
@@ -55,6 +62,7 @@ class CallReader:
         return None
 
     def close(self) -> None:
+        self.clock.close()
         if self._requests:
             self._requests.close()
 

@@ -9,6 +9,7 @@ from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MAX_RESULT_BYTES, MB
 from toolcell_proto.wire.frames import FrameError
 from toolcell_proto.wire.messages import MAX_PENDING_REQUESTS, Reply, Request, pack_message
+from toolcell_workers.sandbox.call_clock import CallClock
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +22,10 @@ NO_SERVICES: ServiceTable = {}
 class RequestHandler:
     """Each request gets a thread, so that the call's own thread goes on reading from the sandbox."""
 
-    def __init__(self, services: ServiceTable, send: Callable[[bytes], None]) -> None:
+    def __init__(self, services: ServiceTable, send: Callable[[bytes], None], clock: CallClock) -> None:
         self._services = services
         self._send = send
+        self._clock = clock
         self._slots = threading.Semaphore(MAX_PENDING_REQUESTS)
         self._sending = threading.Lock()
         self._closed = False
@@ -54,6 +56,8 @@ class RequestHandler:
     def _serve(self, request: Request) -> bytes:
         if request.service not in self._services:
             raise UsageError(f"The worker offers this call no service named {request.service[:100]!r}.")
-        if len(body := self._services[request.service](request.body)) > MAX_RESULT_BYTES:
+        with self._clock.paused():
+            body = self._services[request.service](request.body)
+        if len(body) > MAX_RESULT_BYTES:
             raise UsageError(f"The reply is over the limit of {MAX_RESULT_BYTES // MB} MB.")
         return body

@@ -76,6 +76,8 @@ def read_tools(result: CallResult, toolset: str, seconds: float, memory_bytes: i
             return _validate_tools(result.output, toolset)
         case CallError(kind=ErrorKind.CANCELLED):
             raise UnavailableError(f"The loading of {toolset} was stopped.")
+        case CallError(kind=ErrorKind.UNAVAILABLE):
+            raise UnavailableError(result.error.message)
         case CallError(kind=ErrorKind.TIMEOUT):
             reason = (
                 f"its import hit the timeout of {seconds:g} s. "
@@ -107,6 +109,11 @@ def out_of_memory(memory_bytes: int) -> CallResult:
 
 def crashed(reason: str) -> CallResult:
     return CallResult.failure(ErrorKind.CRASHED, f"{_NO_RESULT}{reason}.")
+
+
+def unavailable(cause: str) -> CallResult:
+    """A fault of the infrastructure. No sandbox can claim one."""
+    return CallResult.failure(ErrorKind.UNAVAILABLE, cause)
 
 
 def cancelled() -> CallResult:

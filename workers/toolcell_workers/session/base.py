@@ -88,13 +88,15 @@ class Session(ABC):
     def _invoke(self, kind: Kind, order: Order) -> tuple[Execution | None, Status]:
         """No execution if the call has not begun, because there is no kernel."""
         attempt, seconds = order.attempt, order.invocation.timeout_seconds
-        reader = CallReader(
-            seconds, self.sandbox.spec.memory_bytes, order.secrets, order.services, attempt.report_print
-        )
+        memory_bytes = self.sandbox.spec.memory_bytes
         result: CallResult | None
         with self.link.channel() as channel, attempt.span(SpanName.SANDBOX) as timer:
             if not attempt.begin_in_session():
                 return Execution(results.cancelled()), self.status._replace(killed=(), kernel_end="")
+            reader = CallReader(
+                seconds, memory_bytes, order.secrets, order.services, attempt.report_print, channel.send
+            )
+            attempt.pause_clock = reader.clock.paused
             attempt.on_stop(channel.cancel)
             try:
                 result = channel.call(kind, order.invocation, reader)

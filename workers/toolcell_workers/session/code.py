@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from toolcell_proto.calls import CallResult, ErrorKind, both_ends
-from toolcell_proto.errors import UnavailableError, UsageError
+from toolcell_proto.errors import ToolcellError, UnavailableError, UsageError
 from toolcell_proto.limits import MB
 from toolcell_proto.sessions import CELL_TOOL, CHECKPOINT_TOOL, NOT_COMMITTED, SILENT_TOOLS, Inventory
 from toolcell_proto.spans import Attributes, SpanName
@@ -57,8 +57,24 @@ class _Caller:
 
     stopped = False
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, hosting: Hosting, lease_seconds: float) -> None:
         self.attempt = attempt
+        self._hosting = hosting
+        self._trusted_seconds = lease_seconds / 2  # A session moves only once its worker's lease has run out.
+        self._ask_at, self._is_here = time.monotonic() + self._trusted_seconds, True
+
+    def is_still_here(self) -> bool:
+        """Whether the session is still this worker's. It blocks while Redis is away."""
+        if time.monotonic() >= self._ask_at:
+            try:
+                with self.attempt.pause_clock():
+                    self._hosting.read()
+                self._is_here = True
+            except (SessionGoneError, ToolcellError) as error:
+                logger.warning("A session's network is closed. %s", str(error) or "It has moved or ended.")
+                self._is_here = False
+            self._ask_at = time.monotonic() + self._trusted_seconds
+        return self._is_here
 
     def span(self, name: str, attributes: Attributes | None = None) -> SpanTimer:
         return self.attempt.span(name, attributes)
@@ -74,9 +90,11 @@ class CodeSession(Session):
         super().__init__(sandbox)
         self._store, self._hosting = store, hosting
         self._most_bytes = int(settings.ceiling_for(first.call.tenant).session_size)
-        self._caller = _Caller(first.attempt)
+        self._caller = _Caller(first.attempt, hosting, settings.lease_seconds)
         if allowlist := sandbox.spec.allowlist:
-            self._gate = Gate(allowlist, self._caller, settings, sandbox.send_network)
+            self._gate = Gate(
+                allowlist, self._caller, settings, sandbox.send_network, self._caller.is_still_here
+            )
         self._files, self._scratch = (
             LiveMirror(
                 store,

@@ -197,8 +197,10 @@ class Kernel:
 
     def _do(self, tool: str, services: ServiceTable, yields: bool = False) -> tuple[CallResult | None, str]:
         """Returns the result, and why the kernel has ended, if it has."""
-        reader = CallReader(_CHORE_SECONDS, self._memory_bytes, Secrets(()), services, lambda *_: None)
         with self._link.channel() as channel:
+            reader = CallReader(
+                _CHORE_SECONDS, self._memory_bytes, Secrets(()), services, lambda *_: None, channel.send
+            )
             self._yielding = channel if yields else None
             try:
                 result = channel.call(

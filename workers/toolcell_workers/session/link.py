@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,8 +14,10 @@ from toolcell_proto.calls import CallResult
 from toolcell_proto.wire.frames import COUNT, Frame, FrameError, Kind
 from toolcell_proto.wire.layout import CHORE_INTERRUPT_SECONDS, INTERRUPT_SECONDS
 from toolcell_proto.wire.messages import Invocation, Status
+from toolcell_workers.countdown import POLL_SECONDS, Countdown
 from toolcell_workers.engine.stream import AttachStream
-from toolcell_workers.sandbox.call_reader import GRACE_SECONDS, CallReader
+from toolcell_workers.sandbox.call_clock import GRACE_SECONDS
+from toolcell_workers.sandbox.call_reader import CallReader
 from toolcell_workers.sandbox.sandbox import SYNC_SILENCE_SECONDS, StaleError
 
 _MAX_WAITING_FRAMES = 16
@@ -47,18 +49,19 @@ class Channel:
         """None if the call has not begun, because there is no kernel."""
         self.send(kind, invocation.encode())
         to_stop = CHORE_INTERRUPT_SECONDS if kind is Kind.KERNEL_CHORE else INTERRUPT_SECONDS
-        deadline = time.monotonic() + reader.patience_seconds + to_stop
+        clock = reader.clock
+        clock.seconds_left += to_stop
         try:
             while True:
-                kind, payload = _take(self.inbox, deadline)
+                kind, payload = _take(self.inbox, clock)
                 if kind is Kind.STATUS:
                     self.status = _read_status(payload)
                 elif kind is Kind.TAINTED:
                     return None
                 elif kind is Kind.CANCEL:
                     self.send(kind)
-                    deadline = min(deadline, time.monotonic() + to_stop + _ANSWER_SECONDS + GRACE_SECONDS)
-                elif result := reader.feed(kind, payload, self.send):
+                    clock.seconds_left = min(clock.seconds_left, to_stop + _ANSWER_SECONDS + GRACE_SECONDS)
+                elif result := reader.feed(kind, payload):
                     return result
         finally:
             reader.close()
@@ -92,10 +95,10 @@ class Link:
         """With `halt`, the session's processes are killed first."""
         with self.channel() as channel:
             channel.send(Kind.HALT if halt else Kind.STATUS)
-            return _read_status(_take(channel.inbox, time.monotonic() + _ANSWER_SECONDS)[1])
+            return _read_status(_take(channel.inbox, Countdown(_ANSWER_SECONDS))[1])
 
     def receive_files(self, kind: Kind) -> bytes:
-        return _take(self._files[kind], time.monotonic() + SYNC_SILENCE_SECONDS)[1]
+        return _take(self._files[kind], Countdown(SYNC_SILENCE_SECONDS))[1]
 
     def clean(self) -> bool:
         """End the session in the sandbox, and stop reading. Returns whether it can serve another."""
@@ -111,10 +114,10 @@ class Link:
             inbox.put(self.error)
 
     def _read(self) -> None:
-        number = 0
+        number, forever = 0, Countdown(math.inf)
         try:
             while not self.error:
-                kind, payload = frame = self._stream.receive(math.inf)
+                kind, payload = frame = self._stream.receive(forever)
                 if kind is Kind.CHANNEL and len(payload) == COUNT.size:
                     (number,) = COUNT.unpack(payload)
                 elif kind is Kind.NETWORK:
@@ -133,11 +136,14 @@ class Link:
             self.fail(error)
 
 
-def _take(inbox: Inbox, deadline: float) -> Frame:
-    try:
-        item = inbox.get(timeout=max(0, deadline - time.monotonic()))
-    except Empty:
-        raise TimeoutError from None
+def _take(inbox: Inbox, countdown: Countdown) -> Frame:
+    while True:
+        is_overdue = countdown.has_run_out()
+        with suppress(Empty):
+            item = inbox.get(block=not is_overdue, timeout=POLL_SECONDS)
+            break
+        if is_overdue:
+            raise TimeoutError
     if isinstance(item, Exception):
         inbox.put(item)  # For the next reader too.
         raise item
