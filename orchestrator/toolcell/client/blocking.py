@@ -20,6 +20,7 @@ from toolcell_runtime.settings import Settings
 
 class Toolset(BlockingWrapper[AsyncToolset]):
     call = blocking(AsyncToolset.call)
+    map = iterating(AsyncToolset.map)
 
     @property
     def id(self) -> str:

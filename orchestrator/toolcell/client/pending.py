@@ -1,5 +1,6 @@
 """A direct call or a load, from its submission to its result."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
@@ -120,14 +121,18 @@ class PendingWork:
         """Whether its result may be deleted. A key's is kept, and so is one that stops a late copy."""
         return not (self.key_use or self._resent)
 
-    async def wait(self) -> None:
+    async def wait(self, until: float = math.inf) -> None:
         """Until its result has been read, or has expired. It may be interrupted and called again."""
         ledger, deadline = self._ledger, self._submitted + self._caller.patience_seconds
         while self._outcome is None:
             self.watch()
             assert self._watch
             self._watch.must_check = self._caller.is_stranded(self._watch.queue)
-            outcome = await ledger.mailbox.wait(ledger.connection, self._watch, self._check, deadline)
+            outcome = await ledger.mailbox.wait(
+                ledger.connection, self._watch, self._check, min(until, deadline)
+            )
+            if outcome is None and until < deadline:
+                return
             if outcome is None:
                 seconds = self._caller.patience_seconds
                 raise UnavailableError(f"The call had no result after {seconds:g} seconds.")

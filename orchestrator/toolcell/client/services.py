@@ -54,6 +54,8 @@ class Services:
     """A call that has no result after this long is cancelled, and raises UnavailableError."""
     read_results: list[str] = field(default_factory=list)
     """Small results of sessions' calls. They are deleted together, which saves each cell an exchange."""
+    paused_maps: set[Callable[[], Awaitable[None]]] = field(default_factory=set)
+    """Cancels each `map` whose consumer has not come back for the next result."""
     stranded: dict[str, _Stranding] = field(default_factory=dict)
     """The queues that no worker was serving when a call was last checked."""
 
@@ -63,6 +65,12 @@ class Services:
         ledger = copy(self.ledger)
         ledger.on_busy = None
         return replace(self, ledger=ledger)
+
+    def telling(self, on_waiting: OnWaiting | None) -> Self:
+        """The same, except that it waits for room, and tells `on_waiting` the reason for each wait."""
+        ledger = copy(self.ledger)
+        ledger.on_busy = lambda error: on_waiting and on_waiting(f"waiting for room: {error}")
+        return replace(self, ledger=ledger, on_waiting=on_waiting)
 
     def with_ledger(self, connection: Connection, tenant: str) -> Self:
         ledger = LedgerClient(
@@ -123,6 +131,12 @@ class Services:
         self.sessions.discard(id)
         await self.delete_read_results()
 
+    async def tidy_up(self) -> None:
+        """For a client that closes. Python may never get to finish a `map` whose loop was left."""
+        for cancel in list(self.paused_maps):
+            await cancel()
+        await self.delete_read_results()
+
     async def delete_later(self, id: str) -> None:
         self.read_results.append(id)
         await self.delete_read_results(at_least=_RESULTS_PER_DELETION)
@@ -156,5 +170,4 @@ def connect(
         tenant = settings.tenant if tenant is None else tenant
         ledger = LedgerClient(connection, tenant, stack.id, retention, values)
         on_failure.pop_all()
-    ledger.on_busy = lambda error: on_waiting and on_waiting(f"waiting for room: {error}")
-    return Services(settings, stack, ledger, store, OwnedSessions(stack.redis_url), on_waiting)
+    return Services(settings, stack, ledger, store, OwnedSessions(stack.redis_url)).telling(on_waiting)

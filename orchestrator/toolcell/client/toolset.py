@@ -1,14 +1,17 @@
 """A loaded toolset: calling its tools, and offering them to other frameworks."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Mapping
+from contextlib import aclosing
 from functools import cached_property
+from itertools import count
 from typing import Any, Protocol, Self
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from toolcell.client.checks import check_context
+from toolcell.client.checks import check_context, check_label
 from toolcell.client.following import Follower, OnOutput
+from toolcell.client.mapping import CALLS_AHEAD, Prepared, Window
 from toolcell.client.pending import Archive, PendingWork
 from toolcell.client.services import Services
 from toolcell.coding.checks import check_seconds
@@ -18,7 +21,8 @@ from toolcell_proto.errors import UsageError
 from toolcell_proto.grants import describe_missing
 from toolcell_proto.limits import MAX_ARGUMENTS_BYTES, MB
 from toolcell_proto.tools import ToolsetSpec, ToolSpec
-from toolcell_runtime.ledger.idempotency import KeyUse
+from toolcell_runtime.ledger.connection import BlockingConnection
+from toolcell_runtime.ledger.idempotency import KeyUse, digest
 from toolcell_runtime.telemetry import caller_context
 
 Arguments = Mapping[str, Any] | str | None
@@ -76,6 +80,53 @@ class AsyncToolset:
         call = self._prepare(name, arguments, key, workspace, context, approved, timeout, on_output)
         return call if isinstance(call, CallResult) else await call.perform()
 
+    async def map(
+        self,
+        name: str,
+        arguments: Iterable[Arguments] | AsyncIterable[Arguments],
+        *,
+        workspace: HasId | None = None,
+        context: Mapping[str, Any] | None = None,
+        key: str | None = None,
+        approved: bool = False,
+        timeout: float | None = None,
+        ahead: int = CALLS_AHEAD,
+    ) -> AsyncGenerator[CallResult, None]:
+        """Call one tool with each of any number of arguments, and give the results in the same order.
+
+        Up to `ahead` calls are submitted before their results are taken. Leaving the loop cancels them. With
+        a `key`, each call has a key made of that and its position. The other options are those of `call`.
+        """
+        is_async = isinstance(arguments, AsyncIterable)
+        if isinstance(arguments, str | bytes | Mapping) or not (is_async or isinstance(arguments, Iterable)):
+            raise UsageError('map takes the arguments of many calls, as in map("add", [{"a": 1}, {"a": 2}]).')
+        if is_async and isinstance(self.services.ledger.connection, BlockingConnection):
+            raise UsageError("An async iterable needs an AsyncClient.")
+        if not (isinstance(ahead, int) and ahead > 0):
+            raise UsageError(f"ahead is {ahead!r}. Give a whole number, above 0.")
+        key, positions = None if key is None else check_label("key", key), count()
+
+        def prepare(each: Arguments) -> Prepared:
+            own_key = key and digest([key, next(positions)])
+            return self._prepare(name, each, own_key, workspace, context, approved, timeout)
+
+        calls: Iterator[Prepared] | AsyncIterable[Prepared]
+        if isinstance(arguments, AsyncIterable):
+            calls = (prepare(each) async for each in arguments)
+        else:
+            calls = (prepare(each) for each in arguments)
+        async with aclosing(Window(self.services, calls, ahead).results()) as results:
+            async for result in results:
+                yield result
+
+    def find_tool(self, name: str, approved: bool) -> ToolSpec | CallResult:
+        """The tool, or the result that refuses every call of it."""
+        tool = self._tools.get(name) or self._tools.get(self.wire_names.from_wire(name))
+        if tool is None:
+            return CallResult.failure(ErrorKind.UNKNOWN_TOOL, self._no_such_tool(name))
+        refusal = describe_missing(tool, self.spec.grants) or _lacks_approval(tool, approved)
+        return CallResult.failure(ErrorKind.DENIED, refusal) if refusal else tool
+
     def in_session(self, id: str) -> Self:
         """The same toolset, with every call in this session. The ledger must be told of a new one."""
         return type(self)(self.services, self.spec.model_copy(update={"session_id": id}), self.archive)
@@ -110,14 +161,11 @@ class AsyncToolset:
         approved: bool,
         timeout: float | None,
         on_output: OnOutput | None = None,
-    ) -> PendingWork | CallResult:
+    ) -> Prepared:
         """The call, ready to be submitted, or the result that refuses it."""
         workspace_id, session_id = self._workspace_id(workspace), self.spec.session_id
-        tool = self._tools.get(name) or self._tools.get(self.wire_names.from_wire(name))
-        if tool is None:
-            return CallResult.failure(ErrorKind.UNKNOWN_TOOL, self._no_such_tool(name))
-        if refusal := describe_missing(tool, self.spec.grants) or _lacks_approval(tool, approved):
-            return CallResult.failure(ErrorKind.DENIED, refusal)
+        if isinstance(tool := self.find_tool(name, approved), CallResult):
+            return tool
         try:
             text = _as_json_text(arguments)
         except (PydanticSerializationError, ValueError) as error:

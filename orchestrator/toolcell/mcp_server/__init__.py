@@ -6,7 +6,6 @@ import threading
 from base64 import b64encode
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,7 @@ def serve_toolsets(
 ) -> None:
     """Serve what a blocking client has loaded, over an async connection to the same ledger."""
     connection = AsyncConnection(services.stack.redis_url)
-    services = replace(services.with_ledger(connection, services.ledger.tenant), on_waiting=None)
+    services = services.with_ledger(connection, services.ledger.tenant).telling(None)
     toolsets = [AsyncToolset(services, toolset.spec, toolset.archive) for toolset in toolsets]
     server = ToolServer(toolsets, AsyncWorkspace(services, workspace_id) if workspace_id else None, out)
 

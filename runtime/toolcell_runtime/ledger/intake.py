@@ -62,5 +62,9 @@ async def admit(
             except BusyError as error:
                 line.refusal = str(error)
                 on_busy(error)
-            pause_seconds = min(2 * pause_seconds or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+            pause_seconds = next_pause(pause_seconds)
             await connection.sleep(pause_seconds)
+
+
+def next_pause(last_seconds: float) -> float:
+    return min(2 * last_seconds or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
