@@ -4,6 +4,7 @@ A fixture lists the Redis commands and the store's files that make up one format
 """
 
 import base64
+import gzip
 import json
 from pathlib import Path
 
@@ -58,6 +59,28 @@ def test_format_1_is_read_back_and_its_unfinished_jobs_finish(start_stack):
 
     replayed = tools.call("sign", {"name": "second"}, key="direct", approved=True)
     assert (replayed.output, "an earlier toolcell" in replayed.for_model()) == ("signed first", True)
+
+
+@pytest.mark.parametrize("format", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_jobs_whose_roles_were_killed_finish_after_the_upgrade(start_stack, format):
+    """The fixture has a conversation, and jobs in a request, in a call, at an approval and in the queue."""
+    stack = start_stack(env={"TOOLCELL_RETENTION_SECONDS": str(10**10)}, workers=0, orchestrators=0)
+    with gzip.open(Path(__file__).parent / f"stored/format_{format}_interrupted.jsonl.gz") as lines:
+        restore(stack, map(json.loads, lines))
+    for timetable in (key("roles"), key("leases")):  # They have run out, whatever this machine's clock says.
+        stack.redis.connection.zadd(
+            timetable, dict.fromkeys(stack.redis.connection.zrange(timetable, 0, -1), 0)
+        )
+    stack.start_role("worker", wait=False)
+    stack.start_role("orchestrator")
+    client, large = stack.client(), "x" * 17_000
+    jobs = client.jobs()[::-1]
+    jobs[4].approve(jobs[4].pending[0].call_id)
+
+    answers = [large * 2, "second", "continued mid-model", large * 2, "signed 17000", large]
+    assert [job.result(90).text for job in jobs] == answers
+    later = client.submit(Agent(ScriptedModel("{{results[0]}}")), "Go on.", after=jobs[2]).result(90)
+    assert (later.text, len(later.messages)) == (large * 2, 10)
 
 
 def test_stored_events_fit_their_published_schema():
