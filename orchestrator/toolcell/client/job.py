@@ -16,6 +16,7 @@ from toolcell.client.services import Services
 from toolcell.client.workspace import AsyncWorkspace
 from toolcell_proto.errors import UsageError
 from toolcell_proto.events import EVENT_ID_PATTERN, ApprovalDecided, ApprovalRequested, Event, Finished
+from toolcell_proto.fields import check_fields
 from toolcell_proto.jobs import FinishReason, JobResult, JobSpec, JobStatus
 from toolcell_runtime.ledger.mailbox import Outcome, Watch
 from toolcell_runtime.ledger.status import JobState, JobSummary, Waiting
@@ -190,6 +191,7 @@ class AsyncJob:
         return next((request for request in await self.pending() if request.call_id == call_id), None)
 
     async def _decide(self, call_id: str, *, approved: bool, reason: str | None, by: str | None) -> None:
+        check_fields("decision", [("reason", reason), ("by", by)])
         if not (request := await self._find_pending(call_id)):
             raise UsageError(
                 f"Call {call_id[:80]!r} is not waiting for a decision. "

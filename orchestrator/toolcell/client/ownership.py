@@ -1,4 +1,4 @@
-"""The sessions that end with their client: when it closes, or else when its program exits."""
+"""The sessions that end with their client: when it closes or is dropped, or else when its program exits."""
 
 import atexit
 import os
@@ -17,12 +17,12 @@ class OwnedSessions:
 
     def add(self, tenant: str, id: str) -> None:
         if not self._owners:
-            atexit.register(self._close_at_exit)
+            atexit.register(self.close_now)
         self._owners[id] = tenant, os.getpid()
 
     def discard(self, id: str) -> None:
         if self._owners.pop(id, None) and not self._owners:
-            atexit.unregister(self._close_at_exit)
+            atexit.unregister(self.close_now)
 
     async def close(self, connection: Connection) -> None:
         own = {id: tenant for id, (tenant, pid) in self._owners.copy().items() if pid == os.getpid()}
@@ -32,7 +32,9 @@ class OwnedSessions:
             await LedgerClient(connection, tenant).wait_until_released(id)
             self.discard(id)
 
-    def _close_at_exit(self) -> None:
+    def close_now(self) -> None:
+        if not self._owners:
+            return
         with suppress(ToolcellError):
             identify(
                 self._redis_url

@@ -170,4 +170,6 @@ def connect(
         tenant = settings.tenant if tenant is None else tenant
         ledger = LedgerClient(connection, tenant, stack.id, retention, values)
         on_failure.pop_all()
-    return Services(settings, stack, ledger, store, OwnedSessions(stack.redis_url)).telling(on_waiting)
+    sessions = OwnedSessions(stack.redis_url)
+    stack.before_closing(sessions.close_now)
+    return Services(settings, stack, ledger, store, sessions).telling(on_waiting)

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.stack import eventually
 from toolcell import Agent, LoadError, ScriptedModel, UsageError
 from toolcell_proto.limits import MB
 
@@ -37,3 +38,14 @@ def test_the_command_line_gives_the_same_refusal(stack, tools_path):
         2,
         "Error: The toolset's image cannot be over 4 kB. Shorten it.\n",
     )
+
+
+def test_a_decisions_fields_are_limited_and_the_call_still_waits(client, tools):
+    job = client.submit(Agent(ScriptedModel(("wipe", {"name": "a"}), "Done."), tools=[tools]), "Go.")
+    [request] = eventually(lambda: job.pending)
+    with pytest.raises(UsageError, match="The decision's reason cannot be over 1 MB"):
+        job.deny(request.call_id, "x" * (MB + 1))
+    with pytest.raises(UsageError, match="The decision's by cannot be over 4 kB"):
+        job.approve(request.call_id, by="x" * 5000)
+    job.deny(request.call_id, "x" * MB)
+    assert job.result().text == "Done."

@@ -88,7 +88,12 @@ def test_a_map_with_a_key_goes_on_where_it_stopped(tools):
 
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
-    [({"a": 1}, {}, "many calls"), ("{}", {}, "many calls"), (3, {}, "many calls"), ([], {"ahead": 0}, "above 0")],
+    [
+        ({"a": 1}, {}, "many calls"),
+        ("{}", {}, "many calls"),
+        (3, {}, "many calls"),
+        ([], {"ahead": 0}, "above 0"),
+    ],
 )
 def test_a_mistake_is_explained(tools, arguments, options, message):
     with pytest.raises(UsageError, match=message):

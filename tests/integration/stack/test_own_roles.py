@@ -119,6 +119,18 @@ def test_a_dropped_client_keeps_its_roles_only_while_something_of_it_is_in_use(
     home.wait_until_empty()
 
 
+def test_a_dropped_clients_session_ends_with_it(stack):
+    client = Client(tenant="forgetful", settings=stack.settings())
+    session, watcher = client.session(), stack.client("forgetful")
+    del client
+    gc.collect()
+    assert session.run_python("print(1)").ok
+
+    del session
+    gc.collect()
+    eventually(lambda: not watcher.sessions())
+
+
 def test_a_restarted_server_carries_on_every_tenants_jobs_unasked(home, engine, tmp_path):
     embedded = SimpleNamespace(folder=tmp_path, env={})
     with Client() as watcher:
