@@ -59,7 +59,7 @@ class Submittable(Protocol):
 class AsyncClient:
     """Uses the Redis at `TOOLCELL_REDIS_URL` and the roles attached to it, or else the embedded stack.
 
-    `on_waiting` hears, about twice a second, why a load, a call or a job is not moving.
+    `on_waiting` hears why a load, a call or a job is not moving: twice a second, for a few at a time.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class AsyncClient:
         The embedded stack's roles end; its unfinished jobs are kept for the next client.
         """
         try:
-            await self.services.delete_read_results()
+            await self.services.tidy_up()
             await self.services.sessions.close(self._ledger.connection)
         finally:
             await self._ledger.connection.close()

@@ -13,12 +13,12 @@ from toolcell.client.services import Services
 from toolcell.client.wrappers import BlockingWrapper, blocking, iterating
 from toolcell_proto.errors import NotFoundError, UsageError
 from toolcell_runtime.ledger.idempotency import digest
+from toolcell_runtime.ledger.mailbox import Watch
 from toolcell_runtime.store import Files, FileStore, download, merge, upload
 from toolcell_runtime.store.chunks import read_chunks
 from toolcell_runtime.store.manifest import FOLDER, Entry, Manifest, load_manifest, overlay, save_manifest
 from toolcell_runtime.store.paths import as_text, check_path, parents
 
-_UPLOAD_POLL_SECONDS = 0.05
 _MAX_LINKS = 40  # In one path, as in Linux.
 
 Content = str | bytes | IO[bytes]
@@ -134,11 +134,15 @@ async def add_files(services: Services, id: str, files: Files) -> None:
 async def _change(services: Services, id: str, change: Callable[[str | None], str]) -> None:
     """Wait for the workspace's earlier writers. `change` then makes the next manifest from theirs."""
     ledger, upload_id = services.ledger, services.new_id()
+
+    async def look_after_line() -> None:
+        await services.start_roles("worker")  # Some role must be there to notice a dead writer.
+        await ledger.begin_upload(upload_id, id)
+
     try:
         while True:
             if (head := await ledger.begin_upload(upload_id, id)) is None:
-                await services.start_roles("worker")  # Some role must be there to notice a dead writer.
-                await ledger.connection.sleep(_UPLOAD_POLL_SECONDS)
+                await ledger.wait_for(Watch("upload", ledger.tenant, upload_id), look_after_line)
             elif await ledger.finish_upload(upload_id, await services.offload(change, head or None)):
                 return
     except BaseException:

@@ -80,8 +80,7 @@ class Membership:
         return bool(self._connection.execute(operation("revoke", id=task_id), patience_seconds=0))
 
     def answer_ping(self, id: str) -> None:
-        self._connection.execute(("RPUSH", key("result", id), "pong"))
-        self._connection.execute(("EXPIRE", key("result", id), 60))
+        self._connection.execute(operation("answer_ping", id=id))  # A full Redis refuses a plain write.
 
     def status(self) -> StackStatus:
         return parse(StatusReply, self._connection.execute(operation("status"))).summarise()

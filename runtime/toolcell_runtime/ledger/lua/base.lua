@@ -116,7 +116,7 @@ local function post(mailbox, id)
   r('EXPIRE', key('mailbox', mailbox), WATCH_SECONDS)
 end
 
--- Called whenever a job has a new event, a direct call has printed or has its result, or a session is released.
+-- For a job's event, a direct call's output or result, an upload's turn, and a session's release.
 local function notify(id)
   local mailboxes = r('SMEMBERS', key('watchers', id))
   for _, mailbox in ipairs(mailboxes) do post(mailbox, id) end

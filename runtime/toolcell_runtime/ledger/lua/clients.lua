@@ -218,7 +218,7 @@ function ops.create_workspace(options)
   use_workspace(options.workspace, retention_seconds(options.stack, options.retention))
 end
 
--- An upload waits in the workspace's line as a writer. Asked again and again, this returns the manifest to add
+-- An upload waits in the workspace's line as a writer. Asked again, this returns the manifest to add
 -- the files to once the upload is at the front. Like a direct call, it is dropped if its client stops asking.
 function ops.begin_upload(options)
   local workspace = options.workspace

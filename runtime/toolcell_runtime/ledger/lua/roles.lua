@@ -185,6 +185,11 @@ function ops.ping(options)
   send_task(options.role, {task = 'toolcell.ping', title = 'toolcell.ping', id = options.id, ticket = options.id})
 end
 
+function ops.answer_ping(options)
+  r('RPUSH', key('result', options.id), 'pong')
+  r('EXPIRE', key('result', options.id), 60)
+end
+
 -- For Celery's `revoke`. Revoking a step cancels its job. Returns whether the id is known.
 function ops.revoke(options)
   local id = string.match(options.id, '^[^@]*')

@@ -105,6 +105,7 @@ local function enter_session(work, role)
     r('HSET', name, 'role', role.id, 'generation', generation)
     r('HDEL', name, 'awake')
   end
+  awake = awake and r('EXISTS', key('replicas', 'count')) == 0  -- A failover could undo the presumption.
   if awake then r('HSET', key('work', work.id), 'once', 'presumed') end
   return {id = work.session, generation = generation, is_presumed_begun = awake and true or false}
 end

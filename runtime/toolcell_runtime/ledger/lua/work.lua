@@ -47,6 +47,7 @@ local function start_work(work)
   if work.workspace then pin_version(work) end
   if work.target then
     set_state(work, 'external', 'since', now_us, 'waiting', 'the ' .. work.target)
+  if work.kind == 'upload' then notify(work.id) end
   elseif count_in(work) then
     return enqueue(work)
   else
