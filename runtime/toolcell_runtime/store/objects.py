@@ -1,5 +1,6 @@
 """Immutable objects, named by the hour in which they were written and by their SHA-256."""
 
+import errno
 import hashlib
 import logging
 import math
@@ -187,7 +188,9 @@ class FileStore:
         cause = re.split(r"\n|: <", str(error))[0].replace(self._url, str(self))
         if fault:
             cause = ": ".join(filter(None, [cause.rpartition("status code: ")[2], *fault.groups()]))
-        if _WRONG_REGION.search(cause):
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Make room there, or delete workspaces, whose content is removed within a few hours."
+        elif _WRONG_REGION.search(cause):
             remedy = (
                 "Set AWS_REGION to the bucket's region. It is us-east-1 if unset: ~/.aws/config is not read."
             )

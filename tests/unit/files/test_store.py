@@ -315,6 +315,8 @@ def collect_twice(store, pass_hours, *live):
 def test_a_store_with_no_room_for_the_marks_is_still_collected(store, pass_hours, monkeypatch):
     _, live = upload(store, {"dead": b"1"}), upload(store, {"live": b"2"})
     monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    with pytest.raises(UnavailableError, match=r"No space left on device\)\. Make room"):
+        store.add(b"3")
     assert collect_twice(store, pass_hours, live) == 2
     assert contents(store, live) == {"live": b"2"}
 
