@@ -18,6 +18,7 @@ from toolcell_runtime.ledger.connection import BlockingConnection, identify, run
 from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.ledger.membership import Membership
 from toolcell_runtime.ledger.replies import Ticket
+from toolcell_runtime.ledger.script import UnreachableError
 from toolcell_runtime.ledger.status import RoleStatus
 from toolcell_runtime.ledger.values import Values
 from toolcell_runtime.settings import Settings
@@ -31,6 +32,8 @@ SAVING_SECONDS = 120
 """How far past its end a drain waits for a worker to save its sessions."""
 
 _DISCARD_SECONDS = 2
+_COUNT_SECONDS = 0.5
+_WARNING_SECONDS = 600
 _HOLDING_SECONDS = 0.05
 _STOP_SECONDS = 5  # For stopped tasks to end their tools and record what they can.
 
@@ -63,10 +66,12 @@ class Role:
         )
         self._settings = settings
         self._on_ready = options.on_ready
-        self._connection = BlockingConnection(url)
+        self._connection = BlockingConnection(url, patience_seconds=math.inf)  # Work outlasts any outage.
         self._values = Values(self._connection, _store_for_values(settings, url, self.ledger_id), math.inf)
         self.membership = Membership(self._connection, settings, options.stack_id)
-        self._heartbeats = Membership(self._connection.dedicated(), settings, options.stack_id)
+        # Leases must be renewed while other exchanges wait, for their turn or for a replica.
+        self._own_connection = BlockingConnection(url, waits_for_replicas=False)
+        self._heartbeats = Membership(self._own_connection, settings, options.stack_id)
         self._tasks: dict[str, Callable[[Any], str | None]] = {
             "ping": self._answer_ping,
             "relay": self._relay,
@@ -138,17 +143,18 @@ class Role:
         """
         from toolcell_runtime.broker.consumer import Consumer
 
-        for fault in self.membership.durability_faults():
+        for fault in self._heartbeats.durability_faults():
             log.warning("This Redis could lose accepted jobs: %s.", fault)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._drain())
-        if not (remote_control := self.membership.may_broadcast()):
+        if not (remote_control := self._heartbeats.may_broadcast()):
             log.warning(
                 "Celery's commands will not see this role. Allow its Redis user the channels toolcell:*."
             )
         threading.Thread(target=self._values.probe, daemon=True).start()  # An object store may be slow.
         self.every(_DISCARD_SECONDS, lambda: run_now(self._values.delete_discarded()))
-        consumer = Consumer(self._connection.url, self.id, remote_control=remote_control)
+        self.every(_COUNT_SECONDS, self._count_replicas)
+        consumer = Consumer(self._own_connection, self.id, remote_control=remote_control)
         consumer.obey(self._revoke, self._drain)
         # Two threads a slot, as a stopped task may still be ending; one for a borrowed slot; one for pings.
         consuming = consumer.start(self._tasks, 2 * self._status.slots + 2)
@@ -157,6 +163,15 @@ class Role:
             self._beat_until_drained(report, let_go, consuming, consumer.message_template())
         finally:
             self._leave()
+
+    def _count_replicas(self) -> None:
+        try:
+            self._own_connection.count_replicas()
+        except UnreachableError:
+            pass  # The heartbeat says so.
+        except UnavailableError as error:
+            log.warning("No replica can be waited for, so a failover could repeat an effect. %s", error)
+            self._leaving.wait(_WARNING_SECONDS)
 
     def _answer_ping(self, id: str) -> None:
         if not self.outage:
@@ -205,7 +220,7 @@ class Role:
                     self._values.store_id,
                 )
             except UnavailableError as error:
-                if not announced:
+                if not (announced or isinstance(error, UnreachableError)):
                     raise
                 if not cut_off:
                     log.warning("%s", error)
@@ -215,6 +230,7 @@ class Role:
                 self._wake.wait(self.membership.beat_seconds / 2)
                 continue
             cut_off = False
+            self.membership.shortfall = beat.shortfall
             for fault in beat.faults:
                 log.error("The ledger has a damaged record. Was a key evicted or deleted? %s", fault)
             for name in beat.ended_leases:

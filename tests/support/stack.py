@@ -38,13 +38,14 @@ def run_cli(*arguments, env=None, input=None, cwd=None, timeout=120):
 
 
 class RedisServer:
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, password=None, config=None):
         if not (program := shutil.which("redis-server")):
             missing("redis-server is not on the path.")
-        self.port, self.password = free_port(), secrets.token_hex(8)
+        self.port, self.password = free_port(), password or secrets.token_hex(8)
         self.url = f"redis://:{self.password}@127.0.0.1:{self.port}/0"
         self._command = [
-            *(program, "--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", self.password),
+            *([program, config] if config else [program]),
+            *("--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", self.password),
             *("--dir", str(folder), "--save", "", "--appendonly", "yes", "--appendfsync", "always", *options),
         ]
         self.connection = redis.Redis.from_url(self.url)
@@ -92,9 +93,9 @@ class RoleProcess(subprocess.Popen):
 
 
 class Stack:
-    def __init__(self, folder, env=None, workers=1, orchestrators=1, redis_options=()):
+    def __init__(self, folder, env=None, workers=1, orchestrators=1, redis_options=(), redis=None):
         self.folder = folder
-        self.redis = RedisServer(folder, *redis_options)
+        self.redis = redis or RedisServer(folder, *redis_options)
         self.env = {
             "TOOLCELL_REDIS_URL": self.redis.url,
             "TOOLCELL_HOME": str(folder / "home"),

@@ -86,11 +86,18 @@ def _check_redis(settings: Settings) -> str:
         identify(stack.redis_url)  # Fails at once, where a connection would retry.
         connection = BlockingConnection(stack.redis_url)
         faults = Membership(connection, settings, stack.id).durability_faults()
+        replicas = 0
+        if settings.redis_url:
+            try:
+                replicas = connection.count_replicas()
+            except UnavailableError as error:
+                faults.append(f"no replica can be waited for. {str(error).rstrip('.')}")
         run_now(connection.close())
     if faults:
         raise _Warning(f"It could lose accepted jobs: {'; '.join(faults)}.")
     if settings.redis_url:
-        return "The one at TOOLCELL_REDIS_URL answers."
+        waiting = f" toolcell waits for {replicas} replica{'s' * (replicas > 1)}." if replicas else ""
+        return f"The one at TOOLCELL_REDIS_URL answers.{waiting}"
     program = find_program() or f"the image {settings.redis_image}"
     return f"Private, from {program}{'' if stack.id else ', kept running by `toolcell up`'}."
 

@@ -1,18 +1,22 @@
 """toolcell's Celery app, on the ledger's own Redis."""
 
 import os
-import ssl
 import time
 from typing import Any, NoReturn
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from celery import Celery
 from celery.events import EventReceiver
-from redis.connection import parse_url
 
+from toolcell_proto.errors import ToolcellError
+from toolcell_runtime.broker.transport import connection_type
+from toolcell_runtime.ledger.connection import BlockingConnection, identify
+from toolcell_runtime.ledger.endpoint import Endpoint
 from toolcell_runtime.ledger.script import key
+from toolcell_runtime.ledger.sentinel import watch
 
 _ASK_SECONDS = 2
+RECONNECT_SECONDS = 0.5
 
 
 class AskingReceiver(EventReceiver):  # type: ignore[misc]
@@ -32,6 +36,11 @@ def create_monitoring_app(redis_url: str) -> Celery:
     def refuse_to_work(*_: Any, **__: Any) -> NoReturn:
         raise SystemExit("`celery worker` would be given no calls. Start one with `toolcell worker`.")
 
+    try:  # Or Celery would show a traceback, or try for ever.
+        identify(redis_url)
+        BlockingConnection(redis_url, waits_for_replicas=False).execute(("PUBLISH", key("probe"), ""))
+    except ToolcellError as error:
+        raise SystemExit(str(error)) from None
     app = create_app(redis_url)
     app.events.Receiver = app.subclass_with_self(AskingReceiver)
     app.Worker = refuse_to_work
@@ -43,31 +52,33 @@ def create_app(redis_url: str) -> Celery:
     for variable in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[variable]
     app = Celery("toolcell", fixups=[])
-    options = parse_url(redis_url)  # type: ignore[no-untyped-call]
+    endpoint = Endpoint(redis_url)
     app.conf.update(
-        broker_url=_broker_url(redis_url, options),
-        broker_use_ssl=_tls_options(options) if redis_url.startswith("rediss://") else None,
+        broker_url=_broker_url(endpoint),
+        broker_use_ssl={"ssl_cert_reqs": "required"} if endpoint.has_tls else None,  # Or kombu would warn.
         broker_transport_options={
             "global_keyprefix": key(""),  # Apart from any other Celery app on this Redis.
             "ack_emulation": False,  # The ledger's leases decide what runs again, not a visibility timeout.
             "priority_steps": [0],
-            "socket_keepalive": True,
-            "socket_timeout": 20,
-            "socket_connect_timeout": 5,
+            "health_check_interval": 10,  # How long a silent connection is trusted.
+            **dict.fromkeys(("interval_start", "interval_max"), RECONNECT_SECONDS),
         },
         task_ignore_result=True,
         accept_content=["json"],
     )
+    app.amqp.Connection = connection_type(endpoint)
     return app
 
 
-def _broker_url(redis_url: str, options: dict[str, Any]) -> str:
-    """The same server as redis-py finds. Celery reads no `?db=` or `?password=`, and splits a URL at `;`."""
-    parts = urlsplit(redis_url)
+def _broker_url(endpoint: Endpoint) -> str:
+    """Only for Celery's messages, and for Flower, which connects by itself to measure queues."""
+    options = endpoint.options
     user, password = (quote(options.get(name, ""), safe="") for name in ("username", "password"))
-    return f"{parts.scheme}://{user}:{password}@{parts.netloc.rpartition('@')[2]}/{options.get('db', 0)}"
-
-
-def _tls_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Left alone, Celery would not verify the server."""
-    return {"ssl_cert_reqs": ssl.CERT_REQUIRED} | {k: v for k, v in options.items() if k.startswith("ssl_")}
+    host, port = (
+        watch(endpoint.service).primary()
+        if endpoint.service
+        else (options.get("host", "localhost"), options.get("port", 6379))
+    )
+    host = f"[{host}]" if ":" in host else host
+    scheme = "rediss" if endpoint.has_tls else "redis"
+    return f"{scheme}://{user}:{password}@{host}:{port}/{options.get('db', 0)}"

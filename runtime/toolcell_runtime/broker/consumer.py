@@ -4,18 +4,22 @@ import json
 import logging
 import socket
 import threading
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from celery.app.trace import setup_worker_optimizations
 from celery.exceptions import Ignore
+from celery.worker.consumer import Consumer as CeleryConsumer
 from celery.worker.control import control_command
 from kombu import Connection, Queue
-from kombu.transport.redis import Channel
 
 from toolcell_proto.errors import UnavailableError
-from toolcell_runtime.broker.app import create_app
-from toolcell_runtime.ledger.script import present
+from toolcell_runtime.broker.app import RECONNECT_SECONDS, create_app
+from toolcell_runtime.ledger.connection import BlockingConnection
+from toolcell_runtime.ledger.script import key, present
 
 Task = Callable[[Any], str | None]
 """Is given the message's ticket, and returns "ok" or a word for its failure, which monitors show."""
@@ -33,17 +37,32 @@ class TaskFailed(Exception):
     """Only so that monitors count the task as failed. The ledger already has its outcome."""
 
 
+class _PromptConsumer(CeleryConsumer):  # type: ignore[misc]
+    """Connects as soon as Redis takes writes. Celery's own waits grow to 30 s, and it logs each try."""
+
+    def __init__(self, *args: Any, ledger: BlockingConnection, **kwargs: Any) -> None:
+        self._ledger = ledger
+        super().__init__(*args, **kwargs)
+
+    def ensure_connected(self, connection: Connection) -> Connection:
+        while True:
+            with suppress(UnavailableError, *connection.connection_errors):
+                self._ledger.execute(("DEL", key("probe")))
+                connection.connect()
+                return connection
+            time.sleep(RECONNECT_SECONDS)
+
+
 class Consumer:
-    def __init__(self, redis_url: str, role_id: str, *, remote_control: bool) -> None:
+    def __init__(self, ledger: BlockingConnection, role_id: str, *, remote_control: bool) -> None:
         # Celery logs two lines for each task, and formats its arguments and result to do so.
         logging.getLogger("celery").setLevel(logging.WARNING)
-        # After a broken connection kombu would queue a running call again, or dump it into /tmp.
-        Channel.do_restore = False
+        self._ledger = ledger
         self._hostname = f"{role_id}@{socket.gethostname()}"
         self._queue = Queue(f"inbox:{role_id}", no_declare=True)
         self._running: dict[str, bool] = {}
         """By id, whether each running task has been revoked."""
-        self._app = create_app(redis_url)
+        self._app = create_app(ledger.url)
         self._app.conf.update(
             task_queues=[self._queue],
             task_default_queue=self._queue.name,
@@ -51,6 +70,7 @@ class Consumer:
             worker_prefetch_multiplier=0,  # The ledger never sends more than the role has slots for.
             worker_enable_remote_control=remote_control,
             worker_disable_rate_limits=True,
+            worker_enable_prefetch_count_reduction=False,
         )
 
     def message_template(self) -> str:
@@ -99,6 +119,7 @@ class Consumer:
         worker = self._app.WorkController(
             hostname=self._hostname,
             pool_cls="threads",
+            consumer_cls=partial(_PromptConsumer, ledger=self._ledger),
             concurrency=threads,
             ready_callback=lambda _: ready.set(),
             without_gossip=True,

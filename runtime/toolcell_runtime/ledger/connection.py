@@ -3,73 +3,83 @@
 The client's code is written once, as coroutines over a `Connection`. A `BlockingConnection` never suspends
 them, so `run_now` finishes them with no event loop. An `AsyncConnection` suspends them as usual.
 
-Each holds redis-py's own connections directly: its client and its pool would cost a tenth of a warm call.
+Each holds redis-py's own connections, its links, directly: redis-py's client and pool would cost a tenth of a
+warm call.
+
+Where Redis has replicas, a reply is returned only once they have all that the primary had as it replied. So
+nobody acts on anything that a failover could undo, whether they wrote it, wrote it before, or only read it.
 """
 
 import asyncio
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, ClassVar, Self, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
-import redis
-import redis.asyncio
 from redis import exceptions
 
-from toolcell_proto.errors import UsageError
-from toolcell_runtime.ledger.script import Command, explain, key, load_function
+from toolcell_proto.errors import UnavailableError
+from toolcell_runtime.ledger import redis_errors
+from toolcell_runtime.ledger.endpoint import Endpoint
+from toolcell_runtime.ledger.script import Command, explain, key, load_function, operation
 from toolcell_runtime.ledger.semaphore import FairSemaphore
+from toolcell_runtime.ledger.sentinel import NoSentinelError
 
 T = TypeVar("T")
 
-MAX_EXCHANGES = 8  # At once, and so the most connections that a process or an event loop opens.
-PATIENCE_SECONDS = 60  # Enough to outlast a restart of Redis.
-_OPTIONS: dict[str, Any] = {
-    "protocol": 2,
-    "socket_timeout": 20,
-    "socket_connect_timeout": 5,
-    "socket_keepalive": True,
-    "driver_info": None,  # Announcing the library's version costs a search of the installed packages.
-}
+MAX_EXCHANGES = 8  # At once, and so the most links that a process or an event loop opens.
+PATIENCE_SECONDS = 300  # Enough to outlast a failover, or a restart of Redis's machine.
+
+_STARTING_SECONDS = 60  # For a Redis that is known to be on its way.
+_REPLICA_MS = 1000  # How long one WAIT lasts.
+_ALONE_SECONDS = 1  # How long "there is no replica" is believed.
+_DEMOTED_SECONDS = 2  # How long a proxy may go on leading to the old primary.
+# WAIT covers only what came before its own connection's last write. This write is allowed in a full Redis,
+# and writes nothing in one that has no replica.
+_ASK_REPLICAS: tuple[Command, ...] = (
+    ("EXPIRE", key("replicas", "count"), 10**9),
+    ("HGET", key("replicas", "count"), "count"),
+)
 
 
 class _Pool:
-    """The connections of one process or event loop, which no other can use."""
+    """The links of one process or event loop, which no other can use."""
 
-    def __init__(self, places: Any) -> None:
+    def __init__(self, places: AbstractAsyncContextManager[Any]) -> None:
         self.places = places
         self.idle: list[Any] = []
+        self.timeout: exceptions.TimeoutError | None = None
+        """The latest."""
 
 
 class Connection(ABC):
-    _pool_type: ClassVar[Any]
-
-    def __init__(self, url: str) -> None:
+    def __init__(
+        self, url: str, *, patience_seconds: float = PATIENCE_SECONDS, waits_for_replicas: bool = True
+    ) -> None:
         self.url = url
-        self._factory = _parse_url(self._pool_type, url)
+        self.endpoint = Endpoint(url)
+        self._patience_seconds = patience_seconds
+        self._waits_for_replicas = waits_for_replicas
+        self._alone_until = 0.0
         self._pools: dict[Any, _Pool] = {}
 
     def dedicated(self) -> Self:
-        """Another connection to the same Redis, for one long blocking read or a heartbeat.
+        """Another connection to the same Redis, for one long blocking read.
 
         Its exchanges neither wait for this one's nor hold them up. Whoever asks for it closes it.
         """
-        return type(self)(self.url)
+        return type(self)(self.url, patience_seconds=self._patience_seconds)
 
-    async def send(self, *commands: Command, patience_seconds: float = PATIENCE_SECONDS) -> Any:
+    async def send(self, *commands: Command, patience_seconds: float | None = None) -> Any:
         """The last command's reply. Each must be safe to repeat, as happens after a broken connection."""
-        try:
-            try:
-                return await self._send_once(commands)
-            except exceptions.RedisError as error:
-                if not _may_pass(error, 0, patience_seconds):
-                    raise
-            return await self._send_again(commands, patience_seconds)
-        except exceptions.RedisError as error:
-            raise explain(error, self.url) from None
+        patience = self._patience_seconds if patience_seconds is None else patience_seconds
+        return await self._persist(
+            lambda: self._exchange(commands),
+            lambda error: max(patience, _STARTING_SECONDS if redis_errors.code_of(error) == "LOADING" else 0),
+        )
 
     @abstractmethod
     async def offload(self, function: Callable[[], T]) -> T:
@@ -83,73 +93,127 @@ class Connection(ABC):
         """Tasks enter one at a time, in the order in which they came. Threads have no order to keep."""
         return nullcontext()
 
-    @abstractmethod
-    async def close(self) -> None: ...
-
-    @abstractmethod
-    async def _exchange(self, commands: Sequence[Command]) -> Any: ...
+    async def close(self) -> None:
+        idle = self._own_pool().idle
+        with suppress(IndexError):
+            while True:
+                await self._disconnect(idle.pop())
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...
 
-    async def _send_once(self, commands: Sequence[Command]) -> Any:
+    @abstractmethod
+    def _own_pool(self) -> _Pool: ...
+
+    @abstractmethod
+    async def _talk(self, link: Any, commands: Sequence[Command]) -> list[Any]: ...
+
+    @abstractmethod
+    async def _disconnect(self, link: Any) -> None: ...
+
+    async def _persist(
+        self, attempt: Callable[[], Awaitable[T]], patience_for: Callable[[exceptions.RedisError], float]
+    ) -> T:
+        """Try until it works, or an error has lasted for as many seconds as `patience_for` gives it."""
+
+        def may_pass(error: Any) -> bool:
+            return redis_errors.is_passing(error) and time.monotonic() - started < patience_for(error)
+
         try:
-            return await self._exchange(commands)
+            try:
+                return await attempt()
+            except exceptions.RedisError as error:
+                started = time.monotonic()
+                if redis_errors.is_passing(error) and not isinstance(error, redis_errors.UnconfirmedError):
+                    await self.close()  # The idle links are likely broken too, or lead to an old primary.
+                if not may_pass(error):
+                    raise
+            import tenacity  # Slow to import.
+
+            async for trying in tenacity.AsyncRetrying(
+                retry=tenacity.retry_if_exception(may_pass),
+                wait=tenacity.wait_random_exponential(multiplier=0.01, max=0.5),
+                sleep=self.sleep,
+            ):
+                with trying:
+                    reply = await attempt()
+            return reply
+        except exceptions.RedisError as error:
+            raise explain(error, self.endpoint.name) from None
+
+    async def _exchange(self, commands: Sequence[Command]) -> Any:
+        is_alone = not self._waits_for_replicas or time.monotonic() < self._alone_until
+        return (await self._on_a_link(self._run if is_alone else self._run_and_confirm, commands))[-1]
+
+    async def _on_a_link(self, use: Callable[[Any, Any], Awaitable[T]], argument: Any) -> T:
+        pool = self._own_pool()
+        earlier = pool.timeout
+        async with pool.places:
+            if pool.timeout and pool.timeout is not earlier:
+                # Or each exchange in the queue would wait out a timeout of its own.
+                raise type(pool.timeout)(*pool.timeout.args)
+            try:
+                link = pool.idle.pop()
+            except IndexError:
+                link = self.endpoint.make_connection(is_async=isinstance(self, AsyncConnection))
+            try:
+                reply = await use(link, argument)
+            except BaseException as error:
+                if isinstance(error, exceptions.TimeoutError):
+                    pool.timeout = type(error)(*error.args)  # A copy, which keeps no frames alive.
+                await self._disconnect(link)
+                raise
+            pool.idle.append(link)
+            return reply
+
+    async def _run(self, link: Any, commands: Sequence[Command]) -> list[Any]:
+        try:
+            return await self._talk(link, commands)
         except exceptions.ResponseError as error:
             if "Function not found" not in str(error):
                 raise
-            return await self._exchange((load_function(), *commands))
+        if len(commands) > 1:  # The link may have replies unread.
+            await self._disconnect(link)
+        return await self._talk(link, (load_function(), *commands))
 
-    async def _send_again(self, commands: Sequence[Command], patience_seconds: float) -> Any:
-        from tenacity import AsyncRetrying, retry_if_exception, wait_random_exponential  # Slow to import.
+    async def _run_and_confirm(self, link: Any, commands: Sequence[Command]) -> list[Any]:
+        *replies, _, count = await self._run(link, (*commands, *_ASK_REPLICAS))
+        if not (needed := int(count or 0)):
+            self._alone_until = time.monotonic() + _ALONE_SECONDS
+            return replies
+        [answered] = await self._talk(link, [("WAIT", needed, _REPLICA_MS)])
+        if answered < needed and answered < await self._report_replicas(link, answered):
+            raise redis_errors.UnconfirmedError
+        return replies
 
-        started = time.monotonic()
-        await self.close()  # The idle connections are likely broken too.
-        retrying = AsyncRetrying(
-            retry=retry_if_exception(
-                lambda error: _may_pass(error, time.monotonic() - started, patience_seconds)
-            ),
-            wait=wait_random_exponential(multiplier=0.01, max=0.5),
-            sleep=self.sleep,
-        )
-        return await retrying(self._send_once, commands)
-
-    def _take(self, idle: list[Any]) -> Any:
-        try:
-            return idle.pop()
-        except IndexError:
-            return self._factory.connection_class(**self._factory.connection_kwargs)
+    async def _report_replicas(self, link: Any, answered: int) -> int:
+        """On the link that waited for them, so that it cannot reach another primary."""
+        report = operation("report_replicas", answered=answered, **self.endpoint.replica_terms(link))
+        return int((await self._run(link, [report]))[-1])
 
 
 class BlockingConnection(Connection):
-    _pool_type = redis.ConnectionPool
-
-    def execute(self, command: Command, patience_seconds: float = PATIENCE_SECONDS) -> Any:
+    def execute(self, command: Command, patience_seconds: float | None = None) -> Any:
         return run_now(self.send(command, patience_seconds=patience_seconds))
+
+    def count_replicas(self, wait_ms: int = _REPLICA_MS) -> int:
+        """Tell the ledger how many answer, and return how many it waits for.
+
+        This asks with WAIT, since ordinary ACLs forbid INFO and ROLE.
+        """
+
+        async def count(link: Any, _: None) -> int:
+            known = (await self._talk(link, _ASK_REPLICAS))[-1]
+            [answered] = await self._talk(link, [("WAIT", int(known or 0) + 1, wait_ms)])
+            return await self._report_replicas(link, answered) if answered or known else 0
+
+        return run_now(self._persist(lambda: self._on_a_link(count, None), lambda _: self._patience_seconds))
 
     async def offload(self, function: Callable[[], T]) -> T:
         return function()
 
     async def shield(self, coroutine: Coroutine[Any, Any, None]) -> None:
         await coroutine
-
-    async def close(self) -> None:
-        idle = self._own_pool().idle
-        while idle:
-            self._take(idle).disconnect()
-
-    async def _exchange(self, commands: Sequence[Command]) -> Any:
-        pool = self._own_pool()
-        with pool.places:
-            connection = self._take(pool.idle)
-            try:
-                connection.send_packed_command(connection.pack_commands(commands), check_health=False)
-                replies = [connection.read_response() for _ in commands]
-            except BaseException:
-                connection.disconnect()
-                raise
-            pool.idle.append(connection)
-        return replies[-1]
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -158,12 +222,17 @@ class BlockingConnection(Connection):
         pid = os.getpid()
         return self._pools.get(pid) or self._pools.setdefault(pid, _Pool(FairSemaphore(MAX_EXCHANGES)))
 
+    async def _talk(self, link: Any, commands: Sequence[Command]) -> list[Any]:
+        link.send_packed_command(link.pack_commands(commands), check_health=False)
+        return [link.read_response() for _ in commands]
+
+    async def _disconnect(self, link: Any) -> None:
+        link.disconnect()
+
 
 class AsyncConnection(Connection):
-    _pool_type = redis.asyncio.ConnectionPool
-
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
+    def __init__(self, url: str, **options: Any) -> None:
+        super().__init__(url, **options)
         self._locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     def in_order(self, name: str) -> asyncio.Lock:
@@ -175,27 +244,6 @@ class AsyncConnection(Connection):
     async def shield(self, coroutine: Coroutine[Any, Any, None]) -> None:
         await asyncio.shield(coroutine)
 
-    async def close(self) -> None:
-        idle = self._own_pool().idle
-        while idle:
-            await self._take(idle).disconnect(nowait=True)
-
-    async def _exchange(self, commands: Sequence[Command]) -> Any:
-        pool, task = self._own_pool(), asyncio.current_task()
-        assert task
-        async with pool.places:
-            connection, cancellations = self._take(pool.idle), task.cancelling()
-            try:
-                await connection.send_packed_command(connection.pack_commands(commands), check_health=False)
-                if task.cancelling() > cancellations:  # Python 3.11's `wait_for` can swallow one.
-                    raise asyncio.CancelledError
-                replies = [await connection.read_response() for _ in commands]
-            except BaseException:
-                await connection.disconnect(nowait=True)
-                raise
-            pool.idle.append(connection)
-        return replies[-1]
-
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
@@ -205,14 +253,68 @@ class AsyncConnection(Connection):
             self._pools = {other: pool for other, pool in self._pools.copy().items() if not other.is_closed()}
         return self._pools.get(loop) or self._pools.setdefault(loop, _Pool(asyncio.Semaphore(MAX_EXCHANGES)))
 
+    async def _talk(self, link: Any, commands: Sequence[Command]) -> list[Any]:
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
+        await link.send_packed_command(link.pack_commands(commands), check_health=False)
+        if task.cancelling() > cancellations:  # In Python 3.11, `wait_for` can swallow one as it returns.
+            raise asyncio.CancelledError
+        return [await link.read_response() for _ in commands]
+
+    async def _disconnect(self, link: Any) -> None:
+        await link.disconnect(nowait=True)
+
 
 def identify(url: str) -> str:
-    """The ledger's own id. A wrong address or password fails at once here."""
-    connection = BlockingConnection(url)
-    while not (found := connection.execute(("GET", key("id")), patience_seconds=0)):
-        connection.execute(("SET", key("id"), os.urandom(8).hex(), "NX"))
-    run_now(connection.close())
-    return str(found, "ascii")
+    """The ledger's own id. A wrong address or password fails at once here, and a failover is waited out."""
+    connection = BlockingConnection(url, waits_for_replicas=False)
+    has_sentinels = connection.endpoint.service is not None
+
+    def patience_for(error: exceptions.RedisError) -> float:
+        if redis_errors.code_of(error) in ("BUSY", "LOADING"):
+            return _STARTING_SECONDS
+        if has_sentinels:
+            return 0 if isinstance(error, NoSentinelError) else _STARTING_SECONDS
+        return _DEMOTED_SECONDS if redis_errors.code_of(error) else 0
+
+    async def greet() -> None:
+        try:
+            reply = await connection._exchange([("HELLO", 2)])
+        except exceptions.ResponseError:  # A proxy may not know HELLO. The next command gives its own error.
+            return
+        server = dict(zip(reply[::2], reply[1::2], strict=True))
+        kinds = {b"cluster": redis_errors.IS_CLUSTER, b"sentinel": redis_errors.IS_SENTINEL}
+        if fault := kinds.get(server.get(b"mode", b"")):
+            raise UnavailableError(f"Redis at {connection.endpoint.name} {fault}")
+        if server.get(b"role") == b"replica":
+            raise exceptions.ReadOnlyError(status_code="READONLY")
+
+    async def read_id() -> Any:
+        await greet()
+        return await connection._exchange([("GET", key("id"))])
+
+    try:
+        found = run_now(connection._persist(read_id, patience_for))
+        if _may_have_uncounted_replicas(connection):
+            with suppress(UnavailableError):  # Each role warns of a Redis that refuses WAIT.
+                connection.count_replicas(wait_ms=200)
+        connection._waits_for_replicas = True
+        while not found:
+            name = ("SET", key("id"), os.urandom(8).hex(), "NX")
+            found = run_now(connection.send(name, ("GET", key("id"))))
+        return str(found, "ascii")
+    finally:
+        run_now(connection.close())
+
+
+def _may_have_uncounted_replicas(connection: BlockingConnection) -> bool:
+    """Roles keep the count. Counting takes time, which ROLE saves where it is allowed."""
+    if connection.execute(("EXISTS", key("roles"))):
+        return False
+    with suppress(UnavailableError):
+        return bool(connection.execute(("ROLE",), patience_seconds=0)[2])
+    return True
 
 
 def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -221,29 +323,3 @@ def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
     raise RuntimeError("A coroutine over a blocking connection must not suspend.")
-
-
-def _may_pass(error: BaseException, waited_seconds: float, patience_seconds: float) -> bool:
-    if isinstance(error, exceptions.BusyLoadingError):
-        return waited_seconds < max(patience_seconds, PATIENCE_SECONDS)
-    unreachable = isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError)
-    return (
-        unreachable
-        and not isinstance(error, exceptions.AuthenticationError)
-        and waited_seconds < patience_seconds
-    )
-
-
-def _parse_url(pool_type: Any, url: str) -> Any:
-    if not url.startswith(("redis://", "rediss://")):
-        raise UsageError(
-            "TOOLCELL_REDIS_URL must look like redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS."
-        )
-    try:
-        pool = pool_type.from_url(url, **_OPTIONS)
-        pool.connection_class(**pool.connection_kwargs)
-    except (TypeError, ValueError):
-        raise UsageError(
-            "TOOLCELL_REDIS_URL has a bad port or option. Percent-encode any / ? # or @ in its password."
-        ) from None
-    return pool

@@ -5,7 +5,6 @@ import re
 from functools import cache
 from importlib.resources import files
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic_core import to_json
 from redis import exceptions
@@ -19,11 +18,12 @@ from toolcell_proto.errors import (
     UnavailableError,
     UsageError,
 )
+from toolcell_runtime.ledger.redis_errors import describe, is_passing
 
 # Each part uses only those before it.
 _PARTS = """
     base room memory scheduler values work idempotency sessions history jobs rate_limits leases damage hosting
-    roles clients mailboxes stacks upgrade main
+    roles clients mailboxes stacks replicas upgrade main
 """.split()  # noqa: SIM905
 
 _DECLARATION = re.compile(r"^local (function )?(?P<names>\w+(, \w+)*)(?P<definition>\(| =)?", re.MULTILINE)
@@ -37,7 +37,7 @@ class MissingBundleError(NotFoundError):
 
 
 class UnreachableError(UnavailableError):
-    """Redis did not answer, so what was sent may or may not have been done."""
+    """Redis did not answer, or cannot work for now, so what was sent may or may not have been done."""
 
 
 class InDoubtError(UnavailableError):
@@ -158,21 +158,10 @@ def present(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def explain(error: exceptions.RedisError, url: str) -> ToolcellError:
+def explain(error: exceptions.RedisError, address: str) -> ToolcellError:
     if refusal := re.search(r"TOOLCELL (\w+) (.*);", str(error), re.DOTALL):
         kind, message = _REFUSALS[refusal[1]]
         return kind(message.format(refusal[2]))
     if isinstance(error, exceptions.OutOfMemoryError):
         return BusyError(_BUSY)
-    parts = urlsplit(url)
-    address = parts.netloc.rpartition("@")[2] or parts.path
-    if isinstance(error, exceptions.AuthenticationError):
-        return UnavailableError(f"Redis at {address} refused the password. Check TOOLCELL_REDIS_URL.")
-    if isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError):
-        return UnreachableError(
-            f"Cannot reach Redis at {address} ({error}). Start it or correct TOOLCELL_REDIS_URL; "
-            "with that unset, toolcell starts its own."
-        )
-    return UnavailableError(
-        f"Redis at {address} refused a command: {error}. toolcell needs Redis 7 or later."
-    )
+    return (UnreachableError if is_passing(error) else UnavailableError)(describe(error, address))

@@ -36,3 +36,10 @@ class FairSemaphore:
                 self._waiting.popleft().release()
             else:
                 self._free += 1
+
+    async def __aenter__(self) -> None:
+        """So that it can stand where asyncio's does. It blocks the thread all the same."""
+        self.__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        self.__exit__()

@@ -1,0 +1,83 @@
+"""kombu's Redis transport, made to connect as the ledger does and to need no more of Redis than it must."""
+
+from typing import Any
+
+import kombu
+from kombu.transport import redis as kombu_redis
+from redis import exceptions
+
+from toolcell_runtime.ledger.endpoint import Endpoint
+from toolcell_runtime.ledger.redis_errors import is_passing
+
+
+class _PubSub(kombu_redis.PrefixedRedisPubSub):  # type: ignore[misc]
+    """An ACL such as &toolcell:* lets a user subscribe to channels by name, but not by a narrower pattern."""
+
+    def psubscribe(self, names: list[str]) -> None:
+        self.subscribe(names)
+
+    def punsubscribe(self, names: list[str]) -> None:
+        self.unsubscribe(names)
+
+
+class _Channel(kombu_redis.Channel):  # type: ignore[misc]
+    endpoint: Endpoint
+    do_restore = False  # After a broken connection kombu would queue a running call again, or dump it.
+    fanout_patterns = False
+
+    def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
+        wrapped = super()._connparams(asynchronous)["connection_class"]
+        health = {"health_check_interval": self.health_check_interval}
+        return {"db": 0, **health, **self.endpoint.options, "connection_class": wrapped}
+
+    @kombu.utils.cached_property  # type: ignore[untyped-decorator]
+    def subclient(self) -> _PubSub:
+        return _PubSub(self.async_pool, global_keyprefix=self.global_keyprefix)
+
+    def _queue_bind(self, exchange: str, routing_key: str, pattern: str, queue: str) -> None:
+        if self.typeof(exchange).type != "fanout":
+            super()._queue_bind(exchange, routing_key, pattern, queue)
+            return
+        # Nothing reads the record that kombu would keep of a subscription, and a full Redis refuses it.
+        self._fanout_queues[queue] = exchange, ""
+        self._expires.pop(queue, None)
+
+    def _size(self, queue: str) -> int:
+        """kombu asks in a transaction, which a full Redis refuses."""
+        with self.conn_or_acquire() as client:
+            return int(client.llen(queue))
+
+
+class _Pool(kombu.connection.ConnectionPool):  # type: ignore[misc]
+    def new(self) -> kombu.Connection:
+        return self.connection.clone()  # kombu's own pool would forget the connection's class.
+
+
+def connection_type(endpoint: Endpoint) -> type[kombu.Connection]:
+    """In place of kombu's `Connection`. It ignores the address in its URL."""
+
+    class Reconnecting(endpoint.connection_class(is_async=False)):  # type: ignore[misc]
+        def read_response(self, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return super().read_response(*args, **kwargs)
+            except exceptions.ResponseError as error:
+                if not is_passing(error):
+                    raise
+                self.disconnect()  # Behind a proxy, only a new connection finds the new primary.
+                raise exceptions.ConnectionError(str(error)) from error
+
+    class Channel(_Channel):
+        connection_class = connection_class_ssl = Reconnecting
+
+    class Transport(kombu_redis.Transport):  # type: ignore[misc]
+        pass
+
+    class Connection(kombu.Connection):  # type: ignore[misc]
+        def get_transport_cls(self) -> type[Transport]:
+            return Transport
+
+        def Pool(self, limit: int | None = None, **options: Any) -> _Pool:
+            return _Pool(self, limit, **options)
+
+    Channel.endpoint, Transport.Channel = endpoint, Channel
+    return Connection
