@@ -57,6 +57,10 @@ class ToolsetSource(Message):
     mcp: McpServer | None = None
     has_kernel: bool = Field(default=False, exclude_if=lambda value: not value)
     """These are the code tools as a session, which can be saved and woken."""
+    env: dict[str, str] = Field(default_factory=dict, exclude_if=lambda value: not value)
+    """Configuration that is not secret. It is there from the first import on."""
+    npm_packages: tuple[str, ...] | None = Field(default=None, exclude_if=lambda value: value is None)
+    """If set, even to none, the image has Node. The packages' programs are on its path."""
 
     @cached_property
     def id(self) -> str:

@@ -18,7 +18,7 @@ from pydantic_core import to_json
 from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.ledger.connection import PATIENCE_SECONDS, Connection
 from toolcell_runtime.ledger.script import key, operation
-from toolcell_runtime.store.objects import FileStore, MissingObjectError, sha256
+from toolcell_runtime.store.objects import DamagedObjectError, FileStore, MissingObjectError, sha256
 
 log = logging.getLogger(__name__)
 
@@ -179,7 +179,9 @@ class Values:
 
         def read(name: str) -> bytes | None:
             try:
-                return _checked(name, bytes(store.get(name)))
+                return bytes(store.get_checked(name, lambda data: name.endswith(sha256(data))))
+            except DamagedObjectError:
+                raise DamagedValueError from None
             except MissingObjectError:
                 if _place_of(name) != self.store_id:
                     return None

@@ -40,6 +40,10 @@ class MissingObjectError(UnavailableError):
     """The store answers, but lacks something that the ledger or a manifest points to."""
 
 
+class DamagedObjectError(UnavailableError):
+    """The store answers, with content that does not match its digest."""
+
+
 def sha256(data: bytes | bytearray | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
 
@@ -158,8 +162,10 @@ class FileStore:
                     raise
         return deleted
 
-    def damaged(self) -> UnavailableError:
-        return UnavailableError(f"The file store at {self} holds damaged content. Restore it from a backup.")
+    def damaged(self) -> DamagedObjectError:
+        return DamagedObjectError(
+            f"The file store at {self} holds damaged content. Restore it from a backup."
+        )
 
     @cached_property
     def _client(self) -> "ObjectStore":
