@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from toolcell_proto.calls import CallResult
 from toolcell_proto.errors import UsageError
 from toolcell_workers.spellings import Spelling, spellings_of
+from toolcell_workers.unparsed import UnparsedJson
 
 _PREFIX = "TOOLCELL_SECRET_"
 MARK = "[redacted]"
@@ -58,6 +59,10 @@ class Redactor:
             return MARK if str(value) in self._patterns else value
         if isinstance(value, bytes):
             return os.fsencode(self._redact(os.fsdecode(value)))
+        if isinstance(value, UnparsedJson):
+            return value.replace_scalars(
+                lambda text: any(each in text for each in self._patterns), self._redact
+            )
         if isinstance(value, list | tuple):
             return type(value)(map(self._redact, value))
         if isinstance(value, dict):

@@ -12,7 +12,7 @@ from toolcell_runtime.ledger.lease import Lease, SessionNews
 from toolcell_runtime.role import OutageError
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.telemetry import Telemetry, log_context, tool_span
-from toolcell_workers import policy, retries
+from toolcell_workers import policy, retries, unparsed
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.connection import engine_answers
 from toolcell_workers.executor import LASTING_ERRORS, TOOLSET_EXPIRED, Executor, Outcome
@@ -104,17 +104,20 @@ class Tasks:
             return result, spans
         if error and (seconds := retries.backoff_seconds(error, call.tool, lease.failures)) is not None:
             log.info("%s will be retried in %.1f s, after: %s", call.tool.name, seconds, error.kind)
+            if isinstance(error.details, unparsed.UnparsedJson):  # Too much to repeat in each retry's event.
+                error = error.model_copy(update={"details": None})
             lease.retry(error, seconds, spans)
             return result, spans
         manifest = outcome.manifest if result.ok and outcome.manifest != lease.manifest else None
         session = (
             SessionNews(attempt.has_begun, outcome.lost_sandbox, outcome.inventory) if lease.session else None
         )
-        if lease.finish(result, spans, manifest, session) and not call.job_id:
+        if lease.finish(result, spans, manifest, session, unparsed.encode(result)) and not call.job_id:
             # In a job, the orchestrator makes this span.
             times, content = (lease.submitted_ns, time.time_ns()), self._telemetry.captures_content
+            shown = unparsed.as_text(result) if content else result
             spans.append(
-                tool_span(call.trace, call.tool.name, call.id, call.arguments, result, *times, content)
+                tool_span(call.trace, call.tool.name, call.id, call.arguments, shown, *times, content)
             )
         return result, spans
 

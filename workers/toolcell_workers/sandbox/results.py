@@ -12,6 +12,7 @@ from toolcell_proto.message import Message
 from toolcell_proto.tools import ToolSpec
 from toolcell_proto.wire.frames import FrameError
 from toolcell_proto.wire.messages import Failure
+from toolcell_workers import unparsed
 
 _NO_RESULT = "The tool gave no result: "
 _FILES_DROPPED = (
@@ -31,9 +32,17 @@ class _Answer(Message):
 
 def read_answer(payload: bytes) -> CallResult:
     try:
-        answer = _Answer.model_validate_json(payload)
-    except ValidationError as invalid:
-        if "recursion limit" in invalid.errors(include_input=False)[0]["msg"]:
+        if len(payload) > unparsed.LARGE_BYTES:
+            answer = _Answer.model_validate(unparsed.read_fields(payload))
+        else:
+            answer = _Answer.model_validate_json(payload)
+    except RecursionError:
+        return _too_deep()
+    except ValueError as invalid:
+        if (
+            isinstance(invalid, ValidationError)
+            and "recursion limit" in invalid.errors(include_input=False)[0]["msg"]
+        ):
             return _too_deep()
         return crashed("what it sent back is not a result")
     error = answer.error
@@ -73,7 +82,7 @@ def read_tools(result: CallResult, toolset: str, seconds: float, memory_bytes: i
     """The tools that a sandbox described, or an error that says why it did not."""
     match result.error:
         case None:
-            return _validate_tools(result.output, toolset)
+            return _validate_tools(unparsed.parsed(result.output), toolset)
         case CallError(kind=ErrorKind.CANCELLED):
             raise UnavailableError(f"The loading of {toolset} was stopped.")
         case CallError(kind=ErrorKind.UNAVAILABLE):

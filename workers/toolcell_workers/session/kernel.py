@@ -20,6 +20,7 @@ from toolcell_runtime.store import FileStore
 from toolcell_runtime.store.chunks import CHUNK_BYTES, ChunkWriter, read_chunks
 from toolcell_runtime.store.garbage import lasting_locations
 from toolcell_runtime.store.manifest import EMPTY, Entry, Manifest
+from toolcell_workers import unparsed
 from toolcell_workers.sandbox.call_reader import CallReader
 from toolcell_workers.sandbox.requests import ServiceTable
 from toolcell_workers.secrets import Secrets
@@ -49,7 +50,7 @@ class KernelReport(Message):
     @classmethod
     def of(cls, result: CallResult | None) -> "KernelReport | None":
         try:
-            return cls.model_validate(result.output) if result and result.ok else None
+            return cls.model_validate(unparsed.parsed(result.output)) if result and result.ok else None
         except ValidationError:
             return None
 
