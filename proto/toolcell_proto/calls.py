@@ -153,7 +153,9 @@ class CallResult(Message):
                 value |= {stream: both_ends(text) for stream, text in prints.items() if text}
             if self.files_discarded:
                 value["note"] = "Any files that this call wrote were not saved."
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = (
+            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, check_circular=False)
+        )
         return text + "".join(f"\n[{notice}]" for notice in self.notices_for_model())
 
     def notices_for_model(self) -> list[str]:

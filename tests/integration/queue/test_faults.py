@@ -1,9 +1,13 @@
 """A fault of the infrastructure is never reported as the tool's, and is logged with its cause."""
 
+import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -13,10 +17,12 @@ from tests.integration.sandbox.cell import containers_of, processes_of
 from tests.integration.sandbox.engine_proxy import EngineProxy
 from tests.support.sessions import wait_until_saved
 from tests.support.stack import eventually
+from tests.support.wheels import Index
 from toolcell import Agent, ScriptedModel
 from toolcell_runner.supervisor.link import SILENCE_SECONDS
 from toolcell_workers.retries import RERUNS_AFTER_START
 
+SERVER = Path(__file__).parents[1] / "interop" / "notebook_server.py"
 TOOLS = """
 import os, socket, subprocess, time
 from pathlib import Path
@@ -121,10 +127,10 @@ class Scene:
     def log(self):
         return self.worker.log.read_text()[self._log_start :]
 
-    def waiting_container(self, but=()):
+    def waiting_container(self, but=(), process="sleep 777"):
         def find():
             containers = containers_of(self.engine, self.worker.id) - set(but)
-            return next((each for each in containers if "sleep 777" in processes_of(self.engine, each)), None)
+            return next((each for each in containers if process in processes_of(self.engine, each)), None)
 
         return eventually(find)
 
@@ -316,6 +322,75 @@ def test_a_sessions_files_and_variables_are_saved_once_the_store_is_back(scene, 
         assert session.files.read("note") == b"kept"
         with session.fork() as copy:
             assert copy.run_python("print(x)").stdout == "5\n"
+
+
+@pytest.mark.slow
+def test_a_cell_whose_sandbox_is_removed_is_not_blamed_and_the_next_waits_for_the_store(
+    scene, client, fleet, engine, threads
+):
+    with client.session() as session:
+        session.run_python("import os; x = 5")
+        wait_until_saved(fleet, session.id)
+        cell = threads.submit(session.run_python, "os.system('sleep 777')")
+        engine.api.remove_container(scene.waiting_container(), force=True)
+        lost = cell.result(60)
+        assert (lost.error.kind, lost.error.may_have_run, lost.attempts) == ("unavailable", True, 1)
+
+        with scene.without_store():
+            cell = threads.submit(session.run_python, "print(x)")
+            eventually(lambda: "file store" in scene.log)
+        result = cell.result(60)
+        assert result.stdout == "5\n" and "as they were before that call" in result.lost.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("in_job", "attempts"), [(True, 1), (False, 1 + RERUNS_AFTER_START)])
+def test_an_mcp_server_is_not_blamed_and_runs_again_only_where_it_has_no_state(
+    scene, client, engine, threads, in_job, attempts
+):
+    notebook = client.load_mcp(SERVER)
+    eventually(
+        lambda: (
+            not any(
+                SERVER.name in processes_of(engine, each) for each in containers_of(engine, scene.worker.id)
+            )
+        )
+    )
+
+    def call_in_job():
+        job = client.submit(Agent(ScriptedModel(("hang", {}), "Done."), tools=[notebook]), "Go.")
+        return next(event.result for event in job.events() if event.type == "tool_result")
+
+    call, removed = threads.submit(call_in_job if in_job else partial(notebook.call, "hang")), []
+    for _ in range(attempts):
+        removed.append(scene.waiting_container(but=removed, process=SERVER.name))
+        engine.api.remove_container(removed[-1], force=True)
+
+    result = call.result(60)
+    assert (result.error.kind, result.error.retryable, result.attempts) == ("unavailable", True, attempts)
+
+
+@pytest.mark.slow
+def test_a_load_outlasts_a_short_outage_of_the_package_index(start_stack, tmp_path):
+    outage = [503]
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(outage.pop()) if outage and name in self.path else super().do_GET()
+
+    name = f"late{os.urandom(4).hex()}"
+    Index(tmp_path / "index").add_wheel(name, {f"{name}.py": ""})
+    header = f'# /// script\n# dependencies = ["{name}"]\n# ///\n'
+    (tmp_path / "tools.py").write_text(f"{header}from toolcell import tool\n@tool\ndef one(): return 1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path / "index")) as index:
+        threading.Thread(target=index.serve_forever, daemon=True).start()
+        env = {"UV_INDEX": f"http://127.0.0.1:{index.server_port}", "UV_HTTP_RETRIES": "0"}
+        stack = start_stack(env=env, orchestrators=0)
+        result = stack.client().load(tmp_path / "tools.py").call("one")
+        index.shutdown()
+
+    assert result.output == 1
+    assert "could not fetch the dependencies" in stack.logs()
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ import pytest
 
 from tests.integration.sandbox.cell import MODES, PROBE, Cell, containers_of, modes, shipped
 from tests.support.stack import eventually
-from toolcell import Agent, LoadError, ScriptedModel
+from toolcell import Agent, LoadError, ScriptedModel, ToolFailure
 from toolcell_proto.limits import MAX_PRINT_BYTES, MAX_RESULT_BYTES, MB
 from toolcell_workers.engine.options import MAX_FILES, MAX_PROCESSES
 
@@ -321,6 +321,20 @@ def test_a_result_past_the_limit_is_refused_and_one_within_it_arrives(cell):
     assert error.kind == "output_too_large"
     assert "16 MB" in error.message
     assert cell.run(repeat, "é" * 5 * MB, 1) == "é" * 5 * MB
+
+
+def test_many_small_records_arrive_whole_and_redacted_as_a_result_or_a_failure(cell):
+    def records(fails):
+        rows = [{"n": n, "tags": []} for n in range(20_000)] + [{"key": os.environ["TOKEN"]}]
+        if fails:
+            raise ToolFailure("bad", "These rows.", details=rows)
+        return rows
+
+    returned, failed = (cell.call(records, fails, tool="trusted") for fails in (False, True))
+
+    expected = [{"n": n, "tags": []} for n in range(20_000)] + [{"key": "[redacted]"}]
+    assert returned.output == failed.error.details == expected
+    assert "Secrets in the returned value" in returned.notices[0]
 
 
 @pytest.mark.parametrize("preload", [False, True])

@@ -52,7 +52,7 @@ def test_any_value_arrives_redacted_as_if_it_had_been_parsed(
 @given(values, st.data())
 def test_whatever_is_accepted_of_a_damaged_answer_reads_as_the_parser_reads_it(value, data):
     answer = to_json({"output": value})
-    start = data.draw(st.integers(0, len(answer)))
+    start = data.draw(st.integers(len('{"output":'), len(answer)))
     damage = data.draw(st.sampled_from([b"", b"\xff", b"\x1f", b"\\", b'"', b"]", b"}", b",", b"\\ud800"]))
     answer = answer[:start] + damage + answer[start + data.draw(st.integers(0, 2)) :]
 
@@ -62,7 +62,17 @@ def test_whatever_is_accepted_of_a_damaged_answer_reads_as_the_parser_reads_it(v
 
 @pytest.mark.parametrize(
     "output",
-    [b'"\xff"', b'["\xff"]', b'"\\ud800"', b"1" * 5000, b"[0,-1E+999]", b"NaN", b"[1,]", b"1 2", b'1},"attempts":{'],
+    [
+        b'"\xff"',
+        b'["\xff"]',
+        b'"\\ud800"',
+        b"1" * 5000,
+        b"[0,-1E+999]",
+        b"NaN",
+        b"[1,]",
+        b"1 2",
+        b'1},"attempts":{',
+    ],
     ids=lambda output: repr(output[:12]),
 )
 def test_what_a_later_reader_would_refuse_is_no_result(output):

@@ -20,7 +20,7 @@ _UNANSWERED = "Docker stopped answering while the tool ran"
 # A tool cannot signal the supervisor, which exits with 0 only when it has lost the worker.
 _OUTSIDE_ENDINGS = {
     "0": "it lost its connection to the worker",
-    "137": "it was killed or removed from outside",
+    "137": "it was killed or removed from outside, or its connection to the worker broke",
     "143": "it was stopped from outside",
     "255": "Docker lost track of it",
 }

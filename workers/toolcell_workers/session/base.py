@@ -14,7 +14,13 @@ from toolcell_workers.network import Gate
 from toolcell_workers.sandbox import results
 from toolcell_workers.sandbox.call_reader import CallReader
 from toolcell_workers.sandbox.requests import ServiceTable
-from toolcell_workers.sandbox.sandbox import UNMEASURED_BYTES, Execution, Sandbox, StaleError
+from toolcell_workers.sandbox.sandbox import (
+    SYNC_SILENCE_SECONDS,
+    UNMEASURED_BYTES,
+    Execution,
+    Sandbox,
+    StaleError,
+)
 from toolcell_workers.secrets import Secrets
 from toolcell_workers.session.link import Link
 from toolcell_workers.session.losses import Losses
@@ -84,6 +90,11 @@ class Session(ABC):
         with suppress(OSError):
             return not self.link.error and self.link.clean()
         return False
+
+    def explain_loss(self, error: Exception, attempt: Attempt) -> Execution:
+        """For one of SANDBOX_LOST that came after the call had begun, as while its files were committed."""
+        cause = self.link.error if isinstance(error, StaleError) and self.link.error else error
+        return Execution(self.sandbox.abandon(cause, SYNC_SILENCE_SECONDS, attempt), reusable=False)
 
     def _invoke(self, kind: Kind, order: Order) -> tuple[Execution | None, Status]:
         """No execution if the call has not begun, because there is no kernel."""
