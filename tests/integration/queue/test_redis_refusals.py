@@ -221,6 +221,8 @@ def test_trouble_that_lasts_is_named(server):
 
 def test_a_role_starts_and_works_while_redis_is_full(start_stack):
     stack = start_stack(workers=0, orchestrators=0)
+    # With INFO, the ledger would hold back the job's start.
+    stack.env["TOOLCELL_REDIS_URL"] = url_with(stack.redis, "~* &* +@all -info")
     job = stack.client().submit(Agent(ScriptedModel("Hello.")), "Hi.")
     stack.redis.connection.config_set("maxmemory", 1)
     stack.start_role("orchestrator")
