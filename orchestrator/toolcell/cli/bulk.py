@@ -2,37 +2,32 @@
 
 import hashlib
 import json as jsonlib
-import re
 import shlex
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import typer
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from pydantic_core import from_json
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from toolcell.agent import Agent
 from toolcell.cli import console
 from toolcell.cli.client import CommandClient
 from toolcell.cli.follow import explain_approvals, result_record
-from toolcell.client.blocking import Job
+from toolcell.cli.lines import numbered_lines, parse_line, progress_bar, show_wait
+from toolcell.client.blocking import Client, Job
 from toolcell.client.checks import check_context, check_label, check_prompt
 from toolcell_proto.errors import KeyClashError, UsageError
 from toolcell_proto.jobs import JobStatus
-from toolcell_proto.limits import MAX_PROMPT_BYTES, MB
 
 MAX_LINES = 1_000_000
-_MAX_LINE_LENGTH = 2 * MAX_PROMPT_BYTES
 _REFRESH_SECONDS = 0.25
 _QUIET_SECONDS = 2
 _MAX_EXPLAINED = 5  # Jobs of each status.
-_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")  # An undecodable byte, or a NUL of UTF-16.
 
 
 class Line(BaseModel):
@@ -48,7 +43,7 @@ def read_lines(path: Path, group: str) -> list[Line]:
     """Every job in the file, each with a key. One bad line refuses them all."""
     lines: dict[str, Line] = {}
     seen: Counter[str] = Counter()
-    texts = list(islice(_numbered_lines(path), MAX_LINES + 1))
+    texts = list(islice(numbered_lines(path), MAX_LINES + 1))
     if len(texts) > MAX_LINES:
         raise UsageError(f"{path} holds over {MAX_LINES:,} jobs. Split it. Nothing was submitted.")
     for number, text in texts:
@@ -85,15 +80,18 @@ def submit_lines(
 ) -> None:
     before = sum(client.counts(group=group).values())
     clashes: list[str] = []
-    with _progress_bar() as bar:
-        for line in bar.track(lines, description="submitting"):
+    with progress_bar() as bar:
+        submitter = Client.over(client.services.telling(partial(show_wait, bar)))
+        task = bar.add_task("", total=len(lines))
+        for done, line in enumerate(lines):
+            bar.update(task, completed=done, description="submitting")
             options: dict[str, Any] = {
                 "files": [*files, *line.files],
                 "context": line.context,
                 "key": line.key,
             }
             try:
-                client.submit(agent, line.prompt, after=after, group=group, key_scope="group", **options)
+                submitter.submit(agent, line.prompt, after=after, group=group, key_scope="group", **options)
             except KeyClashError as clash:
                 clashes.append(str(clash))
     added = sum(client.counts(group=group).values()) - before
@@ -111,7 +109,7 @@ def submit_lines(
 def watch_group(client: CommandClient, group: str, *, json: bool) -> None:
     client.check_group(group)
     explained: set[str] = set()
-    with _progress_bar() as bar:
+    with progress_bar() as bar:
         task, shown, quiet_since = bar.add_task(""), None, 0.0
         while True:
             counts = client.counts(group=group)
@@ -183,29 +181,8 @@ def _resume_group(client: CommandClient, group: str) -> None:
                 job.resume()
 
 
-def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, text in enumerate(iter(lambda: file.readline(_MAX_LINE_LENGTH), ""), start=1):
-                if len(text) == _MAX_LINE_LENGTH:
-                    raise UsageError(
-                        f"{path}, line {number}: The line is over {_MAX_LINE_LENGTH // MB} MB. "
-                        "Pass large data as files. Nothing was submitted."
-                    )
-                if text.strip():
-                    yield number, text.strip()
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-
-
 def _parse(text: str) -> Line:
-    if _NOT_UTF8.search(text):
-        raise UsageError("This is not UTF-8 text. Save the file as UTF-8.")
-    try:
-        value = from_json(text, allow_inf_nan=False)
-    except ValueError as error:
-        fault = str(error).replace("at line 1 ", "at ")
-        raise UsageError(f"This is not one whole JSON value ({fault}).") from None
+    value = parse_line(text)
     if not isinstance(value, str | dict):
         raise UsageError('A line is a JSON string, or an object with "prompt".')
     try:
@@ -218,12 +195,3 @@ def _parse(text: str) -> Line:
     if line.key is not None:
         check_label("key", line.key)
     return line
-
-
-def _progress_bar() -> Progress:
-    console.end_line()
-    stderr = Console(stderr=True)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
-    return Progress(
-        *columns, console=stderr, transient=True, disable=not stderr.is_terminal, redirect_stdout=False
-    )

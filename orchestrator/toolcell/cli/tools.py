@@ -1,5 +1,6 @@
 """Commands that use tools with no model."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
@@ -7,6 +8,7 @@ from typer import Argument, Exit, Option
 from toolcell.cli import console
 from toolcell.cli.connect import open_client
 from toolcell.cli.options import TOOLS_HELP, Files, Json, Out, ToolOptions, note_unused_files
+from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MAX_ARGUMENTS_BYTES
 
 if TYPE_CHECKING:
@@ -22,6 +24,10 @@ def call(
     arguments: Annotated[str, Argument(metavar="JSON", help="Its arguments, or - to read them.")] = "{}",
     *,
     loading: ToolOptions,
+    each: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Call it with each line of this JSON Lines file, or of stdin for -."),
+    ] = None,
     approved: Annotated[bool, Option("--approved", help="Agree to a tool that asks for approval.")] = False,
     key: Annotated[str | None, Option(help="Run once: the same key again gives the first result.")] = None,
     files: Files = None,
@@ -31,9 +37,16 @@ def call(
     """Run one tool in a sandbox.
 
     \b
-    Example:
+    Examples:
       toolcell call tools.py sum_numbers '{"a": 15, "b": 27}'
+      toolcell call tools.py sum_numbers --each pairs.jsonl > sums.jsonl
     """
+    if each:
+        from toolcell.cli.each import ArgumentsFile, call_each
+
+        if arguments != "{}":
+            raise UsageError("With --each, the file holds the arguments. Leave out the JSON after the tool.")
+        lines = ArgumentsFile(each)
     arguments = console.read_if_dash(arguments, MAX_ARGUMENTS_BYTES)
     with open_client() as client:
         [toolset] = client.load_tools([path], loading)
@@ -44,14 +57,18 @@ def call(
             workspace = client.workspace(
                 files or (), key=key and _workspace_key(key, toolset.inner.spec, tool)
             )
-        result = toolset.call(tool, arguments, workspace=workspace, key=key, approved=approved)
-        if json:
-            console.show_json({"ok": result.ok, **result.model_dump(mode="json")})
+        if each:
+            is_ok = call_each(toolset.inner, tool, lines, workspace=workspace, key=key, approved=approved)
         else:
-            _show_result(result)
+            result = toolset.call(tool, arguments, workspace=workspace, key=key, approved=approved)
+            is_ok = result.ok
+            if json:
+                console.show_json({"ok": result.ok, **result.model_dump(mode="json")})
+            else:
+                _show_result(result)
         if workspace and out:
             workspace.download(out)
-    raise Exit(0 if result.ok else 1)
+    raise Exit(0 if is_ok else 1)
 
 
 def tools(path: ToolsPath, loading: ToolOptions, json: Json = False) -> None:

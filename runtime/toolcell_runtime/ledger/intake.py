@@ -7,12 +7,12 @@ line, and they are accepted in order. Each tenant has lines of its own.
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from toolcell_proto.errors import BusyError
-from toolcell_runtime.ledger.connection import BlockingConnection, Connection
+from toolcell_runtime.ledger.connection import MAX_EXCHANGES, BlockingConnection, Connection
 from toolcell_runtime.ledger.semaphore import FairSemaphore
 
 T = TypeVar("T")
@@ -24,9 +24,12 @@ _LONGEST_PAUSE_SECONDS = 0.5
 
 
 class _Line:
-    def __init__(self, front: FairSemaphore | asyncio.Lock, refusal: str) -> None:
-        self.front, self.refusal = front, refusal
+    def __init__(self, is_blocking: bool) -> None:
+        # Gathered tasks try a few at a time, or thousands would be on their way before the first refusal.
+        self.entrance = nullcontext() if is_blocking else asyncio.Semaphore(MAX_EXCHANGES)
+        self.front = FairSemaphore(1) if is_blocking else asyncio.Lock()
         self.members: set[object] = set()
+        self.refusal = ""
 
 
 _lines: WeakValueDictionary[object, _Line] = WeakValueDictionary()
@@ -39,16 +42,17 @@ async def admit(
     is_blocking = isinstance(connection, BlockingConnection)
     place = connection, os.getpid() if is_blocking else asyncio.get_running_loop(), name
     line, pause_seconds = _lines.get(place), 0.0
-    if not (line and line.members):
+    if not on_busy:
+        if line and line.members:
+            raise BusyError(line.refusal)
+        return await submit()
+    line = line or _lines.setdefault(place, _Line(is_blocking))
+    async with line.entrance:
         try:
-            return await submit()
+            if not line.members:
+                return await submit()
         except BusyError as error:
-            if not on_busy:
-                raise
-            front = FairSemaphore(1) if is_blocking else asyncio.Lock()
-            line = _lines.setdefault(place, _Line(front, str(error)))
-    elif not on_busy:
-        raise BusyError(line.refusal)
+            line.refusal = str(error)
     async with AsyncExitStack() as held:
         line.members.add(held)
         held.callback(line.members.discard, held)

@@ -1,0 +1,102 @@
+"""`toolcell call --each`: one call for each line of a file, and one line of JSON for each result."""
+
+import asyncio
+import sys
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rich.progress import Progress
+
+from toolcell.cli import console
+from toolcell.cli.lines import numbered_lines, parse_line, progress_bar, show_wait
+from toolcell.client.toolset import AsyncToolset
+from toolcell_proto.calls import CallResult
+from toolcell_proto.errors import UsageError
+from toolcell_runtime.ledger.connection import AsyncConnection
+
+
+class ArgumentsFile:
+    """A regular file is checked whole before any call. A pipe can only be checked as it is read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = None if str(path) == "-" else path
+        self.numbers: deque[int] = deque()
+        """Those of the lines that have been read and have no result yet."""
+        is_pipe = not self._path or path.is_fifo() or path.is_char_device()
+        self.count = None if is_pipe else sum(1 for _ in self._lines("Nothing ran."))
+
+    async def read(self) -> AsyncIterator[str]:
+        """In a thread that cannot keep the process alive, so that results go out while a pipe is silent."""
+        loop, room = asyncio.get_running_loop(), threading.Semaphore(0)
+        lines = asyncio.Queue[tuple[int, str] | Exception | None]()
+
+        def read() -> None:
+            send = partial(loop.call_soon_threadsafe, lines.put_nowait)
+            with suppress(RuntimeError):  # The loop has closed.
+                try:
+                    for line in self._lines("Only the lines before it ran."):
+                        send(line)
+                        room.acquire()
+                    send(None)
+                except Exception as error:
+                    send(error)
+
+        threading.Thread(target=read, daemon=True).start()
+        while line := await lines.get():
+            if isinstance(line, Exception):
+                raise line
+            room.release()
+            self.numbers.append(line[0])
+            yield line[1]
+
+    def _lines(self, consequence: str) -> Iterator[tuple[int, str]]:
+        for number, text in numbered_lines(self._path):
+            try:
+                if not isinstance(parse_line(text), dict):
+                    raise UsageError(
+                        'A line is a JSON object with the arguments of one call, as in {"a": 1}.'
+                    )
+            except UsageError as error:
+                place = self._path or "The standard input"
+                raise UsageError(f"{place}, line {number}: {error} {consequence}") from None
+            yield number, text
+
+
+def call_each(toolset: AsyncToolset, name: str, file: ArgumentsFile, **options: Any) -> bool:
+    """Whether every call succeeded. `options` are those of `map`."""
+    refusal = toolset.find_tool(name, options["approved"])
+    if isinstance(refusal, CallResult) and refusal.error:
+        raise UsageError(refusal.error.message)
+    with progress_bar() as bar:
+        bar.add_task("", total=file.count)
+        done, failed = asyncio.run(_call_each(toolset, name, file, bar, options))
+    console.note(
+        f"{done - failed} of {done} calls succeeded.", color="red" if failed else None, dim=not failed
+    )
+    return not failed
+
+
+async def _call_each(
+    toolset: AsyncToolset, name: str, file: ArgumentsFile, bar: Progress, options: dict[str, Any]
+) -> tuple[int, int]:
+    connection, done, failed = AsyncConnection(toolset.services.stack.redis_url), 0, 0
+    services = toolset.services.with_ledger(connection, toolset.services.ledger.tenant)
+    tools = AsyncToolset(services.telling(partial(show_wait, bar)), toolset.spec, toolset.archive)
+    try:
+        async with aclosing(tools.map(name, file.read(), **options)) as results:
+            async for result in results:
+                record = {"line": file.numbers.popleft(), "ok": result.ok, **result.model_dump(mode="json")}
+                if sys.stdout.isatty() and not bar.disable:  # Above the bar, and not through it.
+                    bar.console.out(console.as_json(record, ascii_only=True), highlight=False)
+                else:
+                    console.show_json(record)
+                done, failed = done + 1, failed + (not result.ok)
+                bar.update(bar.task_ids[0], completed=done, description=f"{failed} failed" if failed else "")
+    finally:
+        await connection.close()
+    return done, failed
