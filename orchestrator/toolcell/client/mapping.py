@@ -95,7 +95,7 @@ class Window:
         finally:
             if isinstance(self._input, _Prefetcher):
                 self._input.close()
-            await self._services.ledger.connection.shield(self._cancel())
+            await self._cancel()
 
     async def _add_next(self) -> None:
         first = self._calls[0] if self._calls else None
@@ -127,9 +127,8 @@ class Window:
         return await first.result() if isinstance(first, PendingWork) else first
 
     async def _cancel(self) -> None:
-        """The last call goes first, so that no slot that is freed starts a later one."""
         ledger = self._services.ledger
-        calls = [call for call in (self._next, *reversed(self._calls)) if isinstance(call, PendingWork)]
+        calls = [call for call in (*self._calls, self._next) if isinstance(call, PendingWork)]
         if calls and os.getpid() == self._pid:  # A fork must not cancel its parent's.
             for call in calls:
                 call.unwatch()

@@ -84,7 +84,7 @@ class PendingWork:
             self.unwatch()
             # Others may be waiting for a keyed call, or may ask for it again.
             if not self.key_use and not isinstance(error, GeneratorExit):
-                await self._ledger.connection.shield(self._ledger.cancel_work(self.work.id))
+                await self._ledger.cancel_work(self.work.id)
             raise
         return await self.result()
 

@@ -146,7 +146,7 @@ async def _change(services: Services, id: str, change: Callable[[str | None], st
             elif await ledger.finish_upload(upload_id, await services.offload(change, head or None)):
                 return
     except BaseException:
-        await ledger.connection.shield(ledger.cancel_work(upload_id))
+        await ledger.cancel_work(upload_id)
         raise
 
 

@@ -38,8 +38,6 @@ from toolcell_runtime.ledger.values import Account, DamagedValueError, Values
 _TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # It becomes part of keys.
 _CHUNK_BYTES = MB  # Redis serves nobody else while it moves a value.
 _TITLE_LENGTH = 200
-_CANCEL_SECONDS = 1
-_CANCELS_PER_OPERATION = 200
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -209,12 +207,8 @@ class LedgerClient:
         return [ToolOutput.model_validate_json(piece) for piece in pieces]
 
     async def cancel_work(self, *ids: str, spares_running: bool = False) -> None:
-        """For a caller on its way out, who cannot wait for Redis. Unwanted work is dropped anyway."""
-        with suppress(UnavailableError):
-            for start in range(0, len(ids), _CANCELS_PER_OPERATION):
-                batch = ids[start : start + _CANCELS_PER_OPERATION]
-                cancel = operation("cancel_work", ids=batch, spares_running=spares_running)
-                await self.connection.send(cancel, patience_seconds=_CANCEL_SECONDS)
+        """For a caller on its way out, who cannot wait for Redis. Once begun, this cannot be cancelled."""
+        await self.mailbox.cancellations.send(self.connection, ids, spares_running)
 
     # Sessions
 

@@ -25,6 +25,7 @@ from typing import Literal, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from toolcell_proto.errors import UnavailableError
+from toolcell_runtime.ledger.cancellations import Cancellations
 from toolcell_runtime.ledger.connection import MAX_EXCHANGES, BlockingConnection, Connection, run_now
 from toolcell_runtime.ledger.script import Command, key, operation, present
 
@@ -113,6 +114,7 @@ class _Reading(NamedTuple):
 class Mailbox:
     def __init__(self, url: str) -> None:
         self._url, self._id, self._receipt = url, os.urandom(10).hex(), ""
+        self.cancellations = Cancellations()
         self._direct_places = threading.Semaphore(MAX_EXCHANGES // 2)
         self._lock = threading.RLock()  # A finalizer can run, and discard a watch, at any point.
         self._watches: dict[str, dict[Watch, None]] = {}

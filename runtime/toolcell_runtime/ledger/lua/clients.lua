@@ -146,9 +146,9 @@ function ops.withdraw_work(options)
 end
 
 function ops.cancel_work(options)
-  for _, id in ipairs(options.ids) do
-    local work = read_work(id)
-    local is_spared = work and options.spares_running and work.state == 'assigned'
+  for _, each in ipairs(options.work) do
+    local work, spares_running = read_work(each[1]), each[2]
+    local is_spared = work and spares_running and work.state == 'assigned'
     if work and not is_spared then withdraw(work, 'cancelled', 'The caller was interrupted.') end
   end
 end
