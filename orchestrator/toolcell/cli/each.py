@@ -35,8 +35,10 @@ class ArgumentsFile:
         loop, room = asyncio.get_running_loop(), threading.Semaphore(0)
         lines = asyncio.Queue[tuple[int, str] | Exception | None]()
 
+        def send(line: tuple[int, str] | Exception | None) -> None:
+            loop.call_soon_threadsafe(lines.put_nowait, line)
+
         def read() -> None:
-            send = partial(loop.call_soon_threadsafe, lines.put_nowait)
             with suppress(RuntimeError):  # The loop has closed.
                 try:
                     for line in self._lines("Only the lines before it ran."):
