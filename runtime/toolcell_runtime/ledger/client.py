@@ -174,8 +174,8 @@ class LedgerClient:
 
     async def wait_for_result(self, id: str, seconds: float) -> bytes | None:
         """The `CallResult`, as JSON."""
-        reads = _awaiting(key("result", id), seconds) or [("LINDEX", key("result", id), 0)]
-        result: bytes | None = await self.connection.send(*reads)
+        name = key("result", id)
+        result: bytes | None = await self._read_after_wait(name, seconds, ("LINDEX", name, 0))
         return result and await self.unpack(result)
 
     async def unpack(self, record: bytes) -> bytes:
@@ -278,9 +278,7 @@ class LedgerClient:
 
     async def read_result(self, id: str, wait_seconds: float = 0) -> JobResult | None:
         read = operation("read_result", tenant=self.tenant, job=id)
-        if (
-            reply := await self.connection.send(*_awaiting(key("job", id, "over"), wait_seconds), read)
-        ) is None:
+        if (reply := await self._read_after_wait(key("job", id, "over"), wait_seconds, read)) is None:
             return None
         if not reply[0]:
             raise DamagedValueError
@@ -355,6 +353,11 @@ class LedgerClient:
         except (BusyError, MissingBundleError):  # The first copy may still arrive before the next try.
             self._first_sent_ms[id] = first_sent_ms
             raise
+
+    async def _read_after_wait(self, name: str, seconds: float, read: Command) -> Any:
+        with suppress(BusyError):  # A full Redis refuses to wait so, and the mailbox then does it.
+            return await self.connection.send(*_awaiting(name, seconds), read)
+        return await self.connection.send(read)
 
     def _operation(self, name: str, blob: str | bytes, /, **options: Any) -> Command:
         return operation(

@@ -226,7 +226,7 @@ def test_a_role_starts_and_works_while_redis_is_full(start_stack):
     job = stack.client().submit(Agent(ScriptedModel("Hello.")), "Hi.")
     stack.redis.connection.config_set("maxmemory", 1)
     stack.start_role("orchestrator")
-    eventually(lambda: job.status == "succeeded")
+    assert job.result(60).text == "Hello."
     assert stack.cli("health").returncode == 0
 
 
