@@ -33,6 +33,8 @@ class Setup(NamedTuple):
     server_command: Sequence[str]
     """An MCP server to run in place of `modules`."""
     server_secret_names: Sequence[str]
+    env: Mapping[str, str]
+    """For the template and its children. The supervisor never puts it in its own environment."""
 
     @property
     def has_kernel(self) -> bool:

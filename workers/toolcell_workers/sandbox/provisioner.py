@@ -94,6 +94,7 @@ class Provisioner:
             secret_names=() if toolset.mcp else Permissions.model_validate_json(key.permissions).secrets,
             server_command=toolset.mcp.command if toolset.mcp else (),
             server_secret_names=toolset.mcp.permissions.secrets if toolset.mcp else (),
+            env=toolset.env,
         )
         bundle = self._fetch_bundle(key.tenant, toolset.bundle)
         container = self._standby.take(image, key.spec) or self._containers.start(image, key.spec)
