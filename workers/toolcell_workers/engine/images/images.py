@@ -9,29 +9,21 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import Self
 from weakref import WeakValueDictionary
 
 from docker import DockerClient
-from docker.errors import APIError, NotFound
 from docker.models.images import Image
 
-from toolcell_proto.errors import LoadError, UnavailableError
+from toolcell_proto.errors import UnavailableError
 from toolcell_proto.spans import SpanName
 from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.settings import Settings
 from toolcell_workers.attempt import Attempt
-from toolcell_workers.engine.connection import (
-    OFFICIAL_BASE,
-    OFFICIAL_CODE_BASE,
-    base_image_name,
-    connect_docker,
-    engine_errors,
-    find_image,
-)
+from toolcell_workers.engine.connection import connect_docker, engine_errors, find_image
 from toolcell_workers.engine.images import layers
+from toolcell_workers.engine.images.base import choose_base, fetch_base
 from toolcell_workers.engine.images.cache import ImageCache
 from toolcell_workers.engine.images.interpreter import check_python, find_interpreter
 from toolcell_workers.engine.images.wheels import RUNNER_DEPENDENCY, check_dependencies
@@ -62,8 +54,8 @@ class Images:
     def ensure(self, toolset: ToolsetSource, attempt: Attempt) -> str:
         """The name of the toolset's image. It is good for days, but ask again for each container."""
         dependencies = check_dependencies(toolset.dependencies)
-        base_name = self._choose_base(toolset)
-        base_id = self._fetch_base(base_name, attempt)
+        base_name = choose_base(self._docker, self._settings, toolset)
+        base_id = fetch_base(self._docker, base_name, partial(self._make, attempt=attempt))
         key = _digest(base_id, self._packages_recipe, *dependencies)
 
         tag = self._cache.todays_tag(f"toolcell-packages:{key}")
@@ -93,43 +85,6 @@ class Images:
             with suppress(FileNotFoundError):  # Its build has just ended, or another worker came first.
                 if path.stat().st_mtime < time.time() - _SCRATCH_SECONDS:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-    def _choose_base(self, toolset: ToolsetSource) -> str:
-        requested, allowed = toolset.image, self._settings.images
-        if requested and any(fnmatchcase(requested, pattern) for pattern in allowed):
-            return requested
-        default = base_image_name(self._docker, self._settings.base_image, for_code=toolset.has_kernel)
-        if requested and requested not in (default, base_image_name(self._docker, self._settings.base_image)):
-            raise LoadError(
-                f"The image {requested!r} is not among those that the operator allows "
-                f"({', '.join(allowed) or 'none'}). Add it to TOOLCELL_IMAGES on the workers."
-            )
-        return requested or default
-
-    def _fetch_base(self, name: str, attempt: Attempt) -> str:
-        pull = partial(self._pull, name)
-        base = find_image(self._docker, name) or self._make(name, pull, f"{name} to be pulled", attempt)
-        if volumes := base.attrs["Config"].get("Volumes"):
-            raise LoadError(
-                f"The image {name} declares a volume at {', '.join(volumes)}, which would carry files "
-                "from one call to the next. Use an image without VOLUME."
-            )
-        return str(base.id)
-
-    def _pull(self, name: str) -> None:
-        try:
-            failure = layers.find_failure(self._docker.api.pull(name, stream=True, decode=True))
-            fault: type[Exception] = UnavailableError
-        except APIError as error:
-            failure = error.explanation
-            fault = LoadError if isinstance(error, NotFound) else UnavailableError
-        if failure:
-            remedy = (
-                "Where no registry can be reached, `toolcell build-base` makes one from Debian's packages."
-                if name in (OFFICIAL_BASE, OFFICIAL_CODE_BASE)
-                else "Check the name, or build or load the image on the workers' engine."
-            )
-            raise fault(f"The base image {name} could not be pulled ({failure}). {remedy}")
 
     def _make(self, tag: str, make: Callable[[], None], reason: str, attempt: Attempt) -> Image:
         """Wait for `make`, which has a thread of its own so that any one waiter can give up."""
