@@ -27,8 +27,8 @@ def destroy(ctx: ToolContext, seconds: float = 0) -> str:
 
 
 @tool(permissions=Permissions(network=NETWORK, destructive=True))
-def mark(label: str) -> str:
-    return act(label, 0.3)
+def mark(label: str, seconds: float = 0.3) -> str:
+    return act(label, seconds)
 
 @tool(retries=2, timeout=30, permissions=Permissions(network=NETWORK))
 def post(ctx: ToolContext, seconds: float = 0, crash: bool = False) -> str:

@@ -5,12 +5,14 @@ import socket
 import socketserver
 import subprocess
 import threading
+import time
 from contextlib import suppress
 
 import redis
 
 from tests.support.components import free_port
 from tests.support.stack import RedisServer, eventually
+from toolcell_runtime.ledger.connection import _ALONE_SECONDS
 from toolcell_runtime.ledger.script import key
 
 SERVICE = "ledger"
@@ -46,6 +48,7 @@ class Pair:
         """Until toolcell waits for the replica."""
         self.wait_for_link()
         eventually(lambda: self.connection.hget(key("replicas", "count"), "count") == b"1")
+        time.sleep(_ALONE_SECONDS)  # Each process goes on believing in no replica for this long.
 
     def swap(self):
         self.primary, self.replica = self.replica, self.primary
@@ -75,7 +78,9 @@ class Sentinel:
 
 
 class SentinelGroup(Pair):
-    def __init__(self, folder, down_after_ms=1000):
+    """Call `wait_until_ready` before each fault."""
+
+    def __init__(self, folder, down_after_ms=1500):
         super().__init__(folder)
         self.sentinels = [
             Sentinel(folder / f"sentinel-{n}.conf", self.primary, down_after_ms) for n in range(3)
@@ -92,11 +97,14 @@ class SentinelGroup(Pair):
         """Until the Sentinels could fail over, and toolcell waits for the replica."""
 
         def is_ready(sentinel):
-            replicas = sentinel.connection.sentinel_slaves(SERVICE)
-            states = [(each["flags"], each["master-link-status"]) for each in replicas]
-            return sentinel.state()["num-other-sentinels"] == 2 and states == [("slave", "ok")]
+            state, replicas = sentinel.state(), sentinel.connection.sentinel_slaves(SERVICE)
+            if state["port"] != self.primary.port:  # They can also fail over unasked, on a loaded machine.
+                self.swap()
+                return False
+            links = [(each["flags"], each["master-link-status"]) for each in replicas]
+            return (state["flags"], state["num-other-sentinels"], links) == ("master", 2, [("slave", "ok")])
 
-        eventually(lambda: all(map(is_ready, self.sentinels)))
+        eventually(lambda: all(map(is_ready, self.sentinels)), 120)
         self.wait_until_counted()
 
     def wait_for_promotion(self):
@@ -108,18 +116,24 @@ class SentinelGroup(Pair):
             with suppress(redis.ResponseError):  # It has no fresh news of the replica yet.
                 return self.sentinels[0].connection.execute_command("SENTINEL", "FAILOVER", SERVICE)
 
-        self.wait_until_ready()
         eventually(is_accepted)
         self.wait_for_promotion()
 
     def kill_primary(self):
-        self.wait_until_ready()
         self.primary.kill()
         self.wait_for_promotion()
         self.replica.start()
 
+    def restart_primary(self):
+        self.primary.restart()
+
+    def lose_replica(self):
+        """For long enough that toolcell goes on without it."""
+        self.replica.kill()
+        eventually(lambda: self.connection.hget(key("replicas", "count"), "count") == b"0")
+        self.replica.start()
+
     def freeze_primary(self, meanwhile=lambda: None):
-        self.wait_until_ready()
         frozen = self.primary.process
         frozen.send_signal(signal.SIGSTOP)
         try:

@@ -1,4 +1,7 @@
-"""Jobs of safe and destructive calls, while every kind of process is killed, frozen or restarted."""
+"""Jobs, direct calls and sessions, while every kind of process is killed, frozen or restarted.
+
+The full run: TOOLCELL_TEST_CHAOS_CALLS=100000 scripts/test -m slow -s tests/integration/queue/test_chaos.py
+"""
 
 import itertools
 import json
@@ -10,6 +13,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -18,12 +22,15 @@ import pytest
 
 from tests.support.effects import Effects
 from tests.support.engine import PrivateEngine
+from tests.support.replication import SentinelGroup
 from tests.support.stack import eventually
 from toolcell import Agent, ScriptedModel
 from toolcell_runtime.ledger.script import key
 from toolcell_workers.engine.connection import DEBIAN_BASE, OFFICIAL_BASE
 from toolcell_workers.engine.options import WORKER_LABEL
 
+LONG_RUN_CALLS = int(os.environ.get("TOOLCELL_TEST_CHAOS_CALLS", 5000))
+LARGE_BYTES = 100_000
 LEASE_SECONDS = 3
 RETENTION_SECONDS = 2
 DIRECT_RECORDS = [key(kind, "*") for kind in ("key", "void")]
@@ -65,7 +72,7 @@ class Callers:
         """Returns once a call of the new program has had its effect, and has no result yet."""
         name = f"caller-{len(self.started)}"
         env = {
-            "TOOLCELL_REDIS_URL": f"{self.stack.redis.url}?socket_timeout=1",
+            "TOOLCELL_REDIS_URL": f"{self.stack.redis.url}&socket_timeout=2",
             "TOOLCELL_RETENTION_SECONDS": str(RETENTION_SECONDS),
         }
         arguments = (self.folder / "effects.py", f"network:localhost:{self.effects.port}", name)
@@ -82,6 +89,50 @@ class Callers:
     def outcomes(self):
         lines = [line for path in self.folder.glob("caller-*.out") for line in path.read_text().splitlines()]
         return dict(map(json.loads, lines))
+
+
+class DirectCalls:
+    """Most are harmless and mapped. One in twenty has an effect, and one in a hundred is large."""
+
+    def __init__(self, tools, effects):
+        self.tools, self.effects, self.count = tools, effects, 0
+        self.outcomes, self._batches, self._threads = Counter(), [], ThreadPoolExecutor(4)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def start_up_to(self, count):
+        numbers, self.count = range(self.count, count), count
+        self._batches.append(self._threads.submit(self._mark, [n for n in numbers if n % 20 == 0]))
+        self._batches.append(self._threads.submit(self._echo, [n for n in numbers if n % 20]))
+
+    def wait(self, unfinished_batches=0):
+        while len(self._batches) > unfinished_batches:
+            self.outcomes += self._batches.pop(0).result(600)
+
+    def _echo(self, numbers):
+        def text(number):
+            return os.urandom(LARGE_BYTES // 2).hex() if number % 100 == 1 else str(number)
+
+        sent, expected = itertools.tee(map(text, numbers))
+        outcomes = Counter()
+        for result, own in zip(
+            self.tools.map("echo", ({"text": each} for each in sent)), expected, strict=True
+        ):
+            assert result.error or result.output == own
+            outcomes[kind_of(result)] += 1
+        return outcomes
+
+    def _mark(self, numbers):
+        labels, outcomes = [f"direct {number}" for number in numbers], Counter()
+        calls = ({"label": label, "seconds": 0} for label in labels)
+        for result, label in zip(self.tools.map("mark", calls, approved=True), labels, strict=True):
+            check_effects(label, result.error, self.effects.counts[label])
+            outcomes[kind_of(result)] += 1
+        return outcomes
 
 
 class Counting(threading.Thread):
@@ -133,14 +184,14 @@ class Faults:
         self.stack, self.engine, self.callers, self.random = stack, engine, callers, random.Random(seed)
 
     def each(self, rounds):
-        faults = [
-            self.kill_worker,
-            self.kill_orchestrator,
-            self.freeze_worker,
-            self.stall_and_kill_caller,
-            self.stack.redis.restart,
-        ] * rounds
-        faults += [self.restart_engine] * min(rounds, 2)
+        redis = self.stack.redis
+        faults = [self.kill_worker, self.kill_orchestrator, self.freeze_worker, self.stall_and_kill_caller]
+        faults += [redis.kill_primary]
+        if rounds > 1:
+            faults += [redis.freeze_primary, redis.fail_over_as_planned, redis.restart_primary]
+        faults = (
+            faults * rounds + [self.restart_engine] * min(rounds, 2) + [redis.lose_replica] * (rounds // 2)
+        )
         self.random.shuffle(faults)
         return faults
 
@@ -191,40 +242,56 @@ def base_image(engine):
 
 
 @pytest.mark.parametrize(
-    ("job_count", "rounds"),
-    [(30, 1), pytest.param(400, 4, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])],
+    ("calls", "job_count", "rounds"),
+    [
+        pytest.param(450, 30, 1, id="short"),
+        pytest.param(
+            LONG_RUN_CALLS,
+            max(LONG_RUN_CALLS // 100, 100),
+            2 + LONG_RUN_CALLS // 50_000,
+            id="long",
+            marks=[pytest.mark.slow, pytest.mark.timeout(1200 + LONG_RUN_CALLS // 40)],
+        ),
+    ],
 )
 def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
-    own_engine, start_stack, tmp_path, job_count, rounds
+    own_engine, start_stack, tmp_path, calls, job_count, rounds
 ):
+    started = time.monotonic()
     with Effects() as effects, ExitStack() as cleanup:
         env = {**effects.env, "DOCKER_HOST": own_engine.host, "TOOLCELL_LEASE_SECONDS": str(LEASE_SECONDS)}
-        stack = start_stack(env=env, workers=0, orchestrators=2)
+        stack = start_stack(env=env, workers=0, orchestrators=2, redis=SentinelGroup(tmp_path))
         callers = cleanup.enter_context(Callers(stack, effects, tmp_path))
-        faults = Faults(stack, own_engine, callers, seed=job_count)
+        faults = Faults(stack, own_engine, callers, seed=calls)
         for worker in [faults.start_worker() for _ in range(3)]:
             worker.wait_until_ready()
         client = stack.client()
-        agent = Agent(SCRIPT, tools=[effects.load_tools(client, tmp_path)], approval={"*": "allow"})
+        tools = effects.load_tools(client, tmp_path)
+        agent = Agent(SCRIPT, tools=[tools], approval={"*": "allow"})
+        direct = cleanup.enter_context(DirectCalls(tools, effects))
 
         counting = Counting(client, effects) if rounds > 1 else None  # Its image takes long to build.
 
         jobs, schedule = [], faults.each(rounds)
         for number, fault in enumerate(schedule, start=1):
+            direct.wait(unfinished_batches=2)
+            if fault.__self__ is stack.redis:
+                stack.redis.wait_until_ready()
             before = job_effects(effects)
+            direct.start_up_to((calls - CALLS_PER_JOB * job_count) * number // len(schedule))
             jobs += [
-                client.submit(agent, f"job {n}")
-                for n in range(len(jobs), job_count * number // len(schedule))
+                client.submit(agent, prompt(n)) for n in range(len(jobs), job_count * number // len(schedule))
             ]
-            eventually(
-                lambda before=before: job_effects(effects) > before + 2, 120
-            )  # So that it strikes work under way.
+            # So that it strikes work under way.
+            eventually(lambda before=before: job_effects(effects) > before + 2, 120)
+            print(f"{time.monotonic() - started:.0f} s, {direct.count} direct calls: {fault.__name__}")
             fault()
+        direct.wait()
         answers = [job.result(600).text for job in jobs]
         if counting:
             counting.check()
 
-    assert answers == [f"Done with job {number}." for number in range(job_count)]
+    assert answers == [f"Done with {prompt(number)}." for number in range(job_count)]
     outcomes, reruns = Counter(), 0
     for job in jobs:
         events = job.history()
@@ -233,19 +300,21 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
             e.call_id for e in events if e.type == "tool_call"
         ]
         for event in results:
-            outcomes[event.result.error.kind if event.result.error else "ok"] += 1
+            outcomes[kind_of(event.result)] += 1
             reruns += event.result.attempts > 1
-            check_effects(event, effects.counts[event.call_id])
-    print(dict(outcomes), f"{reruns} ran again")
-    assert outcomes.total() == CALLS_PER_JOB * job_count
+            if event.name in ("destroy", "post"):
+                check_effects(event.call_id, event.result.error, effects.counts[event.call_id])
+    print(f"In jobs: {dict(outcomes)}, and {reruns} ran again. Direct: {dict(direct.outcomes)}")
+    assert outcomes.total() + direct.outcomes.total() == calls
+    assert direct.outcomes["ok"] > 0.7 * direct.outcomes.total()
     assert outcomes["ok"] > 0.7 * outcomes.total()
     assert reruns or outcomes["ok"] < outcomes.total(), "No fault struck a call."
 
-    direct = callers.outcomes()
-    assert {count for label, count in effects.counts.items() if label.startswith("caller")} == {1}
-    for label, error in direct.items():
+    of_callers = callers.outcomes()
+    assert {count for label, count in effects.counts.items() if label.startswith(("caller", "direct"))} == {1}
+    for label, error in of_callers.items():
         assert effects.counts[label] in ((1,) if not error else (0, 1) if error["may_have_run"] else (0,))
-    assert any(error and "expired" in error["message"] for error in direct.values()), (
+    assert any(error and "expired" in error["message"] for error in of_callers.values()), (
         "No stall struck a call."
     )
 
@@ -258,11 +327,18 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
     eventually(lambda: not containers())
 
 
+def prompt(number):
+    return f"job {number}" + "." * LARGE_BYTES * (number % 10 == 9)
+
+
+def kind_of(result):
+    return str(result.error.kind) if result.error else "ok"
+
+
 def job_effects(effects):
-    return sum(count for label, count in effects.counts.copy().items() if not label.startswith("cell"))
+    others = ("cell", "direct")
+    return sum(count for label, count in effects.counts.copy().items() if not label.startswith(others))
 
 
-def check_effects(event, count):
-    if event.name in ("destroy", "post"):
-        error = event.result.error
-        assert count in ((1,) if not error else (0, 1) if error.may_have_run else (0,)), event
+def check_effects(label, error, count):
+    assert count in ((1,) if not error else (0, 1) if error.may_have_run else (0,)), (label, error)

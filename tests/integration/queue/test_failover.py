@@ -46,6 +46,7 @@ def times_missed(group):
 
 
 def test_a_frozen_primary_is_left_by_calls_blocking_reads_and_celery(fleet, group, tools, effects, threads):
+    group.wait_until_ready()
     patient = f"{group.url}&socket_timeout=600"
     read = threads.submit(BlockingConnection(patient).execute, ("BLPOP", "one", 0))
     async_read = threads.submit(asyncio.run, AsyncConnection(patient).send(("BLPOP", "other", 0)))
