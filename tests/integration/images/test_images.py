@@ -24,6 +24,7 @@ from toolcell_runtime.settings import Settings, load_settings
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.connection import PROGRAMS_LABEL, find_image
 from toolcell_workers.engine.images import Images, layers
+from toolcell_workers.engine.images.base import choose_base
 from toolcell_workers.engine.images.cache import KEEP_UNUSED_SECONDS, ImageCache
 
 KEPT_DAYS = KEEP_UNUSED_SECONDS // 86400
@@ -195,7 +196,7 @@ def test_a_failed_pull_names_build_base_and_after_that_no_registry_is_asked(engi
     base, built = base_image(engine), own(f"toolcell-test-base:{secrets.token_hex(6)}")
     with ThreadingHTTPServer(("127.0.0.1", 0), Registry) as registry:
         threading.Thread(target=registry.serve_forever, args=[0.02], daemon=True).start()
-        for module in ("toolcell_workers.engine.connection", "toolcell_workers.engine.images.images"):
+        for module in ("toolcell_workers.engine.connection", "toolcell_workers.engine.images.base"):
             monkeypatch.setattr(f"{module}.OFFICIAL_BASE", f"127.0.0.1:{registry.server_port}/python:slim")
         monkeypatch.setattr("toolcell_workers.engine.connection.DEBIAN_BASE", built)
         images = new_images(engine, base_image=None)
@@ -213,9 +214,8 @@ def test_a_failed_pull_names_build_base_and_after_that_no_registry_is_asked(engi
 
 def test_only_the_code_tools_get_the_fuller_official_image(engine, monkeypatch):
     monkeypatch.setattr("toolcell_workers.engine.connection.DEBIAN_BASE", "toolcell-test-base:absent")
-    images = new_images(engine, base_image=None)
     chosen = [
-        images._choose_base(ToolsetSource(name="t", bundle="b", **fields))
+        choose_base(engine, Settings(), ToolsetSource(name="t", bundle="b", **fields))
         for fields in ({}, {"has_kernel": True}, {"has_kernel": True, "image": "python:3.13-slim"})
     ]
     assert chosen == ["python:3.13-slim", "python:3.13", "python:3.13-slim"]
