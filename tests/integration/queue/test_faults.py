@@ -407,3 +407,17 @@ def test_a_sessions_traffic_stops_while_its_worker_cannot_know_that_it_still_has
             time.sleep(2)
             assert effects.total == before
         eventually(lambda: effects.total > before)
+
+
+@pytest.mark.slow
+def test_a_cell_is_not_charged_for_the_time_that_its_traffic_is_held(scene, client, fleet, effects, threads):
+    code = f"import os; os.system('sleep 777; curl -s localhost:{effects.port}')"
+    with client.session(allow=[f"network:localhost:{effects.port}"]) as session:
+        cell = threads.submit(session.run_python, code, timeout=8)
+        container = scene.waiting_container()
+        with frozen(fleet.redis.process):
+            time.sleep(2)
+            scene.release(container)
+            time.sleep(8)
+
+        assert (cell.result(60).error, effects.total) == (None, 1)
