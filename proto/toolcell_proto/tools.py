@@ -1,6 +1,7 @@
 """Toolsets: where their code comes from, and what a sandbox found in it."""
 
 import hashlib
+import re
 from functools import cached_property
 from typing import Any, Literal
 
@@ -29,6 +30,8 @@ class ToolSpec(Message):
     idempotent: bool = False
     # Left out of the JSON unless it is set, since a toolset's id is a hash of that JSON.
     prints_are_output: bool = Field(default=False, exclude_if=lambda value: not value)
+    original_name: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    """What its MCP server calls it, if it was renamed because another server has a tool of that name."""
 
 
 class McpServer(Message):
@@ -67,6 +70,12 @@ class ToolsetSource(Message):
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:24]
 
     @property
+    def needs_git(self) -> bool:
+        """The code tools do, and so does an MCP server that is named after it."""
+        names = (*self.mcp.command[:3], *self.dependencies) if self.mcp else ()
+        return self.has_kernel or any("git" in re.split("[^a-z]", name.lower()) for name in names)
+
+    @property
     def lifetime(self) -> Lifetime:
         """An MCP server with files has no session, since its writes land whole or not at all."""
         is_server = self.mcp and not self.mcp.permissions.filesystem
@@ -90,3 +99,5 @@ class ToolsetSpec(Message):
     origin: Origin | None = None
     session_id: str | None = Field(default=None, exclude_if=lambda value: value is None)
     """A caller's session, in which every call runs. If it has a workspace, that has the same id."""
+    workspace_id: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    """An MCP server's own files. Its calls work on these, and not on their job's or their caller's."""
