@@ -57,6 +57,8 @@ class Load(Message):
     id: str
     tenant: str
     toolset: ToolsetSource
+    manifest: str | None = None
+    """The digest of an MCP server's own files, without which it may refuse to start."""
     trace: TraceContext
 
     @property

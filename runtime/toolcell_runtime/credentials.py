@@ -4,6 +4,8 @@ import fnmatch
 import re
 from collections.abc import Iterator
 
+from toolcell_runtime.credential_values import configures_server_with_credential
+
 HEAD_BYTES = 65536
 """How much of a file is searched for a private key."""
 
@@ -33,7 +35,8 @@ def is_credential_file(path: str, content: bytes) -> bool:
     """For what `is_credential_name` cannot tell: a .pem file may be a key, or only a certificate."""
     head = content[:HEAD_BYTES]
     holds_key = not path.endswith(".py") and b"PRIVATE KEY" in head and _PRIVATE_KEY.search(head)
-    return bool(holds_key or _FILE_PATH.search(path))
+    lists_servers = path.endswith((".json", ".jsonc")) and configures_server_with_credential(head)
+    return bool(holds_key or lists_servers or _FILE_PATH.search(path))
 
 
 def is_git_config(path: str) -> bool:

@@ -123,16 +123,20 @@ class Executor:
     def describe(self, load: Load, attempt: Attempt) -> tuple[ToolSpec, ...]:
         """Import a toolset with no permission at all. Its sandbox stays warm for the tools that need none."""
         seconds = self._settings.load_seconds
+        permissions = Permissions(filesystem=load.manifest is not None)
 
         def list_tools(sandbox: Sandbox) -> Execution:
+            if load.manifest:  # What the server writes now is not kept.
+                attempt.manifest, tool = load.manifest, ToolSpec(name="load", permissions=permissions)
+                sandbox.fill_workspace(Call(**dict(load), tool=tool, arguments=""), attempt)
             execution = sandbox.call(Invocation(seconds), attempt, Secrets(()))
             return execution._replace(reusable=execution.result.ok)
 
         most_bytes = int(self._settings.ceiling_for(load.tenant).memory)
         # How much memory the tools ask for is not known until they have been imported.
         for memory_bytes in sorted({min(DEFAULT_SPEC.memory_bytes, most_bytes), most_bytes}):
-            spec = DEFAULT_SPEC._replace(memory_bytes=memory_bytes)
-            key = SandboxKey(load.toolset.id, load.tenant, Permissions().model_dump_json(), spec)
+            spec = DEFAULT_SPEC._replace(memory_bytes=memory_bytes, has_workspace=bool(load.manifest))
+            key = SandboxKey(load.toolset.id, load.tenant, permissions.model_dump_json(), spec)
             result = self._with_sandbox(key, load, attempt, list_tools).result
             if not result.error or result.error.kind is not ErrorKind.OUT_OF_MEMORY:
                 break
@@ -210,4 +214,5 @@ def _invocation(call: Call, attempt: Attempt, secrets: Secrets) -> Invocation:
         secrets=secrets.values,
         context=call.context,
     )
-    return Invocation(call.tool.timeout_seconds, call.tool.name, to_json(context), call.arguments.encode())
+    name = call.tool.original_name or call.tool.name
+    return Invocation(call.tool.timeout_seconds, name, to_json(context), call.arguments.encode())

@@ -117,7 +117,7 @@ def _unblocked(job: JobSpec, calls: Sequence[ToolCalled]) -> Iterator[Call]:
                 arguments=json.dumps(call.arguments, ensure_ascii=False, separators=(",", ":")),
                 grants=toolset.grants,
                 context=job.context,
-                workspace_id=(toolset.session_id or job.id) if filesystem else None,
+                workspace_id=(toolset.workspace_id or toolset.session_id or job.id) if filesystem else None,
                 session_id=session_id,
                 trace=job.trace.child(call.call_id),
             )

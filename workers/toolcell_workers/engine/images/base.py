@@ -22,7 +22,7 @@ def choose_base(docker: DockerClient, settings: Settings, toolset: ToolsetSource
     requested, allowed = toolset.image, settings.images
     if requested and any(fnmatchcase(requested, pattern) for pattern in allowed):
         return requested
-    default = base_image_name(docker, settings.base_image, for_code=toolset.has_kernel)
+    default = base_image_name(docker, settings.base_image, for_code=toolset.needs_git)
     if requested and requested not in (default, base_image_name(docker, settings.base_image)):
         raise LoadError(
             f"The image {requested!r} is not among those that the operator allows "
