@@ -7,11 +7,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Self, Unpack
 
-from toolcell.coding.checks import check_env, check_grants, check_seconds, check_size
+from toolcell.coding.checks import check_grants, check_seconds, check_size
 from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
 from toolcell_proto.fields import check_fields
 from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.bundles import Options, pack_files
+from toolcell_runtime.bundles.environment import check_env
 from toolcell_runtime.bundles.metadata import parse_packages
 
 _ONLY_CLEAN = ("execution.py", "preloading.py", "programs.py", "script.py")
@@ -53,7 +54,9 @@ class CodeTools:
 
     def pack(self, **options: Unpack[Options]) -> tuple[ToolsetSource, bytes]:
         options["image"] = options.get("image") or self.image
-        return _pack(self, **options)
+        env = check_env(dict(self.env) | check_env(options.pop("env", None)))
+        source, archive = _pack(replace(self, env=()), **options)
+        return ToolsetSource.model_validate(source.model_dump() | {"env": env}), archive
 
 
 def code_tools(
@@ -83,7 +86,7 @@ def code_tools(
     return CodeTools(
         parse_packages(packages, "pandas>=2"),
         check_grants(allow),
-        tuple(sorted(check_env(env).items())),
+        tuple(check_env(env).items()),
         image,
         check_seconds(timeout),
         check_size("memory", memory),
@@ -119,11 +122,8 @@ def _write_files(tools: CodeTools) -> dict[str, str]:
         "PACKAGES": tools.packages,
         "ACCESS": {field: value for field, value in access.items() if value},
     }
-    variables = "".join(f"os.environ[{name!r}] = {value!r}\n" for name, value in tools.env)
     return {
         "choices.py": "".join(f"{name} = {value!r}\n" for name, value in choices.items()),
-        # A sandbox sets the variables that it finds here before it imports any package.
-        "__init__.py": f"import os, time\n{variables}_ = time.tzset()\n",
         # This file never runs. It is there because a sandbox preloads whatever its toolset's files import.
         "ahead.py": "".join(f"import {_module_of(package)}\n" for package in tools.packages),
     }

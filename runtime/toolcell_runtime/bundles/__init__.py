@@ -17,6 +17,7 @@ from toolcell_proto.errors import LoadError
 from toolcell_proto.tools import Isolation, ToolsetSource
 from toolcell_runtime.bundles.contents import Contents
 from toolcell_runtime.bundles.disk import read_file, read_folder
+from toolcell_runtime.bundles.environment import check_env
 from toolcell_runtime.bundles.metadata import read_requirements
 from toolcell_runtime.bundles.python import check_encodings, find_tool_modules
 
@@ -31,6 +32,7 @@ class Options(TypedDict, total=False):
     image: str | None
     isolation: Isolation
     preload: bool
+    env: Mapping[str, str] | None
 
 
 def pack(path: Path, **options: Unpack[Options]) -> Packed:
@@ -90,7 +92,10 @@ def _bundle(name: str, contents: Contents, modules: tuple[str, ...], options: Op
         modules=modules,
         dependencies=dependencies,
         requires_python=requires_python,
-        **options,
+        image=options.get("image"),
+        isolation=isolation,
+        preload=options.get("preload", False),
+        env=check_env(options.get("env")),
     )
     return source, archive
 

@@ -12,6 +12,7 @@ import site
 import socket
 import sys
 import tarfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -38,8 +39,7 @@ def serve(supervisor: socket.socket) -> NoReturn:
     # Imports run as the tool's user. `os.access` and programs go by the real user, so that must match.
     os.setresuid(TOOL_UID, TOOL_UID, TEMPLATE_UID)
 
-    programs = f"{USER_BASE}/bin:{PACKAGES}/bin" if setup.has_kernel else f"{PACKAGES}/bin"
-    os.environ.update(USER="nobody", LANG="C.UTF-8", HOME=SCRATCH, PATH=f"{programs}:{os.environ['PATH']}")
+    _set_environment(setup)
     site.USER_BASE = site.USER_SITE = None  # They were worked out for the supervisor's home folder.
     _prepare_interpreter(setup)
     if setup.server_command:
@@ -93,6 +93,16 @@ def serve_as_fresh_kernel() -> NoReturn:
     (channel := Channel(supervisor)).expect_replies()
     serve_calls(toolset, channel, [])
     os._exit(0)
+
+
+def _set_environment(setup: Setup) -> None:
+    """The variables for the network and for secrets are set later, so the caller's cannot replace them."""
+    programs = f"{USER_BASE}/bin:{PACKAGES}/bin" if setup.has_kernel else f"{PACKAGES}/bin"
+    path = ":".join(filter(None, [setup.env.get("PATH"), programs, os.environ["PATH"]]))
+    secrets = {*setup.secret_names, *setup.server_secret_names}
+    chosen = {name: value for name, value in setup.env.items() if name not in secrets}
+    os.environ.update({"USER": "nobody", "LANG": "C.UTF-8", "HOME": SCRATCH, **chosen, "PATH": path})
+    time.tzset()
 
 
 def _prepare_interpreter(setup: Setup) -> None:
