@@ -124,7 +124,11 @@ class Window:
         if isinstance(first := self._calls[0], PendingWork):
             await first.wait()
         self._bytes -= _size(self._calls.popleft())
-        return await first.result() if isinstance(first, PendingWork) else first
+        return (
+            first
+            if isinstance(first, CallResult)
+            else CallResult.model_validate_json(await first.take_result())
+        )
 
     async def _cancel(self) -> None:
         ledger = self._services.ledger

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar
 
+from pydantic_core import to_json
+
 from toolcell.client.following import Follower
 from toolcell_proto.calls import Call, CallError, CallResult, ErrorKind, Load
 from toolcell_proto.errors import BusyError, UnavailableError
@@ -77,6 +79,13 @@ class PendingWork:
         self._outcome: bytes | Outcome | None = None
 
     async def perform(self) -> CallResult:
+        result = CallResult.model_validate_json(await self.run())
+        if self._follower:
+            await self._follower.finish(self.id, result)
+        return result
+
+    async def run(self) -> bytes:
+        """Submit it, and wait for its `CallResult`, as JSON."""
         try:
             await self._submit_and_block()
             await self.wait()
@@ -86,7 +95,7 @@ class PendingWork:
             if not self.key_use and not isinstance(error, GeneratorExit):
                 await self._ledger.cancel_work(self.work.id)
             raise
-        return await self.result()
+        return await self.take_result()
 
     async def submit(self, *, waits_for_room: bool = True, block_seconds: float = 0) -> None:
         caller = self._caller if waits_for_room else self._caller.impatient
@@ -142,26 +151,22 @@ class PendingWork:
                 self._outcome = await ledger.wait_for_result(self.id, 0)
             self._watch = None
 
-    async def result(self) -> CallResult:
+    async def take_result(self) -> bytes:
         """For work that has been waited for."""
         work, text = self.work, self._outcome
         if not isinstance(text, bytes):  # The result expired while this process was paused.
             if not work.is_harmless:
-                return CallResult(error=_EXPIRED)
-            return await PendingWork(
-                self._caller, work, self._archive, self.key_use, self._follower
-            ).perform()
+                return to_json(CallResult(error=_EXPIRED))
+            return await PendingWork(self._caller, work, self._archive, self.key_use, self._follower).run()
         if self.may_be_forgotten and (len(text) > _SMALL_RESULT_BYTES or not work.is_harmless):
             if isinstance(work, Call) and work.session_id and len(text) <= _SMALL_RESULT_BYTES:
                 await self._caller.delete_later(self.id)
             else:
                 await self._ledger.forget_results(self.id)
-        result = CallResult.model_validate_json(text)
-        if self._follower:
-            await self._follower.finish(self.id, result)
         if self.key_use and self.id == self.key_use.key:
-            return result.model_copy(update={"notices": (*result.notices, _FROM_FORMAT_1)})
-        return result
+            result = CallResult.model_validate_json(text)
+            return to_json(result.model_copy(update={"notices": (*result.notices, _FROM_FORMAT_1)}))
+        return text
 
     @property
     def _line(self) -> str | None:

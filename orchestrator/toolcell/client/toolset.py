@@ -77,7 +77,7 @@ class AsyncToolset:
         """
         if not (on_output is None or callable(on_output)):
             raise UsageError("on_output is a function, which is given each piece of output.")
-        call = self._prepare(name, arguments, key, workspace, context, approved, timeout, on_output)
+        call = self.prepare(name, arguments, key, workspace, context, approved, timeout, on_output)
         return call if isinstance(call, CallResult) else await call.perform()
 
     async def map(
@@ -108,7 +108,7 @@ class AsyncToolset:
 
         def prepare(each: Arguments) -> Prepared:
             own_key = key and digest([key, next(positions)])
-            return self._prepare(name, each, own_key, workspace, context, approved, timeout)
+            return self.prepare(name, each, own_key, workspace, context, approved, timeout)
 
         calls: Iterator[Prepared] | AsyncIterable[Prepared]
         if isinstance(arguments, AsyncIterable):
@@ -118,6 +118,43 @@ class AsyncToolset:
         async with aclosing(Window(self.services, calls, ahead).results()) as results:
             async for result in results:
                 yield result
+
+    def prepare(
+        self,
+        name: str,
+        arguments: Arguments,
+        key: str | None,
+        workspace: HasId | None,
+        context: Mapping[str, Any] | None,
+        approved: bool,
+        timeout: float | None = None,
+        on_output: OnOutput | None = None,
+    ) -> Prepared:
+        """The call, ready to be submitted, or the result that refuses it."""
+        workspace_id, session_id = self._workspace_id(workspace), self.spec.session_id
+        if isinstance(tool := self.find_tool(name, approved), CallResult):
+            return tool
+        try:
+            text = _as_json_text(arguments)
+        except (PydanticSerializationError, ValueError) as error:
+            return CallResult.failure(ErrorKind.INVALID_ARGUMENTS, f"The arguments cannot be sent: {error}")
+        call = Call(
+            id=self.services.new_id(key, "call", tool.name, *filter(None, [session_id])),
+            tenant=self.services.ledger.tenant,
+            toolset=self.spec.source,
+            tool=tool if timeout is None else _with_timeout(tool, timeout),
+            arguments=text,
+            grants=self.spec.grants,
+            context=check_context(context),
+            workspace_id=workspace_id if tool.permissions.filesystem else None,
+            session_id=session_id,
+            streams=on_output is not None,
+            trace=caller_context(),
+        )
+        follower = Follower(on_output) if on_output else None
+        key_use = None if key is None else KeyUse.of(key, call, self.spec)
+        call = key_use.apply_to(call) if key_use else call
+        return PendingWork(self.services, call, self.archive, key_use, follower)
 
     def find_tool(self, name: str, approved: bool) -> ToolSpec | CallResult:
         """The tool, or the result that refuses every call of it."""
@@ -150,43 +187,6 @@ class AsyncToolset:
         from toolcell.interop.functions import as_functions
 
         return as_functions(self.tools, self.wire_names, self.call, options)
-
-    def _prepare(
-        self,
-        name: str,
-        arguments: Arguments,
-        key: str | None,
-        workspace: HasId | None,
-        context: Mapping[str, Any] | None,
-        approved: bool,
-        timeout: float | None,
-        on_output: OnOutput | None = None,
-    ) -> Prepared:
-        """The call, ready to be submitted, or the result that refuses it."""
-        workspace_id, session_id = self._workspace_id(workspace), self.spec.session_id
-        if isinstance(tool := self.find_tool(name, approved), CallResult):
-            return tool
-        try:
-            text = _as_json_text(arguments)
-        except (PydanticSerializationError, ValueError) as error:
-            return CallResult.failure(ErrorKind.INVALID_ARGUMENTS, f"The arguments cannot be sent: {error}")
-        call = Call(
-            id=self.services.new_id(key, "call", tool.name, *filter(None, [session_id])),
-            tenant=self.services.ledger.tenant,
-            toolset=self.spec.source,
-            tool=tool if timeout is None else _with_timeout(tool, timeout),
-            arguments=text,
-            grants=self.spec.grants,
-            context=check_context(context),
-            workspace_id=workspace_id if tool.permissions.filesystem else None,
-            session_id=session_id,
-            streams=on_output is not None,
-            trace=caller_context(),
-        )
-        follower = Follower(on_output) if on_output else None
-        key_use = None if key is None else KeyUse.of(key, call, self.spec)
-        call = key_use.apply_to(call) if key_use else call
-        return PendingWork(self.services, call, self.archive, key_use, follower)
 
     def _narrow(self, names: Iterable[str], *, keep: bool) -> Self:
         for name in names:

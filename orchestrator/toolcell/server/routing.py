@@ -11,7 +11,7 @@ from opentelemetry import context, propagate
 from toolcell.client.client import AsyncClient
 from toolcell.client.job import AsyncJob
 from toolcell.client.workspace import AsyncWorkspace
-from toolcell.loop.values import parse_json
+from toolcell.server.large_json import Turn, read_body
 from toolcell.server.problems import DOCUMENTED
 from toolcell_proto.errors import NotFoundError
 
@@ -44,15 +44,15 @@ IdempotencyKey = Annotated[
 ]
 
 
+def tenants_turn(request: Request) -> Turn:
+    client: AsyncClient = request.app.state.client
+    return client.services.ledger.connection.in_order(f"JSON of {request.scope['tenant']}")
+
+
 class _StrictRequest(Request):
     async def json(self) -> Any:
-        """Python's own parser admits NaN, lone surrogates and depths that the ledger could not read back."""
-        body = await self.body()
         try:
-            if b"\0" not in body:  # UTF-16 with no byte order mark can pass for UTF-8 that is full of NULs.
-                with suppress(UnicodeDecodeError):
-                    return parse_json(body.decode("utf-8-sig"))
-            raise ValueError("not UTF-8 text. Encode it as UTF-8")
+            return await read_body(await self.body(), tenants_turn(self))
         except ValueError as error:
             raise HTTPException(400, f"The body is {error}.") from None
 

@@ -3,13 +3,16 @@
 import asyncio
 from typing import Annotated, Any, Literal
 
-from fastapi import File, Request
+from fastapi import File, Request, Response
+from pydantic_core import to_json
 
 from toolcell.server.bodies import NewCall, NewToolset
 from toolcell.server.calls import while_connected
+from toolcell.server.large_json import write_result
 from toolcell.server.limits import MAX_TOOLSET_UPLOAD_BYTES
-from toolcell.server.routing import Client, IdempotencyKey, new_router
+from toolcell.server.routing import Client, IdempotencyKey, new_router, tenants_turn
 from toolcell.server.views import ResultView, ToolsetView
+from toolcell_proto.calls import CallResult
 from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.bundles import pack_archive
 
@@ -38,17 +41,19 @@ async def read_schemas(
     return await asyncio.to_thread((await client.toolset(toolset_id)).schemas, format)
 
 
-@router.post("/toolsets/{toolset_id}/calls")
+@router.post("/toolsets/{toolset_id}/calls", response_model=ResultView)
 async def call_tool(
     request: Request, toolset_id: str, body: NewCall, client: Client, key: IdempotencyKey = None
-) -> ResultView:
+) -> Response:
     """Run one tool and wait for it. A failed call is still a result: see its `error`."""
     toolset = await client.toolset(toolset_id)
     workspace = None if body.workspace is None else await client.workspace(id=body.workspace)
-    call = toolset.call(
-        body.tool, body.arguments, workspace=workspace, context=body.context, key=key, approved=body.approved
-    )
-    return ResultView.of(await (while_connected(request, call) if toolset.spec.session_id else call))
+    call = toolset.prepare(body.tool, body.arguments, key, workspace, body.context, body.approved)
+    if isinstance(call, CallResult):
+        result = to_json(call)
+    else:
+        result = await (while_connected(request, call.run()) if toolset.spec.session_id else call.run())
+    return Response(await write_result(result, tenants_turn(request)), media_type="application/json")
 
 
 def _pack(body: NewToolset) -> tuple[ToolsetSource, bytes]:

@@ -1,0 +1,87 @@
+"""The server does not wait for room, and one tenant's large JSON is not parsed on its event loop."""
+
+import asyncio
+import json
+
+import httpx2
+import pytest
+
+from tests.support.ledger import BUNDLE, HandLedger, make_call
+from tests.support.stack import RedisServer
+from toolcell import AsyncClient
+from toolcell.server import large_json
+from toolcell.server.app import create_app
+from toolcell.server.tokens import Tokens
+from toolcell_proto.calls import Call, CallResult
+from toolcell_proto.tools import ToolsetSpec
+from toolcell_runtime.settings import Ceiling, Settings
+
+JOB = {"prompt": "Go.", "model": {"steps": [["Done."]]}}
+TOOLSET = "a" * 20
+
+
+@pytest.fixture(scope="module")
+def redis_server(tmp_path_factory):
+    server = RedisServer(tmp_path_factory.mktemp("redis"), "--appendfsync", "no")
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def ledger(redis_server):
+    ledger, call = HandLedger(redis_server), make_call("any")
+    ledger.client("acme").store_bundle(BUNDLE, b"code")
+    ledger.client("acme").save_toolset(TOOLSET, ToolsetSpec(source=call.toolset, tools=(call.tool,)))
+    yield ledger
+    ledger.close()
+
+
+@pytest.fixture
+def post(ledger, redis_server, tmp_path):
+    async def post(tenant, path, **options):
+        tokens = Tokens({tenant: f"{tenant}-token-for-tests"})
+        async with (
+            AsyncClient(settings=Settings(redis_url=redis_server.url, home=tmp_path)) as client,
+            httpx2.AsyncClient(transport=httpx2.ASGITransport(create_app(client, tokens))) as http,
+            asyncio.timeout(60),
+        ):
+            headers = {
+                "Authorization": f"Bearer {tenant}-token-for-tests",
+                "Content-Type": "application/json",
+            }
+            return await http.post(f"http://127.0.0.1/v1{path}", headers=headers, **options)
+
+    return post
+
+
+def test_a_tenant_at_a_limit_is_told_whether_to_try_again(ledger, post):
+    ledger.orchestrator(tenants={"acme": Ceiling(jobs=1, calls=1), "spent": Ceiling(daily_tokens=0)})
+    ledger.submit_call("acme")
+    first, job, other, spent = (
+        asyncio.run(post(tenant, "/jobs", json=JOB)) for tenant in ("acme", "acme", "other", "spent")
+    )
+    call = asyncio.run(post("acme", f"/toolsets/{TOOLSET}/calls", json={"tool": "work"}))
+
+    assert [each.status_code for each in (first, job, call, other, spent)] == [201, 429, 429, 201, 403]
+    assert [each.headers.get("Retry-After") for each in (job, call, spent)] == ["1", "1", None]
+    assert "most jobs in flight" in job.json()["detail"]
+
+
+def test_many_small_records_are_converted_in_another_process(ledger, post, monkeypatch):
+    worker, records = ledger.worker(), [{"number": number, "name": "é"} for number in range(20_000)]
+    for name in ("parse_json", "CallResult"):
+        monkeypatch.setattr(large_json, name, None)
+
+    async def main():
+        body = {"tool": "work", "arguments": {"records": records}}
+        response = asyncio.create_task(post("acme", f"/toolsets/{TOOLSET}/calls", json=body))
+        while not (response.done() or (leases := await asyncio.to_thread(worker.take))):
+            await asyncio.sleep(0.01)
+        arguments = Call.model_validate_json(leases[0].payload()).arguments
+        leases[0].finish(CallResult(output=json.loads(arguments)["records"]))
+        return (await response).json()
+
+    result = asyncio.run(main())
+    assert result["output"] == json.loads(result["text_for_model"]) == records
+    refused = asyncio.run(post("acme", "/jobs", content=b"[" + b"1234567890," * 30_000 + b"1e999]"))
+    assert (refused.status_code, "too large" in refused.json()["detail"]) == (400, True)
