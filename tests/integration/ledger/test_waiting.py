@@ -13,7 +13,7 @@ import redis
 
 from tests.support.ledger import BUNDLE, commit_answer, commit_calls
 from tests.support.stack import eventually
-from toolcell import Agent, AsyncClient, Client, ScriptedModel
+from toolcell import Agent, AsyncClient, Client, ScriptedModel, UsageError
 from toolcell.client.blocking import Toolset
 from toolcell.client.toolset import AsyncToolset
 from toolcell_proto.calls import Call, CallResult
@@ -314,3 +314,32 @@ def test_a_submission_stays_in_doubt_while_it_waits_for_room(ledger, connect):
         connection._exchange = lose_the_first
         result = tools_of(client).call("charge", approved=True)
     assert (result.error.kind, worker.take()) == ("outcome_unknown", [])
+
+
+def test_closing_a_client_cancels_a_map_whose_loop_was_left(ledger, connect):
+    worker = ledger.worker()
+
+    async def main():
+        async with connect(AsyncClient) as client:
+            results = tools_of(client).map("charge", [{}] * 10, approved=True)
+            first = asyncio.ensure_future(anext(results))
+            await asyncio.to_thread(watched, ledger, 10)
+            worker.take()[0].finish(CallResult())
+            await first
+        assert ledger.redis.keys(key("work", "*")) + ledger.redis.keys(key("result", "*")) == []
+        with pytest.raises(UsageError, match="client was closed"):
+            await anext(results)
+
+    asyncio.run(main())
+
+
+def test_a_write_to_a_workspace_is_told_when_its_turn_comes(ledger, connect, threads, only_notices):
+    worker = ledger.worker()
+    with connect() as client:
+        workspace = client.workspace()
+        ledger.submit_call(workspace_id=workspace.id, filesystem=True)
+        writing = threads.submit(workspace.write, "notes.txt", "text")
+        watched(ledger, 1)
+        worker.finish_all()
+        writing.result(60)
+        assert workspace.read("notes.txt") == b"text"
