@@ -14,6 +14,7 @@ import redis
 from tests.support.ledger import BUNDLE, commit_answer, commit_calls
 from tests.support.stack import eventually
 from toolcell import Agent, AsyncClient, Client, ScriptedModel, UsageError
+from toolcell.client import pending
 from toolcell.client.blocking import Toolset
 from toolcell.client.toolset import AsyncToolset
 from toolcell_proto.calls import Call, CallResult
@@ -343,3 +344,14 @@ def test_a_write_to_a_workspace_is_told_when_its_turn_comes(ledger, connect, thr
         worker.finish_all()
         writing.result(60)
         assert workspace.read("notes.txt") == b"text"
+
+
+def test_a_lone_call_is_one_exchange(ledger, connect, threads, monkeypatch):
+    monkeypatch.setattr(pending, "CHECK_SECONDS", 15)
+    worker, sent = ledger.worker(), []
+    with connect() as client:
+        connection = client.inner.services.ledger.connection
+        send = connection.send
+        connection.send = lambda *commands, **options: sent.append(commands) or send(*commands, **options)
+        threads.submit(echo, worker, 1)
+        assert (tools_of(client).call("read", {"n": 1}).output, len(sent)) == (1, 1)
