@@ -1,12 +1,14 @@
 """Whether a call may run: what its tool asks for, against the caller's grants and the operator's ceiling."""
 
-from toolcell_proto.calls import Call
+from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
 from toolcell_proto.grants import describe_missing, missing_grants
 from toolcell_proto.hosts import Host
 from toolcell_proto.limits import MB
 from toolcell_proto.tools import McpServer, ToolSpec
 from toolcell_proto.wire.allowlist import Allowlist, Flag, is_local
+from toolcell_runtime.ledger.memory import HEADROOM_BYTES, Allotment, Footprint
 from toolcell_runtime.settings import Settings
+from toolcell_workers.engine.options import ContainerSpec, default_spec
 
 # A tool's field, the ceiling's field, the option of @tool, and the unit in which to show it.
 _LIMITS = (
@@ -18,6 +20,13 @@ _LIMITS = (
 _TOOL_DEFAULTS = {field: ToolSpec.model_fields[field].default for field, *_ in _LIMITS}
 
 
+class LargeImportError(Exception):
+    """A toolset's import needs more memory than a load is first given, and its tenant may have more."""
+
+    def __init__(self, load: Load, most_bytes: int) -> None:
+        self.footprint, self.most_bytes = Footprint.of(load), most_bytes
+
+
 def fit_to_ceiling(call: Call, settings: Settings) -> Call:
     """Lower the limits that a tool left at their defaults, so that a low ceiling suits plain tools."""
     ceiling = settings.ceiling_for(call.tenant)
@@ -27,6 +36,12 @@ def fit_to_ceiling(call: Call, settings: Settings) -> Call:
         if getattr(call.tool, field) == _TOOL_DEFAULTS[field] > (most := getattr(ceiling, ceiling_field))
     }
     return call.model_copy(update={"tool": call.tool.model_copy(update=lowered)}) if lowered else call
+
+
+def fit_to_allotment(call: Call, allotment: Allotment) -> Call:
+    """The same for a small engine."""
+    tool = allotment.fit(call.tool)
+    return call if tool is call.tool else call.model_copy(update={"tool": tool})
 
 
 def refusal(call: Call, settings: Settings) -> str | None:
@@ -49,6 +64,39 @@ def refusal(call: Call, settings: Settings) -> str | None:
                 f"raise `{ceiling_field}` in {_section(call.tenant, settings)}."
             )
     return describe_missing(tool, call.grants)
+
+
+def refusal_for_memory(call: Call, allotment: Allotment) -> str | None:
+    """The same, if no worker could ever hold the call."""
+    if allotment.largest_budget_bytes is None:
+        return None
+    tool, needed_bytes = call.tool, Footprint.of(call).fixed_bytes
+    subject = "The session" if call.toolset.has_kernel else f"The tool {tool.name}"
+    return (
+        f"{subject} needs {needed_bytes // MB:,} MB for its sandbox, with `memory` of "
+        f"{tool.memory_bytes // MB:,} MB and `disk` of {tool.disk_bytes // MB:,} MB (files count as memory), "
+        f"but the largest worker has {allotment.largest_budget_bytes // MB:,} MB for sandboxes. Lower "
+        "`memory` or `disk`, or give Docker more memory. If the worker has `engine_memory` set, raise that."
+    )
+
+
+def spec_for_load(allotment: Allotment, most_bytes: int) -> ContainerSpec:
+    """What the tools need is unknown until they are imported, so a load has the default, then the most."""
+    spec = default_spec(allotment.total_bytes)
+    memory_bytes = allotment.total_bytes - HEADROOM_BYTES if allotment.is_restated else spec.memory_bytes
+    return spec._replace(memory_bytes=min(memory_bytes, most_bytes))
+
+
+def explain_total(result: CallResult, spec: ContainerSpec) -> CallResult:
+    """A sandbox that is allotted less than its limits come to can run out of memory before reaching any."""
+    is_out = result.error is not None and result.error.kind is ErrorKind.OUT_OF_MEMORY
+    if not (is_out and 0 < spec.total_bytes < spec.wanted_bytes):
+        return result
+    notice = (
+        f"On this worker, default limits give a sandbox {spec.total_bytes // MB:,} MB for its processes and "
+        "files together. Any other `memory` or `disk` that is asked for is given in full."
+    )
+    return result.model_copy(update={"notices": (*result.notices, notice)})
 
 
 def allowlist_for(call: Call, settings: Settings) -> Allowlist | None:

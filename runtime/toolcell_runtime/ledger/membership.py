@@ -62,9 +62,10 @@ class Membership:
         self.shortfall = beat.shortfall
         return beat
 
-    def report_memory(self, role_id: str, memory: MemoryStatus) -> None:
+    def report_memory(self, role_id: str, memory: MemoryStatus) -> Shortfall:
         reply = self._connection.execute(operation("report_memory", id=role_id, **_memory_options(memory)))
-        self.shortfall = parse(Shortfall, reply)
+        self.shortfall = shortfall = parse(Shortfall, reply)
+        return shortfall
 
     def restate_footprint(self, lease: Lease, footprint: Footprint, *, is_changed: bool) -> None:
         """Give up the lease, and have the work wait for this much memory. It must not have had any effect."""

@@ -12,8 +12,9 @@ HEADROOM_BYTES = 128 * MB
 SHARED_MEMORY_BYTES = 64 * MB
 LEAST_MEMORY_BYTES = 128 * MB
 """A default `memory` is lowered no further than this."""
+PLAIN_TOOL = ToolSpec.model_construct(name="plain")
+"""It has the default limits, with which a toolset is loaded."""
 
-_PLAIN_TOOL = ToolSpec(name="plain")
 _CODE_TOOLS_DEFAULT_BYTES = 2048 * MB  # Of both their memory and their disk.
 
 
@@ -30,12 +31,12 @@ class Footprint(NamedTuple):
 
     @classmethod
     def of(cls, work: Call | Load) -> Self:
-        tool = work.tool if isinstance(work, Call) else _PLAIN_TOOL
+        tool = work.tool if isinstance(work, Call) else PLAIN_TOOL
         others = (_CODE_TOOLS_DEFAULT_BYTES,) if work.toolset.name == "code" else ()
         disks = tool.disk_bytes * (2 if tool.permissions.filesystem else 1)
-        is_default = tool.memory_bytes in (_PLAIN_TOOL.memory_bytes, *others)
+        is_default = tool.memory_bytes in (PLAIN_TOOL.memory_bytes, *others)
         default_memory = tool.memory_bytes - LEAST_MEMORY_BYTES if is_default else 0
-        default_disks = disks if tool.disk_bytes in (_PLAIN_TOOL.disk_bytes, *others) else 0
+        default_disks = disks if tool.disk_bytes in (PLAIN_TOOL.disk_bytes, *others) else 0
         fixed = HEADROOM_BYTES + tool.memory_bytes - default_memory + disks - default_disks
         return cls(fixed, default_memory, default_disks + SHARED_MEMORY_BYTES)
 
@@ -52,6 +53,18 @@ class Allotment(Message):
     """Set if no worker of its queue could ever hold it."""
     is_restated: bool = False
     """A worker has changed its footprint since it was submitted."""
+
+    def fit(self, tool: ToolSpec) -> ToolSpec:
+        """Lower its limits to what could be reached within the total. Only defaults are ever that high."""
+        room_bytes = self.total_bytes - HEADROOM_BYTES
+        disk_room_bytes = room_bytes - min(tool.memory_bytes, LEAST_MEMORY_BYTES)
+        if not self.total_bytes or (tool.memory_bytes <= room_bytes and tool.disk_bytes <= disk_room_bytes):
+            return tool
+        lowered = {
+            "memory_bytes": min(tool.memory_bytes, room_bytes),
+            "disk_bytes": max(MB, min(tool.disk_bytes, disk_room_bytes)),
+        }
+        return tool.model_copy(update=lowered)
 
 
 class Shortfall(NamedTuple):

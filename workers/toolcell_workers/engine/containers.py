@@ -1,5 +1,6 @@
 """Every request that sandboxes make of Docker. None of them is on the path of a warm call."""
 
+import hashlib
 import logging
 import os
 import threading
@@ -12,6 +13,7 @@ from docker.errors import APIError
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_fixed
 
 from toolcell_proto.errors import UnavailableError
+from toolcell_proto.limits import MB
 from toolcell_runtime.settings import Settings
 from toolcell_workers.engine.connection import ENGINE_ERRORS, connect_docker, engine_errors, post
 from toolcell_workers.engine.options import WORKER_LABEL, ContainerSpec, check_engine, container_config
@@ -24,6 +26,7 @@ HEARTBEAT_SECONDS = 3
 ABANDONED_SECONDS = 30
 _STARTS_AT_ONCE = 4  # More only makes the engine slower at each.
 _CONFLICT = 409
+_SHIM_BYTES = 8 * MB  # The engine's own process for a container, which is outside its cgroup.
 
 Reply = TypeVar("Reply")
 
@@ -42,7 +45,9 @@ class Containers:
         with engine_errors("Docker does not answer"):
             self._info = self._docker.info()
         check_engine(self._info, settings.runtime)
-        self.engine_memory_bytes: int = self._info["MemTotal"]
+        self.engine_memory_bytes: int = settings.engine_memory or self._info["MemTotal"]
+        # Machines that were cloned from one image share an engine's id, but not their names.
+        self.engine_id = hashlib.sha256(f"{self._info['ID']} {self._info['Name']}".encode()).hexdigest()[:12]
         self._owned: dict[str, Container | None] = {}
         """This worker's containers, by name. None while it is being started or removed."""
         self._changed = threading.Condition()
@@ -83,6 +88,15 @@ class Containers:
         """Return once its processes have ended, as far as Docker can be reached."""
         with suppress(*ENGINE_ERRORS):
             self._docker.kill(container.name)
+
+    def measure(self, container: Container) -> int | None:
+        """The bytes that ending it would free, files in tmpfs included. None if Docker does not say."""
+        try:
+            stats: Any = self._docker.stats(container.name, stream=False, one_shot=True)
+        except ENGINE_ERRORS as error:
+            logger.debug("Did not measure %s: %s", container.name, error)
+            return None
+        return held_bytes(stats.get("memory_stats") or {})
 
     def ran_out_of_memory(self, container: Container) -> bool:
         """For a container that has died. It has removed itself, so only the engine's events can tell."""
@@ -166,6 +180,17 @@ class Containers:
             for container in list(self._owned.values()):
                 if container:
                     container.stream.send_heartbeat()
+
+
+def held_bytes(memory_stats: dict[str, Any]) -> int | None:
+    """A cgroup's usage, less the cache of files on disk. Version 1 counts nested cgroups under `total_`."""
+    if not (usage := memory_stats.get("usage")):
+        return None
+    counters = memory_stats.get("stats") or {}
+    cache = (
+        counters.get(f"total_{name}", counters.get(name, 0)) for name in ("active_file", "inactive_file")
+    )
+    return int(max(0, usage - sum(cache)) + _SHIM_BYTES)
 
 
 def _with_retries(request: Callable[..., Reply], *arguments: object) -> Reply:

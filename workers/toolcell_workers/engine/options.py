@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from toolcell_proto.errors import UnavailableError
-from toolcell_proto.limits import MAX_BUNDLE_BYTES, MB
-from toolcell_proto.tools import ToolSpec
+from toolcell_proto.limits import MAX_BUNDLE_BYTES
 from toolcell_proto.wire.allowlist import DNS_ADDRESS, Allowlist
 from toolcell_proto.wire.layout import RUNNER, SCRATCH, SHARED_MEMORY, TEMPLATE_UID, TOOLSET, WORKSPACE
+from toolcell_runtime.ledger.memory import HEADROOM_BYTES, PLAIN_TOOL, SHARED_MEMORY_BYTES, Allotment
 from toolcell_runtime.settings import Settings
 from toolcell_workers.engine.seccomp import seccomp_profile
 
@@ -16,9 +16,12 @@ MAX_PROCESSES = 256
 MAX_FILES = 131072
 """In each writable place."""
 MAX_OPEN_FILES = 4096
-SHARED_MEMORY_BYTES = 64 * MB
+OOM_SCORE = 900
+"""When the machine runs out of memory, the kernel ends a sandbox before the engine or a worker.
 
-_HEADROOM_BYTES = 128 * MB  # For the supervisor, the bundle, and what the kernel spends on the sandbox.
+A tool's processes have 1000, so they go before their supervisor, whose score they cannot change.
+"""
+
 _START = (
     f"import sys; sys.path.insert(0, {RUNNER!r}); "
     "from toolcell_runner.supervisor.main import Supervisor; Supervisor().serve()"
@@ -41,11 +44,23 @@ class ContainerSpec(NamedTuple):
     has_workspace: bool = False
     allowlist: Allowlist | None = None
     """None for a sandbox with no network."""
+    total_bytes: int = 0
+    """What the ledger allots it, which may be less than its limits come to. Zero for no such bound."""
+
+    @property
+    def wanted_bytes(self) -> int:
+        """Files in tmpfs count as memory. The supervisor holds the processes to their own share."""
+        disks = self.disk_bytes * (2 if self.has_workspace else 1)
+        return self.memory_bytes + disks + SHARED_MEMORY_BYTES + HEADROOM_BYTES
 
 
-DEFAULT_SPEC = ContainerSpec(
-    ToolSpec.model_fields["memory_bytes"].default, ToolSpec.model_fields["disk_bytes"].default
-)
+def default_spec(total_bytes: int = 0) -> ContainerSpec:
+    """That of a load, and of a tool that asks for nothing."""
+    tool = Allotment(total_bytes=total_bytes).fit(PLAIN_TOOL)
+    return ContainerSpec(tool.memory_bytes, tool.disk_bytes, total_bytes=total_bytes)
+
+
+DEFAULT_SPEC = ContainerSpec(PLAIN_TOOL.memory_bytes, PLAIN_TOOL.disk_bytes)
 
 
 def check_engine(info: Mapping[str, Any], runtime: str | None) -> None:
@@ -124,8 +139,7 @@ def _limits(spec: ContainerSpec, cpus: float) -> dict[str, Any]:
         path: f"exec,size={size},nr_inodes={MAX_FILES},mode={mode}" for path, (size, mode) in writable.items()
     }
     mounts[TOOLSET] = f"exec,size={2 * MAX_BUNDLE_BYTES},mode=0755,uid={TEMPLATE_UID}"
-    # Files in tmpfs count as memory. The supervisor holds the processes to their own share.
-    memory_bytes = spec.memory_bytes + sum(size for size, _ in writable.values()) + _HEADROOM_BYTES
+    memory_bytes = min(spec.wanted_bytes, spec.total_bytes or spec.wanted_bytes)
     ulimits = {
         "core": 0,
         "msgqueue": 0,  # A file in /dev/mqueue is a queue, which would outlive its call.
@@ -136,6 +150,7 @@ def _limits(spec: ContainerSpec, cpus: float) -> dict[str, Any]:
         "Tmpfs": mounts,
         "Memory": memory_bytes,
         "MemorySwap": memory_bytes,  # The default would allow as much again in swap.
+        "OomScoreAdj": OOM_SCORE,
         "NanoCpus": int(cpus * 1e9),
         "PidsLimit": MAX_PROCESSES,
         "Ulimits": [{"Name": name, "Soft": limit, "Hard": limit} for name, limit in ulimits.items()],

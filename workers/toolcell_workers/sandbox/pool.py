@@ -1,7 +1,7 @@
 """Warm sandboxes, by key.
 
 A call that finds none idle takes whichever comes first: a new one, or one that another call gives back.
-Idle ones are bounded by the memory that they hold, and busy ones by the worker's concurrency.
+Idle ones are bounded by the memory that they hold, and busy ones by what the ledger admits.
 """
 
 import os
@@ -52,6 +52,8 @@ class Pool(Generic[Key, Member]):
     def __init__(self, max_idle_bytes: int) -> None:
         self._max_idle_bytes = max_idle_bytes
         self._idle_bytes = 0
+        self._counted_bytes: dict[Member, int] = {}
+        """Each idle one's part of that, since a new measurement can come at any time."""
         self._lock = threading.RLock()
         self._groups: dict[Key, _Group[Member]] = {}
         self._idle_since: dict[Member, tuple[float, Key]] = {}
@@ -114,6 +116,34 @@ class Pool(Generic[Key, Member]):
                 key: count for key, group in self._groups.items() if (count := len(group.idle) + group.busy)
             }
 
+    @property
+    def idle_bytes(self) -> int:
+        """With the spares that are starting, at the size of their like."""
+        with self._lock:
+            spares = (
+                max(0, each.starting - each.waiting) * each.member_bytes for each in self._groups.values()
+            )
+            return self._idle_bytes + sum(spares)
+
+    def list_idle(self) -> list[tuple[Member, float]]:
+        """Each with the time since which it has been idle."""
+        with self._lock:
+            return [(member, since) for member, (since, _) in self._idle_since.items()]
+
+    def recount(self, member: Member) -> None:
+        """Its memory has been measured anew."""
+        with self._lock:
+            if member in self._idle_since:
+                self._count(member)
+
+    def evict(self, size_bytes: int) -> int:
+        """Try to free this much, and return what was freed. Those in constant use are kept."""
+        with self._lock:
+            before = self._idle_bytes
+            for keep in (1, 0):
+                self._make_room(before - size_bytes, keep, _SPARE_SECONDS)
+            return before - self._idle_bytes
+
     def reclaim(self, idle_seconds: float) -> None:
         with self._lock:
             for member, (since, _) in list(self._idle_since.items()):
@@ -166,16 +196,20 @@ class Pool(Generic[Key, Member]):
     def _add_idle(self, key: Key, group: _Group[Member], member: Member) -> None:
         group.idle.append(member)
         self._idle_since[member] = (time.monotonic(), key)
-        self._idle_bytes += member.memory_bytes
-        group.member_bytes = member.memory_bytes
         group.changed.notify()
-        if self._idle_bytes > self._max_idle_bytes:
-            self._make_room(keep=1, idle_seconds=_SPARE_SECONDS)  # Spares go before any group's last.
-            self._make_room()
+        self._count(member)
 
-    def _make_room(self, keep: int = 0, idle_seconds: float = 0) -> None:
+    def _count(self, member: Member) -> None:
+        size_bytes = self._groups[self._idle_since[member][1]].member_bytes = member.memory_bytes
+        self._idle_bytes += size_bytes - self._counted_bytes.get(member, 0)
+        self._counted_bytes[member] = size_bytes
+        if self._idle_bytes > self._max_idle_bytes:
+            self._make_room(self._max_idle_bytes, 1, _SPARE_SECONDS)  # Spares go before any group's last.
+            self._make_room(self._max_idle_bytes)
+
+    def _make_room(self, most_bytes: int, keep: int = 0, idle_seconds: float = 0) -> None:
         for oldest, (since, key) in list(self._idle_since.items()):
-            if self._idle_bytes <= self._max_idle_bytes or time.monotonic() - since < idle_seconds:
+            if self._idle_bytes <= most_bytes or time.monotonic() - since < idle_seconds:
                 return
             group = self._groups[key]
             if len(group.idle) > keep and not group.waiting:
@@ -184,7 +218,7 @@ class Pool(Generic[Key, Member]):
     def _remove_idle(self, member: Member) -> None:
         _, key = self._idle_since.pop(member)
         self._groups[key].idle.remove(member)
-        self._idle_bytes -= member.memory_bytes
+        self._idle_bytes -= self._counted_bytes.pop(member)
 
     def _evict(self, member: Member) -> None:
         self._remove_idle(member)

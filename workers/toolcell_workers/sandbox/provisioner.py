@@ -17,6 +17,7 @@ from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.containers import Containers
 from toolcell_workers.engine.images import Images
 from toolcell_workers.engine.options import ContainerSpec
+from toolcell_workers.sandbox.meter import Idle
 from toolcell_workers.sandbox.pool import Pool
 from toolcell_workers.sandbox.sandbox import Sandbox
 from toolcell_workers.sandbox.standby import Standby
@@ -56,7 +57,23 @@ class Provisioner:
         self._pool: Pool[SandboxKey, Sandbox] = Pool(idle_bytes)
         self._standby = Standby(containers)
         self.take_warm, self.start_ahead = self._pool.take, self._pool.start_ahead
-        self.has_enough_idle = self._pool.has_enough_idle
+        self.has_enough_idle, self.recount = self._pool.has_enough_idle, self._pool.recount
+        self.engine_id, self.engine_memory_bytes = containers.engine_id, containers.engine_memory_bytes
+
+    @property
+    def idle_bytes(self) -> int:
+        return self._pool.idle_bytes + self._standby.idle_bytes
+
+    def list_idle(self) -> list[Idle]:
+        return [Idle(*each) for each in self._pool.list_idle()]
+
+    def evict(self, size_bytes: int) -> int:
+        """Try to free this much of what is idle, and return what was freed."""
+        freed_bytes = self._pool.evict(size_bytes)
+        if freed_bytes < size_bytes:
+            freed_bytes += self._standby.idle_bytes
+            self._standby.maintain(idle_seconds=0)
+        return freed_bytes
 
     def start_cold(self, key: SandboxKey, toolset: ToolsetSource, attempt: Attempt) -> Sandbox:
         start = partial(self._start, key, toolset, self._images.ensure(toolset, attempt))

@@ -1,8 +1,13 @@
 import threading
 import time
 
+from toolcell_proto.limits import MB
 from toolcell_workers.engine.containers import Container, Containers
-from toolcell_workers.engine.options import DEFAULT_SPEC, ContainerSpec
+from toolcell_workers.engine.options import ContainerSpec, default_spec
+
+_IDLE_BYTES = 32 * MB
+
+Key = tuple[str, ContainerSpec]
 
 
 class Standby:
@@ -14,16 +19,20 @@ class Standby:
     def __init__(self, containers: Containers) -> None:
         self._containers = containers
         self._lock = threading.Lock()
-        self._ready: dict[str, Container] = {}
-        self._wanted: str | None = None
+        self._ready: dict[Key, Container] = {}
+        self._wanted: Key | None = None
         self._wanted_at = 0.0
 
+    @property
+    def idle_bytes(self) -> int:
+        return _IDLE_BYTES * len(self._ready)
+
     def take(self, image: str, spec: ContainerSpec) -> Container | None:
-        if spec != DEFAULT_SPEC:
+        if spec != default_spec(spec.total_bytes):
             return None
         with self._lock:
-            self._wanted, self._wanted_at = image, time.monotonic()
-            container = self._ready.pop(image, None)
+            self._wanted, self._wanted_at = (image, spec), time.monotonic()
+            container = self._ready.pop((image, spec), None)
         if container and not container.stream.is_quiet():
             self._containers.discard(container)
             return None
@@ -32,7 +41,7 @@ class Standby:
     def maintain(self, idle_seconds: float) -> None:
         with self._lock:
             wanted = self._wanted if time.monotonic() - self._wanted_at < idle_seconds else None
-            for image in self._ready.keys() - {wanted}:
-                self._containers.discard(self._ready.pop(image))
+            for key in self._ready.keys() - {wanted}:
+                self._containers.discard(self._ready.pop(key))
         if wanted and not self._ready:
-            self._ready[wanted] = self._containers.start(wanted, DEFAULT_SPEC)
+            self._ready[wanted] = self._containers.start(*wanted)

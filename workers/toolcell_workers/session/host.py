@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 from toolcell_proto.calls import CallResult, ErrorKind
 from toolcell_proto.errors import UnavailableError, UsageError
@@ -21,6 +21,7 @@ from toolcell_workers.session.keeper import Keeper
 from toolcell_workers.session.server import ServerSession
 
 _MAX_WAKES = 4
+_GROWING_SECONDS = 0.05  # A quicker call cannot have added much to its session.
 _ENDED = "The session was closed, or has reached the end of its life."
 
 
@@ -92,6 +93,8 @@ class Sessions:
                     elif key != hosted.key:
                         raise _RefusedError("The session belongs to another toolset.")
                 execution = session.run(order)
+                if execution.reusable and time.time_ns() - order.attempt.start_ns > _GROWING_SECONDS * 1e9:
+                    self._note_growth(session)
                 return execution._replace(cold_start=True) if cold_start else execution
             except SANDBOX_LOST as error:
                 if session:
@@ -99,6 +102,12 @@ class Sessions:
                 if order.attempt.has_begun:
                     return Execution(results.crashed("the session's sandbox ended"), reusable=False)
         raise UnavailableError("Each sandbox ended before the call could begin.")
+
+    def _note_growth(self, session: Session) -> None:
+        """The call's claim on memory ends with its result, so what it leaves must be counted by then."""
+        with suppress(*SANDBOX_LOST, UnavailableError):
+            session.status = session.status._replace(memory_bytes=session.link.ask_status().memory_bytes)
+            self.keeper.on_growth()
 
     def _wake(self, visit: Visit, key: SandboxKey, order: Order) -> tuple[Session, bool]:
         """Also returns whether that took a cold start."""

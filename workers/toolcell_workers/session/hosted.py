@@ -9,6 +9,8 @@ from toolcell_runtime.ledger.lease import Lease
 from toolcell_workers.sandbox.provisioner import Provisioner, SandboxKey
 from toolcell_workers.session.base import Session
 
+_STUCK_SECONDS = 15
+
 
 class Hosted:
     def __init__(self, hosting: Hosting, sandboxes: Provisioner) -> None:
@@ -20,7 +22,9 @@ class Hosted:
         self.may_pass_sandbox_on = True
         self.visits = 0
         self.last_visit_at = self.retry_at = 0.0
-        self.has_chore = self.has_left = False
+        self.has_chore = self.has_left = self.is_evicted = False
+        self.chore_since: float | None = None
+        """When its chore began, or the first of a run that have failed."""
         self.lock = threading.Lock()
         """Held while its sandbox is being set up or given up."""
         self.turn = threading.Lock()
@@ -31,6 +35,16 @@ class Hosted:
     def live_session(self) -> Session | None:
         session = self.session
         return session if session and not session.link.error else None
+
+    @property
+    def memory_bytes(self) -> int:
+        return session.memory_bytes if (session := self.session) else 0
+
+    @property
+    def is_stuck(self) -> bool:
+        """It cannot be saved for now, so its memory cannot be had."""
+        since = self.chore_since
+        return since is not None and time.monotonic() - since > _STUCK_SECONDS
 
     def end(self, standing: Standing) -> None:
         """No call begins after this."""

@@ -1,6 +1,7 @@
 """Looks after a worker's sessions between their calls: saves each, and lets it go when it is idle or over."""
 
 import logging
+import math
 import threading
 import time
 from collections import Counter
@@ -8,8 +9,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from toolcell_proto.errors import ToolcellError
+from toolcell_proto.limits import MB
 from toolcell_runtime.ledger.hosting import Hosting, SessionGoneError, Standing
+from toolcell_runtime.ledger.memory import Shortfall
 from toolcell_runtime.settings import Settings
+from toolcell_workers.sandbox.meter import Idle
 from toolcell_workers.session.base import SANDBOX_LOST, Session
 from toolcell_workers.session.hosted import Hosted
 
@@ -33,6 +37,10 @@ class Keeper:
         """By id and generation."""
         self.wake_up = threading.Event()
         self._settings, self._check, self._most_idle_bytes = settings, check, most_idle_bytes
+        self.on_growth: Callable[[], None] = lambda: None
+        """Called when a call may have grown its session, before the ledger learns that the call has ended."""
+        self._room: tuple[float, Shortfall] = (math.inf, Shortfall())
+        """What the sessions may hold between them while the engine is short of memory, and why."""
         self._check_at = 0.0
         self._is_draining = self._is_closed = False
         threading.Thread(target=self._keep, name="session keeper", daemon=True).start()
@@ -41,6 +49,24 @@ class Keeper:
         """Some session may have ended."""
         self._check_at = 0
         self.wake_up.set()
+
+    @property
+    def stuck_bytes(self) -> int:
+        return sum(each.memory_bytes for each in self.hosted.copy().values() if each.is_stuck)
+
+    def bytes_by_session(self) -> dict[str, int]:
+        return {each.hosting.id: size for each in self.hosted.copy().values() if (size := each.memory_bytes)}
+
+    def list_idle(self) -> list[Idle]:
+        return [
+            Idle(session.sandbox, each.last_visit_at, is_active=_may_grow(session))
+            for each in self.hosted.copy().values()
+            if (session := each.live_session) and not each.visits
+        ]
+
+    def make_room(self, held_bytes: int, shortfall: Shortfall) -> None:
+        """Put away idle sessions, until they hold that much less than `held_bytes`."""
+        self._room = (held_bytes - shortfall.size_bytes if shortfall.size_bytes else math.inf, shortfall)
 
     def drain(self) -> bool:
         """Save every session and let it go. Returns whether none is left but those in use."""
@@ -77,6 +103,7 @@ class Keeper:
         all_hosted = sorted(self.hosted.copy().values(), key=lambda each: -each.last_visit_at)
         running = Counter(_tenant_of(each) for each in all_hosted if each.has_chore)
         idle_bytes = 0
+        self._mark_evicted(all_hosted)
         for hosted in all_hosted:
             is_crowded = idle_bytes > self._most_idle_bytes
             idle_bytes += session.memory_bytes if (session := hosted.session) and not hosted.visits else 0
@@ -88,6 +115,17 @@ class Keeper:
                     target=self._do, args=[chore, hosted], name="session chore", daemon=True
                 ).start()
 
+    def _mark_evicted(self, all_hosted: list[Hosted]) -> None:
+        """The longest idle go first. One that would lose something goes last, and only if that is urgent."""
+        most_bytes, shortfall = self._room
+        held_bytes = sum(each.memory_bytes for each in all_hosted)
+        for hosted in sorted(all_hosted, key=lambda each: (_would_lose(each), each.last_visit_at)):
+            may_go = not hosted.visits and hosted.hosting.id != shortfall.waiting_session
+            hosted.is_evicted = (
+                held_bytes > most_bytes and may_go and (shortfall.is_urgent or not _would_lose(hosted))
+            )
+            held_bytes -= hosted.memory_bytes * (hosted.is_evicted and not hosted.is_stuck)
+
     def _choose_chore(self, hosted: Hosted, is_crowded: bool) -> Chore | None:
         now, session = time.monotonic(), hosted.live_session
         idle_seconds = now - hosted.last_visit_at
@@ -95,6 +133,8 @@ class Keeper:
             return None
         if hosted.standing != "open":
             return None if hosted.visits else self._finish
+        if hosted.is_evicted and session and idle_seconds >= SAVE_AFTER_SECONDS:
+            return self._evict
         if not hosted.visits and (
             not session or self._is_draining or idle_seconds >= self._patience_seconds(session, is_crowded)
         ):
@@ -111,9 +151,10 @@ class Keeper:
         return min(short, long) if is_crowded else long
 
     def _do(self, chore: Chore, hosted: Hosted) -> None:
-        session = hosted.session
+        session, hosted.chore_since = hosted.session, hosted.chore_since or time.monotonic()
         try:
             chore(hosted)
+            hosted.chore_since = None
         except SessionGoneError:
             hosted.end("gone")
         except SANDBOX_LOST as error:
@@ -132,6 +173,18 @@ class Keeper:
     def _save(self, hosted: Hosted) -> None:
         if session := hosted.live_session:
             session.save("idle")
+
+    def _evict(self, hosted: Hosted) -> None:
+        if (session := hosted.live_session) and not session.is_saved:
+            session.save("idle")  # Only a save finds out whether anything would be lost.
+        if _would_lose(hosted) and not self._room[1].is_urgent:
+            return
+        size_bytes = hosted.memory_bytes
+        self._put_away(hosted)
+        if hosted.has_left:
+            logger.info(
+                "An idle session gave up %d MB, since the engine is short of memory.", size_bytes // MB
+            )
 
     def _put_away(self, hosted: Hosted) -> None:
         session, last_visit_at = hosted.live_session, hosted.last_visit_at
@@ -164,8 +217,17 @@ class Keeper:
         hosted.end("gone")
         hosted.has_left = True
         del self.hosted[hosted.hosting.id, hosted.hosting.generation]
-        hosted.may_pass_sandbox_on &= not self._is_draining
+        hosted.may_pass_sandbox_on &= not (self._is_draining or hosted.is_evicted)
         hosted.give_up_sandbox()
+
+
+def _may_grow(session: Session) -> bool:
+    """A thread of the kernel is known only as something that a save has left out."""
+    return bool(session.status.processes) or (session.is_saved and not session.is_whole_when_saved)
+
+
+def _would_lose(hosted: Hosted) -> bool:
+    return bool((session := hosted.live_session) and not session.is_whole_when_saved)
 
 
 def _tenant_of(hosted: Hosted) -> str:

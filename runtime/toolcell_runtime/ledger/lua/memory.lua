@@ -114,11 +114,12 @@ do  -- Lua allows the joined script only 200 local names, so these end with the 
   -- How the role's engine stands. The sums are made anew from the leases, so none can drift when a role is lost.
   function admission.survey(role)
     if role.engine then return role.engine end
-    local engine = {busy = 0, idle = 0, claims = {}, sessions = {}}
+    local engine = {busy = 0, idle = 0, stuck = 0, claims = {}, sessions = {}}
     for _, id in ipairs(admission.peers_of(role)) do
       local worker = id == role.id and role or read_worker(id)
       if worker.memory then
         engine.idle = engine.idle + worker.memory.idle_bytes
+        engine.stuck = engine.stuck + worker.memory.stuck_bytes
         add_claims(engine, worker)
         local reserved = admission.reservation_of(worker)
         if reserved and (not engine.first or reserved.rank < engine.first.rank) then engine.first = reserved end
@@ -146,7 +147,8 @@ do  -- Lua allows the joined script only 200 local names, so these end with the 
     if used > role.memory.budget_bytes then return false end
     local first = engine.first
     if not first or first.id == work.id or used + first.bytes <= first.budget then return true end
-    return may_pass(first, engine, allotment.total_bytes)
+    -- A reservation that cannot be met for now holds nothing back.
+    return engine.stuck + first.bytes > first.budget or may_pass(first, engine, allotment.total_bytes)
   end
 
   -- Returns memory.py's `Shortfall`. Nothing is evicted for work that would not fit even then.
@@ -167,7 +169,8 @@ do  -- Lua allows the joined script only 200 local names, so these end with the 
   local function list_peers(engine_id)
     local peers = {}
     for _, id in ipairs(r('SMEMBERS', key('engine', engine_id))) do
-      if read_worker(id).memory then peers[#peers + 1] = id else r('SREM', key('engine', engine_id), id) end
+      local is_present = r('ZSCORE', key('roles'), id) and read_worker(id).memory
+      if is_present then peers[#peers + 1] = id else r('SREM', key('engine', engine_id), id) end
     end
     for _, id in ipairs(peers) do r('HSET', key('role', id), 'peers', cjson.encode(peers)) end
   end
@@ -180,9 +183,9 @@ do  -- Lua allows the joined script only 200 local names, so these end with the 
     list_peers(memory.engine)
   end
 
+  -- For a role that is no longer in `roles`.
   function admission.forget(role_id)
     local memory = read_worker(role_id).memory
-    r('HDEL', key('role', role_id), 'memory')
     r('DEL', key('measured', role_id))
     if memory then list_peers(memory.engine) end
   end

@@ -126,7 +126,6 @@ function ops.beat(role)
   local slots, queues, lost = consuming and role.slots or 0, {role.id}, {}
   for _, queue in ipairs(role.queues) do queues[#queues + 1] = role.stack .. '/' .. queue end
   for _, queue in ipairs(queues) do r('SADD', key('servers', queue), role.id) end
-  if role.memory then admission.record(role.id, role.memory, role.sessions) end
   write_hash(key('role', role.id), {
     stack = role.stack,
     queues = cjson.encode(queues),
@@ -142,6 +141,7 @@ function ops.beat(role)
   -- A draining worker keeps its sessions' calls waiting until it has saved and released each session.
   if consuming and role.outage == '' then r('HSET', key('role', role.id), 'hosts', 1) else stop_hosting(role.id) end
   r('ZADD', key('roles'), now + role.lease, role.id)
+  if role.memory then admission.record(role.id, role.memory, role.sessions) end
   r('DEL', key('warm', role.id))
   for _, toolset in ipairs(role.warm) do r('SADD', key('warm', role.id), toolset) end
   for _, lease in ipairs(role.leases) do
@@ -161,7 +161,7 @@ end
 
 -- For a change that should not wait for the next heartbeat. Returns memory.py's `Shortfall`.
 function ops.report_memory(role)
-  if r('EXISTS', key('role', role.id)) == 0 then return {} end
+  if not r('ZSCORE', key('roles'), role.id) then return {} end
   admission.record(role.id, role.memory, role.sessions)
   fill_slots(role.id)
   return admission.shortfall(read_role(role.id))

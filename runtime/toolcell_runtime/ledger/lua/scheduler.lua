@@ -295,13 +295,23 @@ do
     end
   end
 
+  local function send_to_back(list, member)
+    if r('LREM', list, 1, member) == 1 then r('RPUSH', list, member) end
+  end
+
   -- Work whose turn has come, and that has no room, keeps its turn as the role's reservation.
   local function next_for(role, queues)
     local reserved = admission.reservation_of(role)
     local work = reserved and read_work(reserved.id) or next_in_turn(role, queues)
-    if not work or can_start(role, work) then return work end
-    if not reserved then admission.reserve(role, work, admission.allot(role, work, queue_of(work))) end
-    return next_out_of_turn(role, queues)
+    if work and not can_start(role, work) then
+      if not reserved then admission.reserve(role, work, admission.allot(role, work, queue_of(work))) end
+      return next_out_of_turn(role, queues)
+    end
+    if work and reserved then  -- Those who came while it waited are next.
+      send_to_back(key('tenants', queue_of(work)), work.tenant)
+      send_to_back(key('lanes', queue_of(work), work.tenant), work.lane)
+    end
+    return work
   end
 
   -- Returns whether any work has left its lane.
