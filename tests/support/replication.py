@@ -11,23 +11,25 @@ from contextlib import suppress
 import redis
 
 from tests.support.components import free_port
-from tests.support.stack import RedisServer, eventually
+from tests.support.stack import RedisServer, Tls, eventually
 from toolcell_runtime.ledger.connection import _ALONE_SECONDS
 from toolcell_runtime.ledger.script import key
 
+DOWN_AFTER_MS = 1500
 SERVICE = "ledger"
 SENTINEL_PASSWORD = "sentinels-own"
 
 
 class Pair:
-    def __init__(self, folder, *options):
+    def __init__(self, folder, tls=None):
         self.servers = []
         for name in ("first", "second"):
             (folder / name).mkdir()
             (folder / name / "redis.conf").write_text("")  # Where a server notes a change of role.
             server = RedisServer(
                 folder / name,
-                *("--repl-diskless-sync-delay", "0", "--masterauth", "shared", *options),
+                *("--repl-diskless-sync-delay", "0", "--masterauth", "shared"),
+                tls=tls,
                 password="shared",
                 config=folder / name / "redis.conf",
             )
@@ -59,18 +61,22 @@ class Pair:
 
 
 class Sentinel:
-    def __init__(self, path, primary, down_after_ms, *options):
+    def __init__(self, path, primary, tls):
         self.port = free_port()
+        options = tls.server_options(self.port) if tls else []
         path.write_text(
             f"bind 127.0.0.1\nport {self.port}\nrequirepass {SENTINEL_PASSWORD}\n"
             f"sentinel monitor {SERVICE} 127.0.0.1 {primary.port} 2\n"
             f"sentinel auth-pass {SERVICE} {primary.password}\n"
-            f"sentinel down-after-milliseconds {SERVICE} {down_after_ms}\n"
+            f"sentinel down-after-milliseconds {SERVICE} {DOWN_AFTER_MS}\n"
             f"sentinel failover-timeout {SERVICE} 3000\n"
         )
         command = ["redis-server", path, "--sentinel", "--logfile", path.with_suffix(".log"), *options]
         self.process = subprocess.Popen(command)
-        self.connection = redis.Redis("127.0.0.1", self.port, password=SENTINEL_PASSWORD, protocol=2)
+        secure = {"ssl": True, "ssl_ca_certs": tls.certificate} if tls else {}
+        self.connection = redis.Redis(
+            "127.0.0.1", self.port, password=SENTINEL_PASSWORD, protocol=2, **secure
+        )
 
     def state(self):
         with suppress(redis.ConnectionError):
@@ -80,13 +86,14 @@ class Sentinel:
 class SentinelGroup(Pair):
     """Call `wait_until_ready` before each fault."""
 
-    def __init__(self, folder, down_after_ms=1500):
-        super().__init__(folder)
-        self.sentinels = [
-            Sentinel(folder / f"sentinel-{n}.conf", self.primary, down_after_ms) for n in range(3)
-        ]
+    def __init__(self, folder, has_tls=False):
+        tls = Tls(folder) if has_tls else None
+        super().__init__(folder, tls)
+        self.sentinels = [Sentinel(folder / f"sentinel-{n}.conf", self.primary, tls) for n in range(3)]
         hosts = ",".join(f"127.0.0.1:{each.port}" for each in self.sentinels)
         self.url = f"redis+sentinel://:shared@{hosts}/{SERVICE}?sentinel_password={SENTINEL_PASSWORD}"
+        if tls:
+            self.url = f"{self.url.replace('redis', 'rediss', 1)}&ssl_ca_certs={tls.certificate}"
         for sentinel in self.sentinels:
             eventually(sentinel.state)
             # Sentinel's own periods would make each failover take half a minute.

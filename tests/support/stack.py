@@ -37,8 +37,27 @@ def run_cli(*arguments, env=None, input=None, cwd=None, timeout=120):
     )
 
 
+class Tls:
+    """A certificate for 127.0.0.1 that is its own authority."""
+
+    def __init__(self, folder):
+        self.certificate, self._key = folder / "redis.crt", folder / "redis.key"
+        request = (
+            "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=redis -addext subjectAltName=IP:127.0.0.1"
+        )
+        command = [*request.split(), "-keyout", self._key, "-out", self.certificate]
+        subprocess.run(command, check=True, capture_output=True)
+
+    def server_options(self, port):
+        return [
+            *("--port", "0", "--tls-port", str(port), "--tls-auth-clients", "no", "--tls-replication", "yes"),
+            *("--tls-cert-file", self.certificate, "--tls-ca-cert-file", self.certificate),
+            *("--tls-key-file", self._key),
+        ]
+
+
 class RedisServer:
-    def __init__(self, folder, *options, password=None, config=None):
+    def __init__(self, folder, *options, password=None, config=None, tls=None):
         if not (program := shutil.which("redis-server")):
             missing("redis-server is not on the path.")
         self.port, self.password = free_port(), password or secrets.token_hex(8)
@@ -48,6 +67,9 @@ class RedisServer:
             *("--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", self.password),
             *("--dir", str(folder), "--save", "", "--appendonly", "yes", "--appendfsync", "always", *options),
         ]
+        if tls:
+            self._command += tls.server_options(self.port)
+            self.url = f"{self.url.replace('redis', 'rediss', 1)}?ssl_ca_certs={tls.certificate}"
         self.connection = redis.Redis.from_url(self.url)
         self.start()
 

@@ -1,12 +1,14 @@
 """However many threads or tasks share a `Connection`, it opens only a few."""
 
 import asyncio
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.stack import RedisServer, eventually
 from toolcell_runtime.ledger.connection import MAX_EXCHANGES, AsyncConnection, BlockingConnection
+from toolcell_runtime.ledger.script import UnreachableError
 
 BRIEF_WAIT = ("BLPOP", "nothing", 0.001)
 
@@ -65,3 +67,18 @@ def test_threads_wait_in_order_and_a_dedicated_connection_does_not_wait(server):
         order = [count.result(30) for count in counts]
         server.connection.rpush("gate", *range(MAX_EXCHANGES))
     assert order == [1, 2, 3, 4, 5]
+
+
+def test_exchanges_in_line_for_a_frozen_redis_do_not_each_wait_out_a_timeout(server):
+    async def main():
+        connection = AsyncConnection(f"{server.url}?socket_timeout=0.2")
+        pings = (connection.send(("PING",), patience_seconds=0) for _ in range(200))
+        return await asyncio.gather(*pings, return_exceptions=True)
+
+    before = opened(server)
+    server.process.send_signal(signal.SIGSTOP)
+    errors = asyncio.run(main())
+    server.process.send_signal(signal.SIGCONT)
+    assert {type(error) for error in errors} == {UnreachableError}
+    assert server.connection.ping()
+    assert opened(server) - before <= MAX_EXCHANGES

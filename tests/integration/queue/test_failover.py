@@ -37,8 +37,8 @@ def threads():
     threads.shutdown(wait=False)
 
 
-def times_missed(group):
-    """Waits until the primary has been told, at two different times, that its replica did not answer."""
+def wait_until_missed_twice(group):
+    """Until the primary has been told twice that its replica did not answer."""
     missing = key("replicas", "missing")
     eventually(lambda: group.connection.exists(missing))
     eventually(lambda: 0 < group.connection.pttl(missing) < 4800)
@@ -64,6 +64,7 @@ def test_a_frozen_primary_is_left_by_calls_blocking_reads_and_celery(fleet, grou
     assert (list(effects.counts.values()), len(fleet.workers), len(fleet.orchestrators)) == ([1, 1], 1, 1)
 
 
+@pytest.mark.slow
 def test_doctor_and_celerys_commands_find_the_primary_past_a_dead_sentinel(fleet, group):
     env = {**fleet.env, "TOOLCELL_REDIS_URL": group.url.replace("@", f"@127.0.0.1:{free_port()},")}
     group.wait_until_ready()
@@ -98,7 +99,7 @@ def test_nothing_begins_or_returns_until_the_replica_has_it(fleet, group, client
         call = threads.submit(tools.call, "post")
         submission = threads.submit(client.submit, Agent(ScriptedModel("Hello.")), "Hi.")
         eventually(lambda: group.connection.keys(key("job", "*")))
-        times_missed(group)
+        wait_until_missed_twice(group)
         assert (effects.total, submission.done()) == (0, False)
     finally:
         group.replica.process.send_signal(signal.SIGCONT)
@@ -128,6 +129,7 @@ def test_a_primary_goes_on_without_its_replica_only_if_most_sentinels_are_with_i
             process.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_a_planned_failover_behind_a_proxy_ends_no_role_and_no_call(start_stack, effects, threads, tmp_path):
     pair = ProxiedPair(tmp_path)
     stack = start_stack(env=effects.env, redis=pair)
@@ -145,3 +147,26 @@ def test_a_planned_failover_behind_a_proxy_ends_no_role_and_no_call(start_stack,
     assert (list(effects.counts.values()), len(stack.workers), len(stack.orchestrators)) == ([1, 1, 1], 1, 1)
     with pytest.raises(UnavailableError, match=r"is a replica\. Put its primary in"):
         Client(settings=Settings(redis_url=pair.replica.url))
+
+
+@pytest.mark.slow
+def test_a_frozen_primary_is_left_over_tls(start_stack, tmp_path, threads):
+    group = SentinelGroup(tmp_path, has_tls=True)
+    stack = start_stack(workers=0, redis=group)
+    client, agent = stack.client(), Agent(ScriptedModel("Hello."))
+    with pytest.raises(UnavailableError, match="certificate verify failed"):
+        Client(settings=Settings(redis_url=group.url.partition("&ssl_")[0]))
+    group.wait_until_ready()
+    patient, wait = f"{group.url}&socket_timeout=600", ("BLPOP", "list", 0)
+    reads = [
+        threads.submit(BlockingConnection(patient).execute, wait),
+        threads.submit(asyncio.run, AsyncConnection(patient).send(wait)),
+    ]
+    eventually(lambda: sum(each["cmd"] == "blpop" for each in group.connection.client_list()) == 2)
+
+    def while_it_is_frozen():
+        group.connection.rpush("list", 1, 1)
+        assert [read.result(60) for read in reads] == [[b"list", b"1"]] * 2
+        assert client.submit(agent, "Hi.").result(60).text == "Hello."
+
+    group.freeze_primary(while_it_is_frozen)

@@ -1,9 +1,7 @@
-import subprocess
-
 import pytest
 
 from tests.support.components import free_port
-from tests.support.stack import run_cli
+from tests.support.stack import RedisServer, Tls, run_cli
 from toolcell import Agent, Client, ScriptedModel, UnavailableError, UsageError
 from toolcell_runtime.settings import Settings
 
@@ -29,22 +27,18 @@ def test_a_malformed_url_is_explained(url):
 
 
 def test_a_job_runs_over_tls_and_a_role_warns_of_a_redis_that_could_lose_it(start_stack, tmp_path):
-    certificate, private_key, port = tmp_path / "redis.crt", tmp_path / "redis.key", free_port()
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=redis -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        [*request.split(), "-keyout", private_key, "-out", certificate], check=True, capture_output=True
+    tls = Tls(tmp_path)
+    stack = start_stack(
+        workers=0, orchestrators=0, redis=RedisServer(tmp_path, "--appendfsync", "everysec", tls=tls)
     )
-    tls = ("--tls-port", str(port), "--tls-cert-file", certificate, "--tls-key-file", private_key)
-    options = (*tls, "--tls-auth-clients", "no", "--appendfsync", "everysec")
-    stack = start_stack(workers=0, orchestrators=0, redis_options=options)
     stack.redis.connection.acl_setuser(
         "us:er", True, passwords=["+p@ss/w#r;d"], commands=["+@all"], keys=["*"]
     )
-    url = f"rediss://us%3Aer:p%40ss%2Fw%23r;d@127.0.0.1:{port}?db=2"
+    url = f"rediss://us%3Aer:p%40ss%2Fw%23r;d@127.0.0.1:{stack.redis.port}?db=2"
     with pytest.raises(UnavailableError, match="certificate verify failed"):
         Client(settings=Settings(redis_url=url))
 
-    stack.env["TOOLCELL_REDIS_URL"] = f"{url}&ssl_ca_certs={certificate}"
+    stack.env["TOOLCELL_REDIS_URL"] = f"{url}&ssl_ca_certs={tls.certificate}"
     # A role must not take these for its own.
     users_own = {"CELERY_CONFIG_MODULE": "shop.celeryconfig", "CELERY_RESULT_BACKEND": "django-db"}
     stack.start_role("orchestrator", env=users_own)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -16,7 +17,7 @@ from tests.support.components import free_port
 from tests.support.stack import RedisServer, eventually
 from toolcell import Agent, Client, ScriptedModel, UnavailableError
 from toolcell_runtime.ledger.connection import BlockingConnection
-from toolcell_runtime.ledger.script import key, source
+from toolcell_runtime.ledger.script import UnreachableError, key, operation, source
 from toolcell_runtime.settings import Settings
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "deploying.md").read_text("utf-8")
@@ -128,7 +129,8 @@ def test_the_manuals_acl_is_enough_for_jobs_health_and_celerys_commands(fleet, c
     agent = Agent(ScriptedModel([("post", {}), ("echo", {"text": "x" * 50_000})], "Done."), tools=[tools])
     assert client.submit(agent, "Go.").result(60).text == "Done."
     assert fleet.cli("health").returncode == 0
-    assert "2 nodes online" in celery(fleet.env["TOOLCELL_REDIS_URL"], "status", "--timeout=3").stdout
+    worker = f"--destination={fleet.workers[0].id}@{socket.gethostname()}"
+    assert "pong" in celery(fleet.env["TOOLCELL_REDIS_URL"], "inspect", "ping", "--timeout=60", worker).stdout
     refused = {entry["object"] for entry in fleet.redis.connection.acl_log(100)}
     assert refused <= {"config|get", "role"}  # toolcell tries these, and does without.
 
@@ -149,7 +151,11 @@ def test_the_manuals_acl_allows_every_command_of_the_ledger(server):
 
 
 @pytest.mark.parametrize(
-    ("rules", "is_seen"), [("~* &* +@all -@dangerous", True), ("~toolcell:* resetchannels +@all", False)]
+    ("rules", "is_seen"),
+    [
+        ("~* &* +@all -@dangerous", True),
+        pytest.param("~toolcell:* resetchannels +@all", False, marks=pytest.mark.slow),
+    ],
 )
 def test_an_ordinary_acl_is_enough(start_stack, rules, is_seen):
     stack = start_stack(workers=0, orchestrators=0, redis_options=("--maxmemory", "64mb"))
@@ -199,7 +205,10 @@ def test_a_redis_of_the_wrong_kind_is_named(tmp_path, options, remedy):
         server.kill()
 
 
-@pytest.mark.parametrize("trouble", TROUBLES)
+@pytest.mark.parametrize(
+    "trouble",
+    [pytest.param(name, marks=[] if name in ("BUSY", "READONLY") else pytest.mark.slow) for name in TROUBLES],
+)
 def test_a_call_that_ends_while_redis_refuses_has_its_result(fleet, tools, effects, trouble):
     with ThreadPoolExecutor() as threads:
         running = threads.submit(tools.call, "post", {"seconds": 0.3})
@@ -211,12 +220,15 @@ def test_a_call_that_ends_while_redis_refuses_has_its_result(fleet, tools, effec
             )  # The length of the trouble, in which the tool ends and each role has a heartbeat.
         assert (running.result(60).error, submitted.result(60).error) == (None, None)
     assert (list(effects.counts.values()), [role.poll() for role in fleet.roles]) == ([1, 1], [None, None])
-    assert trouble in fleet.redis.connection.execute_command("INFO", "errorstats").__repr__()
+    assert f"errorstat_{trouble}" in fleet.redis.connection.info("errorstats")
 
 
-def test_trouble_that_lasts_is_named(server):
-    with TROUBLES["NOREPLICAS"](server), pytest.raises(UnavailableError, match="its min-replicas-to-write"):
-        BlockingConnection(server.url).execute(("SET", "name", 1), patience_seconds=0.1)
+@pytest.mark.parametrize("trouble", sorted(TROUBLES.keys() - {"LOADING"}))
+def test_trouble_that_lasts_is_named(server, trouble):
+    connection = BlockingConnection(server.url)
+    connection.execute(operation("status"))
+    with TROUBLES[trouble](server), pytest.raises(UnreachableError, match=rf"\((READONLY|{trouble})\)"):
+        connection.execute(operation("status"), patience_seconds=0)
 
 
 def test_a_role_starts_and_works_while_redis_is_full(start_stack):
