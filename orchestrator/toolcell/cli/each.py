@@ -29,6 +29,8 @@ class ArgumentsFile:
         """Those of the lines that have been read and have no result yet."""
         is_pipe = not self._path or path.is_fifo() or path.is_char_device()
         self.count = None if is_pipe else sum(1 for _ in self._lines("Nothing ran."))
+        if self.count == 0:
+            raise UsageError(f'{path} holds no calls. Write one a line, as in {{"a": 15, "b": 27}}.')
 
     async def read(self) -> AsyncIterator[str]:
         """In a thread that cannot keep the process alive, so that results go out while a pipe is silent."""

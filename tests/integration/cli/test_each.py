@@ -40,6 +40,7 @@ def test_a_pipe_is_answered_while_it_is_silent_up_to_a_bad_line(stack, tools_pat
     [
         (b'{"a": 1}\n[1, 2]\n', "line 2: A line is a JSON object .* Nothing ran"),
         ('{"a": 1}'.encode("utf-16"), "line 1: This is not UTF-8"),
+        (b"\r\n", "holds no calls"),
         (None, "Cannot read"),
     ],
 )
