@@ -52,6 +52,7 @@ class Attempt:
         self._streams = streams
         self.manifest = lease.manifest
         """The digest of the manifest that the call starts from."""
+        self.memory = lease.memory
         self.start_ns = time.time_ns()
         self.span_id = new_span_id()
         self.spans: list[Span] = []

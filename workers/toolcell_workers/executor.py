@@ -24,7 +24,7 @@ from toolcell_workers import policy
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.containers import Containers
 from toolcell_workers.engine.images import Images
-from toolcell_workers.engine.options import DEFAULT_SPEC, ContainerSpec
+from toolcell_workers.engine.options import ContainerSpec
 from toolcell_workers.network import Gate
 from toolcell_workers.sandbox import results
 from toolcell_workers.sandbox.provisioner import Provisioner, SandboxKey
@@ -80,7 +80,8 @@ class Executor:
         except UsageError as error:
             return Outcome(CallResult.failure(ErrorKind.DENIED, str(error)))
         allowlist = policy.allowlist_for(call, self._settings)
-        spec = ContainerSpec(tool.memory_bytes, tool.disk_bytes, bool(tool.permissions.filesystem), allowlist)
+        has_workspace, total_bytes = bool(tool.permissions.filesystem), attempt.memory.total_bytes
+        spec = ContainerSpec(tool.memory_bytes, tool.disk_bytes, has_workspace, allowlist, total_bytes)
         permissions = (call.toolset.mcp or tool).permissions
         if call.toolset.has_kernel:  # Its readers and its writers share one sandbox.
             permissions = permissions.model_copy(update={"filesystem": True})
@@ -102,7 +103,7 @@ class Executor:
             execution = Execution(CallResult(error=failure), cold_start=True)
         finally:
             attempt.flush_prints()
-        result = execution.result
+        result = policy.explain_total(execution.result, spec)
         if attempt.stopped and not result.ok:
             result = result.model_copy(update={"error": results.cancelled().error})
         spans = secrets.in_diagnostics.redact((*attempt.spans, *execution.tool_spans))
@@ -133,14 +134,13 @@ class Executor:
             return execution._replace(reusable=execution.result.ok)
 
         most_bytes = int(self._settings.ceiling_for(load.tenant).memory)
-        # How much memory the tools ask for is not known until they have been imported.
-        for memory_bytes in sorted({min(DEFAULT_SPEC.memory_bytes, most_bytes), most_bytes}):
-            spec = DEFAULT_SPEC._replace(memory_bytes=memory_bytes, has_workspace=bool(load.manifest))
-            key = SandboxKey(load.toolset.id, load.tenant, permissions.model_dump_json(), spec)
-            result = self._with_sandbox(key, load, attempt, list_tools).result
-            if not result.error or result.error.kind is not ErrorKind.OUT_OF_MEMORY:
-                break
-        tools = results.read_tools(result, load.toolset.name, seconds, most_bytes)
+        spec = policy.spec_for_load(attempt.memory, most_bytes)._replace(has_workspace=bool(load.manifest))
+        key = SandboxKey(load.toolset.id, load.tenant, permissions.model_dump_json(), spec)
+        result = self._with_sandbox(key, load, attempt, list_tools).result
+        is_out = result.error is not None and result.error.kind is ErrorKind.OUT_OF_MEMORY
+        if is_out and spec.memory_bytes < most_bytes and not attempt.memory.is_restated:
+            raise policy.LargeImportError(load, most_bytes)
+        tools = results.read_tools(result, load.toolset.name, seconds, spec.memory_bytes)
         return tuple(policy.confine(tool, load.toolset.mcp) for tool in tools) if load.toolset.mcp else tools
 
     def maintain(self, live_workers: Callable[[], set[str]]) -> None:

@@ -3,6 +3,7 @@
 import os
 from contextlib import closing
 
+from toolcell_proto.calls import Call, Load
 from toolcell_proto.errors import UsageError
 from toolcell_proto.routing import CALL_QUEUES, LOAD_QUEUE
 from toolcell_runtime.descriptors import allow_many_connections
@@ -13,6 +14,7 @@ from toolcell_runtime.store import FileStore, bytes_held, collect_garbage
 from toolcell_runtime.telemetry import Telemetry
 from toolcell_workers.engine.connection import engine_answers
 from toolcell_workers.executor import Executor
+from toolcell_workers.memory import TEND_SECONDS, MemoryManager
 from toolcell_workers.tasks import Tasks
 
 _MAINTAIN_SECONDS = 10
@@ -55,12 +57,19 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
     ):
         telemetry.observe_queues(lambda: role.membership.status().queues)
         tasks = Tasks(settings, executor, telemetry)
-        role.serve("call", Lease, tasks.run_call)
-        role.serve("load", Lease, tasks.load_toolset)
+        memory = MemoryManager(
+            settings, role.id, role.membership, executor.sandboxes, executor.sessions.keeper
+        )
+        role.serve("call", Lease, memory.within_allotment(tasks.run_call, Call))
+        role.serve("load", Lease, memory.within_allotment(tasks.load_toolset, Load))
+        role.every(TEND_SECONDS, memory.tend)
         role.every(_MAINTAIN_SECONDS, lambda: executor.maintain(live_workers))
         role.on_message("tend", executor.sessions.keeper.nudge)
         role.every(_MAINTAIN_SECONDS, collect_files)
         if any(each.held is not None for each in (settings.ceiling, *settings.tenants.values())):
             role.every(_RECOVER_SECONDS, count_files)
         role.every(_RECOVER_SECONDS, recover)
-        role.run(lambda: {"sandboxes": executor.sandboxes.count_by_toolset()}, executor.sessions.keeper.drain)
+        role.run(
+            lambda: {"sandboxes": executor.sandboxes.count_by_toolset(), "memory": memory.status()},
+            executor.sessions.keeper.drain,
+        )

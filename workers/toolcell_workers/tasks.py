@@ -36,13 +36,15 @@ class Tasks:
         if (payload := lease.payload()) is None:
             return None
         call = policy.fit_to_ceiling(Call.model_validate_json(payload), self._settings)
+        refusal = policy.refusal(call, self._settings) or policy.refusal_for_memory(call, lease.memory)
+        call = policy.fit_to_allotment(call, lease.memory)
         idempotent = call.tool.idempotent and not call.tool.permissions.destructive
         attempt = Attempt(lease, idempotent=idempotent, streams=call.streams)
         with (
             log_context(job_id=call.job_id, call_id=call.id, trace_id=call.trace.trace_id),
             self._executor.sessions.visit(lease) if lease.session else nullcontext() as visit,
         ):
-            if refusal := policy.refusal(call, self._settings):
+            if refusal:
                 outcome = Outcome(CallResult.failure(ErrorKind.DENIED, refusal))
             else:
                 outcome = self._executor.run(call, attempt, visit=visit)

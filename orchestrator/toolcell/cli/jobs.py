@@ -173,7 +173,7 @@ def _show_stack(client: "CommandClient", json: bool) -> None:
         console.show_json(stack)
         return
     if stack.roles:
-        headings = ("ROLE", "HOST", "BUSY", "SANDBOXES", "TOOLSETS", "QUEUES")
+        headings = ("ROLE", "HOST", "BUSY", "MEMORY", "SANDBOXES", "TOOLSETS", "QUEUES")
         console.show_table(headings, map(_role_row, stack.roles))
         for role in stack.roles:
             if role.outage:
@@ -198,7 +198,9 @@ def _job_row(job: "Job") -> tuple[object, ...]:
 
 def _role_row(role: "RoleStatus") -> tuple[object, ...]:
     sandboxes, toolsets = sum(role.sandboxes.values()), len(role.sandboxes)
-    return role.id, role.host, f"{role.busy}/{role.slots}", sandboxes, toolsets, " ".join(role.queues)
+    memory = role.memory and f"{role.engine_used_bytes / 2**30:.1f}/{role.memory.budget_bytes / 2**30:.1f} GB"
+    slots = f"{role.busy}/{role.slots}"
+    return role.id, role.host, slots, memory or "", sandboxes, toolsets, " ".join(role.queues)
 
 
 def _age(since: datetime) -> str:

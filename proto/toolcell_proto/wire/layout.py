@@ -27,6 +27,9 @@ INTERRUPT_SECONDS = 3
 CHORE_INTERRUPT_SECONDS = 30
 """The same for a save, which must not cost the variables that it is there to keep."""
 
+MACHINE_OUT_OF_MEMORY = 75
+"""The supervisor's exit code if the kernel has ended a process of a sandbox that was within its limit."""
+
 MAX_TOOL_SPANS = 200
 MAX_SPAN_ATTRIBUTES = 32
 MAX_SPAN_TEXT = 1024

@@ -62,6 +62,7 @@ class Lease:
         self.attempt, self.failures, self.lost = ticket.attempt, ticket.failures, ticket.lost
         self.submitted_ns, self.queued_ns = ticket.submitted_us * 1000, ticket.queued_us * 1000
         self.manifest = ticket.manifest or None
+        self.memory = ticket.memory
         self.stopped = threading.Event()
         self.delayed = False
         """The work was put off, so the role's next heartbeat may be due sooner."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from toolcell_proto.limits import MB
+from toolcell_proto.wire.layout import MACHINE_OUT_OF_MEMORY
 
 MIN_GAUGE_SECONDS = 0.01
 IDLE_GAUGE_SECONDS = 3
@@ -40,8 +41,15 @@ class MemoryGauge:
         return max(0, held_bytes - max(file_bytes, self.file_bytes()))
 
     def count_kills(self) -> int:
-        """How many processes the container has lost to its hard limit."""
-        return _read_counters(self._events)["oom_kill"] if self._events else 0
+        """How many processes the container has lost to its hard limit.
+
+        If it has lost one for the machine's sake, the whole sandbox ends, and no tool is blamed.
+        """
+        if not self._events or not (kills := _read_counters(self._events)["oom_kill"]):
+            return 0
+        if not _has_reached_limit(self._events):
+            os._exit(MACHINE_OUT_OF_MEMORY)
+        return kills
 
     def file_bytes(self) -> int:
         return sum(
@@ -52,6 +60,15 @@ class MemoryGauge:
 def seconds_to_fill(room_bytes: int) -> float:
     """How long the next check can wait, and still come before this much memory is used up."""
     return min(max(room_bytes / _MAX_GROWTH_BYTES_PER_SECOND, MIN_GAUGE_SECONDS), IDLE_GAUGE_SECONDS)
+
+
+def _has_reached_limit(events: Path) -> bool:
+    if events.name == "memory.events":
+        return _read_counters(events)["oom"] > 0
+    peak, limit = (
+        int(events.with_name(f"memory.{name}_in_bytes").read_text()) for name in ("max_usage", "limit")
+    )
+    return peak > limit - 4 * MB  # The charge that failed is not in the peak, and may be a huge page.
 
 
 def _read_counters(path: Path) -> dict[str, int]:

@@ -23,6 +23,7 @@ from toolcell_proto.spans import TraceContext
 from toolcell_proto.tools import ToolSpec
 from toolcell_proto.wire.messages import MAX_PENDING_REQUESTS
 from toolcell_runtime.bundles import pack_files
+from toolcell_runtime.ledger.memory import Allotment
 from toolcell_runtime.ledger.script import MissingBundleError
 from toolcell_runtime.settings import load_settings
 from toolcell_workers.attempt import Attempt
@@ -63,7 +64,7 @@ class Worker:
         call = Call(
             id="c", tenant="t", toolset=toolset, tool=tool, arguments=arguments, trace=TraceContext.new()
         )
-        lease = Mock(stopped=threading.Event(), attempt=1, job_id=None)
+        lease = Mock(stopped=threading.Event(), attempt=1, job_id=None, memory=Allotment(total_bytes=0))
         self.outcome = self.executor.run(call, Attempt(lease), services or {})
         return self.outcome.result
 

@@ -33,6 +33,8 @@ def test_an_engine_that_lacks_a_protection_is_refused(lacking):
         {
             "sys/fs/cgroup/memory/memory.stat": "cache 9999\nrss 3072\nrss_huge 0\nshmem 1024\n",
             "sys/fs/cgroup/memory/memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill {}\n",
+            "sys/fs/cgroup/memory/memory.max_usage_in_bytes": "99999000\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "99999999\n",
         },
     ],
     ids=["cgroup v2", "cgroup v1"],

@@ -14,6 +14,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_fixe
 
 from toolcell_proto.errors import UnavailableError
 from toolcell_proto.limits import MB
+from toolcell_proto.wire.layout import MACHINE_OUT_OF_MEMORY
 from toolcell_runtime.settings import Settings
 from toolcell_workers.engine.connection import ENGINE_ERRORS, connect_docker, engine_errors, post
 from toolcell_workers.engine.options import WORKER_LABEL, ContainerSpec, check_engine, container_config
@@ -99,13 +100,22 @@ class Containers:
         return held_bytes(stats.get("memory_stats") or {})
 
     def ran_out_of_memory(self, container: Container) -> bool:
-        """For a container that has died. It has removed itself, so only the engine's events can tell."""
-        filters = {"container": container.name, "event": "oom"}
+        """For a container that has died. It has removed itself, so only the engine's events can tell.
+
+        Raises UnavailableError if it was the machine that ran out.
+        """
+        filters = {"container": container.name, "event": ["oom", "die"]}
         with engine_errors("Docker stopped answering while the tool ran"):
             with suppress(APIError):
                 self._docker.wait(container.name, timeout=REQUEST_SECONDS, condition="removed")
             # The answer does not end until the engine's own clock has reached the time that is named.
-            return any(self._docker.events(1, int(self._read_clock()) + 1, filters, decode=True))
+            events = list(self._docker.events(1, int(self._read_clock()) + 1, filters, decode=True))
+        if any(each["Actor"]["Attributes"].get("exitCode") == str(MACHINE_OUT_OF_MEMORY) for each in events):
+            raise UnavailableError(
+                "The sandbox was ended because Docker's machine ran out of memory, though the tool was "
+                "within its limit. If the engine may use less than its machine has, set `engine_memory`."
+            )
+        return any(each["Action"] == "oom" for each in events)
 
     @engine_errors("Docker did not list its containers")
     def reap(self, live_workers: Callable[[], set[str]]) -> None:

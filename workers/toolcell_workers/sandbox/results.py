@@ -93,7 +93,10 @@ def read_tools(result: CallResult, toolset: str, seconds: float, memory_bytes: i
                 "Move slow work into the tools, or raise TOOLCELL_LOAD_SECONDS on the worker."
             )
         case CallError(kind=ErrorKind.OUT_OF_MEMORY):
-            reason = f"its import needs more than {memory_bytes / MB:g} MB of memory, the operator's ceiling."
+            reason = (
+                f"its import needs more than {memory_bytes / MB:g} MB of memory, "
+                "the operator's ceiling or all that the worker has."
+            )
         case CallError(kind=ErrorKind.EXCEPTION):
             raise LoadError(result.error.message[:_MAX_LOAD_MESSAGE])
         case _:

@@ -71,12 +71,12 @@ class Sandbox:
         self._interrupted = threading.Event()
         store = cast(FileStore, PatientStore(store, self._interrupted))
         self._mirror = WorkspaceMirror(store, partial(self.stream.send, Kind.WORKSPACE), self._receive_files)
-        self._resident_bytes = 0
+        self._resident_bytes = self._measured_bytes = 0
 
     @property
     def memory_bytes(self) -> int:
-        """What it costs to keep idle."""
-        return self._resident_bytes + UNMEASURED_BYTES + self._mirror.size_bytes
+        """What it costs to keep idle: as last measured, unless it is known to hold more."""
+        return max(self._measured_bytes, self._resident_bytes + UNMEASURED_BYTES + self._mirror.size_bytes)
 
     @property
     def workspace_id(self) -> str | None:
@@ -97,6 +97,9 @@ class Sandbox:
         except (OSError, FrameError) as error:
             result = self._explain_end(error)
         raise SetupError(result)
+
+    def measure(self) -> None:
+        self._measured_bytes = self._containers.measure(self._container) or self._measured_bytes
 
     def check_usable(self) -> None:
         if not self.stream.is_quiet():

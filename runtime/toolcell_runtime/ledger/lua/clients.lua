@@ -52,6 +52,7 @@ local function describe_work(work)
     embedded = work.stack ~= '',
     served = served,
     outage = outage,
+    memory = admission.describe_wait(work),
   }
 end
 
