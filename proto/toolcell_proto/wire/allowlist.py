@@ -32,6 +32,10 @@ class Flag(IntFlag):
     """Opens `PACKAGE_INDEX`, which no network grant does."""
     CODE_TOOLS = auto()
     """The code is a model's. It declares no permissions, so a refusal asks only for the user's grant."""
+    BUILD = auto()
+    """The code is a package's own set-up, which no grant can give more."""
+    NPM = auto()
+    """`PACKAGE_INDEX` stands for the operator's npm registry, in place of the Python index."""
 
 
 class Allowlist(NamedTuple):
@@ -45,6 +49,8 @@ class Allowlist(NamedTuple):
             return None
         if self.flags & Flag.ANY_HOST and not is_index:
             return None
+        if self.flags & Flag.BUILD:
+            return f"A build may reach only the operator's package index, and not {wanted}"
         if self.flags & Flag.CODE_TOOLS:
             target = wanted if wanted.name in LOOPBACK_NAMES else Host(wanted.name)
             action = "install packages" if is_index else f"connect to {target}"
