@@ -64,6 +64,12 @@ class ToolsetSource(Message):
     """Configuration that is not secret. It is there from the first import on."""
     npm_packages: tuple[str, ...] | None = Field(default=None, exclude_if=lambda value: value is None)
     """If set, even to none, the image has Node. The packages' programs are on its path."""
+    constraints: tuple[str, ...] = Field(default=(), exclude_if=lambda value: not value)
+    """The versions of packages that are installed only if another needs them, as from a lock file."""
+    own_packages: tuple[str, ...] = Field(default=(), exclude_if=lambda value: not value)
+    """These are in the bundle, so they are never fetched, even if a dependency names one."""
+    indexes: dict[str, str] = Field(default_factory=dict, exclude_if=lambda value: not value)
+    """The package indexes that the project uses, each with the place that names it."""
 
     @cached_property
     def id(self) -> str:

@@ -26,6 +26,7 @@ from toolcell_workers.engine.images import layers
 from toolcell_workers.engine.images.base import choose_base, fetch_base
 from toolcell_workers.engine.images.cache import ImageCache
 from toolcell_workers.engine.images.interpreter import check_python, find_interpreter
+from toolcell_workers.engine.images.restrictions import Restrictions
 from toolcell_workers.engine.images.wheels import RUNNER_DEPENDENCY, check_dependencies
 
 _STOP_CHECK_SECONDS = 0.1
@@ -54,9 +55,10 @@ class Images:
     def ensure(self, toolset: ToolsetSource, attempt: Attempt) -> str:
         """The name of the toolset's image. It is good for days, but ask again for each container."""
         dependencies = check_dependencies(toolset.dependencies)
+        restrictions = Restrictions.of(toolset)
         base_name = choose_base(self._docker, self._settings, toolset)
         base_id = fetch_base(self._docker, base_name, partial(self._make, attempt=attempt))
-        key = _digest(base_id, self._packages_recipe, *dependencies)
+        key = _digest(base_id, self._packages_recipe, *dependencies, *restrictions.key)
 
         tag = self._cache.todays_tag(f"toolcell-packages:{key}")
         if (packages := self._cache.take(tag)) is None:
@@ -66,7 +68,14 @@ class Images:
             check_python(interpreter.version, toolset.requires_python)
             scratch = self._settings.folder(_SCRATCH)
             build = partial(
-                layers.build_packages, self._docker, tag, base_id, dependencies, interpreter, scratch
+                layers.build_packages,
+                self._docker,
+                tag,
+                base_id,
+                dependencies,
+                interpreter,
+                scratch,
+                restrictions,
             )
             packages = self._make(tag, build, reason, attempt)
         check_python(packages.labels[layers.PYTHON_LABEL], toolset.requires_python)

@@ -15,6 +15,7 @@ from toolcell_proto.errors import LoadError, UnavailableError
 from toolcell_proto.limits import MB
 from toolcell_workers.engine.connection import post
 from toolcell_workers.engine.images.interpreter import Interpreter
+from toolcell_workers.engine.images.restrictions import Restrictions
 from toolcell_workers.engine.images.wheels import unpack_wheels
 
 PYTHON_LABEL = "toolcell.python"
@@ -62,9 +63,11 @@ def build_packages(
     dependencies: Sequence[str],
     interpreter: Interpreter,
     scratch: Path,
+    restrictions: Restrictions,
 ) -> None:
     with tempfile.TemporaryDirectory(dir=scratch) as site, tempfile.TemporaryFile(dir=scratch) as context:
-        unpack_wheels(dependencies, interpreter, Path(site))
+        with tempfile.TemporaryDirectory(dir=scratch) as lists:
+            unpack_wheels(dependencies, interpreter, Path(site), restrictions.uv_options(Path(lists)))
         if sum(path.lstat().st_size for path in Path(site).rglob("*")) > MAX_DEPENDENCIES_BYTES:
             raise LoadError(f"The dependencies unpack to over {MAX_DEPENDENCIES_BYTES // MB} MB, the limit.")
         with tarfile.open(fileobj=context, mode="w") as archive:

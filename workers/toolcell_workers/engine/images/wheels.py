@@ -39,10 +39,12 @@ def check_dependencies(declared: Sequence[str]) -> tuple[str, ...]:
     return tuple(sorted({str(requirement) for requirement in requirements if requirement.name != "toolcell"}))
 
 
-def unpack_wheels(dependencies: Sequence[str], interpreter: Interpreter, target: Path) -> None:
+def unpack_wheels(
+    dependencies: Sequence[str], interpreter: Interpreter, target: Path, uv_options: Sequence[str] = ()
+) -> None:
     command = [
         *(find_uv_bin(), "pip", "install", "--quiet", "--color=never", f"--target={target}"),
-        *("--only-binary=:all:", "--no-sources", "--link-mode=copy"),
+        *("--only-binary=:all:", "--no-sources", "--link-mode=copy", *uv_options),
         f"--python={sys.executable}",
         f"--python-version={interpreter.version}",
         f"--python-platform={interpreter.platform}",
