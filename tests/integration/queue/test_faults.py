@@ -15,11 +15,13 @@ from docker.errors import APIError
 
 from tests.integration.sandbox.cell import containers_of, processes_of
 from tests.integration.sandbox.engine_proxy import EngineProxy
+from tests.support.engine import PrivateEngine
 from tests.support.sessions import wait_until_saved
 from tests.support.stack import eventually
 from tests.support.wheels import Index
 from toolcell import Agent, ScriptedModel
 from toolcell_runner.supervisor.link import SILENCE_SECONDS
+from toolcell_workers.engine.connection import base_image_name
 from toolcell_workers.retries import RERUNS_AFTER_START
 
 SERVER = Path(__file__).parents[1] / "interop" / "notebook_server.py"
@@ -192,6 +194,24 @@ def test_a_harmless_call_with_no_retries_runs_again(scene, tools, proxy, engine,
     result = call.result(60)
     assert result.ok and result.output > 1, result
     assert cause in scene.log
+
+
+@pytest.mark.slow
+def test_a_harmless_call_runs_again_after_a_real_engine_restarts(engine, start_stack, tmp_path, threads):
+    (tmp_path / "tools.py").write_text(TOOLS.replace("PORT", "1"))
+    with PrivateEngine() as private:
+        private.copy_image(engine.images.get(base_image_name(engine, None)))
+        # A direct call waits for a worker with Docker only as long as a lease lasts.
+        stack = start_stack(
+            env={"DOCKER_HOST": private.host, "TOOLCELL_LEASE_SECONDS": "60"}, orchestrators=0
+        )
+        call = threads.submit(stack.client().load(tmp_path / "tools.py").call, "harmless")
+        Scene(private.client, stack).waiting_container()
+        private.stop()
+        private.start()
+        result = call.result(60)
+
+    assert result.ok and result.output > 1, result
 
 
 @pytest.mark.slow
