@@ -61,10 +61,9 @@ class MemoryManager:
         keeper.on_growth = self._report_change
 
     def status(self) -> MemoryStatus:
-        sessions = self._keeper.bytes_by_session()
-        idle_bytes = self._sandboxes.idle_bytes + sum(sessions.values())
-        update = {"idle_bytes": idle_bytes, "stuck_bytes": self._keeper.stuck_bytes, "sessions": sessions}
-        return self._plan.model_copy(update=update)
+        measured = self._keeper.measure()
+        idle_bytes = self._sandboxes.idle_bytes + sum(measured["sessions"].values())
+        return self._plan.model_copy(update={"idle_bytes": idle_bytes, **measured})
 
     def tend(self) -> None:
         self._meter.measure_due([*self._sandboxes.list_idle(), *self._keeper.list_idle()])

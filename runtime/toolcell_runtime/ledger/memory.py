@@ -33,7 +33,8 @@ class Footprint(NamedTuple):
     def of(cls, work: Call | Load) -> Self:
         tool = work.tool if isinstance(work, Call) else PLAIN_TOOL
         others = (_CODE_TOOLS_DEFAULT_BYTES,) if work.toolset.name == "code" else ()
-        disks = tool.disk_bytes * (2 if tool.permissions.filesystem else 1)
+        has_workspace = work.manifest if isinstance(work, Load) else tool.permissions.filesystem
+        disks = tool.disk_bytes * (2 if has_workspace else 1)
         is_default = tool.memory_bytes in (PLAIN_TOOL.memory_bytes, *others)
         default_memory = tool.memory_bytes - LEAST_MEMORY_BYTES if is_default else 0
         default_disks = disks if tool.disk_bytes in (PLAIN_TOOL.disk_bytes, *others) else 0

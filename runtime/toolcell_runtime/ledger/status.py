@@ -105,8 +105,10 @@ class MemoryStatus(Message):
     """The most that one sandbox is given of the two default parts of a `Footprint`."""
     idle_bytes: int = 0
     """What this worker's idle sandboxes and all its sessions were measured to hold."""
+    precious_bytes: int = 0
+    """The part of that in sessions that would lose something with their sandbox, such as a server."""
     stuck_bytes: int = 0
-    """The part of that which it cannot free for now, as when the store is away."""
+    """The part that it cannot free for now, as when the store is away."""
     sessions: dict[str, int] = Field(default_factory=dict, exclude=True)
     """Each session's part of what is idle. While a session runs a call, the call's claim counts instead."""
 

@@ -1,7 +1,9 @@
 """The ledger gives out no more memory than an engine has, and keeps nobody waiting for ever."""
 
+import json
 import time
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -186,6 +188,26 @@ def test_idle_memory_counts_and_is_asked_for_only_if_that_would_help(ledger):
     assert neighbour.beat().shortfall == (2 * UNIT, False, "")
     assert measure(neighbour, pooled=3).size_bytes == 0
     assert ids(worker.take()) == [large]
+
+
+@pytest.mark.parametrize(("size", "is_urgent"), [(6, False), (8, True)])
+def test_a_session_loses_its_processes_only_for_a_call_that_could_never_fit_beside_it(
+    ledger, size, is_urgent
+):
+    worker = start_worker(ledger, 10)
+    measure(worker, server=3)
+    worker.beat(memory=worker.status.memory.model_copy(update={"precious_bytes": 3 * UNIT}))
+    submit(ledger, 2)
+    worker.take()
+    submit(ledger, size)
+    small = submit(ledger, 1)
+    assert not worker.beat().shortfall.is_urgent
+    assert ids(worker.finish_all()) == [small] * (not is_urgent)
+
+    reserved = json.loads(ledger.redis.hget(key("role", worker.id), "reserved"))
+    ledger.redis.hset(key("role", worker.id), "reserved", json.dumps({**reserved, "made": 0}))
+
+    assert worker.beat().shortfall.is_urgent == is_urgent
 
 
 def test_a_call_that_waits_for_memory_that_cannot_be_freed_holds_up_no_other(ledger):

@@ -150,6 +150,7 @@ def test_another_tenant_is_told_that_its_toolset_has_expired_but_not_the_cause_o
         session=None,
         queued_ns=0,
         payload=call.model_dump_json,
+        memory=Allotment(total_bytes=0),
     )
     lease.finish.return_value = False
 

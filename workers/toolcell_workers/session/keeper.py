@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from toolcell_proto.errors import ToolcellError
 from toolcell_proto.limits import MB
@@ -50,12 +51,16 @@ class Keeper:
         self._check_at = 0
         self.wake_up.set()
 
-    @property
-    def stuck_bytes(self) -> int:
-        return sum(each.memory_bytes for each in self.hosted.copy().values() if each.is_stuck)
-
-    def bytes_by_session(self) -> dict[str, int]:
-        return {each.hosting.id: size for each in self.hosted.copy().values() if (size := each.memory_bytes)}
+    def measure(self) -> dict[str, Any]:
+        """The sessions' fields of a `MemoryStatus`."""
+        sizes = {each: size for each in self.hosted.copy().values() if (size := each.memory_bytes)}
+        return {
+            "sessions": {each.hosting.id: size for each, size in sizes.items()},
+            "precious_bytes": sum(
+                size for each, size in sizes.items() if not each.visits and _would_lose(each)
+            ),
+            "stuck_bytes": sum(size for each, size in sizes.items() if each.is_stuck),
+        }
 
     def list_idle(self) -> list[Idle]:
         return [

@@ -12,7 +12,7 @@
 local admission = {}
 
 do  -- Lua allows the joined script only 200 local names, so these end with the block.
-  local URGENT_MS = 10000  -- After this wait, room is made even by ending an idle session's background processes.
+  local URGENT_MS = 10000  -- After this wait, room may be made by ending an idle session's background processes.
   local URGENT_SHARE = 1.05  -- The same, once what is idle has grown this far past the budget.
 
   function admission.decode(text)
@@ -114,11 +114,12 @@ do  -- Lua allows the joined script only 200 local names, so these end with the 
   -- How the role's engine stands. The sums are made anew from the leases, so none can drift when a role is lost.
   function admission.survey(role)
     if role.engine then return role.engine end
-    local engine = {busy = 0, idle = 0, stuck = 0, claims = {}, sessions = {}}
+    local engine = {busy = 0, idle = 0, precious = 0, stuck = 0, claims = {}, sessions = {}}
     for _, id in ipairs(admission.peers_of(role)) do
       local worker = id == role.id and role or read_worker(id)
       if worker.memory then
         engine.idle = engine.idle + worker.memory.idle_bytes
+        engine.precious = engine.precious + worker.memory.precious_bytes
         engine.stuck = engine.stuck + worker.memory.stuck_bytes
         add_claims(engine, worker)
         local reserved = admission.reservation_of(worker)
@@ -132,11 +133,12 @@ do  -- Lua allows the joined script only 200 local names, so these end with the 
   -- While work that began before the reservation keeps it waiting anyway, later work may use the free memory,
   -- but only so much that the reservation fits once the earlier work has ended.
   local function may_pass(first, engine, bytes)
-    local earlier = 0
+    local earlier, room = 0, first.budget - first.bytes
+    if engine.precious <= room then room = room - engine.precious end
     for _, claim in ipairs(engine.claims) do
       if claim.since < first.made then earlier = earlier + claim.bytes end
     end
-    return earlier + first.bytes > first.budget and engine.busy - earlier + bytes + first.bytes <= first.budget
+    return earlier > room and engine.busy - earlier + bytes <= room
   end
 
   function admission.admits(role, work, allotment)
@@ -158,9 +160,11 @@ do  -- Lua allows the joined script only 200 local names, so these end with the 
     local used, first = engine.busy + engine.idle, engine.first
     local bytes, is_urgent = used - budget, used > URGENT_SHARE * budget
     if first and engine.busy + first.bytes <= first.budget then
-      for _, id in ipairs(admission.peers_of(role)) do used = used - measured_bytes(id, first.session) end
-      bytes = math.max(bytes, used + first.bytes - first.budget)
-      is_urgent = is_urgent or now - first.made > URGENT_MS
+      local room = first.budget - first.bytes
+      for _, id in ipairs(admission.peers_of(role)) do room = room + measured_bytes(id, first.session) end
+      bytes = math.max(bytes, used - room)
+      -- No session loses anything for work that will fit once some running work has ended.
+      is_urgent = is_urgent or (now - first.made > URGENT_MS and (engine.precious > room or engine.busy == 0))
     end
     return {math.max(0, bytes), is_urgent and 1 or 0, first and first.session or ''}
   end
