@@ -11,7 +11,6 @@ from toolcell_runtime.ledger.hosting import SessionGoneError
 from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore
-from toolcell_workers.sandbox import results
 from toolcell_workers.sandbox.provisioner import Provisioner, SandboxKey
 from toolcell_workers.sandbox.sandbox import Execution, SetupError
 from toolcell_workers.session.base import SANDBOX_LOST, Order, Session
@@ -99,8 +98,8 @@ class Sessions:
             except SANDBOX_LOST as error:
                 if session:
                     session.link.fail(ConnectionError(error))
-                if order.attempt.has_begun:
-                    return Execution(results.crashed("the session's sandbox ended"), reusable=False)
+                    if order.attempt.has_begun:
+                        return session.explain_loss(error, order.attempt)
         raise UnavailableError("Each sandbox ended before the call could begin.")
 
     def _note_growth(self, session: Session) -> None:
