@@ -5,6 +5,7 @@ import re
 import shutil
 import site
 import sys
+from contextlib import suppress
 from pathlib import Path
 from py_compile import PycInvalidationMode
 
@@ -30,6 +31,21 @@ def pin_scripts(packages: str) -> None:
         first_line, _, rest = script.read_bytes().partition(b"\n")
         if first_line == b"#!/usr/bin/env python3":
             script.write_bytes(f"#!{sys.executable}\n".encode() + rest)
+
+
+def link_npm_programs(node_modules: str, packages: str) -> None:
+    """They join the console scripts, which are on a tool's path and never on root's."""
+    for program in Path(node_modules).glob(".bin/*"):
+        (folder := Path(packages, "bin")).mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            (folder / program.name).symlink_to(program)
+
+
+def expose_npm_packages(node_modules: str) -> None:
+    """Node's `import` looks only in the folders above a script, and ignores NODE_PATH."""
+    if Path(node_modules).exists():
+        with suppress(FileExistsError):
+            Path("/node_modules").symlink_to(node_modules)
 
 
 def add_user(uid: int, home: str) -> None:
@@ -62,13 +78,15 @@ def extend_login_path(folders: str) -> None:
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[1]))
-    from toolcell_proto.wire.layout import PACKAGES, RUNNER, SCRATCH, TOOL_UID, USER_BASE
+    from toolcell_proto.wire.layout import NODE, NODE_MODULES, PACKAGES, RUNNER, SCRATCH, TOOL_UID, USER_BASE
 
     if not compileall.compile_dir(RUNNER, quiet=1, invalidation_mode=PycInvalidationMode.UNCHECKED_HASH):
         sys.exit(1)
     expose_packages(RUNNER, PACKAGES)
     pin_scripts(PACKAGES)
+    link_npm_programs(NODE_MODULES, PACKAGES)
+    expose_npm_packages(NODE_MODULES)
     add_user(TOOL_UID, SCRATCH)
     redirect_var_tmp(SCRATCH)
-    extend_login_path(f"{USER_BASE}/bin:{PACKAGES}/bin")
+    extend_login_path(f"{USER_BASE}/bin:{PACKAGES}/bin" + f":{NODE}/bin" * Path(NODE).exists())
     name_git_author()

@@ -10,6 +10,8 @@ from pathlib import Path
 from tests.support.components import missing
 from toolcell_runtime.settings import Settings, load_settings
 from toolcell_workers.engine.connection import base_image_name, find_image
+from toolcell_workers.engine.images.debian_base import build_debian_base
+from toolcell_workers.engine.images.npm import DEBIAN_NODE_BASE
 
 _IN_EVERY_BASE = re.compile(r"lib(c|m|dl|rt|pthread|resolv)\.so")
 
@@ -22,6 +24,13 @@ def base_image(engine, for_code=False):
 def programs_image(engine):
     """The code tools' base, which has git, curl and pip."""
     return base_image(engine, for_code=True)
+
+
+def node_image(engine):
+    """A base with Debian's Node. Building it takes over a minute, so only slow tests may ask for it."""
+    if not find_image(engine, DEBIAN_NODE_BASE):
+        build_debian_base(DEBIAN_NODE_BASE, ["npm"])
+    return DEBIAN_NODE_BASE
 
 
 def build_image(engine, tag, folder, **arguments):

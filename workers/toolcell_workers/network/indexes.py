@@ -25,6 +25,8 @@ class Index(NamedTuple):
     login: tuple[str, str] | None
     ignored_statuses: set[int]
     """Errors that mean, as 404 does, that the next index is to be asked."""
+    token: str | None = None
+    """A bearer token, in place of a login."""
 
 
 @cache
@@ -46,7 +48,7 @@ def _read_index(given: str, all_settings: list[str]) -> Index:
     ignored = set(map(int, re.findall(r"StatusCode\(\s*(\d+)", settings)))
     if url.host == _PYTORCH_HOST and "ignore_error_codes: Some" not in settings:
         ignored = {403}
-    return Index(_bare(url), _find_login(url, name[1] if name else None), ignored)
+    return Index(bare(url), _find_login(url, name[1] if name else None), ignored)
 
 
 def _ask_uv(option: str) -> str:
@@ -62,7 +64,7 @@ def _ask_uv(option: str) -> str:
     ).stdout
 
 
-def _bare(url: URL) -> URL:
+def bare(url: URL) -> URL:
     return URL(str(url.copy_with(userinfo=b"")).rstrip("/") + "/")
 
 

@@ -22,7 +22,7 @@ from toolcell_proto.limits import MB
 from toolcell_proto.spans import Attributes
 from toolcell_proto.wire.allowlist import MAX_HEAD_BYTES
 from toolcell_workers.network.indexes import Index, find_indexes
-from toolcell_workers.network.listings import FILE_NAME, HTML, JSON, read_page, write_page
+from toolcell_workers.network.listings import FILE_NAME, HTML, JSON, Link, read_page, write_page
 
 MAX_PAGE_BYTES = 64 * MB
 _PAGES_AT_ONCE = 4
@@ -38,16 +38,20 @@ _PATH = re.compile(rf"/simple/(?P<page>{_PROJECT})/?|/files/(?P<project>{_PROJEC
 Send = Callable[[h11.Event], Awaitable[None]]
 
 
-class _Failure(Exception):
+class Failure(Exception):
     """Installers try again after a 502, and give up at once after any other of these."""
 
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
         self.status = status
+        self.is_passing = status == HTTPStatus.BAD_GATEWAY
 
 
 class PackageProxy:
     """It belongs to one gate, and to that gate's event loop."""
+
+    _paths = _PATH
+    _configuration = "uv's configuration"
 
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
@@ -74,7 +78,7 @@ class PackageProxy:
 
             try:
                 await self._answer(request, send, attributes)
-            except _Failure as failure:
+            except Failure as failure:
                 if failure.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
                     self._note(str(failure))
                 if http.our_state is not h11.SEND_RESPONSE:
@@ -88,17 +92,20 @@ class PackageProxy:
 
     async def _answer(self, request: h11.Request, send: Send, attributes: Attributes) -> None:
         if request.method not in (b"GET", b"HEAD"):
-            raise _Failure(405, "The package index can only be read")
-        if not (path := _PATH.fullmatch(unquote(request.target.decode("latin-1")))):
-            raise _Failure(404, "The package index serves only /simple/PROJECT/ and the files listed there")
+            raise Failure(405, "The package index can only be read")
+        if not (path := self._paths.fullmatch(unquote(request.target.decode("latin-1")))):
+            raise Failure(404, "The package index serves only projects' pages and the files listed there")
         attributes["url.path"] = path[0]
-        project = canonicalize_name(path["page"] or path["project"])
+        project = self._normalise(path["page"] or path["project"])
         if path["file"]:
             return await self._send_file(request.method.decode(), project, path["file"], send)
         takes_json = any(name == b"accept" and JSON.encode() in value for name, value in request.headers)
         content_type = JSON if takes_json else HTML
         async with self._pages:  # Held while sending too, since a page is whole in memory.
             return await _send_whole(send, 200, content_type, await self._fetch_page(project, content_type))
+
+    def _normalise(self, project: str) -> str:
+        return canonicalize_name(project)
 
     async def _send_file(self, method: str, project: str, name: str, send: Send) -> None:
         filename = name.removesuffix(".metadata")
@@ -107,7 +114,7 @@ class PackageProxy:
                 await self._fetch_page(project, JSON)
         index, urls = self._listed[project]
         if filename not in urls:
-            raise _Failure(404, f"The package index lists no {filename}")
+            raise Failure(404, f"The package index lists no {filename}")
         path, mark, query = urls[filename].partition("?")
         url = path + name.removeprefix(filename) + mark + query
         async with self._open(method, url, index, {"Accept-Encoding": "identity"}) as reply:
@@ -120,33 +127,40 @@ class PackageProxy:
                 await send(h11.Data(chunk))
 
     async def _fetch_page(self, project: str, content_type: str) -> bytes:
+        return write_page(project, await self.list_files(project), content_type)
+
+    async def list_files(self, project: str) -> list[Link]:
         """From the first index that has the project, so that a public name cannot shadow a private one."""
         try:
             indexes = await asyncio.to_thread(find_indexes)
         except SubprocessError:
-            raise _Failure(424, "uv cannot read its configuration on the worker") from None
+            raise Failure(424, "uv cannot read its configuration on the worker") from None
         for index in indexes:
+            url = f"{index.url}{project}/{'index.html' if index.url.scheme == 'file' else ''}"
             try:
-                page, given_type, url = await self._download_page(index, project)
+                page, given_type, url = await self._download_page(
+                    index, project, url, f"{JSON}, text/html;q=0.1"
+                )
                 links = read_page(page, given_type, url)
             except ValueError:
-                raise _Failure(424, f"The package index's page for {project} cannot be read") from None
-            except _Failure as failure:
+                raise Failure(424, f"The package index's page for {project} cannot be read") from None
+            except Failure as failure:
                 if failure.status == HTTPStatus.NOT_FOUND:
                     continue
                 raise
             self._remember(project, index, {link.filename: link.url for link in links})
-            return write_page(project, links, content_type)
-        raise _Failure(404, f"The package index has no project {project}")
+            return links
+        raise Failure(404, f"The package index has no project {project}")
 
-    async def _download_page(self, index: Index, project: str) -> tuple[bytes, str, str]:
-        url = f"{index.url}{project}/{'index.html' if index.url.scheme == 'file' else ''}"
-        async with self._open("GET", url, index, {"Accept": f"{JSON}, text/html;q=0.1"}) as reply:
+    async def _download_page(
+        self, index: Index, project: str, url: str, accept: str
+    ) -> tuple[bytes, str, str]:
+        async with self._open("GET", url, index, {"Accept": accept}) as reply:
             page = bytearray()
             async for chunk in reply.aiter_bytes():
                 page += chunk
                 if len(page) > MAX_PAGE_BYTES:
-                    raise _Failure(424, f"The index's page for {project} is over {MAX_PAGE_BYTES // MB} MB")
+                    raise Failure(424, f"The index's page for {project} is over {MAX_PAGE_BYTES // MB} MB")
             return bytes(page), reply.headers.get("Content-Type", ""), str(reply.url)
 
     def _remember(self, project: str, index: Index, urls: dict[str, str]) -> None:
@@ -168,23 +182,26 @@ class PackageProxy:
                 return
             self._client = self._client or _new_client()
             for _ in range(_MAX_REDIRECTS):
-                login = index.login if _origin(target) == _origin(index.url) else None
+                is_own = _origin(target) == _origin(index.url)
+                login = index.login if is_own else None
                 request = self._client.build_request(method, target, headers=headers)
+                if is_own and index.token:
+                    request.headers["Authorization"] = f"Bearer {index.token}"
                 async with aclosing(await self._client.send(request, auth=login, stream=True)) as reply:
                     if not reply.next_request:
                         is_ignored = reply.status_code in index.ignored_statuses
-                        _check_status(HTTPStatus.NOT_FOUND if is_ignored else reply.status_code)
+                        _check_status(
+                            HTTPStatus.NOT_FOUND if is_ignored else reply.status_code, self._configuration
+                        )
                         yield reply
                         return
                     target = reply.next_request.url
-            raise _Failure(424, "The operator's package index redirects without end")
+            raise Failure(424, "The operator's package index redirects without end")
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 reason = "The index's certificate is not trusted. The operator can set SSL_CERT_FILE"
-                raise _Failure(424, reason) from None
-            raise _Failure(
-                502, f"Cannot reach the operator's package index: {type(error).__name__}"
-            ) from None
+                raise Failure(424, reason) from None
+            raise Failure(502, f"Cannot reach the operator's package index: {type(error).__name__}") from None
 
 
 def _new_client() -> httpx2.AsyncClient:
@@ -192,16 +209,16 @@ def _new_client() -> httpx2.AsyncClient:
         # No limit of its own is needed, since the gate limits connections.
         return httpx2.AsyncClient(timeout=_SILENCE_SECONDS, limits=httpx2.Limits(max_keepalive_connections=8))
     except (OSError, ValueError, ImportError):
-        raise _Failure(424, "The worker's SSL_CERT_FILE or proxy variables cannot be used") from None
+        raise Failure(424, "The worker's SSL_CERT_FILE or proxy variables cannot be used") from None
 
 
-def _check_status(status: int) -> None:
+def _check_status(status: int, configuration: str = "") -> None:
     if status == HTTPStatus.NOT_FOUND:
-        raise _Failure(404, "The package index has no such file")
+        raise Failure(404, "The package index has no such file")
     if status != HTTPStatus.OK:
-        advice = ". The operator can check its login in uv's configuration" if status in (401, 403) else ""
+        advice = f". The operator can check its login in {configuration}" if status in (401, 403) else ""
         is_passing = status >= 500 or status == HTTPStatus.TOO_MANY_REQUESTS
-        raise _Failure(502 if is_passing else 424, f"The operator's package index answered {status}{advice}")
+        raise Failure(502 if is_passing else 424, f"The operator's package index answered {status}{advice}")
 
 
 def _read_local_file(url: httpx2.URL) -> httpx2.Response:

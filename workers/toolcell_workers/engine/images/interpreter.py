@@ -1,4 +1,4 @@
-"""The Python inside a base image, which decides the wheels that fit it."""
+"""The Python inside a base image, which decides the wheels that fit it, and the programs beside it."""
 
 import secrets
 from contextlib import suppress
@@ -16,8 +16,9 @@ PROBE_LABEL = "toolcell.probe"
 _OLDEST_PYTHON = Version("3.11")
 _GLIBC_TARGETS = (17, 28, *range(31, 41))  # The versions 2.N for which uv can choose wheels.
 _PROBE = (
-    "import platform, sys;"
-    "print('%d.%d.%d' % sys.version_info[:3], platform.machine(), *platform.libc_ver(), sep=',')"
+    "import platform, shutil, sys;"
+    "print('%d.%d.%d' % sys.version_info[:3], platform.machine(), *platform.libc_ver(), sep=',');"
+    "print(*filter(shutil.which, ['cc', 'node', 'npm']))"
 )
 
 
@@ -26,16 +27,21 @@ class Interpreter:
     version: str
     platform: str
     """As uv's --python-platform names it."""
+    has_compiler: bool = False
+    has_node: bool = False
 
 
 def find_interpreter(docker: DockerClient, image_id: str, image_name: str) -> Interpreter:
-    version, _, system = _run_probe(docker, image_id).strip().partition(",")
+    python, *programs = _run_probe(docker, image_id).split() or [""]
+    version, _, system = python.partition(",")
     if system.count(",") != 2 or Version(version) < _OLDEST_PYTHON:
         raise LoadError(
             f"The image {image_name} cannot hold a sandbox: "
             f"it needs `python3`, version {_OLDEST_PYTHON} or later, on its path."
         )
-    return Interpreter(version, wheel_platform(*system.split(",")))
+    return Interpreter(
+        version, wheel_platform(*system.split(",")), "cc" in programs, {"node", "npm"} <= {*programs}
+    )
 
 
 def wheel_platform(machine: str, libc: str, libc_version: str) -> str:

@@ -1,4 +1,4 @@
-"""The two builds: dependencies on a base image, and the runner on those."""
+"""Docker's builds: dependencies on a base image, Node and npm packages if wanted, and the runner on top."""
 
 import io
 import json
@@ -15,8 +15,9 @@ from toolcell_proto.errors import LoadError, UnavailableError
 from toolcell_proto.limits import MB
 from toolcell_workers.engine.connection import post
 from toolcell_workers.engine.images.interpreter import Interpreter
+from toolcell_workers.engine.images.output import MAX_BUILD_SECONDS, Build, add_output
 from toolcell_workers.engine.images.restrictions import Restrictions
-from toolcell_workers.engine.images.wheels import unpack_wheels
+from toolcell_workers.engine.images.sources import install_packages
 
 PYTHON_LABEL = "toolcell.python"
 MAX_DEPENDENCIES_BYTES = 16 * 1024 * MB
@@ -64,10 +65,11 @@ def build_packages(
     interpreter: Interpreter,
     scratch: Path,
     restrictions: Restrictions,
+    run: Build | None,
 ) -> None:
     with tempfile.TemporaryDirectory(dir=scratch) as site, tempfile.TemporaryFile(dir=scratch) as context:
         with tempfile.TemporaryDirectory(dir=scratch) as lists:
-            unpack_wheels(dependencies, interpreter, Path(site), restrictions.uv_options(Path(lists)))
+            install_packages(dependencies, interpreter, Path(site), restrictions.uv_options(Path(lists)), run)
         if sum(path.lstat().st_size for path in Path(site).rglob("*")) > MAX_DEPENDENCIES_BYTES:
             raise LoadError(f"The dependencies unpack to over {MAX_DEPENDENCIES_BYTES // MB} MB, the limit.")
         with tarfile.open(fileobj=context, mode="w") as archive:
@@ -77,14 +79,37 @@ def build_packages(
         build(docker, tag, base_id, context, {PYTHON_LABEL: interpreter.version})
 
 
+def build_node(docker: DockerClient, tag: str, base_id: str, node_id: str) -> None:
+    context = io.BytesIO()
+    with tarfile.open(fileobj=context, mode="w") as archive:
+        _add_dockerfile(archive, "node")
+    build(docker, tag, base_id, io.BytesIO(context.getvalue()), NODE=node_id)
+
+
+def build_npm(
+    docker: DockerClient, tag: str, base_id: str, packages: Sequence[str], run: Build, scratch: Path
+) -> None:
+    with run("npm", packages, MAX_BUILD_SECONDS) as output, tempfile.TemporaryFile(dir=scratch) as context:
+        with tarfile.open(fileobj=context, mode="w") as archive:
+            _add_dockerfile(archive, "npm")
+            add_output(archive, output, "npm")
+        context.seek(0)
+        build(docker, tag, base_id, context)
+
+
 def build(
-    docker: DockerClient, tag: str, base_id: str, context: IO[bytes], labels: Mapping[str, str] | None = None
+    docker: DockerClient,
+    tag: str,
+    base_id: str,
+    context: IO[bytes],
+    labels: Mapping[str, str] | None = None,
+    **arguments: str,
 ) -> None:
     # The client's `build` would unlock and send all of the user's registry logins, though nothing is pulled,
     # and would leave a proxy's password in the image's history.
     options = {
         "t": tag,
-        "buildargs": json.dumps({"BASE": base_id}),
+        "buildargs": json.dumps({"BASE": base_id, **arguments}),
         "labels": json.dumps(labels or {}),
         "networkmode": "none",
         "memory": _BUILD_MEMORY_BYTES,

@@ -1,6 +1,6 @@
 """A toolset's dependencies, unpacked on the worker without running any of their code.
 
-Only wheels are taken, since building from source runs the package. Only names are taken, since a URL
+uv takes only wheels here, since building from source runs the package. Only names are taken, since a URL
 or a path would let a toolset make the worker fetch or read whatever it likes. Which index serves the
 names is the operator's choice, made in uv's own configuration.
 """
@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -27,6 +28,13 @@ RUNNER_DEPENDENCY = "pydantic>=2.14,<3 jsonschema>=4.18,<5"
 
 # uv writes the worker's interpreter into each script: on one line, or on three if the path is awkward.
 _SHEBANG = re.compile(rb"\A#!(?:/bin/sh\n'''exec'[^\n]*\n' '''|[^\n]*python[^\n]*)\n")
+# Only its log tells that uv has passed over a release. A test fails if a new uv words that differently.
+_UNUSABLE = re.compile(
+    r"Found candidate for package (\S+) with range (.+) after \d+ steps: (\S+) version\n"
+    r".*Returning incompatible"
+)
+_LOG_LINE = re.compile(r"(?m)^(?:TRACE|DEBUG|INFO|WARN|Using \w+ \S+ (?:interpreter|environment)) .*\n")
+_CHOSEN = re.compile(r"(?m)^ \+ (\S+)==(\S+)")
 _NO_SOLUTION = 1  # uv's exit status when the request, and not the index or the machine, is at fault.
 
 
@@ -39,22 +47,59 @@ def check_dependencies(declared: Sequence[str]) -> tuple[str, ...]:
     return tuple(sorted({str(requirement) for requirement in requirements if requirement.name != "toolcell"}))
 
 
+class Release(NamedTuple):
+    name: str
+    version: str
+
+    def __str__(self) -> str:
+        return f"{self.name}=={self.version}"
+
+
+class Resolution(NamedTuple):
+    chosen: list[Release]
+    passed_over: dict[Release, bool]
+    """Those that uv would have preferred and could not use, and whether each was asked for exactly."""
+    failure: LoadError | None
+
+
 def unpack_wheels(
     dependencies: Sequence[str], interpreter: Interpreter, target: Path, uv_options: Sequence[str] = ()
 ) -> None:
+    if failure := run_uv(dependencies, interpreter, target, uv_options).failure:
+        raise failure
+
+
+def run_uv(
+    dependencies: Sequence[str],
+    interpreter: Interpreter,
+    target: Path,
+    uv_options: Sequence[str],
+    more_wheels: Sequence[Path] = (),
+    *,
+    dry_run: bool = False,
+) -> Resolution:
+    """`more_wheels` are folders, whose wheels count as the index's own."""
     command = [
-        *(find_uv_bin(), "pip", "install", "--quiet", "--color=never", f"--target={target}"),
+        *(find_uv_bin(), "pip", "install", "--color=never", f"--target={target}", *["--dry-run"] * dry_run),
         *("--only-binary=:all:", "--no-sources", "--link-mode=copy", *uv_options),
         f"--python={sys.executable}",
         f"--python-version={interpreter.version}",
         f"--python-platform={interpreter.platform}",
         *("--", *RUNNER_DEPENDENCY.split(), *dependencies),
     ]
+    env = {
+        **os.environ,
+        "UV_COMPILE_BYTECODE": "0",  # The image's own Python does that.
+        "RUST_LOG": "uv_resolver::resolver=debug,uv_resolver::candidate_selector=trace",
+    }
+    if more_wheels:
+        links = [env.get("UV_FIND_LINKS"), *(folder.as_uri() for folder in more_wheels)]
+        env["UV_FIND_LINKS"] = ",".join(filter(None, links))
     try:
         uv = subprocess.run(
             command,
             cwd="/",  # The user's and the system's uv.toml count, and not that of some project around us.
-            env={**os.environ, "UV_COMPILE_BYTECODE": "0"},  # The image's own Python does that.
+            env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -63,18 +108,24 @@ def unpack_wheels(
         )
     except subprocess.TimeoutExpired:
         raise UnavailableError(f"Fetching the dependencies took over {MAX_INSTALL_SECONDS} s.") from None
+    message, failure = _LOG_LINE.sub("", uv.stderr).strip(), None
     if uv.returncode == _NO_SOLUTION:
-        raise LoadError(
-            f"The dependencies cannot be installed from wheels for Python {interpreter.version} on "
-            f"{interpreter.platform}. Check their names and versions.\n{uv.stderr.strip()}"
+        failure = LoadError(
+            f"The dependencies cannot be installed for Python {interpreter.version} on "
+            f"{interpreter.platform}. Check their names and versions.\n{message}"
         )
-    if uv.returncode:
+    elif uv.returncode:
         raise UnavailableError(
             "The worker could not fetch the dependencies. Check that it reaches its package index, "
-            f"which UV_DEFAULT_INDEX or uv.toml sets.\n{uv.stderr.strip()}"
+            f"which UV_DEFAULT_INDEX or uv.toml sets.\n{message}"
         )
     for script in filter(Path.is_file, target.glob("bin/*")):
         script.write_bytes(_SHEBANG.sub(b"#!/usr/bin/env python3\n", script.read_bytes()))
+    passed_over = {
+        Release(name, version): wanted == f"=={version}"
+        for name, wanted, version in _UNUSABLE.findall(uv.stderr)
+    }
+    return Resolution([Release(*each) for each in _CHOSEN.findall(message)], passed_over, failure)
 
 
 def _parse(text: str) -> Requirement:
