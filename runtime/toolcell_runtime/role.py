@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from toolcell_proto.errors import ToolcellError, UnavailableError
+from toolcell_proto.errors import BusyError, ToolcellError, UnavailableError
 from toolcell_runtime.ledger.connection import BlockingConnection, identify, run_now
 from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.ledger.membership import Membership
@@ -157,7 +157,7 @@ class Role:
         consumer = Consumer(self._own_connection, self.id, remote_control=remote_control)
         consumer.obey(self._revoke, self._drain)
         # Two threads a slot, as a stopped task may still be ending; one for a borrowed slot; one for pings.
-        consuming = consumer.start(self._tasks, 2 * self._status.slots + 2)
+        consuming = consumer.start(self._tasks, 2 * self._status.slots + 2, lambda: bool(self._deadline))
         gc.freeze()  # Or each full collection would pause a call to look through all that is imported.
         try:
             self._beat_until_drained(report, let_go, consuming, consumer.message_template())
@@ -220,7 +220,7 @@ class Role:
                     self._values.store_id,
                 )
             except UnavailableError as error:
-                if not (announced or isinstance(error, UnreachableError)):
+                if not (announced or isinstance(error, UnreachableError | BusyError)):
                     raise
                 if not cut_off:
                     log.warning("%s", error)

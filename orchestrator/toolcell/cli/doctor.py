@@ -16,6 +16,7 @@ from toolcell_runtime.ledger.membership import Membership
 from toolcell_runtime.settings import Settings, load_settings
 from toolcell_workers.engine.connection import DEBIAN_BASE, describe_engine, has_outdated_base
 
+_PATIENCE_SECONDS = 2
 _TOOL = '''\
 import platform
 from toolcell import tool
@@ -84,8 +85,12 @@ def _check_docker(settings: Settings) -> str:
 def _check_redis(settings: Settings) -> str:
     with closing(join_stack(settings)) as stack:
         identify(stack.redis_url)  # Fails at once, where a connection would retry.
-        connection = BlockingConnection(stack.redis_url)
-        faults = Membership(connection, settings, stack.id).durability_faults()
+        connection = BlockingConnection(
+            stack.redis_url, patience_seconds=_PATIENCE_SECONDS, waits_for_replicas=False
+        )
+        membership = Membership(connection, settings, stack.id)
+        membership.status()  # The ledger's function must load and run.
+        faults = membership.durability_faults()
         replicas = 0
         if settings.redis_url:
             try:

@@ -6,7 +6,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,6 +19,8 @@ from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.broker.app import RECONNECT_SECONDS, create_app
 from toolcell_runtime.ledger.connection import BlockingConnection
 from toolcell_runtime.ledger.script import key, present
+
+log = logging.getLogger(__name__)
 
 Task = Callable[[Any], str | None]
 """Is given the message's ticket, and returns "ok" or a word for its failure, which monitors show."""
@@ -45,11 +46,16 @@ class _PromptConsumer(CeleryConsumer):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
 
     def ensure_connected(self, connection: Connection) -> Connection:
+        reported = False
         while True:
-            with suppress(UnavailableError, *connection.connection_errors):
-                self._ledger.execute(("DEL", key("probe")))
+            try:
+                self._ledger.execute(("DEL", key("probe")), patience_seconds=0)
                 connection.connect()
                 return connection
+            except (UnavailableError, *connection.connection_errors) as error:
+                if self.init_callback and not reported:  # Once the role has started, its heartbeat says so.
+                    log.warning("%s", error)
+                reported = True
             time.sleep(RECONNECT_SECONDS)
 
 
@@ -110,8 +116,10 @@ class Consumer:
             refusal = {"error": f"toolcell does not obey {name}. Use {remedy}."}
             control_command(name=name)(lambda *_, refusal=refusal, **__: refusal)
 
-    def start(self, tasks: Mapping[str, Task], threads: int) -> threading.Thread:
-        """Returns once the worker is reading its queue."""
+    def start(
+        self, tasks: Mapping[str, Task], threads: int, is_stopping: Callable[[], bool]
+    ) -> threading.Thread:
+        """Returns once the worker is reading its queue, or the role has been told to stop."""
         for name, task in tasks.items():
             self._register(name, task)
         setup_worker_optimizations(self._app, self._hostname)
@@ -128,7 +136,7 @@ class Consumer:
         )
         thread = threading.Thread(target=worker.start, name="celery", daemon=True)
         thread.start()
-        while not ready.wait(0.1):
+        while not (ready.wait(0.1) or is_stopping()):
             if not thread.is_alive():
                 raise UnavailableError("Celery's consumer did not start; the log above says why.")
         return thread

@@ -1,5 +1,7 @@
 """kombu's Redis transport, made to connect as the ledger does and to need no more of Redis than it must."""
 
+import logging
+import time
 from typing import Any
 
 import kombu
@@ -7,7 +9,11 @@ from kombu.transport import redis as kombu_redis
 from redis import exceptions
 
 from toolcell_runtime.ledger.endpoint import Endpoint
-from toolcell_runtime.ledger.redis_errors import is_passing
+from toolcell_runtime.ledger.redis_errors import describe, is_passing
+
+log = logging.getLogger(__name__)
+
+_RESUBSCRIBE_SECONDS = 10
 
 
 class _PubSub(kombu_redis.PrefixedRedisPubSub):  # type: ignore[misc]
@@ -24,6 +30,7 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
     endpoint: Endpoint
     do_restore = False  # After a broken connection kombu would queue a running call again, or dump it.
     fanout_patterns = False
+    _subscribe_at = 0.0
 
     def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
         wrapped = super()._connparams(asynchronous)["connection_class"]
@@ -33,6 +40,16 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
     @kombu.utils.cached_property  # type: ignore[untyped-decorator]
     def subclient(self) -> _PubSub:
         return _PubSub(self.async_pool, global_keyprefix=self.global_keyprefix)
+
+    def _subscribe(self) -> None:
+        if time.monotonic() >= self._subscribe_at:
+            super()._subscribe()
+
+    def _receive(self) -> Any:
+        try:
+            return super()._receive()
+        except exceptions.ResponseError:  # A full Redis 8 refuses subscriptions. Work goes on without them.
+            self._in_listen, self._subscribe_at = None, time.monotonic() + _RESUBSCRIBE_SECONDS
 
     def _queue_bind(self, exchange: str, routing_key: str, pattern: str, queue: str) -> None:
         if self.typeof(exchange).type != "fanout":
@@ -61,6 +78,8 @@ def connection_type(endpoint: Endpoint) -> type[kombu.Connection]:
             try:
                 return super().read_response(*args, **kwargs)
             except exceptions.ResponseError as error:
+                if isinstance(error, exceptions.NoPermissionError):
+                    log.error("%s", describe(error, endpoint.name))
                 if not is_passing(error):
                     raise
                 self.disconnect()  # Behind a proxy, only a new connection finds the new primary.

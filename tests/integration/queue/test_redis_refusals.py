@@ -231,13 +231,36 @@ def test_trouble_that_lasts_is_named(server, trouble):
         connection.execute(operation("status"), patience_seconds=0)
 
 
+@pytest.mark.slow
+def test_a_role_that_starts_while_redis_refuses_says_why_and_can_be_stopped_or_goes_on(start_stack):
+    stack = start_stack(workers=0, orchestrators=0)
+    stack.client().status()
+    with TROUBLES["NOREPLICAS"](stack.redis):
+        stopped, patient = (stack.start_role("orchestrator", wait=False) for _ in range(2))
+        eventually(lambda: all("min-replicas-to-write" in role.log.read_text() for role in stack.roles))
+        assert re.search("failed +redis .*min-replicas-to-write", stack.cli("doctor").stdout)
+        stopped.terminate()
+        assert stopped.wait(60) == 0
+    patient.wait_until_ready()
+
+
+@pytest.mark.slow
+def test_a_role_works_if_it_may_publish_but_not_subscribe(start_stack):
+    stack = start_stack(workers=0, orchestrators=0)
+    stack.env["TOOLCELL_REDIS_URL"] = url_with(stack.redis, "~* &* +@all -subscribe")
+    stack.start_role("orchestrator")
+    assert stack.client().submit(Agent(ScriptedModel("Hello.")), "Hi.").result(60).text == "Hello."
+    assert re.search("'subscribe'.*gives the ACL", stack.logs())
+
+
 def test_a_role_starts_and_works_while_redis_is_full(start_stack):
     stack = start_stack(workers=0, orchestrators=0)
     # With INFO, the ledger would hold back the job's start.
     stack.env["TOOLCELL_REDIS_URL"] = url_with(stack.redis, "~* &* +@all -info")
     job = stack.client().submit(Agent(ScriptedModel("Hello.")), "Hi.")
     stack.redis.connection.config_set("maxmemory", 1)
-    stack.start_role("orchestrator")
+    for role in [stack.start_role(name, wait=False) for name in ("worker", "orchestrator")]:
+        role.wait_until_ready()
     assert job.result(60).text == "Hello."
     assert stack.cli("health").returncode == 0
 
