@@ -21,7 +21,7 @@ from toolcell_runtime.bundles.environment import check_env
 from toolcell_runtime.bundles.metadata import read_requirements
 from toolcell_runtime.bundles.python import check_encodings, find_tool_modules
 
-__all__ = ["pack", "pack_archive", "pack_files"]
+__all__ = ["Packed", "pack", "pack_archive", "pack_files", "pack_program"]
 
 Packed = tuple[ToolsetSource, bytes]
 
@@ -112,3 +112,12 @@ def _archive(contents: Contents) -> bytes:
             member.mode = 0o755 if path in contents.executables else 0o644
             tar.addfile(member, io.BytesIO(data))
     return buffer.getvalue()
+
+
+def pack_program(path: Path, name: str) -> Packed:
+    """Bundle a folder or a lone file that is to be run, and not searched for tools, such as a Node server."""
+    try:
+        archive = _archive(read_folder(path) if path.is_dir() else read_file(path))
+    except OSError as error:
+        raise LoadError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+    return ToolsetSource(name=name, bundle=hashlib.sha256(archive).hexdigest()), archive
