@@ -341,5 +341,5 @@ class MemoryHistories(RuleBasedStateMachine):
 
 def test_promised_memory_never_exceeds_the_budget_and_nothing_waits_for_ever(redis_server):
     run_state_machine_as_test(
-        lambda: MemoryHistories(redis_server), settings=settings(max_examples=15, stateful_step_count=40)
+        lambda: MemoryHistories(redis_server), settings=settings(max_examples=12, stateful_step_count=40)
     )

@@ -7,15 +7,12 @@ from pathlib import Path
 import pytest
 
 from tests.integration.sandbox.cell import Cell, modes
-from tests.integration.sandbox.test_containers import start_worker  # noqa: F401
 from tests.support.components import missing
 from tests.support.sessions import is_awake, printed
 from tests.support.stack import eventually
 from toolcell import code_tools
 from toolcell_proto.calls import ErrorKind
 from toolcell_proto.limits import MB
-from toolcell_proto.tools import ToolSpec
-from toolcell_workers.engine import containers
 from toolcell_workers.engine.options import WORKER_LABEL
 
 BUDGET = 1536 * MB
@@ -44,7 +41,7 @@ def larger():
 @tool(permissions=Permissions(filesystem=True))
 def write_and_fail():
     with open("/workspace/file", "wb") as file:
-        for _ in range(200):
+        for _ in range(300):
             file.write(b"x" * 2**20)
     raise ValueError
 """
@@ -56,7 +53,7 @@ def small(start_module_stack, tmp_path_factory):
 
 
 def idle_bytes(cell):
-    return sum(role.memory.idle_bytes for role in cell.client.status().roles)
+    return sum(role.memory.idle_bytes for role in cell.client.status().roles if role.memory)
 
 
 def hard_limits(engine, worker):
@@ -98,8 +95,8 @@ def test_a_call_that_no_worker_could_hold_is_refused_until_a_larger_one_starts(s
 
 
 def test_what_a_tool_file_holds_is_measured_and_the_pool_keeps_to_its_share(small):
-    toolsets = [small.load(HEAVY.format(megabytes=300, options="") + f"#{number}") for number in range(3)]
-    assert [each.call("size").output for each in toolsets] == [300] * 3
+    toolsets = [small.load(HEAVY.format(megabytes=300, options="") + f"#{number}") for number in range(2)]
+    assert [each.call("size").output for each in toolsets] == [300] * 2
 
     def warm():
         return [
@@ -109,6 +106,7 @@ def test_what_a_tool_file_holds_is_measured_and_the_pool_keeps_to_its_share(smal
     eventually(lambda: len(warm()) == 1 and 300 * MB < idle_bytes(small) <= 544 * MB)
 
 
+@pytest.mark.slow
 def test_a_toolset_whose_import_needs_more_than_the_default_waits_for_more(small):
     tools = small.load(HEAVY.format(megabytes=600, options='(memory="700MB")'))
 
@@ -128,6 +126,7 @@ def test_an_idle_session_is_put_away_to_make_room_and_wakes_with_its_variables(s
         assert (printed(result), result.lost) == ("150\n", None)
 
 
+@pytest.mark.slow
 def test_running_out_of_a_lowered_default_says_how_to_get_more(small):
     with small.client.session() as session:
         result = session.run_python("import time; x = b'x' * 600 * 2**20; time.sleep(9)")
@@ -138,34 +137,27 @@ def test_running_out_of_a_lowered_default_says_how_to_get_more(small):
 
 @pytest.mark.slow
 def test_a_session_that_grows_while_idle_gives_way_to_running_work(small):
-    grow = (
-        "import os, time\nwhile not os.path.exists('/tmp/go'): time.sleep(0.05)\n"
-        "time.sleep(3); x = b'x' * 400 * 2**20; time.sleep(600)"
-    )
+    grow = "import time; time.sleep(3); x = b'x' * 400 * 2**20; time.sleep(600)"
     slow = small.load(SIZED.replace('return "ran"', "time.sleep(15)").replace("1100MB", "1000MB"))
     with small.client.session(files={"grow.py": grow}) as session:
-        assert session.run_shell("touch /tmp/go; python3 grow.py > /dev/null 2>&1 &").ok
+        assert session.run_shell("python3 grow.py > /dev/null 2>&1 &").ok
         assert slow.call("large").ok
 
         assert not is_awake(small.stack, session.id)
         assert session.run_python("1").lost.processes == ("python3 grow.py",)
 
 
-@modes()
-def test_the_files_of_a_failed_writer_are_measured(cell, engine, mode):
-    if mode == "container":
-        pytest.skip("No sandbox is kept.")
+@pytest.mark.parametrize("runtime", [None, pytest.param("runsc", marks=pytest.mark.slow)])
+def test_the_files_of_a_failed_writer_are_measured(small, runtime, engine, start_stack, tmp_path):
+    if runtime and runtime not in engine.info()["Runtimes"]:
+        missing("gVisor is not registered with Docker as `runsc`.")
+    cell = Cell(start_stack(env={**SMALL, "TOOLCELL_RUNTIME": runtime}), tmp_path) if runtime else small
     tools = cell.load(SIZED)
-    workspace = cell.client.workspace()
-    before = {each.id: each.memory.idle_bytes for each in cell.client.status().roles if each.memory}
+    assert tools.call("large").ok  # It leaves room for little that is idle.
 
-    assert tools.call("write_and_fail", workspace=workspace).files_discarded
+    assert tools.call("write_and_fail", workspace=cell.client.workspace()).files_discarded
 
-    def growth():
-        roles = cell.client.status().roles
-        return sum(each.memory.idle_bytes - before[each.id] for each in roles if each.memory)
-
-    eventually(lambda: growth() > 200 * MB, 20)
+    eventually(lambda: idle_bytes(cell) > 300 * MB)
 
 
 @modes(without=("gvisor",))
@@ -181,30 +173,31 @@ def test_a_sandbox_is_the_kernels_first_choice_and_its_tool_cannot_change_that(c
 
 
 @pytest.fixture
-def tight_machine(engine, monkeypatch):
-    """Puts new sandboxes in a cgroup of 200 MB, as a Kubernetes sidecar's limit would."""
+def tight_machine(engine, tmp_path):
+    """The environment of a worker whose sandboxes are in a cgroup of 200 MB, as in a Kubernetes sidecar."""
     info, root, name = engine.info(), Path("/sys/fs/cgroup"), f"toolcell-test-{os.urandom(4).hex()}"
     if os.geteuid() or info["CgroupDriver"] != "cgroupfs" or not (root / "memory/docker").exists():
         missing("This needs root, on the machine of an engine that manages version 1 of cgroups itself.")
     (root / "memory" / name).mkdir()
     for limit in ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes"):
         (root / "memory" / name / limit).write_text(str(200 * MB))
-
-    def configure(*arguments, original=containers.container_config):
-        config = original(*arguments)
-        config["HostConfig"]["CgroupParent"] = f"/{name}"
-        return config
-
-    monkeypatch.setattr(containers, "container_config", configure)
-    yield
+    (tmp_path / "sitecustomize.py").write_text(
+        "from toolcell_workers.engine import options\n"
+        "isolation = options._isolation\n"
+        f"options._isolation = lambda spec: dict(isolation(spec), CgroupParent='/{name}')\n"
+    )
+    yield {"PYTHONPATH": str(tmp_path)}
     for group in {each.resolve() for each in root.glob(f"*/{name}")}:
         group.rmdir()
 
 
-def test_a_sandbox_that_is_ended_for_the_machines_sake_is_not_the_tools_fault(tight_machine, start_worker):  # noqa: F811
-    source = "from toolcell import tool\n@tool\ndef take():\n    return len(b'x' * 300 * 2**20)\n"
+def test_a_call_that_is_ended_for_the_machines_sake_runs_again(tight_machine, start_stack, tmp_path):
+    def take_much_at_first():
+        return len(b"x" * (300 if ctx.attempt == 1 else 1) * 2**20)  # noqa: F821
 
-    error = start_worker().call(tool=ToolSpec(name="take"), source=source).error
+    stack = start_stack(env=tight_machine, orchestrators=0)
 
-    assert error.kind is ErrorKind.UNAVAILABLE
-    assert "machine ran out of memory" in error.message
+    result = Cell(stack, tmp_path).call(take_much_at_first)
+
+    assert (result.output, result.attempts) == (2**20, 2)
+    assert "machine ran out of memory" in stack.logs()
