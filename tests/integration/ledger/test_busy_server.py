@@ -1,57 +1,82 @@
-"""The server does not wait for room, and one tenant's large JSON is not parsed on its event loop."""
+"""The HTTP server under load: many streams, tenants at their limits, and large JSON."""
 
 import asyncio
 import json
+from contextlib import asynccontextmanager
 
 import httpx2
 import pytest
 
-from tests.support.ledger import BUNDLE, HandLedger, make_call
-from tests.support.stack import RedisServer
+from tests.support.ledger import BUNDLE, commit_answer, make_call
+from tests.support.stack import eventually
 from toolcell import AsyncClient
 from toolcell.server import large_json
 from toolcell.server.app import create_app
 from toolcell.server.tokens import Tokens
 from toolcell_proto.calls import Call, CallResult
 from toolcell_proto.tools import ToolsetSpec
+from toolcell_runtime.ledger.script import key
 from toolcell_runtime.settings import Ceiling, Settings
 
 JOB = {"prompt": "Go.", "model": {"steps": [["Done."]]}}
 TOOLSET = "a" * 20
-
-
-@pytest.fixture(scope="module")
-def redis_server(tmp_path_factory):
-    server = RedisServer(tmp_path_factory.mktemp("redis"), "--appendfsync", "no")
-    yield server
-    server.kill()
+TENANTS = ("acme", "other", "spent")
 
 
 @pytest.fixture
-def ledger(redis_server):
-    ledger, call = HandLedger(redis_server), make_call("any")
+def serve(ledger, redis_server, tmp_path):
+    """Gives a function that sends a tenant's request to a server in this process."""
+    call = make_call("any")
     ledger.client("acme").store_bundle(BUNDLE, b"code")
     ledger.client("acme").save_toolset(TOOLSET, ToolsetSpec(source=call.toolset, tools=(call.tool,)))
-    yield ledger
-    ledger.close()
 
-
-@pytest.fixture
-def post(ledger, redis_server, tmp_path):
-    async def post(tenant, path, **options):
-        tokens = Tokens({tenant: f"{tenant}-token-for-tests"})
+    @asynccontextmanager
+    async def serve():
+        tokens = Tokens({tenant: f"{tenant}-token-for-tests" for tenant in TENANTS})
         async with (
             AsyncClient(settings=Settings(redis_url=redis_server.url, home=tmp_path)) as client,
             httpx2.AsyncClient(transport=httpx2.ASGITransport(create_app(client, tokens))) as http,
             asyncio.timeout(60),
         ):
-            headers = {
-                "Authorization": f"Bearer {tenant}-token-for-tests",
-                "Content-Type": "application/json",
-            }
-            return await http.post(f"http://127.0.0.1/v1{path}", headers=headers, **options)
+            yield lambda method, tenant, path, **options: http.request(
+                method,
+                f"http://127.0.0.1/v1{path}",
+                headers={
+                    "Authorization": f"Bearer {tenant}-token-for-tests",
+                    "Content-Type": "application/json",
+                },
+                **options,
+            )
+
+    return serve
+
+
+@pytest.fixture
+def post(serve):
+    async def post(tenant, path, **options):
+        async with serve() as send:
+            return await send("POST", tenant, path, **options)
 
     return post
+
+
+def test_all_tenants_streams_share_a_few_connections(ledger, serve):
+    orchestrator = ledger.orchestrator(slots=90)
+    jobs = {ledger.submit_job(tenant): tenant for tenant in TENANTS * 30}
+    before = ledger.redis.info("clients")["connected_clients"]
+
+    def count_and_finish():
+        eventually(lambda: len(ledger.redis.keys(key("watchers", "*"))) == len(jobs))
+        assert ledger.redis.info("clients")["connected_clients"] - before <= 16
+        for step in orchestrator.take():
+            commit_answer(step)
+
+    async def main():
+        async with serve() as send:
+            streams = (send("GET", tenant, f"/jobs/{id}/events") for id, tenant in jobs.items())
+            return await asyncio.gather(asyncio.to_thread(count_and_finish), *streams)
+
+    assert all('"type":"finish"' in response.text for response in asyncio.run(main())[1:])
 
 
 def test_a_tenant_at_a_limit_is_told_whether_to_try_again(ledger, post):
