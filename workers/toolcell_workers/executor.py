@@ -27,6 +27,7 @@ from toolcell_workers.engine.images import Images
 from toolcell_workers.engine.options import ContainerSpec
 from toolcell_workers.network import Gate
 from toolcell_workers.sandbox import results
+from toolcell_workers.sandbox.builder import Builder
 from toolcell_workers.sandbox.provisioner import Provisioner, SandboxKey
 from toolcell_workers.sandbox.requests import NO_SERVICES, ServiceTable
 from toolcell_workers.sandbox.sandbox import Execution, Sandbox, SetupError, StaleError
@@ -59,8 +60,8 @@ class Outcome(NamedTuple):
 class Executor:
     def __init__(self, settings: Settings, store: FileStore, worker_id: str, membership: Membership) -> None:
         self._settings = settings
-        self._images = Images.connect(settings)
         self._containers = Containers(settings, worker_id)
+        self._images = Images.connect(settings, Builder(settings, store, self._containers).run)
         self.sandboxes = Provisioner(settings, store, self._containers, self._images, membership.fetch_bundle)
         idle_bytes = (
             self._containers.engine_memory_bytes // 2

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Protocol
 from toolcell_proto.calls import CallResult
 from toolcell_proto.hosts import Host
 from toolcell_proto.spans import Attributes, SpanName
-from toolcell_proto.wire.allowlist import PACKAGE_INDEX, Allowlist
+from toolcell_proto.wire.allowlist import PACKAGE_INDEX, Allowlist, Flag
 from toolcell_proto.wire.frames import FrameError
 from toolcell_proto.wire.tunnel import FLUSH_BYTES, MAX_CONNECTIONS, WINDOW_BYTES, Op, Stream, unpack
 from toolcell_runtime.settings import Settings
@@ -182,9 +182,11 @@ class Gate:
     async def _serve_packages(self, stream: Stream, attributes: Attributes) -> None:
         """Reading the index is no outside effect, so the ledger is not told."""
         # Imported here, because its libraries would slow a worker's start.
+        from toolcell_workers.network.npm import NpmProxy
         from toolcell_workers.network.packages import PackageProxy
 
-        self._packages = self._packages or PackageProxy(lambda text: self._note(text, subject=text))
+        proxy = NpmProxy if self._allowlist.flags & Flag.NPM else PackageProxy
+        self._packages = self._packages or proxy(lambda text: self._note(text, subject=text))
         near, far = socket.socketpair()
         with near, far:
             near.setblocking(False)
