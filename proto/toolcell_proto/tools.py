@@ -60,6 +60,8 @@ class ToolsetSource(Message):
     mcp: McpServer | None = None
     has_kernel: bool = Field(default=False, exclude_if=lambda value: not value)
     """These are the code tools as a session, which can be saved and woken."""
+    bound_secrets_only: bool = Field(default=False, exclude_if=lambda value: not value)
+    """Its tools run a model's code, so they may have no secret whose value they would see."""
     env: dict[str, str] = Field(default_factory=dict, exclude_if=lambda value: not value)
     """Configuration that is not secret. It is there from the first import on."""
     npm_packages: tuple[str, ...] | None = Field(default=None, exclude_if=lambda value: value is None)

@@ -35,6 +35,8 @@ class Setup(NamedTuple):
     server_secret_names: Sequence[str]
     env: Mapping[str, str]
     """For the template and its children. The supervisor never puts it in its own environment."""
+    authorities: str = ""
+    """Certificates, as PEM, that the sandbox's clients are to trust beside the image's."""
 
     @property
     def has_kernel(self) -> bool:

@@ -73,10 +73,11 @@ class Stream:
         self.received_bytes = 0
         self.sent_all = asyncio.Event()
         """Set once there is nothing more to send."""
+        self.arrived = asyncio.Event()
+        """Set when the other end has sent data, or has ended."""
         self._send = send
         self._credit = WINDOW_BYTES
         self._credited = asyncio.Event()
-        self._arrived = asyncio.Event()
         self._replied = asyncio.Event()
         self._refusal: str | None = None
         self._ended = False
@@ -101,7 +102,7 @@ class Stream:
                 self._refusal, self._reset = data.decode(errors="replace"), True
                 self._replied.set()
                 self.sent_all.set()
-        return self._arrived.set()
+        return self.arrived.set()
 
     async def refusal(self) -> str | None:
         """Wait for the gate's reply. None if the connection is open."""
@@ -142,13 +143,13 @@ class Stream:
                     await self._credited.wait()
             self.send(Op.END)
             self.sent_all.set()
-            self._arrived.set()
+            self.arrived.set()
             await _wait_until_gone(connection)
         except OSError:
             pass
         self._give_up()
         self.sent_all.set()
-        self._arrived.set()
+        self.arrived.set()
 
     async def _write(self, connection: socket.socket, edit: Callable[[bytes], bytes] | None) -> None:
         loop = asyncio.get_running_loop()
@@ -173,8 +174,8 @@ class Stream:
                     connection.shutdown(socket.SHUT_WR)
             if self._reset or (self._ended and self.sent_all.is_set()):
                 return None
-            self._arrived.clear()
-            await self._arrived.wait()
+            self.arrived.clear()
+            await self.arrived.wait()
 
     def _give_up(self) -> None:
         self._reset = True

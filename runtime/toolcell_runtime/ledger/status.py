@@ -121,6 +121,10 @@ class RoleStatus(Message):
     queues: tuple[str, ...]
     sandboxes: dict[str, int] = Field(default_factory=dict)
     """How many it holds warm, by toolset id."""
+    stack_id: str = ""
+    """Set for a worker that takes only the work of one client's embedded stack."""
+    secrets: dict[str, dict[str, tuple[str, ...]]] = Field(default_factory=dict)
+    """By tenant, the names of the secrets that a worker would give, each with the hosts it is bound to."""
     slots: int = 0
     """Zero while it drains, has an outage, or does not read its queue."""
     outage: str = ""
