@@ -12,7 +12,7 @@ from urllib.parse import quote, quote_plus, unquote
 
 from toolcell_proto.hosts import Host
 
-_MIN_STRONG_LENGTH = 8
+MIN_STRONG_LENGTH = 8
 _WORD = re.compile(r"[A-Za-z][a-z]{,9}|[A-Z]{,10}|[0-9]{,10}")
 # A token starts after an escape such as \n or %3D too, but neither starts nor ends at a decimal point.
 _TOKEN_START = r"(?:(?<![0-9A-Za-z_À-ӿ])(?<![0-9]\.)|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
@@ -56,6 +56,28 @@ def spellings_of(secret: str) -> Iterator[Spelling]:
             yield from _spell_host(host, in_data=False)
         for target in re.findall(r"//[^/\s]+(/\S{15,})", text):  # HTTP clients name it apart from the host.
             yield from _spell(target, in_data=False)
+
+
+def unguessable_spellings_of(secret: str) -> set[str]:
+    """Those that can be looked for, with no regard to context, in text from code that must not learn them.
+
+    A shortened value is not among them: whether it is found would tell if one more letter is right.
+    """
+    return {
+        text
+        for text, _, in_data in spellings_of(secret)
+        if in_data and len(text) >= MIN_STRONG_LENGTH and "..." not in (text[:3], text[-3:])
+    } | escapes_of(secret)
+
+
+def escapes_of(text: str) -> set[str]:
+    data = os.fsencode(text)
+    forms = {text, repr(text)[1:-1], repr(data)[2:-1], html.escape(text)}
+    forms |= {quote(data), quote(data, safe=""), quote_plus(data)}
+    forms.add(quote(data, safe="!#$%&'()*+,/:;=?@[]"))  # As clients mend a URL that was put together by hand.
+    for in_json in (json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]):
+        forms |= {in_json, in_json.replace("/", "\\/")}
+    return forms
 
 
 def _json_strings(name: str, value: object) -> Iterator[tuple[str, str]]:
@@ -107,20 +129,15 @@ def _spell_credential(text: str) -> Iterator[Spelling]:
                     Spelling(each, re.escape(each)) for each in (letters[first:], letters[first:last])
                 )
     # pydantic, for one, shortens a value to its two ends. A short end may be a public prefix, as in sk-live-.
-    for length in range(_MIN_STRONG_LENGTH, min(len(text), 26)):
+    for length in range(MIN_STRONG_LENGTH, min(len(text), 26)):
         head, tail = text[:length], text[-length:]
         yield Spelling(f"{head}...", rf"{re.escape(head)}(?=\.\.\.)", length >= 16)
         yield Spelling(f"...{tail}", rf"(?<=\.\.\.){re.escape(tail)}", length >= 16)
 
 
 def _spell(text: str, in_data: bool = True) -> Iterator[Spelling]:
-    data = os.fsencode(text)
-    forms = {text, repr(text)[1:-1], repr(data)[2:-1], html.escape(text)}
-    forms |= {quote(data), quote(data, safe=""), quote_plus(data)}
-    forms.add(quote(data, safe="!#$%&'()*+,/:;=?@[]"))  # As clients mend a URL that was put together by hand.
-    for in_json in (json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]):
-        forms |= {in_json, in_json.replace("/", "\\/")}
-    if in_data and len(text) >= _MIN_STRONG_LENGTH and not _WORD.fullmatch(text):
+    forms = escapes_of(text)
+    if in_data and len(text) >= MIN_STRONG_LENGTH and not _WORD.fullmatch(text):
         forms.add(os.fsdecode(text.encode("utf-16-le", "replace")).rstrip("\0"))
         yield from (Spelling(form, re.escape(form)) for form in forms)
     else:

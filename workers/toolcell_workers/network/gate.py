@@ -7,8 +7,9 @@ call that connects to nothing costs nothing, and it has ended when `close` retur
 import asyncio
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import TYPE_CHECKING, Protocol
 
 from toolcell_proto.calls import CallResult
@@ -19,7 +20,10 @@ from toolcell_proto.wire.frames import FrameError
 from toolcell_proto.wire.tunnel import FLUSH_BYTES, MAX_CONNECTIONS, WINDOW_BYTES, Op, Stream, unpack
 from toolcell_runtime.settings import Settings
 from toolcell_workers.attempt import SpanTimer
+from toolcell_workers.network.addresses import is_public
 from toolcell_workers.network.dialer import Dialer, RefusedError, describe_failure
+from toolcell_workers.network.interfaces import is_own
+from toolcell_workers.secrets import BoundSecret
 
 if TYPE_CHECKING:
     from toolcell_workers.network.packages import PackageProxy
@@ -51,6 +55,7 @@ class Gate:
         owner: GateOwner,
         settings: Settings,
         send: Callable[[bytes], None],
+        secrets: Sequence[BoundSecret] = (),
         may_carry: Callable[[], bool] = lambda: True,
     ) -> None:
         """`may_carry` is asked about each message from the sandbox. While it blocks, nothing leaves."""
@@ -58,6 +63,8 @@ class Gate:
         self._allowlist = allowlist
         self._dialer = Dialer(settings, self._begin_effect)
         self._owner = owner
+        self._secrets = secrets
+        self._intercepted: set[Stream] = set()
         self._packages: PackageProxy | None = None
         self._send_to_relay = send
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -167,7 +174,10 @@ class Gate:
                 else:
                     with await self._dialer.dial(host, span.attributes) as connection:
                         stream.send(Op.OPENED)
-                        await stream.carry(connection)
+                        if any(secret.is_for(host) for secret in self._secrets):
+                            await self._intercept(stream, connection, host, span.attributes)
+                        else:
+                            await stream.carry(connection)
             except RefusedError as refusal:
                 self._refuse(stream, span, host, "denied", str(refusal))
             except OSError as error:
@@ -178,6 +188,29 @@ class Gate:
                 # As the tool sees them: what the gate's end received, the tool sent.
                 span.attributes["toolcell.bytes_sent"] = stream.received_bytes
                 span.attributes["toolcell.bytes_received"] = stream.sent_bytes
+
+    async def _intercept(
+        self, stream: Stream, server: socket.socket, host: Host, attributes: Attributes
+    ) -> None:
+        # Imported here, because its libraries would slow a worker's start.
+        from toolcell_workers.network.interception import intercept
+
+        address = attributes.get(
+            "network.peer.address"
+        )  # There is none if the operator's proxy resolves names.
+        is_private = bool(address) and not is_public(ip_address(str(address)), is_own)
+        self._intercepted.add(stream)
+        try:
+            await intercept(
+                stream,
+                server,
+                host,
+                self._secrets,
+                lambda text: self._note(text, text),
+                is_private=is_private,
+            )
+        finally:
+            self._intercepted.remove(stream)
 
     async def _serve_packages(self, stream: Stream, attributes: Attributes) -> None:
         """Reading the index is no outside effect, so the ledger is not told."""
@@ -223,7 +256,7 @@ class Gate:
     async def _finish(self) -> None:
         await asyncio.sleep(0)  # So that every task has begun, and will record its span.
         tasks = {task: stream for stream, task in self._streams.values()}
-        flushing = [task for task, stream in tasks.items() if stream.inbox]
+        flushing = [task for task, stream in tasks.items() if stream.inbox or stream in self._intercepted]
         for stream in tasks.values():
             stream.deliver(Op.RESET)
         if flushing and not self._owner.stopped:

@@ -93,7 +93,12 @@ class CodeSession(Session):
         self._caller = _Caller(first.attempt, hosting, settings.lease_seconds)
         if allowlist := sandbox.spec.allowlist:
             self._gate = Gate(
-                allowlist, self._caller, settings, sandbox.send_network, self._caller.is_still_here
+                allowlist,
+                self._caller,
+                settings,
+                sandbox.send_network,
+                first.secrets.bound,
+                self._caller.is_still_here,
             )
         self._files, self._scratch = (
             LiveMirror(

@@ -1,0 +1,92 @@
+"""Takes bound secrets out of what a server sends back. It does no I/O.
+
+The tool chooses much of what a server echoes, and it sees what comes through, and when. So nothing here
+may depend on a part of a value: that would let the tool confirm a guess, one letter at a time.
+"""
+
+import os
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+
+from toolcell_workers.secrets import BoundSecret
+from toolcell_workers.spellings import escapes_of, unguessable_spellings_of
+
+_BREAKS = b'\n\r }]>"'  # What the messages of a stream end with.
+_PIECE_BYTES = 64 * 1024
+
+
+class Echoes:
+    """The texts to look for, each with what the tool gets in its place."""
+
+    def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
+        self._replacements = replacements
+        self._texts = sorted(replacements, key=len, reverse=True)
+        self._breaks = [byte for byte in _BREAKS if not any(byte in text for text in self._texts)]
+
+    def remove(self, data: bytes) -> bytes:
+        return self.remove_so_far(data, final=True)[0]
+
+    def remove_so_far(self, data: bytes, *, final: bool) -> tuple[bytes, bytes]:
+        """What can be delivered, and the ending that has to wait for more: at most the last word."""
+        settled, start, pieces = len(data), 0, []
+        if not final:
+            earliest = max(0, len(data) - len(self._texts[0]))
+            settled = max([earliest, *(data.rfind(byte, earliest) + 1 for byte in self._breaks)])
+        # Searching for each is many times faster than one pattern, and most replies hold none.
+        if found := [re.escape(text) for text in self._texts if text in data]:
+            for match in re.finditer(b"|".join(found), data):
+                if match.start() >= settled:
+                    break
+                pieces += [data[start : match.start()], self._replacements[match[0]]]
+                start = match.end()
+        end = max(start, settled)
+        return b"".join([*pieces, data[start:end]]), data[end:]
+
+
+@lru_cache(maxsize=256)
+def echoes_of(secrets: tuple[BoundSecret, ...], logins: tuple[tuple[bytes, bytes], ...] = ()) -> Echoes:
+    """`logins` pairs each basic authentication that the gate has encoded with the one that the tool sent."""
+    replacements = {
+        os.fsencode(text): secret.placeholder
+        for secret in secrets
+        for text in unguessable_spellings_of(os.fsdecode(secret.value))
+    }
+    replacements |= {text.encode(): sent for made, sent in logins for text in escapes_of(made.decode())}
+    return Echoes(replacements)
+
+
+class ReplyBody:
+    """Decompresses a body and takes the echoes out, alike however it is cut into pieces."""
+
+    ENCODINGS = (b"", b"gzip", b"x-gzip", b"deflate")
+
+    def __init__(self, echoes: Echoes, encoding: bytes = b"") -> None:
+        self._echoes = echoes
+        self._is_compressed = bool(encoding)
+        self._inflater: zlib._Decompress | None = None
+        self._held = b""
+
+    def add(self, data: bytes) -> Iterator[bytes]:
+        """Yields small pieces, however much the data expands. Raises zlib.error."""
+        for piece in self._inflate(data) if self._is_compressed else [data]:
+            clean, self._held = self._echoes.remove_so_far(self._held + piece, final=False)
+            yield clean
+
+    def finish(self) -> bytes:
+        if self._inflater and not self._inflater.eof:
+            raise zlib.error("The body is cut short.")
+        return self._echoes.remove(self._held)
+
+    def _inflate(self, data: bytes) -> Iterator[bytes]:
+        while data:
+            if not self._inflater or self._inflater.eof:  # A gzip file may have several members.
+                # Some servers send "deflate" without the header, which starts as gzip's or zlib's does.
+                has_header = data[0] == 0x1F or data[0] & 0x0F == zlib.DEFLATED
+                self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32 if has_header else -zlib.MAX_WBITS)
+            inflater = self._inflater
+            while not inflater.eof and (piece := inflater.decompress(data, _PIECE_BYTES)):
+                yield piece
+                data = inflater.unconsumed_tail
+            data = inflater.unused_data
