@@ -21,6 +21,7 @@ from toolcell_proto.errors import UsageError
 from toolcell_proto.grants import parse_grants
 from toolcell_proto.hosts import Host
 from toolcell_proto.limits import MB
+from toolcell_proto.permissions import check_secret_name
 from toolcell_proto.sizes import parse_size
 from toolcell_runtime.trust import check_trusted
 
@@ -31,6 +32,7 @@ _DEFAULT_GRANTS = ("network", "packages", "filesystem", "scope:*")
 _PREFIX = "TOOLCELL_"
 _FILE_VARIABLE = "TOOLCELL_CONFIG"
 _NOT_SETTINGS = (_FILE_VARIABLE, "TOOLCELL_SECRET_", "TOOLCELL_COMPOSE_", "TOOLCELL_TEST_")
+_SECRET_HOSTS = "TOOLCELL_SECRET_HOSTS"  # A setting, although it starts as a secret's variable does.
 
 
 def _split_commas(value: object) -> object:
@@ -43,6 +45,12 @@ def _read_size(value: object) -> object:
 
 def _check_hosts(hosts: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(str(Host.parse(host)) for host in hosts)
+
+
+def _check_bound_hosts(hosts: tuple[str, ...]) -> tuple[str, ...]:
+    if not hosts:
+        raise ValueError("Name a host, such as api.example.com. To let tools see the value, remove the entry")
+    return _check_hosts(hosts)
 
 
 def _check_grants(grants: tuple[str, ...]) -> tuple[str, ...]:
@@ -130,6 +138,11 @@ class Settings(_Section):
     session_idle_seconds: float = Field(default=60, ge=0)
     """An idle session gives up its sandbox after this, or after `idle_seconds` if it would lose anything."""
     private_hosts: Annotated[CommaSeparated, AfterValidator(_check_hosts)] = ()
+    secret_hosts: dict[
+        Annotated[str, AfterValidator(check_secret_name)],
+        Annotated[CommaSeparated, AfterValidator(_check_bound_hosts)],
+    ] = Field(default_factory=dict)
+    """These secrets enter no sandbox. The gate puts each into requests to its own hosts."""
     trust_proxy: bool = False
     """The upstream proxy resolves names and refuses private addresses itself."""
     ceiling: Ceiling = Ceiling()
@@ -189,7 +202,13 @@ def load_settings() -> Settings:
         values = parse_file(path, content)
     origins: dict[tuple[str, ...], str] = {}
     for variable, text in sorted(os.environ.items()):  # So a whole table comes before its single entries.
-        if variable.startswith(_PREFIX) and not variable.startswith(_NOT_SETTINGS):
+        table, _, secret = variable.partition("__")
+        if table == _SECRET_HOSTS and (text or secret):
+            # The name keeps its case. An empty entry is an error, since without it a tool gets the value.
+            keys: tuple[str, ...] = ("secret_hosts", secret) if secret else ("secret_hosts",)
+            origins[keys] = variable
+            _merge(values, keys, _decode(variable, keys, text))
+        elif variable.startswith(_PREFIX) and not variable.startswith(_NOT_SETTINGS):
             keys = tuple(variable.removeprefix(_PREFIX).lower().split("__"))
             # An empty variable is an unset one, except that an empty `allow` or `models` allows nothing.
             if text or keys[-1] in ("allow", "models"):

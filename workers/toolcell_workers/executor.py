@@ -77,7 +77,7 @@ class Executor:
         """`services` are what the tool's code may ask the worker for while it runs."""
         tool = call.tool
         try:
-            secrets = Secrets(tool.permissions.secrets)
+            secrets = Secrets(tool.permissions.secrets, self._settings.secret_hosts)
         except UsageError as error:
             return Outcome(CallResult.failure(ErrorKind.DENIED, str(error)))
         allowlist = policy.allowlist_for(call, self._settings)
@@ -198,7 +198,11 @@ class Executor:
             return Execution(results.cancelled(), reusable=False)
 
         allowlist = sandbox.spec.allowlist
-        gate = Gate(allowlist, attempt, self._settings, sandbox.send_network) if allowlist else None
+        gate = (
+            Gate(allowlist, attempt, self._settings, sandbox.send_network, secrets.bound)
+            if allowlist
+            else None
+        )
         execution = sandbox.call(_invocation(call, attempt, secrets), attempt, secrets, gate, services)
         if execution.result.ok and call.tool.permissions.filesystem is True:
             return sandbox.save_workspace(call, attempt, secrets, execution)
@@ -212,7 +216,7 @@ def _invocation(call: Call, attempt: Attempt, secrets: Secrets) -> Invocation:
         attempt=attempt.number,
         idempotency_key=call.idempotency_key or call.id,
         workspace=WORKSPACE if call.tool.permissions.filesystem else SCRATCH,
-        secrets=secrets.values,
+        secrets=secrets.for_tool,
         context=call.context,
     )
     name = call.tool.original_name or call.tool.name

@@ -63,6 +63,14 @@ def refusal(call: Call, settings: Settings) -> str | None:
                 f"be at most {most / scale:g}{unit}. Lower it{where}, or the operator can "
                 f"raise `{ceiling_field}` in {_section(call.tenant, settings)}."
             )
+    if call.toolset.has_kernel or call.toolset.bound_secrets_only:
+        for name in tool.permissions.secrets:
+            if name not in settings.secret_hosts:
+                return (
+                    f"The code tools cannot be given secret:{name}: they run whatever a model writes, which "
+                    "could read it. The operator can bind it to its hosts, so that the code gets only a "
+                    f"placeholder: TOOLCELL_SECRET_HOSTS__{name}=api.example.com on the workers."
+                )
     return describe_missing(tool, call.grants)
 
 

@@ -15,6 +15,7 @@ from toolcell_runtime.telemetry import Telemetry
 from toolcell_workers.engine.connection import engine_answers
 from toolcell_workers.executor import Executor
 from toolcell_workers.memory import TEND_SECONDS, MemoryManager
+from toolcell_workers.secrets import check_bindings, held_secrets
 from toolcell_workers.tasks import Tasks
 
 _MAINTAIN_SECONDS = 10
@@ -28,6 +29,8 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
     queues = (*(options.queues or CALL_QUEUES), LOAD_QUEUE)
     # Tools wait on the network as often as they compute, so there are more slots than cores.
     slots = options.concurrency or max(8, 2 * (os.cpu_count() or 1))
+    check_bindings(settings)
+    about = {"stack_id": options.stack_id, "secrets": held_secrets(settings)}
     allow_many_connections()  # The gate holds a socket for each connection of each call.
     role = Role("worker", settings, options, queues, slots)
     store = FileStore(settings.store_url, role.ledger_id)
@@ -70,6 +73,6 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
             role.every(_RECOVER_SECONDS, count_files)
         role.every(_RECOVER_SECONDS, recover)
         role.run(
-            lambda: {"sandboxes": executor.sandboxes.count_by_toolset(), "memory": memory.status()},
+            lambda: about | {"sandboxes": executor.sandboxes.count_by_toolset(), "memory": memory.status()},
             executor.sessions.keeper.drain,
         )

@@ -18,6 +18,7 @@ _WARNINGS = {
     "images": "Toolsets can run in these images.",
     "runtime": "This takes the place of the engine's own isolation.",
     "private_hosts": "Tools can reach these hosts, although they are private.",
+    "secret_hosts": "These hosts are sent your secrets.",
     "trust_proxy": "Only your proxy keeps tools from private addresses.",
     "ceiling": "This is the most that callers can grant.",
     "tenants": "This is the most that these tenants can grant.",

@@ -76,6 +76,7 @@ def code_tools(
     Args:
         packages: What the code can import, such as `["pandas", "matplotlib>=3.9"]`.
         allow: `network`, `network:HOST[:PORT]` or `packages`. Without these, the code reaches nothing.
+            Also `secret:NAME`, if the operator has bound that secret to hosts.
         env: Environment variables. The model can read them, so they are not for secrets.
         image: An image that has other programs, within the operator's list.
         timeout: Seconds for one call.
@@ -105,6 +106,7 @@ def _pack(tools: CodeTools, **options: Unpack[Options]) -> tuple[ToolsetSource, 
     source, archive = pack_files("code", sources, **options)
     extra = _KERNEL_PACKAGES if tools.is_session else ("pip",) * ("packages" in tools.grants)
     fields = {"has_kernel": True, "preload": True} if tools.is_session else {}
+    fields["bound_secrets_only"] = any(grant.startswith("secret:") for grant in tools.grants)
     return source.model_copy(
         update={"dependencies": tuple(sorted({*tools.packages, *extra})), **fields}
     ), archive
@@ -114,6 +116,9 @@ def _write_files(tools: CodeTools) -> dict[str, str]:
     """The source files that carry the caller's choices into a sandbox."""
     hosts = [grant.removeprefix("network:") for grant in tools.grants if grant.startswith("network:")]
     access = {"network": "network" in tools.grants or hosts, "packages": "packages" in tools.grants}
+    access["secrets"] = [
+        grant.removeprefix("secret:") for grant in tools.grants if grant.startswith("secret:")
+    ]
     choices = {
         "IS_SESSION": tools.is_session,
         "TIMEOUT_SECONDS": tools.timeout_seconds,

@@ -12,7 +12,9 @@ def check_grants(allow: Iterable[str]) -> tuple[str, ...]:
     """The network comes with `filesystem`, since the code tools cannot work without their files."""
     grants = parse_grants(allow)
     for grant in grants:
-        if grant.startswith(("secret:", "scope:")):
+        if grant.startswith("secret:") and "*" in grant:
+            raise UsageError(f"The code tools cannot be given {grant}. Name each secret in full.")
+        if grant.startswith("scope:"):
             raise UsageError(
                 f"The code tools cannot be given {grant}: they run whatever a model writes, which could use "
                 "it for anything. Write a tool that asks for it, and give the agent both."

@@ -36,6 +36,10 @@ _WARM_UP_CALLS = 20  # Enough for the interpreter to specialise the code, which 
 def serve(supervisor: socket.socket) -> NoReturn:
     setup = Setup.decode(receive(supervisor)[1])
     _unpack(receive(supervisor)[1])
+    if setup.authorities:
+        from toolcell_runner.network.trust import write_bundle
+
+        write_bundle(setup.authorities, setup.env)
     # Imports run as the tool's user. `os.access` and programs go by the real user, so that must match.
     os.setresuid(TOOL_UID, TOOL_UID, TEMPLATE_UID)
 
@@ -119,6 +123,10 @@ def _prepare_interpreter(setup: Setup) -> None:
         set_title()
         signal.signal(signal.SIGINT, lambda *_: None)  # A tool that can be interrupted sets its own handler.
     site.addsitedir(PACKAGES)
+    if setup.allowlist:
+        from toolcell_runner.network.trust import use_bundle
+
+        use_bundle()
     install_toolcell_module()
 
 

@@ -65,5 +65,6 @@ def leave_if_shadowed(setup: Setup, supervisor: socket.socket) -> None:
     if (names & sys.modules.keys()) - sys.stdlib_module_names - {"__main__"}:
         supervisor.set_inheritable(True)
         options = ["-I", "-B", "-u", "-X", "utf8", "-c", _FRESH_KERNEL]
-        inherited = setup._replace(env={}).encode().decode()  # The variables are in the environment already.
+        # The variables are in the environment already, and the authorities in a file.
+        inherited = setup._replace(env={}, authorities="").encode().decode()
         os.execv(sys.executable, [sys.executable, *options, inherited, str(supervisor.fileno())])

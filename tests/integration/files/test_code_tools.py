@@ -301,7 +301,7 @@ def test_a_stopped_command_gives_its_output_so_far_and_no_invitation(client, com
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"allow": ["secret:KEY"]}, "whatever a model writes"),
+        ({"allow": ["secret:*"]}, "each secret in full"),
         ({"allow": ["scope:orders"]}, "whatever a model writes"),
         ({"env": ["A=1"]}, "maps names to text"),
         ({"env": {"A B": "1"}}, "not a variable's name"),

@@ -134,7 +134,7 @@ def test_a_jobs_code_tools_take_variables_and_grants(bakery):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"allow": ["secret:KEY"]}, "secret:KEY"),
+        ({"allow": ["scope:orders"]}, "scope:orders"),
         ({"memory": "100GB"}, "memory"),
         ({"image": "not-on-the-list"}, "not-on-the-list"),
         ({"env": {"A=B": ""}}, "variable's name"),

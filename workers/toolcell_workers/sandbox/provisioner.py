@@ -17,10 +17,12 @@ from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.containers import Containers
 from toolcell_workers.engine.images import Images
 from toolcell_workers.engine.options import ContainerSpec
+from toolcell_workers.network.trust import authorities_for
 from toolcell_workers.sandbox.meter import Idle
 from toolcell_workers.sandbox.pool import Pool
 from toolcell_workers.sandbox.sandbox import Sandbox
 from toolcell_workers.sandbox.standby import Standby
+from toolcell_workers.secrets import placeholder_for
 
 _MOST_IDLE_BYTES = 4096 * MB
 _STARTED_AHEAD = 2  # For a toolset that uses each container once.
@@ -101,6 +103,8 @@ class Provisioner:
         self._standby.maintain(self._settings.idle_seconds)
 
     def _start(self, key: SandboxKey, toolset: ToolsetSource, image: str) -> Sandbox:
+        permissions = Permissions.model_validate_json(key.permissions)
+        bound = [name for name in permissions.secrets if name in self._settings.secret_hosts]
         setup = Setup(
             memory_bytes=key.spec.memory_bytes,
             lifetime=key.lifetime,
@@ -108,10 +112,11 @@ class Provisioner:
             allowlist=key.spec.allowlist,
             modules=toolset.modules,
             preload=toolset.preload,
-            secret_names=() if toolset.mcp else Permissions.model_validate_json(key.permissions).secrets,
+            secret_names=() if toolset.mcp else [name for name in permissions.secrets if name not in bound],
             server_command=toolset.mcp.command if toolset.mcp else (),
             server_secret_names=toolset.mcp.permissions.secrets if toolset.mcp else (),
-            env=toolset.env,
+            env=toolset.env | {name: placeholder_for(name) for name in bound},
+            authorities=authorities_for(has_bound_secrets=bool(bound)) if permissions.network else "",
         )
         bundle = self._fetch_bundle(key.tenant, toolset.bundle)
         container = self._standby.take(image, key.spec) or self._containers.start(image, key.spec)

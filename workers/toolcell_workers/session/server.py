@@ -24,7 +24,9 @@ class ServerSession(Session):
         if order.call.tool.permissions.destructive and not order.attempt.begin_effect():
             return Execution(results.cancelled())
         if allowlist := self.sandbox.spec.allowlist:
-            self._gate = Gate(allowlist, order.attempt, self._settings, self.sandbox.send_network)
+            self._gate = Gate(
+                allowlist, order.attempt, self._settings, self.sandbox.send_network, order.secrets.bound
+            )
         try:
             execution, _ = self._invoke(Kind.KERNEL_CALL, order)
         finally:

@@ -29,6 +29,15 @@ def _describe_installing() -> str:
     return "No package index is set up." if ACCESS.get("network") else "Nothing can be installed."
 
 
+def _describe_secrets() -> str:
+    if not (names := ACCESS.get("secrets")):
+        return ""
+    return (
+        f" These environment variables stand for secrets: {', '.join(names)}. Use one as you would the real "
+        "value, in a header, basic authentication or the query of a request to its own service."
+    )
+
+
 _LASTING = (
     "Python variables, imports, exported shell variables, background processes and all files last between "
     "calls. Cells do not see the shell's exports, or use a virtual environment that it has activated. "
@@ -42,3 +51,4 @@ _CLEAN = (
     f"A call that runs over {TIMEOUT_SECONDS:g} seconds or out of memory changes no file."
 )
 WHAT_LASTS = f"{_LASTING if IS_SESSION else _CLEAN} {_describe_network()} {_describe_installing()}"
+WHAT_LASTS += _describe_secrets()
