@@ -64,6 +64,8 @@ class Agent:
     ) -> None:
         tools = () if tools is None else tools
         tools = list(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else [tools]
+        # The servers of an `mcpServers` file are several toolsets.
+        tools = [each for item in tools for each in (item if hasattr(item, "write_back") else [item])]
         self._tools = [item for item in tools if not isinstance(item, HostedTool)]
         self._allow = parse_grants(allow)
         if self._allow and all(isinstance(item, Toolset | AsyncToolset) for item in self._tools):
