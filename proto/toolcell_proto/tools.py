@@ -14,6 +14,9 @@ from toolcell_proto.wire.messages import Lifetime
 
 Isolation = Literal["process", "container"]
 
+NPM_PROGRAM = "npm:"
+"""As the first word of a server's command, it stands for the program of the npm package that comes next."""
+
 
 class ToolSpec(Message):
     """What a tool declares about itself. It comes out of a sandbox, so it is untrusted."""

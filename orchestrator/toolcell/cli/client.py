@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+from typer import Exit
 
 from toolcell.cli import console
 from toolcell.cli.grants import assign_grants
 from toolcell.cli.options import CODE, MCP_PREFIX, AgentOptions, ToolOptions, note_unused_files, parse_env
+from toolcell.cli.servers import ServerFiles, check_options, is_config, server_names
 from toolcell.client.blocking import Client, Toolset
+from toolcell.client.servers import owner_of, tell_apart
 from toolcell.client.workspace import Workspace
 from toolcell.coding import code_tools
 from toolcell_proto.errors import NotFoundError, UsageError
@@ -23,30 +28,65 @@ class CommandClient(Client):
         super().__init__(on_waiting=console.progress.show)
         self.services = self.inner.services = replace(self.inner.services, runs_jobs=runs_jobs)
         self.stack = self.services.stack
+        self.server_files = ServerFiles()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object = None, *_: object) -> None:
         try:
             console.end_line()
+            self.server_files.finish(is_complete=failure in (None, Exit))
         finally:
             self.close()
 
     def load_tools(
-        self, paths: Sequence[str], options: ToolOptions, *, as_session: bool = False
+        self,
+        paths: Sequence[str],
+        options: ToolOptions,
+        *,
+        as_session: bool = False,
+        out: Path | None = None,
     ) -> list[Toolset]:
-        """With `as_session`, the code tools keep their state through a job or an MCP connection."""
-        if options.env and CODE not in paths:
-            raise UsageError("--env is for the code tools, `code`.")
-        if options.packages and not any(path == CODE or path.startswith(MCP_PREFIX) for path in paths):
+        """With `as_session`, the code tools keep their state through a job or an MCP connection.
+
+        `out` gets the files of MCP servers that have their own, when the command ends.
+        """
+        configs = [path for path in paths if is_config(path)]
+        others = [path for path in paths if path not in configs]
+        if options.packages and not (
+            configs or any(path == CODE or path.startswith(MCP_PREFIX) for path in paths)
+        ):
             raise UsageError(
                 "--package is for `code` and MCP servers. A tool file names its own packages, at its top:\n"
                 f"# /// script\n# dependencies = {console.as_json(options.packages)}\n# ///"
             )
         if not paths and options != ToolOptions():
             raise UsageError("--allow, --image and --isolation apply to tools. Name some with --tools PATH.")
-        grants = assign_grants(paths, options.allow or ())
-        return [self._load(path, grants[path], options, as_session) for path in paths]
+        check_options(configs, options, stays=self.services.runs_jobs)
+        names = {path: server_names(path, options) for path in configs}
+        servers = {f"{path}:{name}": name for path in configs for name in names[path]}
+        grants = assign_grants(others, options.allow or (), servers)
+        toolsets = [self._load(path, grants[path], options, as_session) for path in others]
+        for path in configs:
+            allow = {name: grants[f"{path}:{name}"] for name in names[path]}
+            loaded = self.load_mcp_config(
+                path,
+                allow=allow,
+                only=allow,
+                share=options.share or (),
+                env=parse_env(options.env),
+                dependencies=options.packages or (),
+                image=options.image,
+                isolation=options.isolation,
+            )
+            self.server_files.add(loaded, out, options.write_back)
+            toolsets += loaded
+        return [Toolset(toolset) for toolset in tell_apart([toolset.inner for toolset in toolsets])]
 
-    def build_agent(self, options: AgentOptions, loading: ToolOptions, *, has_files: bool) -> "Agent":
+    def owner_of(self, tool: str, toolsets: Sequence[Toolset]) -> Toolset:
+        return Toolset(owner_of(tool, [toolset.inner for toolset in toolsets]))
+
+    def build_agent(
+        self, options: AgentOptions, loading: ToolOptions, *, has_files: bool, out: Path | None = None
+    ) -> "Agent":
         from toolcell.agent import Agent
         from toolcell.models.local import TextCalls
         from toolcell.models.specs import to_model_spec
@@ -56,7 +96,7 @@ class CommandClient(Client):
         model = to_model_spec(TextCalls(name) if options.text_calls else name)
         if self.services.runs_jobs:
             self.stack.ensure_roles("orchestrator", "worker")  # The orchestrator starts while the tools load.
-        toolsets = self.load_tools(options.tools or (), loading, as_session=True)
+        toolsets = self.load_tools(options.tools or (), loading, as_session=True, out=out)
         if has_files:
             note_unused_files(tool for toolset in toolsets for tool in toolset.tools)
         return Agent(
@@ -95,12 +135,13 @@ class CommandClient(Client):
 
     def _load(self, path: str, allow: Sequence[str], options: ToolOptions, as_session: bool) -> Toolset:
         packages, image, isolation = options.packages or (), options.image, options.isolation
+        env = parse_env(options.env)
         if path.startswith(MCP_PREFIX):
             command = path.removeprefix(MCP_PREFIX)
             return self.load_mcp(
-                command, dependencies=packages, image=image, allow=allow, isolation=isolation
+                command, dependencies=packages, image=image, allow=allow, env=env, isolation=isolation
             )
         if path == CODE:
-            tools = code_tools(packages, allow=allow, env=parse_env(options.env))
+            tools = code_tools(packages, allow=allow, env=env)
             return self.load(tools.as_session() if as_session else tools, image=image, isolation=isolation)
-        return self.load(path, allow=allow, image=image, isolation=isolation)
+        return self.load(path, allow=allow, env=env, image=image, isolation=isolation)

@@ -23,7 +23,7 @@ class _Progress:
 
     def __init__(self) -> None:
         self._spinner: Status | None = None
-        self._shown = ""
+        self.message = ""
         self.open_line: Literal["stdout", "stderr"] | None = None
         """The stream whose last line has not been ended."""
 
@@ -32,9 +32,9 @@ class _Progress:
             return
         if sys.stderr.isatty():
             self._spin(message or "working")
-        elif message and message != self._shown:
+        elif message and message != self.message:
             typer.echo(escape_controls(message), err=True)
-        self._shown = message
+        self.message = message
 
     def clear(self) -> None:
         if self._spinner:

@@ -22,14 +22,19 @@ def mcp(
     Example:
       toolcell mcp --tools tools.py --tools code --file sales.csv --out results
     """
-    from toolcell.mcp_server import serve_toolsets
+    from toolcell.mcp_server import Loaded, serve_toolsets
+    from toolcell_runtime.ledger.connection import run_now
 
-    with open_client() as client:
-        toolsets = [toolset.inner for toolset in client.load_tools(tools, loading, as_session=True)]
-        specs = [tool for toolset in toolsets for tool in toolset.tools]
-        if files or out:
+    def load() -> Loaded:
+        toolsets = [each.inner for each in client.load_tools(tools, loading, as_session=True, out=out)]
+        specs = [tool for toolset in toolsets if not toolset.spec.workspace_id for tool in toolset.tools]
+        if files or (out and not any(toolset.spec.workspace_id for toolset in toolsets)):
             note_unused_files(specs)
         has_files = any(tool.permissions.filesystem for tool in specs)
-        workspace_id = client.workspace(files or ()).id if has_files else None
+        workspace = client.workspace(files or ()) if has_files else None
         console.note(f"Serving {', '.join(each.spec.source.name for each in toolsets)} over stdio.", dim=True)
-        serve_toolsets(client.services, toolsets, workspace_id, out)
+        id, version = (workspace.id, run_now(workspace.inner.version())) if workspace else (None, None)
+        return Loaded(toolsets, id, version, client.server_files.deliver)
+
+    with open_client() as client:
+        serve_toolsets(client.services, load, lambda: console.progress.message, out)

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 CODE = "code"
 MCP_PREFIX = "mcp:"
-TOOLS_HELP = "A file or a folder of tools, `code` for the code tools, or `mcp:COMMAND` for an MCP server."
+TOOLS_HELP = (
+    "A file or a folder of tools, `code` for the code tools, a .json file of MCP servers, "
+    "or `mcp:COMMAND` for one."
+)
 
 
 def _check_folder(folder: Path | None) -> Path | None:
@@ -40,9 +43,7 @@ Files = Annotated[
     list[Path] | None, Option("--file", metavar="PATH", help="A file or a folder to put in the workspace.")
 ]
 Out = Annotated[Path | None, Option(metavar="DIR", help="Save the workspace here.", callback=_check_folder)]
-Env = Annotated[
-    list[str] | None, Option(metavar="NAME=VALUE", help="An environment variable for the code. Not a secret.")
-]
+Env = Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="An environment variable. Not a secret.")]
 Image = Annotated[str | None, Option(metavar="NAME", help="The image to build the sandbox on.")]
 
 
@@ -64,6 +65,16 @@ class ToolOptions:
     isolation: Annotated[
         Literal["process", "container"], Option(help="Give each call a new process, or a new container.")
     ] = "process"
+    servers: Annotated[
+        list[str] | None, Option("--server", metavar="NAME", help="Of a file's MCP servers, load only these.")
+    ] = None
+    share: Annotated[
+        list[Path] | None,
+        Option(metavar="PATH", help="Let a file's MCP servers name this, although it is not in its folder."),
+    ] = None
+    write_back: Annotated[
+        bool, Option("--write-back", help="Make MCP servers' changes to your own files, not only to copies.")
+    ] = False
 
 
 @dataclass(frozen=True)

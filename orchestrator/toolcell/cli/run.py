@@ -37,7 +37,7 @@ def run(
 
     prompt = console.read_if_dash(prompt, MAX_PROMPT_BYTES)
     with open_client() as client:
-        agent = client.build_agent(options, loading, has_files=bool(files))
+        agent = client.build_agent(options, loading, has_files=bool(files), out=out)
         job = client.submit(agent, prompt, files=files or (), after=after, on_approval=approval_prompt())
         try:
             with redirect_stdout(sys.stderr) if json else nullcontext():

@@ -1,10 +1,11 @@
 """The client and what it gives, for code with no event loop. All are safe from many threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from toolcell.client.client import AsyncClient
 from toolcell.client.job import AsyncJob
+from toolcell.client.servers import AsyncServers
 from toolcell.client.services import OnWaiting, Services, connect
 from toolcell.client.session import AsyncSession
 from toolcell.client.toolset import AsyncToolset
@@ -43,6 +44,40 @@ class Toolset(BlockingWrapper[AsyncToolset]):
         from toolcell.interop.functions import as_functions
 
         return as_functions(self.tools, self.inner.wire_names, self.call, options)
+
+
+class Servers(BlockingWrapper[AsyncServers]):
+    __doc__ = AsyncServers.__doc__
+
+    call = blocking(AsyncServers.call)
+    map = iterating(AsyncServers.map)
+    write_back = blocking(AsyncServers.write_back)
+
+    def __iter__(self) -> Iterator[Toolset]:
+        return (Toolset(toolset) for toolset in self.inner)
+
+    def __getitem__(self, name: str) -> Toolset:
+        return Toolset(self.inner[name])
+
+    @property
+    def tools(self) -> tuple[ToolSpec, ...]:
+        return self.inner.tools
+
+    @property
+    def files(self) -> dict[str, Workspace]:
+        return {name: Workspace(workspace) for name, workspace in self.inner.files.items()}
+
+    def only(self, *names: str) -> Self:
+        return type(self)(self.inner.only(*names))
+
+    def without(self, *names: str) -> Self:
+        return type(self)(self.inner.without(*names))
+
+    def schemas(self, format: str = "openai") -> list[dict[str, Any]]:
+        return self.inner.schemas(format)
+
+    def functions(self, **options: Any) -> list[Callable[..., Any]]:
+        return [function for toolset in self for function in toolset.functions(**options)]
 
 
 class Session(BlockingWrapper[AsyncSession]):
@@ -149,6 +184,7 @@ class Client(BlockingWrapper[AsyncClient]):
     close = blocking(AsyncClient.close)
     load = blocking_as(Toolset, AsyncClient.load)
     load_mcp = blocking_as(Toolset, AsyncClient.load_mcp)
+    load_mcp_config = blocking_as(Servers, AsyncClient.load_mcp_config)
     load_bundle = blocking_as(Toolset, AsyncClient.load_bundle)
     toolset = blocking_as(Toolset, AsyncClient.toolset)
     workspace = blocking_as(Workspace, AsyncClient.workspace)

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from toolcell.client.checks import check_context, check_id, check_label, check_prompt
 from toolcell.client.job import AsyncJob, OnApproval
+from toolcell.client.loading import Loading
 from toolcell.client.opening import opening
+from toolcell.client.servers import AsyncServers, load_servers
 from toolcell.client.services import Archive, OnWaiting, Services, connect
 from toolcell.client.session import AsyncSession
 from toolcell.client.toolset import AsyncToolset, HasId
@@ -24,14 +26,13 @@ from toolcell.client.workspace import (
 )
 from toolcell.coding import CodeTools, code_tools
 from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
-from toolcell_proto.calls import ErrorKind, Load
-from toolcell_proto.errors import LoadError, NotFoundError, UnavailableError, UsageError
+from toolcell_proto.errors import NotFoundError, UsageError
 from toolcell_proto.fields import check_fields
 from toolcell_proto.grants import parse_grants
 from toolcell_proto.jobs import AgentSpec, JobResult, JobSpec, JobStatus
 from toolcell_proto.permissions import Permissions
-from toolcell_proto.sessions import HIDDEN_TOOLS, job_session_id
-from toolcell_proto.tools import Isolation, Origin, ToolsetSource, ToolsetSpec
+from toolcell_proto.sessions import job_session_id
+from toolcell_proto.tools import Isolation, Origin, ToolsetSource
 from toolcell_runtime.bundles import Options, pack
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import AsyncConnection
@@ -42,7 +43,8 @@ from toolcell_runtime.store import Files
 from toolcell_runtime.telemetry import caller_context
 
 if TYPE_CHECKING:
-    from toolcell.interop.mcp_source import Command
+    from toolcell.interop.mcp_command import Command
+    from toolcell.interop.mcp_plan import ServerGrants
 
 _PAGE = 500
 
@@ -104,12 +106,16 @@ class AsyncClient:
         path: str | os.PathLike[str] | CodeTools,
         *,
         allow: Iterable[str] = (),
+        env: Mapping[str, str] | None = None,
         image: str | None = None,
         isolation: Isolation = "process",
         preload: bool = False,
     ) -> AsyncToolset:
-        """Load `code_tools()`, or the tools in a file or a folder. They are imported only in a sandbox."""
-        options = Options(image=image, isolation=isolation, preload=preload)
+        """Load `code_tools()`, or the tools in a file or a folder. They are imported only in a sandbox.
+
+        `env` is configuration that is not secret. It is there from the first import on.
+        """
+        options = Options(image=image, isolation=isolation, preload=preload, env=env)
         if isinstance(path, CodeTools):
             return await self._load_code_tools(path, parse_grants(allow), options)
         source, archive = await self.services.offload(pack, Path(path), **options)
@@ -123,26 +129,56 @@ class AsyncClient:
         image: str | None = None,
         permissions: Permissions | None = None,
         allow: Iterable[str] = (),
+        env: Mapping[str, str] | None = None,
         isolation: Isolation = "process",
         timeout: float = 60,
         memory: int | str = "512MB",
     ) -> AsyncToolset:
-        """Load the tools of a stdio MCP server, which runs in a sandbox. It may be a local Python script.
+        """Load the tools of a stdio MCP server, which runs in a sandbox.
 
+        The packages of a `uvx` or `npx` command are installed ahead, and a local script is bundled.
         Without `permissions`, the server gets what `allow` grants.
         """
-        from toolcell.interop.mcp_source import pack_server, permissions_of
+        from toolcell.interop.mcp_source import ServerOptions, launch_of, pack_server, permissions_of
 
         if isinstance(command, str):  # Splitting a huge one into words would take minutes.
             check_fields("server", [("command", command)])
         grants = parse_grants(allow)
         permissions = permissions or permissions_of(grants)
-        source, archive = await self.services.offload(
-            pack_server, command, dependencies, image, isolation, permissions, timeout, memory
-        )
+        options = ServerOptions(dependencies, image, isolation, permissions, timeout, memory, env)
+        source, archive = await self.services.offload(pack_server, launch_of(command, image), options)
         return await self.load_bundle(
             source, archive, allow=grants, origin=origin_of(source.mcp) if source.mcp else None
         )
+
+    async def load_mcp_config(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        allow: "ServerGrants" = (),
+        only: Iterable[str] | None = None,
+        share: Iterable[str | os.PathLike[str]] = (),
+        env: Mapping[str, str] | None = None,
+        dependencies: Iterable[str] = (),
+        image: str | None = None,
+        isolation: Isolation = "process",
+        timeout: float = 60,
+        memory: int | str = "512MB",
+    ) -> AsyncServers:
+        """Load the servers of an `mcpServers` file, or `only` those named, each in a sandbox of its own.
+
+        `allow` maps a server's name to its grants. A server gets a copy of the files and folders that its
+        entry names, which must be in the file's own folder or in one that you `share`. `env` fills each
+        `${NAME}`. The other options are those of `load_mcp`.
+        """
+        from toolcell.interop.mcp_config import ConfigFile
+        from toolcell.interop.mcp_plan import plan_servers
+        from toolcell.interop.mcp_source import ServerOptions
+
+        file = await self.services.offload(ConfigFile, path, only)
+        options = ServerOptions(dependencies, image, isolation, Permissions(), timeout, memory, env)
+        plans = await self.services.offload(plan_servers, file, allow, share, options)
+        return await load_servers(self.services, file.path, plans)
 
     async def load_bundle(
         self,
@@ -153,24 +189,9 @@ class AsyncClient:
         origin: Origin | None = None,
     ) -> AsyncToolset:
         """Load what `toolcell_runtime.bundles` has packed."""
-        grants, kept = parse_grants(allow), Archive(source.bundle, archive)
-        check_fields("toolset", [*source, ("grants", grants)])
+        loading = Loading(self.services, source, archive, allow, origin)
         await self.services.start_roles("worker")
-        load = Load(
-            id=self.services.new_id(), tenant=self._ledger.tenant, toolset=source, trace=caller_context()
-        )
-        result = await self.services.perform(load, kept)
-        if error := result.error:
-            raise (LoadError if error.kind is ErrorKind.FAILED else UnavailableError)(error.message)
-        tools = [tool for tool in result.output if not (source.has_kernel and tool["name"] in HIDDEN_TOOLS)]
-        spec = ToolsetSpec(source=source, tools=tuple(tools), grants=grants, origin=origin)
-        try:
-            check_fields("toolset", [("tools", spec.tools)])
-            for tool in spec.tools:
-                check_fields(f"tool {tool.name}", tool)
-        except UsageError as excess:
-            raise LoadError(str(excess)) from None
-        toolset = AsyncToolset(self.services, spec, kept)
+        toolset = loading.finish(await loading.work.perform())
         await self._ledger.save_toolset(toolset.id, toolset.spec)
         return toolset
 
@@ -360,11 +381,15 @@ class AsyncClient:
 
 
 def _check_files_are_seen(agent: AgentSpec, files: FilesOrWorkspace) -> None:
-    """A session's tools work on the session's files, and not on the job's."""
-    places = {
-        each.session_id for each in agent.toolsets for tool in each.tools if tool.permissions.filesystem
-    }
+    """A session's tools, and a server that has files of its own, do not work on the job's."""
+    users = [each for each in agent.toolsets if any(tool.permissions.filesystem for tool in each.tools)]
+    places = {each.workspace_id or each.session_id for each in users}
     if files and places and None not in places and getattr(files, "id", None) not in places:
+        if all(each.workspace_id for each in users):
+            raise UsageError(
+                "The agent's MCP servers work on the paths that their entries name, so they would not see "
+                "the job's files. Name the files there instead."
+            )
         raise UsageError(
             "The agent's tools belong to a session, so they would not see the job's files. Give them to the "
             "session instead, with client.session(files=[...]) or session.files.write()."

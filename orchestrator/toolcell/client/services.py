@@ -16,9 +16,7 @@ from pydantic_core import to_json
 from toolcell.client.checks import check_label
 from toolcell.client.ownership import OwnedSessions
 from toolcell.client.pending import Archive as Archive
-from toolcell.client.pending import PendingWork
 from toolcell.stack.joining import Stack, join_stack
-from toolcell_proto.calls import CallResult, Load
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import Connection, identify
 from toolcell_runtime.ledger.script import MissingBundleError
@@ -100,9 +98,6 @@ class Services:
             for archive in archives:
                 await self.ledger.store_bundle(archive.digest, archive.data)
             return await submit()
-
-    async def perform(self, load: Load, archive: Archive) -> CallResult:
-        return await PendingWork(self, load, archive).perform()
 
     async def attend(self, status: WorkStatus, submitted: float) -> None:
         """Look after slow work. If no worker can take it, start one, or give up after a lease's time."""

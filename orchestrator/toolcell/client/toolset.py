@@ -152,7 +152,9 @@ class AsyncToolset:
             trace=caller_context(),
         )
         follower = Follower(on_output) if on_output else None
-        key_use = None if key is None else KeyUse.of(key, call, self.spec)
+        # Each load makes a server's own workspace anew, so that is no part of the request.
+        request = call.model_copy(update={"workspace_id": None}) if self.spec.workspace_id else call
+        key_use = None if key is None else KeyUse.of(key, request, self.spec)
         call = key_use.apply_to(call) if key_use else call
         return PendingWork(self.services, call, self.archive, key_use, follower)
 
@@ -166,7 +168,11 @@ class AsyncToolset:
 
     def in_session(self, id: str) -> Self:
         """The same toolset, with every call in this session. The ledger must be told of a new one."""
-        return type(self)(self.services, self.spec.model_copy(update={"session_id": id}), self.archive)
+        return self.changed(session_id=id)
+
+    def changed(self, **fields: Any) -> Self:
+        """The same toolset, with these fields of its spec replaced."""
+        return type(self)(self.services, self.spec.model_copy(update=fields), self.archive)
 
     def only(self, *names: str) -> Self:
         """The same toolset with just these tools."""
@@ -194,8 +200,7 @@ class AsyncToolset:
                 raise UsageError('Give each name as an argument of its own, as in only("add", "subtract").')
             if name not in self._tools:
                 raise UsageError(self._no_such_tool(name))
-        tools = tuple(tool for tool in self.tools if (tool.name in names) == keep)
-        return type(self)(self.services, self.spec.model_copy(update={"tools": tools}), self.archive)
+        return self.changed(tools=tuple(tool for tool in self.tools if (tool.name in names) == keep))
 
     def _workspace_id(self, workspace: HasId | None) -> str | None:
         if workspace is not None and not hasattr(workspace, "id"):
@@ -203,7 +208,7 @@ class AsyncToolset:
                 f"{workspace!r} is not a workspace. Make one with client.workspace(files=[...])."
             )
         if not self.spec.source.has_kernel:
-            return workspace.id if workspace else None
+            return self.spec.workspace_id or (workspace.id if workspace else None)
         if not self.spec.session_id:
             raise UsageError("These tools run only in a job or a session. Open one with client.session().")
         if workspace and workspace.id != self.spec.session_id:

@@ -1,65 +1,93 @@
 """What a worker needs to run someone's stdio MCP server. Nothing of the server is run here."""
 
+import json
 import os
-import shlex
-from collections.abc import Iterable, Sequence
+import tomllib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from toolcell_proto.errors import UsageError
+from toolcell.interop.mcp_command import Command, Launch, parse_command, split_command
+from toolcell.interop.mcp_paths import holds_home, resolve
+from toolcell_proto.errors import LoadError, UsageError
 from toolcell_proto.limits import MAX_DEPENDENCIES
 from toolcell_proto.permissions import Permissions
-from toolcell_proto.tools import Isolation, McpServer, ToolsetSource
-from toolcell_proto.wire.layout import TOOLSET
-from toolcell_runtime.bundles import pack, pack_files
+from toolcell_proto.tools import NPM_PROGRAM, Isolation, McpServer
+from toolcell_proto.wire.layout import SCRATCH, TOOLSET, WORKSPACE
+from toolcell_runtime.bundles import Packed, pack, pack_files, pack_program
+from toolcell_runtime.bundles.environment import check_env
 from toolcell_runtime.bundles.metadata import parse_packages
 from toolcell_runtime.settings import Size
 
-Command = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+STATE_FILES = {"@modelcontextprotocol/server-memory": ("MEMORY_FILE_PATH", "memory.jsonl")}
+"""Servers that write beside their own code, which is read-only here, unless a variable names another file."""
 
-_PYTHONS = ("python", "python3")
+# Any other module's package must be named: a guess could install a stranger's.
+_REFERENCE_MODULES = ("mcp_server_fetch", "mcp_server_git", "mcp_server_time")
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    dependencies: Iterable[str] = ()
+    image: str | None = None
+    isolation: Isolation = "process"
+    permissions: Permissions = field(default_factory=Permissions)
+    timeout: float = 60
+    memory: int | str = "512MB"
+    env: Mapping[str, str] | None = None
+
+
+def launch_of(command: Command, image: str | None) -> Launch:
+    """With an image, a program that is named by its whole path is that image's."""
+    program, *arguments = words = split_command(command)
+    if image and program.startswith("/") and not program.endswith(".py"):
+        return Launch("program", program, tuple(arguments))
+    return parse_command(words)
 
 
 def pack_server(
-    command: Command,
-    dependencies: Iterable[str],
-    image: str | None,
-    isolation: Isolation,
-    permissions: Permissions,
-    timeout: float,
-    memory: int | str,
-) -> tuple[ToolsetSource, bytes]:
-    words = _split(command)
-    script, *arguments = _after_python(words)
-    if _is_local_script(script):
-        source, archive = pack(Path(script), image=image, isolation=isolation)
-        words = ["python3", f"{TOOLSET}/{source.name}", *arguments]
-    else:
-        source, archive = pack_files(server_name(words), {}, image=image, isolation=isolation)
+    launch: Launch, options: ServerOptions, cwd: Path = Path(), check: Callable[[Path], Path] = Path
+) -> Packed:
+    """`check` is given each local path before it is read, and may refuse it."""
+    folder = resolve(cwd, launch.project or ".")
+    launch, packed = _find_code(launch, folder, check)
+    source, archive = packed or pack_files(launch.name, {})
     try:
-        memory_bytes = TypeAdapter(Size).validate_python(memory)
         server = McpServer(
-            command=tuple(words), permissions=permissions, timeout_seconds=timeout, memory_bytes=memory_bytes
+            command=(*launch.runner, launch.target, *launch.arguments),
+            permissions=options.permissions,
+            timeout_seconds=options.timeout,
+            memory_bytes=TypeAdapter(Size).validate_python(options.memory),
         )
     except ValidationError as invalid:
         raise UsageError(
             "An MCP server takes options such as permissions=Permissions(), timeout=60 and memory='512MB'. "
             f"{invalid.errors()[0]['msg']}."
         ) from None
-    packages = tuple(sorted({*parse_packages(dependencies, "mcp-server-time>=2025"), *source.dependencies}))
-    if len(packages) > MAX_DEPENDENCIES:
+    if options.isolation not in ("process", "container"):
+        raise LoadError(f'isolation is "process" or "container", not {options.isolation!r}.')
+    example = "mcp-server-time>=2025"
+    packages = {*parse_packages(options.dependencies, example), *parse_packages(launch.dependencies, example)}
+    if launch.target in _REFERENCE_MODULES and not (packed or packages or options.image):
+        packages.add(launch.target.replace("_", "-"))
+    if len(packages := packages.union(source.dependencies)) > MAX_DEPENDENCIES:
         raise UsageError(f"An MCP server may have at most {MAX_DEPENDENCIES} dependencies.")
-    return source.model_copy(update={"mcp": server, "modules": (), "dependencies": packages}), archive
-
-
-def server_name(command: Command) -> str:
-    """The name of its script, its module or its program."""
-    words = _split(command)
-    script, *arguments = _after_python(words)
-    if _is_local_script(script):
-        return Path(script).name
-    return PurePosixPath(arguments[0] if script == "-m" and arguments else words[0]).name
+    env = check_env(options.env)
+    if state := STATE_FILES.get(launch.target):
+        env.setdefault(state[0], f"{WORKSPACE if server.permissions.filesystem else SCRATCH}/{state[1]}")
+    changes = {
+        "mcp": server,
+        "modules": (),
+        "dependencies": tuple(sorted(packages)),
+        "npm_packages": launch.npm_packages,
+        "image": options.image,
+        "isolation": options.isolation,
+        "env": env,
+    }
+    return source.model_copy(update=changes), archive
 
 
 def permissions_of(grants: Sequence[str]) -> Permissions:
@@ -77,27 +105,61 @@ def permissions_of(grants: Sequence[str]) -> Permissions:
     )
 
 
-def _split(command: Command) -> list[str]:
+def _find_code(launch: Launch, folder: Path, check: Callable[[Path], Path]) -> tuple[Launch, Packed | None]:
+    """The launch as a sandbox must make it, and the server's code if that is on this machine."""
+    if launch.kind == "npm":
+        return launch._replace(runner=(NPM_PROGRAM,)), None
+    if launch.kind in ("script", "node"):
+        script = resolve(folder, launch.target)
+        if launch.target.startswith("/") and not os.path.lexists(script):  # It is taken to be in the image.
+            return launch, None
+        if launch.kind == "node":
+            return _pack_node(launch, check(script), check)
+        packed = pack(check(script))
+        inner = packed[0].modules[0]
+        runner = (*_importing_from(TOOLSET), *launch.runner) if "/" in inner else launch.runner
+        return launch._replace(runner=runner, target=f"{TOOLSET}/{inner}"), packed
+
+    module, file = launch.target, "__main__.py"
+    if launch.kind == "program":
+        project = _read_table(folder / "pyproject.toml", tomllib.loads, "project") if launch.project else {}
+        scripts = project.get("scripts")
+        if not (isinstance(scripts, dict) and isinstance(entry := scripts.get(launch.target), str)):
+            return launch, None
+        module, _, function = entry.replace(" ", "").partition(":")
+        code = f"import sys, {module}; sys.exit({module}.{function}())"
+        launch, file = launch._replace(runner=("python3", "-c"), target=code), "__init__.py"
+    stem = module.replace(".", "/")
+    for inner in (f"{stem}.py", f"{stem}/{file}"):
+        for root in (folder, folder / "src"):
+            if os.path.isfile(root / inner):  # noqa: PTH113 (Path raises for a long name)
+                packed = pack(check(resolve(root, inner)))
+                top = PurePosixPath(TOOLSET, packed[0].modules[0].removesuffix(inner))
+                source = packed[0].model_copy(update={"name": module})
+                return launch._replace(runner=(*_importing_from(top), *launch.runner)), (source, packed[1])
+    return launch, None
+
+
+def _pack_node(launch: Launch, script: Path, check: Callable[[Path], Path]) -> tuple[Launch, Packed]:
+    """The script's package, whose dependencies are installed anew. With no package.json, the script alone."""
+    if not script.is_file():
+        raise LoadError(f"{script} does not exist. If the server must be built, do that first.")
+    folders = (folder for folder in script.parents if not holds_home(folder))
+    root = next((check(folder) for folder in folders if (folder / "package.json").is_file()), None)
+    needs = _read_table(root / "package.json", json.loads, "dependencies") if root else {}
+    packages = (*(launch.npm_packages or ()), *(f"{name}@{version}" for name, version in needs.items()))
+    target = f"{TOOLSET}/{script.relative_to(root or script.parent).as_posix()}"
+    return launch._replace(target=target, npm_packages=packages), pack_program(root or script, script.name)
+
+
+def _importing_from(folder: str | PurePosixPath) -> tuple[str, str]:
+    return "env", f"PYTHONPATH={folder}"
+
+
+def _read_table(path: Path, parse: Callable[[str], Any], name: str) -> dict[str, Any]:
     try:
-        if isinstance(command, str):
-            words = shlex.split(command)
-        else:
-            words = [os.fspath(word) for word in ([command] if isinstance(command, os.PathLike) else command)]
-        if not (words and words[0]):
-            raise ValueError("it is empty")
-        if b"\0" in "".join(words).encode():
-            raise ValueError("it holds a NUL")
-    except (TypeError, ValueError) as error:
-        raise UsageError(
-            f"The MCP server's command cannot be used ({error}). Give one such as `mcp-server-time`."
-        ) from None
-    return words
-
-
-def _after_python(words: list[str]) -> list[str]:
-    return words[1:] if words[0] in _PYTHONS and words[1:] else words
-
-
-def _is_local_script(word: str) -> bool:
-    """A script that is not here, named by its whole path, is taken to be in the image."""
-    return word.endswith(".py") and (Path(word).exists() or not Path(word).is_absolute())
+        return dict(dict(parse(path.read_text("utf-8-sig"))).get(name, {}))
+    except FileNotFoundError:
+        return {}
+    except (OSError, TypeError, ValueError, RecursionError) as error:
+        raise LoadError(f"Cannot read {path}: {error}.") from None

@@ -4,11 +4,12 @@ import asyncio
 import signal
 import threading
 from base64 import b64encode
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 from mcp import MCPError, types
@@ -19,6 +20,7 @@ from toolcell.client.services import Services
 from toolcell.client.toolset import AsyncToolset
 from toolcell.client.workspace import AsyncWorkspace
 from toolcell.mcp_server.approval import seek_approval
+from toolcell.mcp_server.progress import with_progress
 from toolcell.mcp_server.sessions import Sessions
 from toolcell.schemas.names import ToolNames, suggest
 from toolcell.schemas.portable import portable
@@ -28,36 +30,96 @@ from toolcell_proto.grants import describe_missing
 from toolcell_proto.tools import ToolSpec
 from toolcell_runtime.ledger.connection import AsyncConnection
 
+_LAST_WORDS_SECONDS = 1
+
+
+class Loaded(NamedTuple):
+    toolsets: Sequence[AsyncToolset]
+    workspace_id: str | None
+    workspace_version: str | None
+    deliver_files: Callable[[], None]
+    """Gives the user the changes that MCP servers have made to their own files. It blocks."""
+
 
 def serve_toolsets(
-    services: Services, toolsets: Sequence[AsyncToolset], workspace_id: str | None, out: Path | None
+    services: Services, load: Callable[[], Loaded], waiting: Callable[[], str], out: Path | None
 ) -> None:
-    """Serve what a blocking client has loaded, over an async connection to the same ledger."""
+    """Serve what `load` gets from a blocking client, over an async connection to the same ledger.
+
+    The handshake is answered at once, since building an image takes longer than a client waits for that.
+    Meanwhile `waiting` says what the load is waiting for.
+    """
     connection = AsyncConnection(services.stack.redis_url)
     services = services.with_ledger(connection, services.ledger.tenant).telling(None)
-    toolsets = [AsyncToolset(services, toolset.spec, toolset.archive) for toolset in toolsets]
-    server = ToolServer(toolsets, AsyncWorkspace(services, workspace_id) if workspace_id else None, out)
+    loading = Future[ToolServer]()
+
+    def prepare() -> None:
+        try:
+            loading.set_result(ToolServer(services, load(), out))
+        except Exception as error:
+            loading.set_exception(error)
 
     async def serve() -> None:
         try:
-            await server.serve()
+            await _serve(asyncio.wrap_future(loading), waiting)
         finally:
             await connection.close()
 
+    loading.set_running_or_notify_cancel()
+    threading.Thread(target=prepare, daemon=True).start()  # A daemon, so that a client that leaves ends it.
     asyncio.run(serve())
 
 
-class ToolServer:
-    """`workspace` is shared by the connection's calls, and copied to `out` after each that changes it."""
+async def _serve(loading: "asyncio.Future[ToolServer]", waiting: Callable[[], str]) -> None:
+    """Until stdin closes, SIGTERM or SIGINT comes, or the load fails. Running calls are then cancelled."""
+    loop, lines = asyncio.get_running_loop(), asyncio.Queue[str]()
 
-    def __init__(
-        self, toolsets: Sequence[AsyncToolset], workspace: AsyncWorkspace | None, out: Path | None
-    ) -> None:
-        self._workspace = workspace
+    async def loaded(context: ServerRequestContext[Any]) -> ToolServer:
+        try:
+            return await with_progress(context, loading, lambda: waiting() or "loading the tools")
+        except ToolcellError as error:
+            raise MCPError(types.INTERNAL_ERROR, str(error)) from None
+
+    async def list_tools(context: ServerRequestContext[Any], _: object) -> types.ListToolsResult:
+        return (await loaded(context)).list()
+
+    async def call_tool(
+        context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        return await (await loaded(context)).call(context, params)
+
+    def end_after_failure(_: object) -> None:
+        if not loading.cancelled() and loading.exception():  # Requests that wait for it are told why first.
+            loop.call_later(_LAST_WORDS_SECONDS, lines.put_nowait, "")
+
+    def end() -> None:
+        loading.cancel()
+        lines.put_nowait("")
+
+    loading.add_done_callback(end_after_failure)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, end)
+    server = Server("toolcell", version=version("toolcell"), on_list_tools=list_tools, on_call_tool=call_tool)
+    try:
+        async with stdio_server(_read_lines(lines)) as (incoming, outgoing):  # type: ignore[arg-type]
+            await server.run(incoming, outgoing, server.create_initialization_options())
+    finally:
+        await asyncio.wait([loading])  # So a run with no input checks the tools, and builds their images.
+        if not loading.cancelled():
+            await loading.result().close()
+
+
+class ToolServer:
+    """The workspace is shared by the connection's calls, and copied to `out` after each that changes it."""
+
+    def __init__(self, services: Services, loaded: Loaded, out: Path | None) -> None:
+        toolsets = [AsyncToolset(services, toolset.spec, toolset.archive) for toolset in loaded.toolsets]
+        self._workspace = AsyncWorkspace(services, loaded.workspace_id) if loaded.workspace_id else None
+        self._deliver_files = loaded.deliver_files
         self._out = out
         self._saving = asyncio.Lock()
-        self._copied: str | None = None
-        self._sessions = Sessions(workspace.id if workspace else None)
+        self._copied = loaded.workspace_version
+        self._sessions = Sessions(loaded.workspace_id)
         owners: dict[str, AsyncToolset] = {}
         for toolset in toolsets:
             for tool in toolset.tools:
@@ -69,23 +131,14 @@ class ToolServer:
         names = ToolNames(owners)  # The client passes these names to its model's provider.
         self._tools = {names.to_wire(tool.name): (tool, each) for each in toolsets for tool in each.tools}
 
-    async def serve(self) -> None:
-        """Until stdin closes, or SIGTERM or SIGINT. Calls that are still running are then cancelled."""
-        server = Server(
-            "toolcell", version=version("toolcell"), on_list_tools=self._list, on_call_tool=self._call
-        )
-        self._copied = await self._workspace.version() if self._workspace else None
-        try:
-            async with stdio_server(_read_lines()) as (incoming, outgoing):  # type: ignore[arg-type]
-                await server.run(incoming, outgoing, server.create_initialization_options())
-        finally:
-            await self._sessions.close()
+    async def close(self) -> None:
+        await self._sessions.close()
         await self._copy_out()  # A background process may have written since the last call.
 
-    async def _list(self, _: ServerRequestContext[Any], __: object) -> types.ListToolsResult:
+    def list(self) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[_describe(name, tool) for name, (tool, _) in self._tools.items()])
 
-    async def _call(
+    async def call(
         self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> types.CallToolResult | types.InputRequiredResult:
         if params.name not in self._tools:
@@ -104,7 +157,7 @@ class ToolServer:
         # A separate task, because anyio would also cancel the await that withdraws a cancelled call.
         task = asyncio.create_task(self._run(toolset, tool, params.arguments))
         try:
-            return _reply(await asyncio.shield(task))
+            return _reply(await with_progress(context, task, lambda: f"{params.name} is running"))
         finally:
             task.cancel()
             with anyio.CancelScope(shield=True):
@@ -130,16 +183,16 @@ class ToolServer:
         return result
 
     async def _copy_out(self) -> None:
-        if self._workspace and self._out:
-            async with self._saving:
-                if (version := await self._workspace.version()) != self._copied:
-                    await self._workspace.download(self._out)
-                    self._copied = version
+        async with self._saving:
+            await asyncio.to_thread(self._deliver_files)
+            if self._workspace and self._out and (version := await self._workspace.version()) != self._copied:
+                await self._workspace.download(self._out)
+                self._copied = version
 
 
-async def _read_lines() -> AsyncIterator[str]:
-    """Stdin, until it closes or a signal comes. The library's reader would keep the process from exiting."""
-    loop, lines = asyncio.get_running_loop(), asyncio.Queue[str]()
+async def _read_lines(lines: asyncio.Queue[str]) -> AsyncIterator[str]:
+    """Stdin, until `lines` gets an empty one. The library's reader would keep the process from exiting."""
+    loop = asyncio.get_running_loop()
 
     def read() -> None:
         with suppress(RuntimeError):  # The loop has closed.
@@ -148,8 +201,6 @@ async def _read_lines() -> AsyncIterator[str]:
                     loop.call_soon_threadsafe(lines.put_nowait, line)
             loop.call_soon_threadsafe(lines.put_nowait, "")
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, lines.put_nowait, "")
     threading.Thread(target=read, daemon=True).start()
     while line := await lines.get():
         yield line

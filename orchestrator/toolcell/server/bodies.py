@@ -39,6 +39,8 @@ class NewToolset(_Body):
     """A .py file, or a zip, tar or tar.gz of a folder."""
     allow: list[str] = Field([], max_length=1000)
     """Grants, such as `network:api.example.com`. The tenant's ceiling still holds."""
+    env: list[Annotated[str, Field(pattern="=")]] = Field([], max_length=1000)
+    """Configuration that is not secret, each as `NAME=VALUE`."""
     image: str | None = Field(None, max_length=512)
     """One of the images that the operator allows."""
     isolation: Isolation = "process"

@@ -58,6 +58,7 @@ async def call_tool(
 
 def _pack(body: NewToolset) -> tuple[ToolsetSource, bytes]:
     name = (body.file.filename or "").rpartition("/")[2] or "tools.py"
+    env = dict(variable.partition("=")[::2] for variable in body.env)
     return pack_archive(
-        name, body.file.file.read(), image=body.image, isolation=body.isolation, preload=body.preload
+        name, body.file.file.read(), image=body.image, isolation=body.isolation, preload=body.preload, env=env
     )

@@ -1,17 +1,16 @@
 """Answers a child's calls with an MCP server, which is started at the first call."""
 
 import os
-import shutil
-import sys
 from collections.abc import Mapping, Sequence
 
 from pydantic_core import from_json
 
 from toolcell_proto.calls import CallResult, ErrorKind
-from toolcell_proto.wire.layout import SCRATCH
+from toolcell_proto.wire.layout import SCRATCH, WORKSPACE
 from toolcell_proto.wire.messages import CallContext, Invocation
 from toolcell_runner.authoring.results import clean_text, returned
 from toolcell_runner.mcp.client import Client
+from toolcell_runner.mcp.command import fill_secrets, prepare_command
 from toolcell_runner.mcp.connection import Connection, ServerError
 from toolcell_runner.mcp.translation import read_result, read_tools
 
@@ -47,20 +46,21 @@ class Server:
 
     def _describe(self) -> CallResult:
         # A load is given no secret, and many servers will not start while their variable is unset.
-        client = self._start(SCRATCH, dict.fromkeys(self._secret_names, _PLACEHOLDER))
+        folder = WORKSPACE if os.path.ismount(WORKSPACE) else SCRATCH
+        client = self._start(folder, dict.fromkeys(self._secret_names, _PLACEHOLDER))
         return returned(read_tools(client.list_tools()))
 
     def _start(self, folder: str, secrets: Mapping[str, str]) -> Client:
         os.chdir(folder)
-        program, *words = self._command
-        if program == "python" and not shutil.which(program):
-            program = sys.executable  # An image need only have python3.
+        program, *words = prepare_command(self._command)
+        words = [fill_secrets(word, secrets) for word in words]
+        env = {name: fill_secrets(value, secrets) for name, value in os.environ.items()}
         try:
-            connection = Connection([program, *words], {**os.environ, "PYTHONUNBUFFERED": "1", **secrets})
+            connection = Connection([program, *words], {**env, "PYTHONUNBUFFERED": "1", **secrets})
         except OSError as error:
             raise ServerError(
-                f"The sandbox cannot run {program}: {error.strerror}. A sandbox installs nothing itself, as "
-                "uvx and npx do. Name the server's Python package with --package, or dependencies=[...], and "
-                "give its own command; or name an image that has the program."
+                f"The sandbox cannot run {program}: {error.strerror}. It has none of your programs. "
+                "Name the server's package, as in `uvx --from PACKAGE PROGRAM` or `npx PACKAGE`, or with "
+                "--package; or name an image that has the program."
             ) from None
         return Client(connection)

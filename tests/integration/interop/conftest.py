@@ -41,7 +41,8 @@ def stack(site, collector, start_lasting_stack):
     return start_lasting_stack(
         env={
             "TOOLCELL_SECRET_API_KEY": "sk-0123456789",
-            "TOOLCELL_PRIVATE_HOSTS": site,
+            "TOOLCELL_PRIVATE_HOSTS": f"{site},{site.replace('127.0.0.1', 'localhost')}",
+            "UV_CONSTRAINT": str(Path(__file__).with_name("server-constraints.txt")),
             "OTEL_TRACES_EXPORTER": "otlp",
             "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url,
         }

@@ -143,7 +143,7 @@ def test_limits_hold(client):
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("uvx mcp-server-time", "cannot run uvx.*--package"),
+        ("mcp-server-time", "cannot run mcp-server-time.*uvx.*--package"),
         ([SERVER, "needs-key"], "status 1.*Set API_KEY"),
         ([SERVER, "endless"], "more than 1000 tools"),
     ],

@@ -119,7 +119,7 @@ def test_a_tool_that_needs_approval_asks_through_the_client(talk, mode):
     assert questions == [f'Run refund with {{"order_id": {n}}}?' for n in range(3)]
 
 
-def begin(shop_path, env, tool, arguments):
+def begin(shop_path, env, tool, arguments, **more):
     """A server that has been sent one call, by a client of the oldest version."""
     server = subprocess.Popen(
         [*COMMAND, shop_path], env={**os.environ, **env}, stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -128,7 +128,7 @@ def begin(shop_path, env, tool, arguments):
     for message in (
         {"id": 1, "method": "initialize", "params": hello},
         {"method": "notifications/initialized"},
-        {"id": 2, "method": "tools/call", "params": {"name": tool, "arguments": arguments}},
+        {"id": 2, "method": "tools/call", "params": {"name": tool, "arguments": arguments, **more}},
     ):
         server.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
         server.stdin.flush()
@@ -207,3 +207,37 @@ def test_the_code_tools_are_one_session_for_each_connection(talk, client, tmp_pa
         talk(conversation, "--tools", "code", "--file", tmp_path / "list", "--out", tmp_path / "out")
         assert client.sessions() == []
     assert (tmp_path / "out" / "late").read_text() == "1"
+
+
+def test_a_long_call_reports_progress(talk):
+    async def conversation(client):
+        heard = asyncio.Queue()
+
+        async def on_progress(progress, total, message):
+            heard.put_nowait((progress, message))
+
+        await client.list_tools()
+        waiting = asyncio.create_task(client.call_tool("wait", progress_callback=on_progress))
+        async with asyncio.timeout(30):
+            assert await heard.get() == (2, "wait is running")
+        waiting.cancel()
+
+    talk(conversation)
+
+
+@pytest.mark.slow
+def test_a_long_load_holds_up_no_handshake_and_reports_progress(start_stack, shop_path):
+    stack = start_stack(workers=0, orchestrators=0, env={"TOOLCELL_LEASE_SECONDS": "60"})
+    with begin(shop_path, stack.env, "shop_order", ORDER, _meta={"progressToken": 7}) as server:
+        messages = map(json.loads, server.stdout)
+        next(each for each in messages if "worker" in each["params"]["message"])
+        stack.start_role("worker")
+        assert next(each for each in messages if each.get("id") == 2)["result"]["isError"] is False
+        server.stdin.close()
+
+
+def test_a_client_is_told_why_the_tools_did_not_load(stack, tmp_path):
+    (tmp_path / "broken.py").write_text("raise ValueError('No good')")
+    with begin(tmp_path / "broken.py", stack.env, "any", {}) as server:
+        assert "No good" in json.loads(server.stdout.readline())["error"]["message"]
+        assert server.wait(30) == 2

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolcell import LoadError, Permissions, UsageError
-from toolcell.interop.mcp_source import pack_server, permissions_of
+from toolcell.interop.mcp_source import ServerOptions, launch_of, pack_server, permissions_of
 from toolcell.mcp_server import _describe
 from toolcell_proto.grants import missing_grants, parse_grants
 from toolcell_proto.tools import McpServer, ToolSpec
@@ -19,8 +19,8 @@ from toolcell_runner.mcp.translation import read_result, read_tools
 from toolcell_workers.policy import confine
 
 
-def source_of(command, dependencies=(), timeout=60, memory="512MB"):
-    return pack_server(command, dependencies, None, "process", Permissions(), timeout, memory)[0]
+def source_of(command, dependencies=(), **options):
+    return pack_server(launch_of(command, None), ServerOptions(dependencies, **options))[0]
 
 
 def test_a_command_is_split_as_a_shell_would_and_never_given_to_one():

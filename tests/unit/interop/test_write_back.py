@@ -1,0 +1,68 @@
+"""How a server's changes reach the files that it was given a copy of."""
+
+import os
+
+import pytest
+
+from toolcell_runtime.store import FileStore, upload
+from toolcell_runtime.store.manifest import Entry, Manifest, load_manifest
+from toolcell_runtime.store.write_back import write_back
+
+
+@pytest.fixture
+def store(tmp_path):
+    return FileStore((tmp_path / "store").as_uri(), "ledger")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := tmp_path / "mine").mkdir()
+    for name in ("a", "b", "c", "d", ".env"):
+        (folder / name).write_text("old")
+        os.utime(folder / name, ns=(1, 1))
+    return folder
+
+
+def change(store, roots, written, removed=(), links=()):
+    digest = upload(store, roots)
+    after = load_manifest(store, upload(store, written, digest))
+    entries = {path: entry for path, entry in after.entries.items() if path not in removed}
+    entries |= {path: Entry("link", target=target) for path, target in links}
+    return load_manifest(store, digest), Manifest(entries, after.locations)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_changes_are_made_and_what_the_user_changed_meanwhile_is_kept(store, folder):
+    written = {"in/a": "new", "in/b": "new", "in/e/f": "new", "in/.env": "new", "stray": "new"}
+    before, after = change(store, {"in": folder}, written, ["in/c", "in/d"])
+    for name in "bd":
+        (folder / name).write_text("mine")
+    write_back(store, before, after, {"in": folder})
+    assert contents(folder) == {
+        **dict.fromkeys(["a", "b.from-workspace", "e/f", ".env.from-workspace"], "new"),
+        "b": "mine",
+        "d": "mine",
+        ".env": "old",
+    }
+    assert not (folder.parent / "stray").exists()
+
+
+def test_a_single_file_gives_no_way_to_its_neighbours(store, folder):
+    roots = {"a": folder / "a", "d": folder / "d"}
+    before, after = change(store, roots, {"a": "new", "b": "new"}, links=[("d", ".env")])
+    assert write_back(store, before, after, roots) == [folder / "a"]
+    assert (folder / "b").read_text() == "old"
+    assert not (folder / "d").is_symlink()
+
+
+def test_nothing_is_deleted_through_a_link(store, folder, tmp_path):
+    before, after = change(store, {"": tmp_path / "mine"}, {"sub/a": "x"})
+    (folder / "sub").symlink_to(tmp_path / "other")
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "a").write_text("x")
+    os.utime(tmp_path / "other" / "a", ns=(after.entries["sub/a"].modified_ns,) * 2)
+    write_back(store, after, before, {"": folder})
+    assert (tmp_path / "other" / "a").exists()
