@@ -45,6 +45,8 @@
 --   calls:TENANT, direct:TENANT  sets: the calls that count against the tenant's limit, if it has one
 --   tokens:TENANT:DAY          the tokens that a tenant has used on one day
 --   faults                     list: the damaged records that no role has logged yet (damage.lua)
+--   engine:ID, measured:ID     a Docker engine's workers, and the memory of a worker's sessions (memory.lua)
+--   replicas:count, :missing   how many replicas are waited for, and since when one is missing (replicas.lua)
 --   swept, grace               when the last sweep was, and a pause in expiring leases after a silence (roles.lua)
 --   format, id                 this ledger's stored format, and its name in the file store
 --   unlimited, chore:NAME      short-lived notes: Redis has no memory limit; some role has this chore
