@@ -63,11 +63,13 @@ def unguessable_spellings_of(secret: str) -> set[str]:
 
     A shortened value is not among them: whether it is found would tell if one more letter is right.
     """
-    return {
+    in_query = quote(os.fsencode(secret), safe="")  # A redirect to a login page escapes the query once more.
+    found = {
         text
         for text, _, in_data in spellings_of(secret)
         if in_data and len(text) >= MIN_STRONG_LENGTH and "..." not in (text[:3], text[-3:])
-    } | escapes_of(secret)
+    }
+    return found | escapes_of(secret) | escapes_of(in_query)
 
 
 def escapes_of(text: str) -> set[str]:

@@ -29,7 +29,7 @@ OK = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 SPELLINGS = [
     VALUE,
     quote(VALUE, safe="").encode(),
-    quote_plus(VALUE).encode(),
+    quote_plus(quote(VALUE, safe="")).encode(),
     json.dumps(VALUE.decode())[1:-1].encode(),
     html.escape(VALUE.decode()).encode(),
     repr(VALUE)[2:-1].encode(),

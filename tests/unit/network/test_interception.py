@@ -5,6 +5,7 @@ import hashlib
 import http.client
 import json
 import os
+import queue
 import socket
 import ssl
 import subprocess
@@ -155,13 +156,23 @@ def test_an_idle_connection_ends_when_the_server_ends_it(sandbox):
         assert read_all(connection).endswith(b"\r\n\r\nok")
 
 
-def test_a_request_sent_just_before_the_call_ends_arrives(sandbox, service):
-    with sandbox.connect_tls(service.port) as connection:
-        connection.sendall(GET % service.port + b"\r\n")
+def test_a_request_sent_just_before_the_call_ends_arrives(sandbox, private_authority, monkeypatch):
+    monkeypatch.setattr(gate, "_FLUSH_SECONDS", 30)
+    monkeypatch.setattr(interception, "_FLUSH_SECONDS", 30)
+    heads = queue.Queue()
+
+    def answer_late(connection):
+        eventually(lambda: sandbox.gate._closed)
+        with private_authority[1].wrap_socket(connection, server_side=True) as client:
+            heads.put(read_head(client))
+
+    with serving(answer_late) as server, sandbox.connect_tls(server.port) as connection:
+        connection.sendall(GET % server.port + b"\r\n")
         connection.shutdown(socket.SHUT_WR)
         sandbox.wait_until_all_is_sent()
+        sandbox.gate.take_notes()  # It waits for the gate to catch up.
         sandbox.gate.close()
-    assert eventually(lambda: service.requests)[0]["x-key"] == KEY.value.decode()
+        assert KEY.value in heads.get(timeout=10)
 
 
 def test_a_server_that_the_worker_does_not_trust_gets_nothing(sandbox, service, monkeypatch):
@@ -226,6 +237,7 @@ def test_a_key_in_the_workers_file_of_authorities_is_not_sent(private_authority,
     assert authorities_for(has_bound_secrets=False) == certificate
 
 
+@pytest.mark.slow
 def test_a_worker_starts_without_the_libraries_for_bound_secrets():
     code = "import sys, toolcell_workers.role; sys.exit('cryptography.x509' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
