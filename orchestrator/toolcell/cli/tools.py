@@ -1,7 +1,7 @@
 """Commands that use tools with no model."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from typer import Argument, Exit, Option
 
@@ -14,6 +14,7 @@ from toolcell_proto.limits import MAX_ARGUMENTS_BYTES
 if TYPE_CHECKING:
     from toolcell_proto.calls import CallResult
     from toolcell_proto.tools import ToolsetSpec, ToolSpec
+    from toolcell_runtime.ledger.status import RoleStatus
 
 ToolsPath = Annotated[str, Argument(metavar="PATH", help=TOOLS_HELP, show_default=False)]
 
@@ -80,7 +81,14 @@ def tools(path: ToolsPath, loading: ToolOptions, json: Json = False) -> None:
     """
     with open_client() as client:
         found = client.load_tools([path], loading)[0].tools
-    console.show_either(json, found, "\n\n".join(map(_describe, found)))
+        # Several embedded stacks can share a Redis, each with its own secrets.
+        workers = [role for role in client.status().roles if role.stack_id == client.stack.id]
+    listed = [(tool, _find_secrets(tool, workers, client.services.ledger.tenant)) for tool in found]
+    console.show_either(
+        json,
+        [tool.model_dump(mode="json") | {"secrets": secrets} for tool, secrets in listed],
+        "\n\n".join(_describe(tool, secrets) for tool, secrets in listed),
+    )
 
 
 def _workspace_key(key: str, toolset: "ToolsetSpec", tool: str) -> str:
@@ -104,7 +112,36 @@ def _show_result(result: "CallResult") -> None:
         console.note("The call may have had an effect. Check before repeating it.", color="yellow")
 
 
-def _describe(tool: "ToolSpec") -> str:
+class _Secret(TypedDict):
+    """What the workers that could run a tool do with one of its secrets."""
+
+    sees_value: bool
+    hosts: list[str]
+
+
+def _find_secrets(tool: "ToolSpec", workers: "list[RoleStatus]", tenant: str) -> dict[str, _Secret]:
+    from toolcell_proto.routing import queue_for
+
+    held = [role.secrets.get(tenant, {}) for role in workers if queue_for(tool.permissions) in role.queues]
+    return {
+        name: _Secret(
+            sees_value=any(each.get(name) == () for each in held),
+            hosts=sorted({host for each in held for host in each.get(name, ())}),
+        )
+        for name in tool.permissions.secrets
+    }
+
+
+def _describe_secret(secret: _Secret) -> str:
+    if not secret["hosts"]:
+        return "the tool sees its value" if secret["sees_value"] else "no worker has it for this tenant"
+    bound = f"a placeholder, filled in for {', '.join(secret['hosts'])}"
+    return (
+        f"the tool sees its value on some workers, and on others {bound}" if secret["sees_value"] else bound
+    )
+
+
+def _describe(tool: "ToolSpec", secrets: dict[str, _Secret]) -> str:
     from toolcell_proto.grants import allow_flag, needed_grants
 
     asks = [allow_flag(grant) for grant in needed_grants(tool.permissions)]
@@ -117,5 +154,6 @@ def _describe(tool: "ToolSpec") -> str:
         console.one_line(tool.description, 300),
         f"arguments: {console.as_json(tool.parameters)}",
         f"asks for: {', '.join(asks) or 'nothing'}",
+        *(f"secret {name}: {_describe_secret(secret)}" for name, secret in secrets.items()),
     )
     return "\n  ".join(filter(None, (tool.name, *lines)))
