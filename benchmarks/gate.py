@@ -1,8 +1,10 @@
 """What the network gate costs, against the same code on a direct loopback connection."""
 
 import argparse
+import http.client
 import inspect
 import socket
+import ssl
 import statistics
 import tempfile
 import time
@@ -10,11 +12,12 @@ from pathlib import Path
 
 from benchmarks.report import median_seconds, print_table
 from tests.support.gate import serving
+from tests.support.https import make_authority, web_service
 from tests.support.stack import Stack
 
 TOOL = """
-import socket, statistics, time
-from toolcell import Permissions, tool
+import http.client, socket, ssl, statistics, time
+from toolcell import Permissions, ToolContext, tool
 
 @tool
 def plain(): ...
@@ -23,7 +26,14 @@ def plain(): ...
 def idle(): ...
 
 @tool(permissions=Permissions(network=True))
+def opaque(port: int, count: int): return time_requests(port, count)
+
+@tool(permissions=Permissions(network=True, secrets=["KEY"]))
+def bound(ctx: ToolContext, port: int, count: int): return time_requests(port, count, ctx.secrets["KEY"])
+
+@tool(permissions=Permissions(network=True))
 """
+KEY = "sk-9fQx7Lm2Zp4Tt8Vw1"
 MEGABYTE = bytes(1024 * 1024)
 
 
@@ -60,6 +70,45 @@ def measure(port: int, what: str, count: int) -> float:
         return statistics.median(samples) if samples else (time.perf_counter() - start) / count
 
 
+def time_requests(port: int, count: int, key: str = "none", authority: str | None = None) -> float:
+    """Seconds for an HTTPS request on an open connection, whose reply echoes the key."""
+    context, samples = ssl.create_default_context(cafile=authority), []
+    connection = http.client.HTTPSConnection("127.0.0.1", port, context=context)
+    for _ in range(count):
+        start = time.perf_counter()
+        connection.request("GET", "/", headers={"Authorization": f"Bearer {key}"})
+        connection.getresponse().read()
+        samples.append(time.perf_counter() - start)
+    connection.close()
+    return statistics.median(samples)
+
+
+def measure_bound_secret(folder: Path, path: Path, count: int) -> list[str]:
+    authority, tls = make_authority(folder)
+    with web_service(tls) as service:
+        environment = {
+            "TOOLCELL_PRIVATE_HOSTS": f"127.0.0.1:{service.port}",
+            "TOOLCELL_SECRET_KEY": KEY,
+            "TOOLCELL_SECRET_HOSTS__KEY": "127.0.0.1",
+            "SSL_CERT_FILE": str(authority),
+        }
+        stack = Stack(folder, environment, orchestrators=0)
+        try:
+            tools = stack.client().load(path, allow=["network", "secret:KEY"])
+            direct = time_requests(service.port, count, authority=str(authority))
+            opaque, bound = (
+                tools.call(name, {"port": service.port, "count": count}).output
+                for name in ("opaque", "bound")
+            )
+        finally:
+            stack.close()
+        assert service.requests[-1]["authorization"] == f"Bearer {KEY}"
+    return [
+        "An HTTPS request",
+        *(f"{each * 1000:.2f} ms" for each in (direct, opaque, bound, bound - opaque)),
+    ]
+
+
 def obey(connection: socket.socket) -> None:
     while (order := connection.recv(1)) in (b"e", b"d"):
         connection.sendall(MEGABYTE if order == b"d" else order)
@@ -76,7 +125,7 @@ def main() -> None:
     count = parser.parse_args().count
     with tempfile.TemporaryDirectory() as folder, serving(obey) as server:
         path = Path(folder, "tools.py")
-        path.write_text(TOOL + inspect.getsource(measure))
+        path.write_text(TOOL + inspect.getsource(measure) + inspect.getsource(time_requests))
         stack = Stack(Path(folder), {"TOOLCELL_PRIVATE_HOSTS": f"127.0.0.1:{server.port}"}, orchestrators=0)
         try:
             tools = stack.client().load(path, allow=["network"])
@@ -90,8 +139,15 @@ def main() -> None:
             )
         finally:
             stack.close()
+        # This stack trusts only a private authority, so it needs the image that the first has built.
+        Path(folder, "bound").mkdir()
+        secret_row = measure_bound_secret(Path(folder, "bound"), path, count)
     print_table(["Over loopback", "Direct", "Through the gate", "Cost"], rows)
     print_table(["", "No network", "Network granted", "Cost"], [_row("an empty call", plain, idle)])
+    print_table(
+        ["On an open connection", "Direct", "Through the gate", "With a bound secret", "It adds"],
+        [secret_row],
+    )
 
 
 def _row(what: str, without: float, through: float) -> list[str]:
