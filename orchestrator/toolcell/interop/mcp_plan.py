@@ -53,7 +53,7 @@ def noting_fault(server: str, faults: list[str]) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        faults.append(f"\n- {server}: {error}")
+        faults.append(f"\n- {server}: {str(error).removeprefix(f'{server} cannot be loaded: ')}")
 
 
 def raise_faults(path: Path, faults: list[str]) -> None:

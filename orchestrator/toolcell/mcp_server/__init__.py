@@ -173,7 +173,7 @@ class ToolServer:
             )
         except ToolcellError as error:
             return CallResult.failure(ErrorKind.UNAVAILABLE, str(error))
-        if result.files:
+        if result.files or (result.ok and toolset.spec.workspace_id):  # A new folder is not among `files`.
             try:
                 await self._copy_out()
             except ToolcellError as error:
