@@ -1,6 +1,7 @@
 """The worker's part in admission by memory: it tells the ledger what it holds, and frees what is asked."""
 
 import threading
+import time
 from collections.abc import Callable
 
 from toolcell_proto.calls import Call, Load
@@ -29,6 +30,7 @@ _RESERVE_SHARE = 0.1
 _DEFAULTS_SHARE = 0.45  # Two sandboxes with default limits always fit, beside a few idle ones.
 _FILE_SHARE = 0.1
 _WORTH_REPORTING_BYTES = 64 * MB
+_URGENT_SECONDS = 3  # For the engine's workers to free what costs nothing, before a session loses anything.
 
 Task = Callable[[Lease], str | None]
 
@@ -58,6 +60,7 @@ class MemoryManager:
         )
         self._meter = Meter(self._measure)
         self._reporting = threading.Lock()
+        self._calm_at = time.monotonic()
         keeper.on_growth = self._report_change
 
     def status(self) -> MemoryStatus:
@@ -67,17 +70,13 @@ class MemoryManager:
 
     def tend(self) -> None:
         self._meter.measure_due([*self._sandboxes.list_idle(), *self._keeper.list_idle()])
-        if not self._membership.shortfall.size_bytes:
+        if not self._membership.shortfall.is_urgent:
+            self._calm_at = time.monotonic()
+        if self._membership.shortfall.size_bytes:
+            self._make_room()
+        else:
             self._keeper.make_room(0, Shortfall())
-            return self._report_change()
-        status, shortfall = self._report()  # The heartbeat's figure may be from before the last eviction.
-        # A pooled sandbox is cheaper to lose than a session's.
-        freed_bytes = self._sandboxes.evict(shortfall.size_bytes)
-        rest = shortfall._replace(size_bytes=max(0, shortfall.size_bytes - freed_bytes))
-        self._keeper.make_room(sum(status.sessions.values()), rest)
-        if freed_bytes:
-            self._report()
-        return None
+            self._report_change()
 
     def within_allotment(self, task: Task, kind: type[Call | Load]) -> Task:
         """Has work wait again, if it turns out to need more memory than the ledger has given it."""
@@ -97,6 +96,18 @@ class MemoryManager:
             return "waits for memory"
 
         return run
+
+    def _make_room(self) -> None:
+        """A pooled sandbox is cheaper to lose than a session's."""
+        status, shortfall = self._report()  # The heartbeat's figure may be from before the last eviction.
+        freed_bytes = self._sandboxes.evict(shortfall.size_bytes)
+        rest = shortfall._replace(
+            size_bytes=max(0, shortfall.size_bytes - freed_bytes),
+            is_urgent=shortfall.is_urgent and time.monotonic() > self._calm_at + _URGENT_SECONDS,
+        )
+        self._keeper.make_room(sum(status.sessions.values()), rest)
+        if freed_bytes:
+            self._report()
 
     def _measure(self, sandbox: Sandbox) -> None:
         sandbox.measure()

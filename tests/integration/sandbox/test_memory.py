@@ -13,6 +13,7 @@ from tests.support.stack import eventually
 from toolcell import code_tools
 from toolcell_proto.calls import ErrorKind
 from toolcell_proto.limits import MB
+from toolcell_runtime.ledger.memory import Footprint
 from toolcell_workers.engine.options import WORKER_LABEL
 
 BUDGET = 1536 * MB
@@ -111,6 +112,16 @@ def test_a_toolset_whose_import_needs_more_than_the_default_waits_for_more(small
     tools = small.load(HEAVY.format(megabytes=600, options='(memory="700MB")'))
 
     assert tools.call("size").output == 600
+
+
+def test_a_call_that_an_earlier_release_stored_gets_its_memory_from_a_worker(small, monkeypatch):
+    tools = small.load(SIZED)
+    monkeypatch.setattr(Footprint, "encode", lambda _: None)  # In this process, which is only the client.
+
+    result = tools.call("large")
+
+    assert (result.output, result.attempts) == ("ran", 1)
+    assert tools.call("larger").error.kind is ErrorKind.DENIED
 
 
 def test_an_idle_session_is_put_away_to_make_room_and_wakes_with_its_variables(small):
