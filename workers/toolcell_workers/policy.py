@@ -97,14 +97,14 @@ def spec_for_load(allotment: Allotment, most_bytes: int) -> ContainerSpec:
 
 def explain_total(result: CallResult, spec: ContainerSpec) -> CallResult:
     """A sandbox that is allotted less than its limits come to can run out of memory before reaching any."""
-    is_out = result.error is not None and result.error.kind is ErrorKind.OUT_OF_MEMORY
-    if not (is_out and 0 < spec.total_bytes < spec.wanted_bytes):
+    error = result.error
+    if not (error and error.kind is ErrorKind.OUT_OF_MEMORY and 0 < spec.total_bytes < spec.wanted_bytes):
         return result
-    notice = (
-        f"On this worker, default limits give a sandbox {spec.total_bytes // MB:,} MB for its processes and "
-        "files together. Any other `memory` or `disk` that is asked for is given in full."
+    message = (
+        f"{error.message} On this worker, its processes and files have {spec.total_bytes // MB:,} MB "
+        "together. A `memory` or `disk` other than the default is given in full."
     )
-    return result.model_copy(update={"notices": (*result.notices, notice)})
+    return result.model_copy(update={"error": error.model_copy(update={"message": message})})
 
 
 def allowlist_for(call: Call, settings: Settings) -> Allowlist | None:

@@ -143,7 +143,7 @@ def test_running_out_of_a_lowered_default_says_how_to_get_more(small):
         result = session.run_python("import time; x = b'x' * 600 * 2**20; time.sleep(9)")
 
     assert result.error.kind is ErrorKind.OUT_OF_MEMORY
-    assert "default limits give a sandbox 690 MB" in result.for_model()
+    assert "processes and files have 690 MB together" in result.for_model()
 
 
 @pytest.mark.slow
