@@ -13,7 +13,7 @@ from tests.support.components import free_port
 from tests.support.replication import SENTINEL_PASSWORD, SERVICE, ProxiedPair, SentinelGroup
 from tests.support.stack import eventually
 from toolcell import Agent, Client, ScriptedModel, UnavailableError
-from toolcell_runtime.ledger.connection import AsyncConnection, BlockingConnection
+from toolcell_runtime.ledger.connection import AsyncConnection, BlockingConnection, identify
 from toolcell_runtime.ledger.script import key
 from toolcell_runtime.settings import Settings
 
@@ -90,6 +90,18 @@ def test_each_mistake_in_a_sentinel_url_has_its_remedy(group):
             Client(settings=Settings(redis_url=url))
         assert "shared" not in str(refusal.value)
         assert SENTINEL_PASSWORD not in str(refusal.value)
+
+
+def test_a_sentinels_user_needs_three_commands_and_its_answer_outlasts_it(group):
+    rules = ("+sentinel|master", "+sentinel|get-master-addr-by-name", "+sentinel|ckquorum")
+    for sentinel in group.sentinels:
+        sentinel.connection.execute_command("ACL", "SETUSER", "asker", "on", ">secret", *rules)
+    url = group.url.replace(SENTINEL_PASSWORD, "secret&sentinel_username=asker")
+    assert identify(url)
+
+    for sentinel in group.sentinels:
+        sentinel.connection.execute_command("ACL", "DELUSER", "asker")
+    eventually(lambda: identify(url) and group.sentinels[0].connection.acl_log())
 
 
 def test_nothing_begins_or_returns_until_the_replica_has_it(fleet, group, client, tools, effects, threads):
