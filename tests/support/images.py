@@ -33,6 +33,14 @@ def node_image(engine):
     return DEBIAN_NODE_BASE
 
 
+def compiler_image(engine):
+    """As slow to build as `node_image`."""
+    tag = "toolcell-test-base:compiler"
+    if not find_image(engine, tag):
+        build_debian_base(tag, ["build-essential", "python3-dev"])
+    return tag
+
+
 def build_image(engine, tag, folder, **arguments):
     """Build the folder's Dockerfile with no network."""
     with tempfile.TemporaryFile() as context:

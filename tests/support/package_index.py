@@ -34,7 +34,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def _serving(answer):
+def serving_http(answer):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.answer, server.requests = answer, []
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -96,8 +96,8 @@ class ServedIndex(Index):
 def serving_index(folder):
     index = ServedIndex(folder)
     with (
-        _serving(index.answer_for_index) as index.server,
-        _serving(index.answer_for_storage) as index.storage,
+        serving_http(index.answer_for_index) as index.server,
+        serving_http(index.answer_for_storage) as index.storage,
     ):
         index.url = f"http://{USER}:{PASSWORD}@127.0.0.1:{index.server.server_port}/simple"
         index.env = {"UV_INDEX": index.url}

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import io
+import re
 import shutil
 import threading
 import time
@@ -46,6 +47,7 @@ from toolcell_workers.engine.images.wheels import RUNNER_DEPENDENCY, check_depen
 _STOP_CHECK_SECONDS = 0.1
 _SCRATCH = "builds"
 _SCRATCH_SECONDS = 6 * 3600  # Far longer than any build may take.
+_COMPILING = re.compile(r"\b(g?cc|[gc]\+\+|clang|c?make|gyp|compiler|linker)(?!\w)", re.IGNORECASE)
 _NO_COMPILER = (
     "The base image {} has no C compiler. If the package needs one, choose a base that has it, such as "
     f"{OFFICIAL_CODE_BASE} or one from `toolcell build-base --package build-essential --package python3-dev`."
@@ -202,7 +204,7 @@ class Images:
             try:
                 output = run(base)
             except BuildError as failure:
-                if self._inspect(base).has_compiler:
+                if self._inspect(base).has_compiler or not _COMPILING.search(str(failure)):
                     raise
                 if (fuller := self._find_base_with_compiler(base)) is None:
                     raise BuildError(f"{failure}\n{_NO_COMPILER.format(base.name)}") from None

@@ -74,6 +74,8 @@ def install_packages(
             if time.monotonic() > deadline:
                 raise LoadError(f"Building the dependencies took over {MAX_BUILD_SECONDS} s, the limit.")
             resolution = uv(folders, dry_run=True)
+            if unfit := done & resolution.passed_over.keys():
+                raise BuildError(f"The wheel that was built of {min(unfit)} does not fit the image's Python.")
         if failure := resolution.failure or uv([built]).failure:
             raise LoadError(str(failure).replace(scratch, ""))
     return None

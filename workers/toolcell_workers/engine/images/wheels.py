@@ -122,7 +122,7 @@ def run_uv(
     for script in filter(Path.is_file, target.glob("bin/*")):
         script.write_bytes(_SHEBANG.sub(b"#!/usr/bin/env python3\n", script.read_bytes()))
     passed_over = {
-        Release(name, version): wanted == f"=={version}"
+        Release(name, version): wanted == f">={version}, <{version}+"
         for name, wanted, version in _UNUSABLE.findall(uv.stderr)
     }
     return Resolution([Release(*each) for each in _CHOSEN.findall(message)], passed_over, failure)
