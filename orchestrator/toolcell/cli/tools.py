@@ -50,7 +50,8 @@ def call(
         lines = ArgumentsFile(each)
     arguments = console.read_if_dash(arguments, MAX_ARGUMENTS_BYTES)
     with open_client() as client:
-        [toolset] = client.load_tools([path], loading)
+        toolsets = client.load_tools([path], loading, out=out)
+        toolset = toolsets[0] if len(toolsets) == 1 else client.owner_of(tool, toolsets)
         if (files or out) and (named := [each for each in toolset.tools if each.name == tool]):
             note_unused_files(named)
         workspace = None
@@ -80,7 +81,7 @@ def tools(path: ToolsPath, loading: ToolOptions, json: Json = False) -> None:
       toolcell tools tools.py
     """
     with open_client() as client:
-        found = client.load_tools([path], loading)[0].tools
+        found = [tool for toolset in client.load_tools([path], loading) for tool in toolset.tools]
         # Several embedded stacks can share a Redis, each with its own secrets.
         workers = [role for role in client.status().roles if role.stack_id == client.stack.id]
     listed = [(tool, _find_secrets(tool, workers, client.services.ledger.tenant)) for tool in found]
