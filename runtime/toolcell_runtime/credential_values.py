@@ -3,7 +3,7 @@
 import re
 
 _NAME = re.compile(
-    r"(^|_)([A-Z]*(TOKEN|SECRET|PASSWORD|PASSWD|APIKEY)|KEY|PASS|PASSPHRASE|PWD|PAT|CREDENTIALS?|AUTH|"
+    r"(^|_)([A-Z]*(TOKEN(?!S)|SECRET|PASSWORD|PASSWD|APIKEY)|KEY|PASS|PASSPHRASE|PWD|PAT|CREDENTIALS?|AUTH|"
     r"AUTHORIZATION|BEARER|COOKIES?|WEBHOOK(_URL)?)S?(_?\d+)?$"
 )
 _HARMLESS = re.compile(r"\d{0,5}|true|false|yes|no|on|off|none|null", re.IGNORECASE)

@@ -11,12 +11,12 @@ TOKENS = {"bakery": "bakery-token-for-tests", "florist": "florist-token-for-test
 
 
 class Server:
-    def __init__(self, stack, tokens=TOKENS, port=0):
+    def __init__(self, stack, tokens=TOKENS, port=0, options=()):
         variables = {f"TOOLCELL_API_TOKENS__{tenant.upper()}": token for tenant, token in tokens.items()}
         self.log = stack.folder / f"server-{os.urandom(4).hex()}.log"
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "toolcell", "serve", "--port", str(port), "--json"],
+                [sys.executable, "-m", "toolcell", "serve", "--port", str(port), "--json", *options],
                 env={**os.environ, **stack.env, **variables},
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -1,7 +1,7 @@
 """The client and what it gives, for code with no event loop. All are safe from many threads."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from toolcell.client.client import AsyncClient
 from toolcell.client.job import AsyncJob
@@ -18,15 +18,10 @@ from toolcell_runtime.ledger.connection import BlockingConnection, run_now
 from toolcell_runtime.ledger.status import JobSummary, Waiting
 from toolcell_runtime.settings import Settings
 
+T = TypeVar("T", AsyncToolset, AsyncServers)
 
-class Toolset(BlockingWrapper[AsyncToolset]):
-    call = blocking(AsyncToolset.call)
-    map = iterating(AsyncToolset.map)
 
-    @property
-    def id(self) -> str:
-        return self.inner.id
-
+class _HasTools(BlockingWrapper[T]):
     @property
     def tools(self) -> tuple[ToolSpec, ...]:
         return self.inner.tools
@@ -40,13 +35,22 @@ class Toolset(BlockingWrapper[AsyncToolset]):
     def schemas(self, format: str = "openai") -> list[dict[str, Any]]:
         return self.inner.schemas(format)
 
+
+class Toolset(_HasTools[AsyncToolset]):
+    call = blocking(AsyncToolset.call)
+    map = iterating(AsyncToolset.map)
+
+    @property
+    def id(self) -> str:
+        return self.inner.id
+
     def functions(self, **options: Any) -> list[Callable[..., Any]]:
         from toolcell.interop.functions import as_functions
 
         return as_functions(self.tools, self.inner.wire_names, self.call, options)
 
 
-class Servers(BlockingWrapper[AsyncServers]):
+class Servers(_HasTools[AsyncServers]):
     __doc__ = AsyncServers.__doc__
 
     call = blocking(AsyncServers.call)
@@ -60,21 +64,8 @@ class Servers(BlockingWrapper[AsyncServers]):
         return Toolset(self.inner[name])
 
     @property
-    def tools(self) -> tuple[ToolSpec, ...]:
-        return self.inner.tools
-
-    @property
     def files(self) -> dict[str, Workspace]:
         return {name: Workspace(workspace) for name, workspace in self.inner.files.items()}
-
-    def only(self, *names: str) -> Self:
-        return type(self)(self.inner.only(*names))
-
-    def without(self, *names: str) -> Self:
-        return type(self)(self.inner.without(*names))
-
-    def schemas(self, format: str = "openai") -> list[dict[str, Any]]:
-        return self.inner.schemas(format)
 
     def functions(self, **options: Any) -> list[Callable[..., Any]]:
         return [function for toolset in self for function in toolset.functions(**options)]

@@ -70,6 +70,16 @@ class ConfigFile:
             raise UsageError(f"{self.path} has no server {name!r}. It has: {', '.join(names)}.")
         return name
 
+    def mentions(self, variable: str) -> bool:
+        """Whether any server's entry sets it or refers to it."""
+        text = json.dumps(self._servers)
+        references = (
+            name for found in _REFERENCE.finditer(text) for name in (found[1], _as_variable(found[1]))
+        )
+        return variable in references or (
+            f'"{variable}":' in text and not _OF_THE_MACHINE.fullmatch(variable)
+        )
+
     def entry(self, name: str, secrets: Sequence[str], env: Mapping[str, str]) -> Entry:
         """`env` is the caller's. It fills each `${NAME}`, and takes the place of the file's own values."""
         fields = self._servers[name]
@@ -88,13 +98,9 @@ class ConfigFile:
         def expand(text: str) -> str:
             return _REFERENCE.sub(lambda found: _value_of(found, known, name), text)
 
-        variables = {
-            key: value
-            for key, value in variables.items()
-            if key not in secrets and key not in env and not _OF_THE_MACHINE.fullmatch(key)
-        }
-        _refuse_credentials(name, words, variables)
-        own = {key: expand(value) for key, value in variables.items()}
+        kept = [key for key in variables if key not in secrets and not _OF_THE_MACHINE.fullmatch(key)]
+        _refuse_credentials(name, words, {key: variables[key] for key in kept if key not in env})
+        own = {key: env[key] if key in env else expand(variables[key]) for key in kept}
         return Entry([expand(word) for word in words], own, expand(str(fields.get("cwd") or ".")))
 
 
@@ -138,7 +144,8 @@ def _read_fields(fields: Any) -> tuple[list[str], dict[str, str]]:
     if not is_shaped or any(isinstance(value, list | dict) for value in (*arguments, *env.values())):
         raise UsageError('It needs a "command" that is text. "args" is a list of texts, and "env" a mapping.')
     # Some clients take a whole command line there. A path that has a space in it is left whole.
-    words = split_command(command if re.match(r"[\w.-]+ ", str(command)) else [str(command)])
+    line = str(command).strip()
+    words = split_command(line if re.match(r"[\w.-]+ ", line) else [line])
     variables = {key: _as_text(value) for key, value in env.items() if value is not None}
     return [*words, *map(_as_text, arguments)], variables
 
@@ -149,9 +156,7 @@ def _as_text(value: object) -> str:
 
 def _value_of(reference: re.Match[str], known: Mapping[str, str], server: str) -> str:
     name, default = reference.groups()
-    variable = (
-        re.sub("[.-]", "_", name).upper() if re.search("[.-]", name) else name
-    )  # VS Code's inputs, such as api-key.
+    variable = _as_variable(name)
     if (value := known.get(name, known.get(variable, default))) is None:
         raise UsageError(
             f"It uses ${{{name}}}, and a file cannot read your environment. Give the value with "
@@ -159,6 +164,11 @@ def _value_of(reference: re.Match[str], known: Mapping[str, str], server: str) -
             f"If it is a secret, {_how_to_grant(server, variable)}."
         )
     return str(value)
+
+
+def _as_variable(name: str) -> str:
+    """VS Code's inputs have names such as api-key."""
+    return re.sub("[.-]", "_", name).upper() if re.search("[.-]", name) else name
 
 
 def _refuse_credentials(server: str, words: Sequence[str], variables: Mapping[str, str]) -> None:
@@ -175,7 +185,7 @@ def _refuse_credentials(server: str, words: Sequence[str], variables: Mapping[st
         if found := credential_name(before if follows_option else "", word):
             raise UsageError(
                 f"Its argument {position} looks like a credential, which would be stored in the clear. Write "
-                f"${{{found}}} in its place, and {_how_to_grant(server, found)}. "
+                f"${{{found}}} in its place. Then {_how_to_grant(server, found)}. "
                 f"If it is no secret, give it with --env {found}=VALUE instead."
             )
 

@@ -67,9 +67,14 @@ def _plan(
     permissions = permissions_of(grants)
     entry = file.entry(name, permissions.secrets, options.env or {})
     launch, cwd = parse_command(entry.command), resolve(file.folder, entry.cwd)
+    is_script = launch.kind in ("script", "node") and not options.image
+    if is_script and not os.path.lexists(resolve(resolve(cwd, launch.project or "."), launch.target)):
+        raise UsageError(f"{launch.target} does not exist. Correct its path, or build the server first.")
     places = Places(name, cwd, reach)
     launch = launch._replace(arguments=places.rewrite_arguments(launch.arguments))
-    env = {**(options.env or {}), **{key: places.rewrite(key, value) for key, value in entry.env.items()}}
+    # A variable that the file mentions is meant for those servers alone.
+    env = {key: value for key, value in (options.env or {}).items() if not file.mentions(key)}
+    env |= {key: places.rewrite(key, value) for key, value in entry.env.items()}
     if has_files := bool(places.roots) or launch.target in STATE_FILES:
         if permissions.network and not permissions.filesystem:
             raise UsageError(

@@ -13,6 +13,7 @@ from mcp import Client, StdioServerParameters
 
 from tests.integration.interop.test_load_mcp import results, start
 from tests.support.images import node_image
+from tests.support.server import Server
 from toolcell import Agent, LoadError, ScriptedModel, UsageError
 
 NOTEBOOK = {"command": "python", "args": ["notebook_server.py"]}
@@ -60,6 +61,12 @@ def test_a_server_that_does_not_start_is_named(client, configure):
     path = configure(fine=NOTEBOOK, broken={"command": "python notebook_server.py needs-key"})
     with pytest.raises(LoadError, match=r"(?s)be loaded\.\n- broken: .*Set API_KEY.*--server"):
         client.load_mcp_config(path)
+
+
+def test_variables_reach_a_tool_file_from_the_command_line(stack, tmp_path):
+    source = "import os\nfrom toolcell import tool\nZ = os.environ['Z']\n@tool\ndef zone():\n    return Z\n"
+    (tmp_path / "zone.py").write_text(source)
+    assert stack.cli("call", tmp_path / "zone.py", "zone", "--env", "Z=CET").stdout == "CET\n"
 
 
 def test_variables_reach_a_server_from_the_command_line(stack):
@@ -188,3 +195,12 @@ def test_local_projects_run_with_their_dependencies(client, engine, configure, t
     for name in ("script_note", "module_note"):
         assert servers.call(name, {"line": 1}).output["notes"] == [1]
     assert servers.call("read_graph").output["entities"] == []
+
+
+@pytest.mark.slow
+def test_the_http_server_offers_the_servers_that_it_was_started_with(stack, configure):
+    token, options = "a-token-for-this-test", ["--tools", configure(a=NOTEBOOK, b=NOTEBOOK)]
+    with Server(stack, {"default": token}, options=options) as server, server.http(token) as http:
+        ids = {name: id for id, name in server.announcement["toolsets"].items()}
+        call = {"tool": "b_note", "arguments": {"line": 1}}
+        assert http.post(f"/v1/toolsets/{ids['b']}/calls", json=call).json()["output"]["notes"] == [1]

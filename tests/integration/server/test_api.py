@@ -230,3 +230,11 @@ def test_an_upload_cannot_name_a_place_outside_its_workspace(bakery, name):
 def test_a_misnamed_field_or_a_missing_media_type_is_explained(bakery):
     assert "body.file:" in bakery.send("POST", "/workspaces", 422, files={"file": ("a.txt", b"x")})["detail"]
     assert "Content-Type" in bakery.send("POST", "/jobs", 422, content=b'{"prompt": "x"}')["detail"]
+
+
+def test_an_uploaded_toolset_has_its_variables_at_import(bakery):
+    source = "import os\nfrom toolcell import tool\nZ = os.environ['ZONE']\n@tool\ndef zone():\n    return Z"
+    upload = {"files": {"file": ("zone.py", source)}}
+    id = bakery.send("POST", "/toolsets", 201, data={"env": ["ZONE=a=b"]}, **upload)["id"]
+    assert bakery.send("POST", f"/toolsets/{id}/calls", json={"tool": "zone"})["output"] == "a=b"
+    assert bakery.http.post("/v1/toolsets", data={"env": "ZONE"}, **upload).is_client_error

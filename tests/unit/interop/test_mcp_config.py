@@ -51,6 +51,7 @@ def test_a_file_is_read_as_clients_and_people_write_it(project, shape):
     [
         (b'/* a\nb */ {"mcpServers": {\n"a" 1}}', "not valid JSON.*line 3 column 5"),
         ("{}".encode("utf-16"), "Save it as UTF-8"),
+        (b'{"servers": {"a": {"command": "node /no/a.js"}}}', "/no/a.js does not exist"),
         (b"[]", "lists no MCP servers"),
         (b'{"mcpServers": {}}', "has 0 servers"),
         (b'{"mcpServers": {"a": {"command": "x", "args": "y"}}}', '"args" is a list'),
@@ -102,7 +103,13 @@ def test_a_credential_in_the_file_is_refused_with_the_remedy_and_never_repeated(
 
 
 def test_ordinary_settings_are_not_taken_for_credentials_or_paths(plan, project):
-    env = {"MAX_TOKENS": "4096", "AUTH": "none", "AUTHOR": "me", "DB_HOST": "db.example.com", "MODE": "docs"}
+    env = {
+        "MAX_TOKENS": "200000",
+        "AUTH": "none",
+        "AUTHOR": "me",
+        "DB_HOST": "db.example.com",
+        "MODE": "docs",
+    }
     source, _, _, roots = plan("--no-auth", "--port", "80", "--prefix", "/api/v1", "--mode", "docs", env=env)
     assert (source.env, source.mcp.command[-3:], roots) == (env, ("/api/v1", "--mode", "docs"), None)
     assert not is_credential_file("servers.json", (project / "servers.json").read_bytes())
@@ -120,7 +127,15 @@ def test_a_reference_is_filled_by_the_caller_and_never_from_the_environment(plan
         plan("${ZONE}")
     assert plan("${ZONE:-UTC}").source.mcp.command == ("a", "UTC")
     source = plan("${ZONE}", env={"SORT_KEY": "x"}, given={"ZONE": "CET", "SORT_KEY": "y"}).source
-    assert (source.mcp.command, source.env) == (("a", "CET"), {"ZONE": "CET", "SORT_KEY": "y"})
+    assert (source.mcp.command, source.env) == (("a", "CET"), {"SORT_KEY": "y"})
+
+
+def test_a_callers_variable_goes_to_the_servers_that_mention_it_or_else_to_all(project):
+    entries = {"a": {"command": "x", "env": {"A": "", "B": "${input:b-b}"}}, "b": {"command": "x"}}
+    (project / "a.json").write_text(json.dumps({"mcpServers": entries}))
+    options = ServerOptions(env={"A": "1", "B_B": "2", "TZ": "UTC"})
+    plans = plan_servers(ConfigFile(project / "a.json"), (), (), options)
+    assert [each.source.env for each in plans] == [{"A": "1", "B": "2", "TZ": "UTC"}, {"TZ": "UTC"}]
 
 
 def test_paths_are_rewritten_to_their_places_in_the_workspace(plan, project):
@@ -148,7 +163,8 @@ def test_paths_are_rewritten_to_their_places_in_the_workspace(plan, project):
 )
 def test_a_file_reaches_nothing_beyond_its_project_unless_that_is_shared(plan, project, args, fields, words):
     (project / "link").symlink_to("../Desktop")
-    (project / ".env").write_text("A=1")
+    for file in (".env", "../Desktop/a.py"):
+        (project / file).write_text("A=1")
     with pytest.raises(UsageError, match=f"{words}.*--share"):
         plan(*args, **fields)
 
