@@ -95,6 +95,8 @@ class Role:
             try:
                 if not self._leaving.is_set():
                     return handle(lease)
+            except BusyError:  # It was stopped while it waited for room in Redis.
+                lease.give_back()
             except OutageError as error:
                 self.outage = str(error)
                 log.warning("%s takes no work while waiting for %s.", self.id, error)

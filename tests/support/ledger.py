@@ -116,6 +116,7 @@ class HandLedger:
         id=None,
         retention_seconds=None,
         prompt="Go.",
+        folder=None,
         **fields,
     ):
         id = id or self.new_id()
@@ -131,7 +132,7 @@ class HandLedger:
             **fields,
         )
         self.client(tenant).store_bundle(BUNDLE, b"code")
-        return self.client(tenant, stack_id, retention_seconds).submit_job(spec, None).id
+        return self.client(tenant, stack_id, retention_seconds, folder).submit_job(spec, None).id
 
     def result(self, id):
         text = self.redis.lindex(key("result", id), 0)

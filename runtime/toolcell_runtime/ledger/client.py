@@ -12,7 +12,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 from pydantic_core import from_json
 
 from toolcell_proto.calls import Call, CallResult, Load
-from toolcell_proto.errors import BusyError, NotFoundError, UnavailableError, UsageError
+from toolcell_proto.errors import BusyError, NotFoundError, ToolcellError, UnavailableError, UsageError
 from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Event, Finished, Started, ToolOutput
 from toolcell_proto.jobs import JobResult, JobSpec, JobStatus
 from toolcell_proto.limits import MB
@@ -25,7 +25,9 @@ from toolcell_runtime.ledger.mailbox import Mailbox, OnCheck, Outcome, Watch, ma
 from toolcell_runtime.ledger.records import owned, work_fields
 from toolcell_runtime.ledger.replies import JobReply, MessagePage, StatusReply, parse
 from toolcell_runtime.ledger.script import (
+    DAMAGED,
     Command,
+    DamagedValueError,
     MissingBundleError,
     UnreachableError,
     key,
@@ -33,7 +35,7 @@ from toolcell_runtime.ledger.script import (
     present,
 )
 from toolcell_runtime.ledger.status import JobState, JobSummary, StackStatus, Waiting, WorkStatus, moment
-from toolcell_runtime.ledger.values import Account, DamagedValueError, Values
+from toolcell_runtime.ledger.values import MARK, Account, Values
 
 _TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # It becomes part of keys.
 _CHUNK_BYTES = MB  # Redis serves nobody else while it moves a value.
@@ -118,6 +120,7 @@ class LedgerClient:
                 chunk = archive[start : start + _CHUNK_BYTES]
                 await self.connection.send(("HSET", key("bundle", bundle), number, chunk))
 
+    @_waits_for_room
     async def save_toolset(self, id: str, toolset: ToolsetSpec) -> None:
         await self._run("save_toolset", toolset.model_dump_json(), toolset=owned(self.tenant, id))
 
@@ -137,6 +140,7 @@ class LedgerClient:
     async def check_bytes_held(self) -> None:
         await self._run("check_bytes_held")
 
+    @_waits_for_room
     async def create_workspace(self, id: str, manifest: str | None) -> None:
         await self._run("create_workspace", workspace=owned(self.tenant, id), manifest=manifest)
 
@@ -158,10 +162,13 @@ class LedgerClient:
     ) -> Submitted:
         """Submit work, unless it is on record, and wait for the result under its own id."""
         waits = _awaiting(key("result", work.id), wait_seconds)
-        reply, resent = await self._submit(
+        draft = self._new_draft(work.id, "call" if isinstance(work, Call) else "load")
+        payload = await self.values.pack(draft, work.model_dump_json())
+        reply, resent = await self._submit_draft(
             "submit_work",
-            await self.values.pack(self._submission(f"{work.id}/request"), work.model_dump_json()),
+            payload,
             *waits,
+            draft=draft.id if MARK in payload else None,
             id=work.id,
             bundle=owned(self.tenant, work.toolset.bundle),
             work=present(**work_fields(work)._asdict()),
@@ -248,16 +255,23 @@ class LedgerClient:
             title=spec.prompt[:_TITLE_LENGTH],
             trace_id=spec.trace.trace_id,
         )
-        account = self._submission(spec.id)
-        summary, _ = await self._submit(
+        draft = self._new_draft(spec.id, "job")
+        try:
+            record = await self.values.pack(draft, spec.model_dump_json(), [spec.prompt, spec.context])
+            started = await self._histories.pack_event(draft, Started(prompt=spec.prompt))
+        except ToolcellError:
+            await self._drop_draft(draft.id)
+            raise
+        summary, _ = await self._submit_draft(
             "submit_job",
-            await self.values.pack(account, spec.model_dump_json(), [spec.prompt, spec.context]),
+            record,
+            draft=draft.id if MARK in record + started else None,
             job=spec.id,
             after=spec.after,
             fields=fields,
             manifest=manifest,
             bundles=[owned(self.tenant, toolset.source.bundle) for toolset in spec.agent.toolsets],
-            event=await self._histories.pack_event(account, Started(prompt=spec.prompt)),
+            event=started,
         )
         return JobSummary.model_validate_json(summary)
 
@@ -281,7 +295,7 @@ class LedgerClient:
         if (reply := await self._read_after_wait(key("job", id, "over"), wait_seconds, read)) is None:
             return None
         if not reply[0]:
-            raise DamagedValueError
+            raise DamagedValueError(DAMAGED)
         [(_, (_, record, *_))], first_page = reply
         result = Finished.model_validate_json(await self.unpack(record)).result
         messages = await self._histories.read_messages(id, parse(MessagePage, first_page))
@@ -326,8 +340,33 @@ class LedgerClient:
         await self._run("ping", role=role_id, id=id)
         return bool(await self.connection.send(("BLPOP", key("result", id), seconds)))
 
-    def _submission(self, id: str) -> Account:
-        return Account(id, self.tenant, self.stack_id)
+    def _new_draft(self, id: str, kind: str) -> Account:
+        """The account for the large values of one attempt to submit."""
+        return Account(f"{id}/{os.urandom(6).hex()}", self.tenant, self.stack_id, kind)
+
+    async def _drop_draft(self, id: str) -> None:
+        """Unless the submission was accepted with it. It would soon expire anyway."""
+        with suppress(UnavailableError):
+            await self.connection.send(operation("drop_draft", draft=id), patience_seconds=0)
+
+    async def _submit_draft(
+        self, name: str, blob: bytes, /, *then: Command, **options: Any
+    ) -> tuple[Any, bool]:
+        try:
+            return await self._submit(name, blob, *then, **options)
+        except BusyError:
+            # A full Redis also refuses a repeat of what it has accepted, and the wait for its result.
+            id = options.get("id") or options["job"]
+            if not await self.connection.send(
+                ("EXISTS", *(key(kind, id) for kind in ("job", "work", "result")))
+            ):
+                raise
+            self._first_sent_ms.pop(id, None)
+            reply = await self._run(name, blob, is_on_record=True, **options)
+            return None if then else reply, True
+        finally:
+            if options["draft"]:
+                await self._drop_draft(options["draft"])
 
     async def _run(self, name: str, blob: str | bytes = "", /, **options: Any) -> Any:
         return await self.connection.send(self._operation(name, blob, **options))

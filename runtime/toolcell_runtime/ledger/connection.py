@@ -16,7 +16,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from redis import exceptions
@@ -65,13 +65,6 @@ class Connection(ABC):
         self._waits_for_replicas = waits_for_replicas
         self._alone_until = 0.0
         self._pools: dict[Any, _Pool] = {}
-
-    def dedicated(self) -> Self:
-        """Another connection to the same Redis, for one long blocking read.
-
-        Its exchanges neither wait for this one's nor hold them up. Whoever asks for it closes it.
-        """
-        return type(self)(self.url, patience_seconds=self._patience_seconds)
 
     async def send(self, *commands: Command, patience_seconds: float | None = None) -> Any:
         """The last command's reply. Each must be safe to repeat, as happens after a broken connection."""

@@ -83,9 +83,12 @@ class Histories:
         }
         held = [last_event, spec, *messages, *(text for _, (_, text) in entries)]
         events = _SEPARATOR.join(id + b" " + text for id, (_, text) in entries)
+        reference = await self._values.refer_to(job, events)
+        await self._values.copy_to_store(job)
         return kept | {
+            "store": self._values.store_id,
             "last_id": last_id,
-            "events": await self._values.refer_to(job, events),
+            "events": reference,
             "freed_bytes": sum(map(len, held)) - sum(map(len, kept.values())),
         }
 

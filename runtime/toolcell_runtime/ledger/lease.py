@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from toolcell_proto.calls import CallError, CallResult, ErrorKind
-from toolcell_proto.errors import UnavailableError
+from toolcell_proto.errors import BusyError, UnavailableError
 from toolcell_proto.events import Event
 from toolcell_proto.sessions import Inventory
 from toolcell_proto.spans import Span
@@ -19,8 +19,8 @@ from toolcell_runtime.ledger.connection import BlockingConnection, run_now
 from toolcell_runtime.ledger.history import Histories
 from toolcell_runtime.ledger.hosting import Hosting
 from toolcell_runtime.ledger.replies import SavedSession, Ticket
-from toolcell_runtime.ledger.script import key, operation
-from toolcell_runtime.ledger.values import Account, DamagedValueError, Values
+from toolcell_runtime.ledger.script import DAMAGED, DamagedValueError, key, operation
+from toolcell_runtime.ledger.values import Account, Values
 from toolcell_runtime.settings import Ceiling
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _STORE_RETRY_SECONDS = 2
+_ROOM_RETRY_SECONDS = 0.25
 
 
 class SessionNews(NamedTuple):
@@ -73,7 +74,7 @@ class Lease:
         async def read() -> bytes:
             fetch = ("HGET", key("work", self.id), "payload")
             if not (record := self._payload.encode() if self._payload else await self._values.send(fetch)):
-                raise DamagedValueError
+                raise DamagedValueError(DAMAGED)
             return (await self._values.unpack([record]))[0]
 
         return self._try_reading(read())
@@ -159,19 +160,29 @@ class Lease:
         self._run("give_back", max_lost=max_lost, outage=outage)
 
     def _pack(self, record: str | bytes, *shared: Any) -> bytes:
-        return run_now(self._values.pack(self._account, record, shared))
+        return self._wait_for_room(lambda: self._values.pack(self._account, record, shared))
 
     def _pack_event(self, event: Event) -> str | bytes:
         if not self.job_id:  # It is a piece of the call's prints, which are limited.
             return event.model_dump_json(exclude={"id"})
-        return run_now(Histories(self._values).pack_event(self._account, event))
+        return self._wait_for_room(lambda: Histories(self._values).pack_event(self._account, event))
+
+    def _wait_for_room(self, pack: Callable[[], Coroutine[Any, Any, bytes]]) -> bytes:
+        """A large value that no store takes waits while Redis is full, until the lease ends."""
+        while True:
+            try:
+                return run_now(pack())
+            except BusyError:
+                self.report_waiting("room in Redis, or a file store that all roles share")
+                if self.stopped.wait(_ROOM_RETRY_SECONDS):
+                    raise
 
     def _try_reading(self, reading: Coroutine[Any, Any, T]) -> T | None:
         """If the work's records cannot be read, it ends or waits, and this returns None."""
         try:
             return run_now(reading)
         except (DamagedValueError, ValidationError) as error:
-            if self._run("abandon", message=str(DamagedValueError())):
+            if self._run("abandon", message=DAMAGED):
                 log.error("%s was ended, because its records cannot be read. %s", self.id, error)
         except UnavailableError as error:
             log.warning("%s has to wait. %s", self.id, error)

@@ -27,7 +27,15 @@ _PARTS = """
 """.split()  # noqa: SIM905
 
 _DECLARATION = re.compile(r"^local (function )?(?P<names>\w+(, \w+)*)(?P<definition>\(| =)?", re.MULTILINE)
-_INTAKE = {"submit_work", "submit_job", "create_session", "reserve_bundle", "reserve_submitted_value"}
+_INTAKE = {
+    "submit_work",
+    "submit_job",
+    "create_session",
+    "reserve_bundle",
+    "reserve_submitted_value",
+    "save_toolset",
+    "create_workspace",
+}
 
 Command = tuple[str | bytes | int | float, ...]
 
@@ -44,6 +52,14 @@ class InDoubtError(UnavailableError):
     """A submission went unanswered, so long ago that its record would have expired."""
 
 
+class DamagedValueError(UnavailableError):
+    """Waiting will not bring the value back."""
+
+
+DAMAGED = (
+    "A stored argument, result or message is missing or damaged. If the file store or Redis has lost data, "
+    "restore it from a backup."
+)
 BUNDLE_EXPIRED = "The toolset's code has expired from Redis. Load the toolset again."
 _BUSY = "Redis is near its memory limit, so new work has to wait. Let jobs finish, or raise its maxmemory."
 _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
@@ -54,6 +70,7 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
         "The tenant {} MB, so nothing was submitted. Delete workspaces, wait for jobs to expire, or have "
         "the operator raise `held`.",
     ),
+    "damaged": (DamagedValueError, DAMAGED),
     "full": (
         UnavailableError,
         "Redis has no room for this, and nothing that would free some is under way. Raise its maxmemory, "
@@ -144,7 +161,7 @@ def _name() -> str:
 
 
 def operation(name: str, blob: bytes | str = b"", /, **options: Any) -> Command:
-    function = f"{_name()}_intake" if name in _INTAKE else _name()
+    function = f"{_name()}_intake" if name in _INTAKE and not options.get("is_on_record") else _name()
     return ("FCALL", function, 0, name, to_json(present(**options)), blob)
 
 

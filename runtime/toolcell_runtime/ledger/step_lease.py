@@ -1,10 +1,12 @@
 """An orchestrator's hold on a job, for one step of its loop."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from toolcell_proto.calls import Call
+from toolcell_proto.errors import UnavailableError
 from toolcell_proto.events import Event, Finished, StepFinished, StepStarted
 from toolcell_proto.jobs import FinishReason, JobSpec, JobStatus
 from toolcell_runtime.ledger.connection import run_now
@@ -13,6 +15,8 @@ from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.ledger.records import work_fields
 from toolcell_runtime.ledger.replies import StepReply, parse
 from toolcell_runtime.ledger.script import key, present
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class StepLease(Lease):
 
     def read(self) -> JobRecord | None:
         """None if the lease is lost or the job cannot be read. Of a finished job, only the spec is read."""
-        return (reply := self._run("read_step")) and self._try_reading(self._read(reply))
+        return self._try_reading(self._read())
 
     def all_events(self) -> list[Event] | None:
         return self._try_reading(Histories(self._values).read_events(key("job", self.id, "events")))
@@ -77,9 +81,16 @@ class StepLease(Lease):
     def release(self) -> None:
         """End the last step of a finished job, and move its records to the store if they are large."""
         if self._run("release", store=self._values.store_id) == 0:
-            self._run("release", archive=run_now(Histories(self._values).store_archive(self._account)))
+            try:
+                archive = run_now(Histories(self._values).store_archive(self._account))
+            except UnavailableError as error:
+                log.warning("Job %s stays in Redis. %s", self.id, error)
+                archive = None
+            self._run("release", archive=archive)
 
-    async def _read(self, reply: Any) -> JobRecord:
+    async def _read(self) -> JobRecord | None:
+        if (reply := self._run("read_step")) is None:
+            return None
         step, histories = parse(StepReply, reply), Histories(self._values)
         spec = JobSpec.model_validate_json((await self._values.unpack([step.spec]))[0])
         self._prompt = spec.prompt

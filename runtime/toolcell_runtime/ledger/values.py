@@ -17,7 +17,7 @@ from pydantic_core import to_json
 
 from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.ledger.connection import PATIENCE_SECONDS, Connection
-from toolcell_runtime.ledger.script import key, operation
+from toolcell_runtime.ledger.script import DAMAGED, DamagedValueError, key, operation
 from toolcell_runtime.store.objects import DamagedObjectError, FileStore, MissingObjectError, sha256
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ INLINE_BYTES = 16_384
 MARK = b"\x1f"
 
 _IN_REDIS = "redis"
-_DAMAGED = b"?"  # What is relayed in place of a value that the store has lost.
+_LOST = b"?"  # What is relayed in place of a value that the store has lost.
 _CHUNK_BYTES = 256 * 1024  # Redis serves nobody else while it moves one.
 _SHARED_BYTES = 4096  # A smaller part of a large record is not worth a value of its own.
 _READS_IN_FLIGHT = 16
@@ -35,23 +35,14 @@ _PROBE_SECONDS = 30
 _RELAY_SECONDS = 60
 
 
-class DamagedValueError(UnavailableError):
-    """Waiting will not bring the value back."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "A stored argument, result or message is missing or damaged. If the file store or Redis has lost "
-            "data, restore it from a backup."
-        )
-
-
 class Account(NamedTuple):
     """Whose a value is. It is deleted with the job or the call that has this id."""
 
     id: str
     tenant: str
     stack: str | None = None
-    """Set for a submission, which may be refused for lack of room."""
+    kind: str | None = None
+    """These two are set for a submission's draft, which is held to its tenant's limits."""
 
 
 class Values:
@@ -65,6 +56,7 @@ class Values:
         self.send = partial(connection.send, patience_seconds=patience_seconds)
         self._store = store
         self._probe_at = 0.0
+        self._has_warned = False
         self.store_id: str | None = None
         """Known once this process has reached its store."""
 
@@ -106,6 +98,9 @@ class Values:
         """Keep a value, and return a reference to it."""
         digest, store_id = await self._connection.offload(lambda: (sha256(data), self.probe()))
         name, is_repeat = await self._reserve(account, digest, len(data), store_id)
+        if store_id and _place_of(name) == _IN_REDIS and not (account.kind or is_repeat or self._has_warned):
+            self._has_warned = True
+            log.warning("The roles' TOOLCELL_STOREs differ, so large values stay in Redis.")
         if _place_of(name) != _IN_REDIS:
             try:
                 await self._connection.offload(partial(self._write_to_store, name, data, is_repeat))
@@ -120,22 +115,28 @@ class Values:
 
     async def read(self, names: Sequence[str]) -> list[bytes]:
         """The values as they were stored, with any references that they hold."""
-        found = await self._connection.offload(partial(self._read_from_store, names))
+        found: dict[str, bytes] = {}
         for name in names:
-            if _place_of(name) == _IN_REDIS:
-                data = await self._read_from_redis(name)
-                found[name] = await self._connection.offload(partial(_checked, name, data))
-            elif name not in found:
-                found[name] = await self._read_relayed(name)
-        return [found[name] for name in names]
+            if _place_of(name) == _IN_REDIS and (data := await self._read_from_redis(name)):
+                with suppress(DamagedValueError):  # It may be moving to the store with its job.
+                    found[name] = await self._connection.offload(partial(_checked, name, data))
+        others = [name for name in names if name not in found]
+        found |= await self._connection.offload(partial(self._read_from_store, others))
+        return [found.get(name) or await self._read_relayed(name) for name in names]
 
     async def relay(self, name: str) -> None:
         """Copy a value into Redis, for a reader that cannot reach the store."""
         try:
-            data = self._read_from_store([name])[name]
+            data = self._read_from_store([name]).get(name, _LOST)
         except DamagedValueError:
-            data = _DAMAGED
+            data = _LOST
         await self._write_to_redis(name, data, is_copy=True)
+
+    async def copy_to_store(self, account: Account) -> None:
+        """Copy those of the account's values that are in Redis."""
+        for name in map(bytes.decode, await self.send(("HVALS", key("values", account.id)))):
+            if _place_of(name) == _IN_REDIS:
+                self._write_to_store(name, _checked(name, await self._read_from_redis(name)), is_repeat=False)
 
     async def delete_discarded(self) -> None:
         """Delete from the store the values of jobs and calls that are gone."""
@@ -157,6 +158,7 @@ class Values:
                 account=account.id,
                 tenant=account.tenant,
                 stack=account.stack,
+                kind=account.kind,
                 digest=digest,
                 bytes=size,
                 store=store_id,
@@ -173,24 +175,23 @@ class Values:
 
     def _read_from_store(self, names: Sequence[str]) -> dict[str, bytes]:
         """Those of the values that this process's store has. Another store's may have been copied into it."""
-        stored = [name for name in names if _place_of(name) != _IN_REDIS]
-        if not (stored and (store := self._store) and self.probe()):
+        if not (names and (store := self._store) and self.probe()):
             return {}
 
         def read(name: str) -> bytes | None:
             try:
                 return bytes(store.get_checked(name, lambda data: name.endswith(sha256(data))))
             except DamagedObjectError:
-                raise DamagedValueError from None
+                raise DamagedValueError(DAMAGED) from None
             except MissingObjectError:
+                store.check_present()
                 if _place_of(name) != self.store_id:
                     return None
-                store.check_present()
-                raise DamagedValueError from None
+                raise DamagedValueError(DAMAGED) from None
 
         with ThreadPoolExecutor(_READS_IN_FLIGHT) as threads:
-            values = (threads.map if store.is_remote else map)(read, stored)
-            return {name: data for name, data in zip(stored, values, strict=True) if data}
+            values = (threads.map if store.is_remote else map)(read, names)
+            return {name: data for name, data in zip(names, values, strict=True) if data}
 
     async def _write_to_redis(self, name: str, data: bytes, *, is_copy: bool = False) -> None:
         for start in reversed(range(0, len(data), _CHUNK_BYTES)):  # Chunk 0 marks the value as whole.
@@ -208,8 +209,8 @@ class Values:
             is_there = await self.send(operation("relay_value", value=name))
             if is_there and (data := await self._read_from_redis(name)):
                 await self.send(("UNLINK", key("value", name)))
-                if data == _DAMAGED:
-                    raise DamagedValueError
+                if data == _LOST:
+                    raise DamagedValueError(DAMAGED)
                 with suppress(DamagedValueError):  # Another reader may have deleted a part of the copy.
                     return await self._connection.offload(partial(_checked, name, data))
             await self._connection.sleep(min(0.002 + waited / 4, 0.5))
@@ -225,5 +226,5 @@ def _place_of(name: str) -> str:
 
 def _checked(name: str, data: bytes | None) -> bytes:
     if data is None or not name.endswith(sha256(data)):
-        raise DamagedValueError
+        raise DamagedValueError(DAMAGED)
     return data

@@ -71,6 +71,28 @@ def test_a_job_whose_own_record_is_lost_is_forgotten(ledger, harm):
         client.read_job(stepping)
 
 
+def test_a_finished_job_whose_record_is_lost_still_expires(ledger):
+    orchestrator, job = ledger.orchestrator(), ledger.submit_job(prompt="x" * 100_000)
+    commit_answer(*orchestrator.take())
+    ledger.redis.delete(key("job", job))
+    ledger.make_due("expires", f"job {job}")
+    orchestrator.beat()
+
+    assert ledger.redis.keys(key("job*")) == ledger.redis.keys(key("value*")) == []
+
+
+def test_a_long_line_of_readers_starts_over_several_operations(ledger):
+    worker = ledger.worker()
+    ledger.client().create_workspace("files", "v0")
+    for access in (True, *["read"] * 250):
+        ledger.submit_call(workspace_id="files", filesystem=access)
+    worker.take()[0].finish(CallResult())
+
+    assert ledger.redis.llen(key("line", "default/files")) == 50
+    assert worker.beat().next_due_ms > 0
+    assert len(worker.finish_all()) == 250
+
+
 def test_a_direct_call_whose_record_is_lost_has_a_result_and_holds_up_no_other(ledger):
     worker = ledger.worker(slots=0)
     lost, whole = ledger.submit_call(), ledger.submit_call()

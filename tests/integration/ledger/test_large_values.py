@@ -202,6 +202,29 @@ def test_a_client_that_cannot_reach_the_store_is_served_by_a_role(ledger, tmp_pa
     assert client.wait_for_result(id, 1)
 
 
+def test_what_a_client_with_no_store_has_submitted_leaves_redis_with_its_job(ledger, tmp_path):
+    orchestrator = ledger.orchestrator()
+    job = ledger.submit_job(prompt=LARGE, folder=tmp_path / "the host")
+    assert bytes_in_redis(ledger) > len(LARGE)
+    commit_answer(*orchestrator.take())
+
+    assert (bytes_in_redis(ledger) < 20_000, ledger.client().read_spec(job).prompt) == (True, LARGE)
+    expire_everything(ledger, orchestrator)
+    assert (stored_files(ledger), set(ledger.redis.hvals(key("usage", "default")))) == ([], {b"0"})
+
+
+@pytest.mark.parametrize(("turn", "part"), [(0, "job:{}:messages"), (1, "account:{}"), (2, "account:{}")])
+def test_a_conversation_that_has_lost_a_turn_does_not_go_on_without_it(ledger, turn, part):
+    orchestrator, jobs = ledger.orchestrator(), [ledger.submit_job()]
+    for _ in range(2):
+        commit_answer(*orchestrator.take())
+        jobs.append(ledger.submit_job(after=jobs[-1]))
+    ledger.redis.delete(key(part.format(jobs[turn])))
+
+    assert orchestrator.take()[0].read() is None
+    assert "missing or damaged" in ledger.events(jobs[-1])[-1].result.error
+
+
 def test_a_result_is_kept_in_redis_while_the_store_takes_no_writes(ledger):
     worker, id = ledger.worker(), ledger.submit_call()
     shutil.rmtree(ledger.folder)

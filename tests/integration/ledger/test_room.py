@@ -1,13 +1,19 @@
 """Intake slows before Redis is full, and each tenant is held to its own limits."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from tests.support.ledger import commit_answer, commit_calls
-from toolcell import BusyError, QuotaError, UnavailableError
+from tests.support.ledger import commit_answer, commit_calls, make_call
+from tests.support.stack import eventually
+from toolcell import BusyError, NotFoundError, QuotaError, UnavailableError
 from toolcell_proto.calls import CallResult
 from toolcell_proto.events import StepFinished
 from toolcell_proto.jobs import Usage
+from toolcell_proto.tools import ToolsetSpec
+from toolcell_runtime.ledger.connection import run_now
 from toolcell_runtime.ledger.script import key
+from toolcell_runtime.ledger.values import Account
 from toolcell_runtime.settings import Ceiling
 
 
@@ -41,6 +47,68 @@ def test_the_tenant_that_fills_redis_is_slowed_before_the_others(ledger, fill):
         ledger.submit_call()
 
 
+def test_large_submissions_are_not_let_into_the_same_room_or_refused_for_their_own_size(ledger, fill):
+    fill(0.6)
+    values, size = ledger.values(), ledger.redis.info("memory")["maxmemory"] // 8
+    run_now(values._reserve(Account("other/draft", "default", "", "call"), "0", size, None))
+    with pytest.raises(BusyError):
+        ledger.submit_call(arguments="x" * size)
+
+    ledger.redis.delete(key("incoming"))
+    ledger.submit_call(arguments="x" * (size * 3 // 2))
+
+
+def test_a_call_that_was_accepted_is_not_reported_as_refused(ledger, fill):
+    id = ledger.submit_call(destructive=True)
+    fill(1.05)
+
+    assert ledger.client().submit_work(make_call(id, destructive=True), None, 0.01) == (id, None, True)
+    with pytest.raises(BusyError):
+        ledger.client().submit_work(make_call(ledger.new_id()))
+
+
+def test_with_no_store_a_large_result_waits_for_room(ledger, fill):
+    worker, id = ledger.worker(), ledger.submit_call()
+    [lease] = worker.take()
+    fill(0.97)
+
+    with ThreadPoolExecutor() as threads:
+        finishing = threads.submit(lease.finish, CallResult(output="x" * 100_000))
+        eventually(lambda: "room in Redis" in str(ledger.client().inspect_work(id).waiting))
+        fill(0.5)
+    assert finishing.result()
+
+
+def test_refused_and_repeated_submissions_hold_nothing(ledger):
+    worker = ledger.worker(**limited(jobs=1, held="1MB"))
+    job, large = ledger.submit_job("acme"), "x" * 400_000
+    for _ in range(4):
+        with pytest.raises(BusyError):
+            ledger.submit_job("acme", prompt=large)
+        with pytest.raises(NotFoundError):
+            ledger.submit_call("acme", arguments=large, workspace_id="none", filesystem=True)
+        ledger.submit_job("acme", id=job, prompt=large)
+        ledger.submit_call("acme", id="keyed", key="key", arguments=large)
+        worker.finish_all()
+    assert ledger.redis.keys(key("value", "*")) == []
+
+
+def test_sessions_toolsets_and_workspaces_count_among_a_tenants_bytes(ledger):
+    ledger.worker(**limited(held="20kB"))
+    client, toolset = ledger.client("acme"), ToolsetSpec(source=make_call("id").toolset, tools=())
+    for create in (
+        client.create_session,
+        client.save_toolset,
+        lambda id, _: client.create_workspace(id, None),
+    ):
+        with pytest.raises(QuotaError):
+            [create(ledger.new_id(), toolset) for _ in range(200)]
+        while ledger.redis.exists(key("expires")):
+            ledger.make_due("expires")
+            ledger.worker()
+        assert ledger.redis.hget(key("usage", "acme"), "redis") == b"0"
+
+
 def test_a_submission_that_waiting_would_not_help_is_refused_for_good(ledger, fill):
     fill(0.87)
     with pytest.raises(UnavailableError, match="nothing that would free") as raised:
@@ -64,6 +132,9 @@ def test_in_a_full_redis_jobs_that_have_begun_end_and_the_rest_wait_for_room(led
             commit_answer(step)
     statuses = [client.read_job(job).summary.status for job in (begun, queued, cancelled)]
     assert statuses == ["succeeded", "queued", "cancelled"]
+    fill(0.92)
+    with pytest.raises(UnavailableError, match="nothing that would free"):
+        ledger.submit_job()
 
     fill(0.5)
     orchestrator.beat()

@@ -51,7 +51,7 @@ def test_tasks_share_a_few_connections_and_a_cancelled_one_frees_its_place(serve
     asyncio.run(main())
 
 
-def test_threads_wait_in_order_and_a_dedicated_connection_does_not_wait(server):
+def test_threads_wait_in_order_for_a_link(server):
     connection = BlockingConnection(server.url)
     waiting = connection._own_pool().places._waiting
     with ThreadPoolExecutor(MAX_EXCHANGES + 5) as threads:
@@ -63,7 +63,7 @@ def test_threads_wait_in_order_and_a_dedicated_connection_does_not_wait(server):
             counts.append(threads.submit(connection.execute, ("INCR", "count")))
             eventually(lambda: len(waiting) == len(counts))
 
-        connection.dedicated().execute(("RPUSH", "gate", 1))
+        server.connection.rpush("gate", 1)
         order = [count.result(30) for count in counts]
         server.connection.rpush("gate", *range(MAX_EXCHANGES))
     assert order == [1, 2, 3, 4, 5]

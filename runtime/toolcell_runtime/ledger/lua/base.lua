@@ -37,6 +37,7 @@
 --   account:ID                 hash: the bytes that a job, a direct call or a bundle holds (values.lua)
 --   values:ID, value:NAME      the account's large values; and one that is in Redis, in chunks
 --   discarded:STORE            set: the values that are to be deleted from a store
+--   incoming                   sorted set: the values that are about to be written to Redis
 --   last_store, relaying:NAME  the store that the roles last shared; a value that is on its way to a reader
 --   continuations:ID           set: the jobs that continue this one (history.lua)
 --   usage:TENANT               hash: the bytes that a tenant holds in Redis, and as values in the store (room.lua)

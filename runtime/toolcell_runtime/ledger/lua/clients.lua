@@ -3,6 +3,7 @@
 
 local BRIEF_SECONDS = 120  -- How long a result is kept if its call can simply be made again.
 local JOB_OVERHEAD_BYTES = 4096  -- About what a job's keys take in Redis, beside its records.
+local WORKSPACE_BYTES = 512
 local STACK_START_MS = 10000  -- How long an embedded stack is given to start its worker.
 
 local function find_job(options, id)
@@ -59,19 +60,9 @@ end
 -- Returns how many chunks of the bundle are there.
 function ops.reserve_bundle(options)
   local chunks = r('HLEN', key('bundle', options.bundle))
-  local account = 'bundle ' .. options.bundle
-  if chunks < options.chunks and r('EXISTS', key('account', account)) == 0 then
-    check_intake(options, options.bytes)
-    open_account(account, options.tenant)
-    charge(account, options.bytes)
-  end
+  if chunks < options.chunks then admit_record(options, 'bundle ' .. options.bundle, options.bytes) end
   keep_for(retention_seconds(options.stack, options.retention), 'bundle', options.bundle)
   return chunks
-end
-
-function ops.reserve_submitted_value(options)
-  make_way_for(options.account)
-  return reserve_value(options, true)
 end
 
 function ops.forget_results(options)
@@ -81,6 +72,9 @@ function ops.forget_results(options)
 end
 
 function ops.save_toolset(options, spec)
+  local account = 'toolset ' .. options.toolset
+  admit_record(options, account, #spec)
+  keep_for(retention_seconds(options.stack, options.retention), 'account', account)
   r('SET', key('toolset', options.toolset), spec, 'KEEPTTL')
   return ops.find_toolset(options)
 end
@@ -105,7 +99,7 @@ function ops.submit_work(options, payload)
   if not use and r('EXISTS', key('work', id), key('result', id)) > 0 then return id end
   work.keep = options.harmless and math.min(BRIEF_SECONDS, retention) or retention
   if not options.harmless then check_never_accepted(options.first_sent_ms, work.keep) end
-  local has_memory_limit = check_intake(options, #payload)
+  local has_memory_limit = check_submission(options, #payload)
   local is_counted = work.kind == 'call' and not work.parent and check_calls_in_flight(options.stack, options.tenant)
   check_bundle(options.bundle)
   local parent = work.parent and (read_work(work.parent) or {})
@@ -122,7 +116,7 @@ function ops.submit_work(options, payload)
   keep_for(retention, 'bundle', options.bundle)
   work.tenant, work.stack, work.payload, work.rank = options.tenant, options.stack, payload, now_us
   work.lane = work.tenant .. ' direct ' .. work.toolset .. work.name
-  work.bytes, work.has_values = has_memory_limit and #payload or nil, has_reference(payload) and 1 or nil
+  work.bytes, work.draft = has_memory_limit and #payload or nil, options.draft
   if work.bytes then r('HINCRBY', key('usage', work.tenant), 'redis', work.bytes) end
   if is_counted then r('SADD', key('direct', work.tenant), id) end
   add_work(id, work)
@@ -167,7 +161,7 @@ function ops.create_session(options, toolset)
   if read_session(options.id) then return true end
   local origin = options.origin and find_session(options, options.origin)
   if origin and not has_current_save(origin) then return false end
-  check_intake(options, #toolset)
+  admit_record(options, 'session ' .. options.id, #toolset)
   local retention = retention_seconds(options.stack, options.retention)
   r('HSET', key('session', options.id), 'tenant', options.tenant, 'toolset', toolset)
   keep_for(retention, 'session', options.id)  -- Until its first call, when a worker sets its life.
@@ -209,12 +203,14 @@ function ops.delete_workspace(options)
   if r('HEXISTS', key('workspaces'), workspace) == 0 then return end
   if r('EXISTS', key('line', workspace)) == 1 or (job and not job.finished) then refuse('in_use') end
   ops.end_session(options)
+  close_account('workspace ' .. workspace)
   if not job then return r('HDEL', key('workspaces'), workspace) end
   r('HSET', key('workspaces'), workspace, '')
   delete_session(code_session_of(job.id))
 end
 
 function ops.create_workspace(options)
+  admit_record(options, 'workspace ' .. options.workspace, WORKSPACE_BYTES)
   r('HSETNX', key('workspaces'), options.workspace, options.manifest or '')
   use_workspace(options.workspace, retention_seconds(options.stack, options.retention))
 end
@@ -264,11 +260,15 @@ function ops.submit_job(options, spec)
   check_never_accepted(options.first_sent_ms, retention)
   local earlier = options.after and find_job(options, options.after)
   if earlier and not earlier.finished then refuse('unfinished', earlier.id) end
-  check_intake(options, #spec)
+  check_submission(options, #spec)
   check_jobs_in_flight(options.stack, options.tenant)
   for _, bundle in ipairs(options.bundles) do check_bundle(bundle) end
 
   make_way_for(options.job)
+  if options.draft then
+    close_account(options.job)
+    for _, kind in ipairs({'account', 'values'}) do r('RENAME', key(kind, options.draft), key(kind, options.job)) end
+  end
   open_account(options.job, options.tenant)
   charge(options.job, #spec + JOB_OVERHEAD_BYTES)
   local fields = options.fields

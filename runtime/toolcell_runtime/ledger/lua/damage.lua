@@ -1,7 +1,6 @@
 -- A record that is missing or unreadable costs its own job or call, which ends and says why. All else goes on.
 
 local MISSING = "The ledger's record of %s is missing or damaged. Redis may have evicted it, or someone deleted it."
-local UNREAD_SECONDS = 120  -- How long the result is kept of a direct call whose own record is gone.
 
 -- A job's calls and its step have ids that begin with the job's.
 local function fail_damaged(id, message)
@@ -17,7 +16,7 @@ local function fail_damaged(id, message)
     if name then record_result(job_id, id, name, unknown) end
     stop_job(job, 'failed', {finish_reason = 'error', error = message})
   elseif id == job_id and r('EXISTS', key('job', id, 'events'), key('result', id)) == 0 then
-    keep_result({id = id, keep = UNREAD_SECONDS}, unknown)
+    keep_result({id = id, keep = DEFAULT_RETENTION_SECONDS}, unknown)  -- It may have had a key.
   end
 end
 

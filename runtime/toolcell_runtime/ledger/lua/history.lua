@@ -23,7 +23,12 @@ local function read_messages(id, skip)
     local messages = left > 0 and r('LRANGE', list, math.max(0, left - (PAGE - #page)), left - 1) or {}
     for i = #messages, 1, -1 do page[#page + 1] = messages[i] end
     if #messages < left then return {page, id, skip + #messages} end
-    id, skip = r('HGET', key('account', id), 'earlier'), 0
+    local earlier, cursor = unpack(r('HMGET', key('account', id), 'earlier', 'cursor'))
+    local has_lost_link = not earlier and r('HEXISTS', key('job', id), 'continues') == 1
+    if has_lost_link or (cursor and left == 0) or (earlier and r('EXISTS', key('account', earlier)) == 0) then
+      refuse('damaged')
+    end
+    id, skip = earlier, 0
     if not id or #page == PAGE then break end
   end
   return {page, id or '', 0}
@@ -51,6 +56,8 @@ end
 
 local function continue_history(id, earlier)
   link(id, earlier.id)
+  r('HSET', key('job', id), 'continues', 1)
+  open_account(earlier.id, earlier.tenant)
   if earlier.cursor then r('HSET', key('account', earlier.id), 'cursor', earlier.cursor) end
 end
 
@@ -105,5 +112,6 @@ local function archive(job_id, parts)
   if parts.messages ~= '' then r('RPUSH', messages, parts.messages) end
   r('HSET', key('job', job_id), 'spec', parts.spec)
   charge(job_id, 0 - parts.freed_bytes)
+  move_values(job_id, parts.store)
   r('HSET', key('account', job_id), 'archived', 1)
 end

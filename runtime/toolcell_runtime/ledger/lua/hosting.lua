@@ -2,6 +2,7 @@
 -- on a lease check its token.
 
 local EXPIRED = '-1'  -- In place of `saved_calls`.
+local CANCEL_BATCH = 500  -- Of a closed session's calls. A worker refuses the rest, each in its turn.
 local RELEASE_SECONDS = 60  -- How long an expired session's record waits for its worker to let go.
 
 local function hosted(operation)
@@ -84,7 +85,7 @@ end
 -- For a session that a caller owns. A job cancels its own calls.
 local function close_session(session, message)
   for _, line in ipairs({session.id, session.tenant .. '/' .. session.id}) do
-    for _, id in ipairs(r('LRANGE', key('line', line), 0, -1)) do
+    for _, id in ipairs(r('LRANGE', key('line', line), 0, CANCEL_BATCH - 1)) do
       local work = read_work(id)
       if work and work.session == session.id then withdraw(work, 'cancelled', message) end
     end

@@ -1,6 +1,6 @@
 -- A job's life. An unfinished job always has exactly one of these: a step, running calls, or pending approvals.
 
-local COUNTED_BYTES = 1024  -- A smaller result that soon expires is not charged to its tenant, to save the writes.
+local COUNTED_BYTES = 1024  -- A smaller result that is soon read is not charged to its tenant, to save the writes.
 
 local JOB_PARTS = {  -- Beside its events and its messages (history.lua).
   'open',  -- The calls that have no result.
@@ -134,14 +134,16 @@ local function delete_job(job)
   expire_account(job.id)
 end
 
--- The job of a step or a call. If its record is gone, what is left of it is deleted.
-local function job_of(work)
-  local job = read_job(work.job)
-  if job then return job end
-  for _, status in ipairs({'queued', 'running', 'waiting'}) do
-    delete_job({id = work.job, tenant = work.tenant, stack = work.stack, status = status})
+-- Deletes what is left of a job whose own record is lost.
+local function forget_job(id, tenant, stack)
+  for _, status in ipairs({'queued', 'running', 'waiting', 'succeeded', 'failed', 'cancelled'}) do
+    delete_job({id = id, tenant = tenant, stack = stack, status = status})
   end
-  report_damage(work.job)
+  report_damage(id)
+end
+
+local function job_of(work)
+  return read_job(work.job) or forget_job(work.job, work.tenant, work.stack)
 end
 
 local function inherit(job, earlier)
@@ -158,7 +160,7 @@ local function keep_result(work, result)
   r('RPUSH', key('result', work.id), result)
   r('EXPIRE', key('result', work.id), work.keep)
   notify(work.id)
-  if work.tenant and (work.key or #result > COUNTED_BYTES or has_reference(result)) then
+  if work.tenant and (work.key or work.void or #result > COUNTED_BYTES or has_reference(result)) then
     open_account(work.id, work.tenant)
     charge(work.id, #result)
     r('ZADD', key('expires'), now + work.keep * 1000, 'account ' .. work.id)

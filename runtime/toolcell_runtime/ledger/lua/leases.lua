@@ -80,6 +80,7 @@ end)
 -- The work has not begun, and the fault is not its own, so this counts against nothing.
 ops.put_off = leased(function(work, options)
   drop_presumption(work)
+  r('HINCRBY', key('work', work.id), 'attempt', -1)
   unschedule(work)
   delay(work, now + options.seconds * 1000, options.reason)
 end)

@@ -8,7 +8,7 @@ local OVER, CHANGED = 0, 1  -- mailbox.py's `Outcome`.
 
 -- A large result, or one that refers to large values, is left for its caller to read when it has room.
 local function is_small(result)
-  return #result <= INLINE_BYTES and not string.find(result, '\31', 1, true)
+  return #result <= INLINE_BYTES and not has_reference(result)
 end
 
 -- For each kind of watch: its outcome, or nothing while it must go on waiting.

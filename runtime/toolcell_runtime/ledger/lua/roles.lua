@@ -52,14 +52,18 @@ end
 local function expire(entry)
   local kind, name = string.match(entry, '(%a+) (.*)')
   if kind == 'session' then return expire_session(name) end
+  if kind == 'line' then return advance_line(name) end
   if kind == 'account' then return expire_account(name) end
   local job = kind == 'job' and read_job(name)
   if r('EXISTS', key('line', job and job.tenant .. '/' .. name or name)) == 1 then
     keep_for(IN_USE_SECONDS, kind, name)
-  elseif kind == 'job' then
+  elseif job then
     delete_job(job)
+  elseif kind == 'job' then
+    forget_job(name, r('HGET', key('account', name), 'tenant') or '')
   elseif kind == 'workspace' then
     r('HDEL', key('workspaces'), name)
+    close_account(entry)
   elseif r('HEXISTS', key('pins'), name) == 0 then
     r('UNLINK', key('bundle', name))
     close_account(entry)

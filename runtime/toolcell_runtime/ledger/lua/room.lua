@@ -5,9 +5,15 @@ local LIGHT_TENANT = 0.05  -- A tenant that holds less than this is not the reas
 local INTAKE = 0.8  -- Above this, only such tenants may submit.
 local LIGHT_INTAKE = 0.85  -- Above this, nobody may.
 local STARTING = 0.9  -- Above this, jobs that have been accepted wait to start.
+local LARGE_VALUES = 0.95  -- Above this, a large result that cannot go to the store waits.
 
 local SOON_MS = 130000  -- By then, every result that is kept only briefly has expired.
+local INCOMING_MS = 10000
 local DAY_MS = 24 * 3600 * 1000
+
+local function size_of(value_name)
+  return tonumber(string.match(value_name, '(%d+)-%x+$'))
+end
 
 -- Redis's used and most memory, or nothing if it has no limit or its ACL forbids asking.
 -- INFO is slow, so "nothing" is remembered for a second.
@@ -15,8 +21,19 @@ local function read_memory()
   if r('EXISTS', key('unlimited')) == 1 then return end
   local info = redis.pcall('INFO', 'memory')
   local most = type(info) == 'string' and tonumber(string.match(info, '\nmaxmemory:(%d+)')) or 0
-  if most > 0 then return tonumber(string.match(info, 'used_memory:(%d+)')), most end
-  r('SET', key('unlimited'), 1, 'EX', 1)
+  if most == 0 then
+    r('SET', key('unlimited'), 1, 'EX', 1)
+    return
+  end
+  local used = tonumber(string.match(info, 'used_memory:(%d+)'))
+  for _, name in ipairs(r('ZRANGE', key('incoming'), now, '+inf', 'BYSCORE')) do used = used + size_of(name) end
+  return used, most
+end
+
+-- A value counts from the moment that it is let in, or many could be let into the same room.
+local function expect_value(name)
+  r('ZREMRANGEBYSCORE', key('incoming'), '-inf', now)
+  r('ZADD', key('incoming'), now + INCOMING_MS, name)
 end
 
 local function is_fuller_than(share)
@@ -25,8 +42,11 @@ local function is_fuller_than(share)
 end
 
 local function will_free_memory()
-  return r('EXISTS', key('leases'), key('queues'), key('delayed')) > 0
-    or r('ZCOUNT', key('expires'), '-inf', now + SOON_MS) > 0
+  for _, queue in ipairs(r('SMEMBERS', key('queues'))) do
+    if not string.find(queue, '/limited$') then return true end  -- Those may be waiting for room themselves.
+  end
+  local soon = now + SOON_MS
+  return r('EXISTS', key('leases')) + r('ZCOUNT', key('delayed'), 0, soon) + r('ZCOUNT', key('expires'), 0, soon) > 0
 end
 
 -- Refuses to put `bytes` more into Redis if it is too full. Returns whether its memory has a limit.
@@ -54,7 +74,9 @@ end
 -- A role's limits hold for a lease's time after its last heartbeat, and then until another role runs.
 local function announce_limits(role)
   r('ZREMRANGEBYSCORE', key('limits', role.stack), '-inf', now)
-  if role.limits then r('ZADD', key('limits', role.stack), now + role.lease, role.limits) end
+  if not role.limits then return end
+  r('ZADD', key('limits', role.stack), now + role.lease, role.limits)
+  if role.stack ~= '' then r('PEXPIRE', key('limits', role.stack), DAY_MS) end  -- An embedded stack never returns.
 end
 
 local function check_bytes_held(stack, tenant, bytes)
@@ -94,7 +116,10 @@ local function check_jobs_in_flight(stack, tenant)
   if not most then return end
   local count = 0
   for _, status in ipairs({'queued', 'running', 'waiting'}) do
-    count = count + r('ZCARD', key('jobs', tenant, status, ''))
+    local list = key('jobs', tenant, status, '')
+    local id = r('ZRANDMEMBER', list)
+    if id and r('EXISTS', key('job', id)) == 0 then r('ZREM', list, id) end  -- Its record is lost.
+    count = count + r('ZCARD', list)
   end
   if count >= most then refuse('too_many', tenant .. ' has its most jobs in flight, ' .. most) end
 end

@@ -21,7 +21,7 @@ local WORK_FIELDS = {
   'once',  -- Set when it begins an effect that must not be repeated, or is `presumed` to.
   'host',  -- The worker that it waits for, because its session lives there.
   'interval',  -- The milliseconds between its model's requests.
-  'bytes', 'has_values',  -- Of a direct call: what its tenant is charged for it, and whether it has large values.
+  'bytes', 'draft',  -- Of a direct call: what its tenant is charged for it, and the account of its large values.
 }
 
 -- A record that lacks what the scheduler needs counts as missing.

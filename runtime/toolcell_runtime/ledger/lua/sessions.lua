@@ -39,6 +39,7 @@ local function delete_session(id)
   r('DEL', key('session', id))
   r('HDEL', key('workspaces'), save_field(id))
   r('ZREM', key('expires'), 'session ' .. id)
+  close_account('session ' .. id)
 end
 
 local function copy_save(from_id, to_id)

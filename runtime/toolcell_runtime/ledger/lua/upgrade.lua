@@ -61,7 +61,8 @@ local function upgrade_format_1()
 end
 
 local function upgrade(format)
-  check_format(format or nil)
+  if not format then return r('SET', key('format'), FORMAT) end
+  check_format(format)
   if r('ZCOUNT', key('roles'), now, '+inf') > 0 then refuse('older_roles') end
   if format ~= '2' then upgrade_format_1() end
   r('SET', key('format'), FORMAT)

@@ -1,24 +1,36 @@
 -- Large values, of which a record holds only a reference. values.py writes and reads them.
 --
--- Each belongs to an account: a job's, a direct call's request or result, or a bundle's. An account also counts the
--- bytes that its owner has in Redis, so that closing it takes them all off its tenant's usage.
+-- Each belongs to an account: a job's, a direct call's result's, or a draft's. A draft holds the values of one attempt
+-- to submit, and becomes the job's account or lasts as long as the call. An account also counts the bytes that its
+-- owner has in Redis, so that closing it takes them all off its tenant's usage.
 
 local MARK = '\31'  -- It stands on both sides of a reference.
 local IN_REDIS = 'redis'  -- In place of a store's identity.
-local UNCLAIMED_SECONDS = 3600  -- How long a value is kept if the record that refers to it never comes.
+local DRAFT_SECONDS = 120
+local UNCLAIMED_SECONDS = 3600  -- How long a role's value is kept if the record that refers to it never comes.
 local RELAY_SECONDS = 60
+local RELAY_FREELY = 0.7  -- In a Redis that is fuller, values are relayed one at a time.
 local ASK_AGAIN_SECONDS = 10
 
 local function has_reference(text)
   return string.find(text, MARK, 1, true) ~= nil
 end
 
+-- An account lists a value that has moved from Redis to a store as STORE/NAME.
+local function place_of(name)
+  return string.match(name, '^%w+')
+end
+
 local function open_account(id, tenant)
   r('HSETNX', key('account', id), 'tenant', tenant)
 end
 
-local function request_account(work_id)
-  return work_id .. '/request'
+-- Admits something of a tenant's that stays in Redis, such as a toolset or a session.
+local function admit_record(options, account, bytes)
+  if r('EXISTS', key('account', account)) == 1 then return end
+  check_intake(options, bytes)
+  open_account(account, options.tenant)
+  charge(account, bytes)
 end
 
 -- Only the roles can delete from the store, so they are left a list.
@@ -29,11 +41,28 @@ local function close_account(id)
     r('HINCRBY', key('usage', tenant), 'stored', 0 - (stored or 0))
   end
   for _, name in ipairs(r('HVALS', key('values', id))) do
-    local place = string.match(name, '^%w+')
-    if place == IN_REDIS then r('UNLINK', key('value', name)) else r('SADD', key('discarded', place), name) end
+    if place_of(name) == IN_REDIS then
+      r('UNLINK', key('value', name))
+    else
+      r('SADD', key('discarded', place_of(name)), string.match(name, '[^/]*$'))
+    end
   end
   r('UNLINK', key('account', id), key('values', id))
   r('ZREM', key('expires'), 'account ' .. id)
+end
+
+-- For an account whose values that were in Redis have all been copied to the store.
+local function move_values(account, store)
+  local fields = r('HGETALL', key('values', account))
+  for i = 1, #fields, 2 do
+    local name = fields[i + 1]
+    if place_of(name) == IN_REDIS then
+      r('HSET', key('values', account), fields[i], store .. '/' .. name)
+      r('UNLINK', key('value', name))
+      charge(account, -size_of(name))
+      charge(account, size_of(name), 'stored')
+    end
+  end
 end
 
 -- Each live role that has a store, with that store's identity.
@@ -55,49 +84,78 @@ local function is_shared(store)
   return next(stores) ~= nil or r('GET', key('last_store')) == store
 end
 
--- Returns the value's name, and whether the account has had the same value before.
--- The name begins with its place and ends with its digest. The time keeps it apart from one that is being deleted.
-local function reserve_value(options, is_submitted)
+-- Returns the value's name, and whether the account has had the same value before. `admit` is told how much of
+-- Redis a new one needs. The name is PLACE-TIME-SIZE-DIGEST. The time keeps it apart from one that is being deleted.
+local function reserve_value(options, keep_seconds, admit)
   local place = options.store and is_shared(options.store) and options.store or IN_REDIS
-  local values, field = key('values', options.account), place .. options.digest
-  local name = r('HGET', values, field)
-  if name then return {name, 1} end
-  if is_submitted then
-    check_bytes_held(options.stack, options.tenant, options.bytes)
-    check_room(options.tenant, place == IN_REDIS and options.bytes or 0)
-  end
-  name = place .. '-' .. now_us .. '-' .. options.digest
-  r('HSET', values, field, name)
+  local values = key('values', options.account)
+  local name = r('HGET', values, IN_REDIS .. options.digest) or r('HGET', values, place .. options.digest)
+  if name then return {string.match(name, '[^/]*$'), 1} end
+  admit(place == IN_REDIS and options.bytes or 0)
+  name = table.concat({place, now_us, options.bytes, options.digest}, '-')
+  r('HSET', values, place .. options.digest, name)
+  if place == IN_REDIS then expect_value(name) end
   open_account(options.account, options.tenant)
   charge(options.account, options.bytes, place ~= IN_REDIS and 'stored')
-  keep_for(UNCLAIMED_SECONDS, 'account', options.account)
+  keep_for(keep_seconds, 'account', options.account)
   return {name, 0}
 end
 
--- What a role stores belongs to work that has been accepted, so it is never refused.
+-- What a role stores belongs to work that has been accepted, so no limit of its tenant's applies.
 function ops.reserve_value(options)
-  return reserve_value(options)
+  return reserve_value(options, UNCLAIMED_SECONDS, function(bytes)
+    if bytes > 0 and is_fuller_than(LARGE_VALUES) then refuse('busy') end
+  end)
+end
+
+-- A draft is named OWNER/NONCE. The limits are checked before its values are written, unless it repeats a submission.
+function ops.reserve_submitted_value(options)
+  local id = string.match(options.account, '^[^/]*')
+  return reserve_value(options, DRAFT_SECONDS, function(bytes)
+    check_room(options.tenant, bytes)
+    if r('EXISTS', key('job', id), key('work', id), key('result', id)) > 0 then return end
+    check_bytes_held(options.stack, options.tenant, options.bytes)
+    if options.kind == 'job' then check_jobs_in_flight(options.stack, options.tenant) end
+    if options.kind == 'call' then check_calls_in_flight(options.stack, options.tenant) end
+  end)
+end
+
+-- A submission that has a draft was admitted with it. Returns whether Redis's memory has a limit.
+local function check_submission(options, bytes)
+  if not options.draft then return check_intake(options, bytes) end
+  if r('EXISTS', key('account', options.draft)) == 0 then refuse('busy') end  -- The next try makes another.
+  return read_memory() ~= nil
+end
+
+function ops.drop_draft(options)
+  local work = read_work(string.match(options.draft, '^[^/]*'))
+  if not work or work.draft ~= options.draft then close_account(options.draft) end
 end
 
 -- A copy that is being relayed expires by itself.
 function ops.write_chunk(options, chunk)
   r('HSET', key('value', options.value), options.number, chunk)
   if options.is_copy then r('EXPIRE', key('value', options.value), RELAY_SECONDS) end
+  if options.number == 0 then r('ZREM', key('incoming'), options.value) end
 end
 
 -- For a reader that cannot reach the store: has a role that can copy the value into Redis. Returns whether it has.
 function ops.relay_value(options)
   local name, able = options.value, {}
   if r('HEXISTS', key('value', name), 0) == 1 then
-    r('DEL', key('relaying', name))
+    r('DEL', key('relaying', name), key('relaying', 'one'))
     return true
   end
+  if r('EXISTS', key('relaying', name)) == 1 then return false end
   for role_id, store in pairs(stores_of_roles()) do
-    if store == string.match(name, '^%w+') then able[#able + 1] = role_id end
+    if store == place_of(name) or place_of(name) == IN_REDIS then able[#able + 1] = role_id end
   end
-  if #able == 0 then refuse('no_store') end
-  if not is_fuller_than(STARTING) and r('SET', key('relaying', name), 1, 'NX', 'EX', ASK_AGAIN_SECONDS) then
-    send_task(able[now % #able + 1], {task = 'toolcell.relay', title = 'toolcell.relay', id = name, ticket = name})
+  if #able == 0 then refuse(r('EXISTS', key('last_store')) == 1 and 'no_store' or 'damaged') end
+  if is_fuller_than(RELAY_FREELY) and not r('SET', key('relaying', 'one'), 1, 'NX', 'EX', ASK_AGAIN_SECONDS) then
+    return false
   end
+  r('SET', key('relaying', name), 1, 'EX', ASK_AGAIN_SECONDS)
+  expect_value(name)
+  send_task(able[now % #able + 1], {task = 'toolcell.relay', title = 'toolcell.relay', id = name, ticket = name})
   return false
 end

@@ -47,7 +47,7 @@ local function start_work(work)
   if work.workspace then pin_version(work) end
   if work.target then
     set_state(work, 'external', 'since', now_us, 'waiting', 'the ' .. work.target)
-  if work.kind == 'upload' then notify(work.id) end
+    if work.kind == 'upload' then notify(work.id) end
   elseif count_in(work) then
     return enqueue(work)
   else
@@ -69,14 +69,17 @@ local function share_front(line, first)
 end
 
 local function advance_line(line)
-  for _ = 1, r('LLEN', key('line', line)) do
-    local work = require_work(r('LINDEX', key('line', line), 0))
+  for _ = 1, RELEASE_BATCH do
+    local id = r('LINDEX', key('line', line), 0)
+    if not id then return end
+    local work = require_work(id)
     if work and work.session then return share_front(line, work) end
     if work and work.state ~= 'blocked' then return end
     if work then start_work(work) end
     if work and work.writes then return end
     r('LPOP', key('line', line))
   end
+  keep_for(0, 'line', line)  -- The next heartbeat goes on with it.
 end
 
 local function join_line(work)
@@ -104,7 +107,7 @@ local function count_out(work)
   if r('SREM', key('calls', work.tenant), work.id) == 1 then relieved[work.tenant] = true end
   r('SREM', key('direct', work.tenant), work.id)
   if work.bytes then r('HINCRBY', key('usage', work.tenant), 'redis', 0 - work.bytes) end
-  if work.has_values then close_account(request_account(work.id)) end
+  if work.draft then close_account(work.draft) end
 end
 
 local function remove_work(work)
