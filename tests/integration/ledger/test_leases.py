@@ -93,7 +93,7 @@ def test_a_damaged_record_is_reported_once_and_does_not_stop_the_sweep(ledger, t
     ledger.make_due("roles", first.id)
 
     [fault] = second.beat(damaged=True).faults + second.beat(damaged=True).faults
-    assert (fault.startswith(entry), [lease.id for lease in second.take()]) == (True, [id])
+    assert (fault.startswith("gone"), [lease.id for lease in second.take()]) == (True, [id])
     assert second.beat().faults == []
 
 
