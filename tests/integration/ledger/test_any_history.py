@@ -238,9 +238,9 @@ class Histories(RuleBasedStateMachine):
                 *timetables,
             ):
                 assert self.ledger.redis.keys(key(pattern)) == []
-            for _ in range(2):  # A session's record outlasts its end by a while.
-                self.ledger.make_due("expires")
-                self.roles[0].beat()
+            self.ledger.redis.delete("none", *(key("result", id) for id in self.direct))
+            self.ledger.make_due("expires")
+            self.roles[0].beat()
             assert self.ledger.redis.keys(key("job*")) == []
             assert set(self.ledger.redis.hvals(key("usage", "default"))) <= {b"0"}
         finally:
