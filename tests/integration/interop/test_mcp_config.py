@@ -57,6 +57,21 @@ def test_servers_keep_their_tools_variables_secrets_and_files_apart(client, stac
         client.submit(Agent(ScriptedModel("Done."), tools=servers), "Go.", files={"a": "b"})
 
 
+@pytest.mark.slow
+def test_servers_that_name_one_folder_share_its_copy_until_the_next_load(client, configure, tmp_path):
+    (tmp_path / "notes").mkdir()
+    entry = {**NOTEBOOK, "env": {"DIR": "./notes"}}
+    path = configure(a=entry, b=entry)
+    servers = client.load_mcp_config(path).only("a_save", "b_save")
+    assert [schema["function"]["name"] for schema in servers.schemas()] == ["a_save", "b_save"]
+    first = servers.call("a_save", {"name": "x"}, key="one folder")
+    assert servers.call("b_save", {"name": "y"}).output["files"] == ["notes", "x", "y"]
+
+    again = client.load_mcp_config(path)
+    assert again.files["a"].list() == []
+    assert again.call("a_save", {"name": "x"}, key="one folder").output == first.output
+
+
 def test_a_server_that_does_not_start_is_named(client, configure):
     path = configure(fine=NOTEBOOK, broken={"command": "python notebook_server.py needs-key"})
     with pytest.raises(LoadError, match=r"(?s)be loaded\.\n- broken: .*Set API_KEY.*--server"):

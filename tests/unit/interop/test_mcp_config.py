@@ -180,3 +180,13 @@ def test_a_folder_that_no_sandbox_could_hold_is_refused_before_it_is_read(plan, 
     os.truncate(project / "film", 2**30)
     with pytest.raises(UsageError, match="over the 512 MB"):
         plan(".")
+
+
+@pytest.mark.parametrize(
+    "place", ["my project/.vscode/mcp.json", "my project/.cursor/mcp.json", ".cursor/mcp.json"]
+)
+def test_an_editors_file_belongs_to_the_project(project, place, monkeypatch):
+    monkeypatch.chdir(project if place.startswith(".") else project / "docs")
+    (path := project.parent / place).parent.mkdir()
+    path.write_text('{"servers": {"a": {"command": "x"}}}')
+    assert ConfigFile(path).folder == project
