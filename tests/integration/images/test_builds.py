@@ -223,9 +223,15 @@ def report():
     import docopt, {name}
     return [docopt.__version__, open({name}.__file__).read()]
 """)
-    version, report = start_stack(env=index.env).client().load(tools).call("report", {}).output
+    client = start_stack(env=index.env).client()
+    version, report = client.load(tools).call("report", {}).output
     assert version == "0.6.2"
     snoop.assert_it_reached_only_the_index(report, name)
+
+    add_source(index, f"{name}broken", "raise SystemExit('no libfoo')")
+    tools.write_text(tools.read_text().replace(name, f"{name}broken"))
+    with pytest.raises(LoadError, match=r"(?s)broken==1\.0 failed.*no libfoo"):
+        client.load(tools)
 
 
 @pytest.mark.slow

@@ -127,6 +127,13 @@ def test_a_built_wheel_cannot_send_the_worker_to_a_url(project):
             server.accept()
 
 
+def test_a_worker_that_is_offline_takes_only_wheels(project, monkeypatch):
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    project.add_wheel("demo", {})
+    project.release("demo", "2.0")
+    assert project.install("demo") == {"demo-1.0"}
+
+
 def test_the_operators_cut_off_date_holds_for_sources(project, monkeypatch):
     monkeypatch.setattr("toolcell_workers.engine.images.wheels.RUNNER_DEPENDENCY", "")
     monkeypatch.setenv("UV_EXCLUDE_NEWER", "2020-01-01")

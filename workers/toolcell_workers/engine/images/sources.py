@@ -6,6 +6,7 @@ real one. So a sandbox builds one release that is really wanted, and can add not
 """
 
 import asyncio
+import os
 import shutil
 import tempfile
 import time
@@ -39,7 +40,7 @@ def install_packages(
     uv_options: Sequence[str],
     run: Build | None,
 ) -> None:
-    if run is None:
+    if run is None or os.environ.get("UV_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
         return unpack_wheels(dependencies, interpreter, target, uv_options)
     uv = partial(run_uv, dependencies, interpreter, target, uv_options)
     resolution = uv()
