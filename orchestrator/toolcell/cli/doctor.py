@@ -14,7 +14,8 @@ from toolcell_proto.message import Message
 from toolcell_runtime.ledger.connection import BlockingConnection, identify, run_now
 from toolcell_runtime.ledger.membership import Membership
 from toolcell_runtime.settings import Settings, load_settings
-from toolcell_workers.engine.connection import DEBIAN_BASE, describe_engine, has_outdated_base
+from toolcell_workers.engine.checks import describe_engine
+from toolcell_workers.engine.connection import DEBIAN_BASE, has_outdated_base
 
 _PATIENCE_SECONDS = 2
 _TOOL = '''\
@@ -51,12 +52,15 @@ def examine(on_waiting: Callable[[str], None]) -> Iterator[Finding]:
     }
     if settings.redis_url:
         del checks["docker"]  # It is the workers that need one, and they may be elsewhere.
-    sound = True
-    for subject, check in checks.items():
-        yield (finding := _find(subject, check, settings))
-        sound &= finding.verdict != "failed"
-    if sound:
-        yield _find("sandbox", lambda settings: _call_a_tool(settings, on_waiting), settings)
+    findings = {subject: _find(subject, check, settings) for subject, check in checks.items()}
+    if all(each.verdict != "failed" for each in findings.values()):
+        findings["sandbox"] = _find("sandbox", lambda settings: _call_a_tool(settings, on_waiting), settings)
+    # An engine can pass every check and still refuse a sandbox, so only a call that ran makes it "ok".
+    has_run = "sandbox" in findings and findings["sandbox"].verdict == "ok"
+    if (docker := findings.get("docker")) and docker.verdict == "ok" and not has_run:
+        detail = f"{docker.detail} It answers, but no tool has run on it: see below."
+        findings["docker"] = Finding(subject="docker", verdict="warning", detail=detail)
+    yield from findings.values()
 
 
 def _find(subject: str, check: Callable[[Settings], str], settings: Settings) -> Finding:
@@ -73,7 +77,7 @@ def _check_settings(settings: Settings) -> str:
 
 
 def _check_docker(settings: Settings) -> str:
-    description = describe_engine(settings.runtime, settings.base_image)
+    description = describe_engine(settings)
     if has_outdated_base(settings.base_image):
         raise _Warning(
             f"{description} An earlier release built {DEBIAN_BASE}, so the code tools lack git, curl, ps, "

@@ -59,6 +59,20 @@ def _earlier_address(file: Path) -> tuple[int, str] | None:
     return None
 
 
+def _ask_docker(*arguments: str) -> str:
+    return subprocess.run(["docker", *arguments], capture_output=True, text=True).stdout.strip()
+
+
+def owner_options(security_options: str, folder: Path) -> list[str]:
+    """Options for `docker run` that let the container use a folder which only this user may read."""
+    # Under a rootless engine, the container's root is this user.
+    user = "0:0" if "name=rootless" in security_options else f"{os.getuid()}:{os.getgid()}"
+    # SELinux keeps a container from a folder until `Z` has labelled it.
+    label = ":Z" if "name=selinux" in security_options else ""
+    unmapped = ["--userns=host"] if "name=userns" in security_options else []
+    return [f"--user={user}", f"--volume={folder}:/data{label}", *unmapped]
+
+
 class PrivateRedis:
     def __init__(self, folder: Path, log: Path, image: str) -> None:
         self._data = folder / "redis"
@@ -66,6 +80,7 @@ class PrivateRedis:
         self._image = image
         self._port, self._password = _earlier_address(folder / "url") or (free_port(), os.urandom(24).hex())
         self.url = f"redis://:{self._password}@127.0.0.1:{self._port}/0"
+        self._docker_options: list[str] = []
         self._data.mkdir(mode=0o700, exist_ok=True)
 
     def start(self, data_lock: IO[bytes]) -> ChildProgram:
@@ -88,13 +103,23 @@ class PrivateRedis:
         except OSError:
             return False
 
+    def do_without_logins(self, failure: str) -> bool:
+        """Whether to try again. `docker` pulls not even a public image if its credential helper fails."""
+        if self._docker_options or "error getting credentials" not in failure:
+            return False
+        host = _ask_docker("context", "inspect", "--format={{.Endpoints.docker.Host}}")
+        self._docker_options = [f"--config={self._data / 'no-logins'}", f"--host={host}"]
+        return True
+
     def _in_docker(self) -> list[str]:
         name = f"toolcell-redis-{zlib.crc32(bytes(self._data)):08x}"
         # If only the `docker` command was killed, its container still has our data open.
         subprocess.run(["docker", "rm", "--force", name], capture_output=True)
+        security = _ask_docker("info", "--format={{.SecurityOptions}}")
+        docker, *run = docker_run({self._port: self._port})
         return [
-            *docker_run({self._port: self._port}),
-            *(f"--name={name}", f"--user={os.getuid()}:{os.getgid()}", f"--volume={self._data}:/data"),
+            *(docker, *self._docker_options, *run),
+            *(f"--name={name}", *owner_options(security, self._data)),
             *("--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"),
             *("--entrypoint=redis-server", self._image, "/data/redis.conf", "--dir", "/data"),
         ]
@@ -117,7 +142,11 @@ def run_daemon(folder: Path, log: Path, image: str, starting_fd: int, running_fd
     try:
         deadline = time.monotonic() + MAX_START_SECONDS
         while not redis.answers():
-            if server.process.poll() is not None or not in_use.is_alive() or time.monotonic() > deadline:
+            has_ended = server.process.poll() is not None
+            if has_ended and redis.do_without_logins(server.log_tail()):
+                server.stop()
+                server = redis.start(data_lock)
+            elif has_ended or not in_use.is_alive() or time.monotonic() > deadline:
                 raise OSError(server.log_tail())
             time.sleep(0.002)
         with open_private(folder / "url.new", "wb") as file:

@@ -41,3 +41,9 @@ def test_no_engine_is_one_clear_error(socket_path, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{socket_path}")
     with pytest.raises(UnavailableError, match=r"Docker does not answer at unix://.*Install or start Docker"):
         connect_docker()
+
+
+def test_an_engine_behind_ssh_is_refused_with_a_way_to_reach_it(monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", "ssh://me@127.0.0.1:1")
+    with pytest.raises(UnavailableError, match=r"over ssh.*`ssh -NL \S+ ssh://me@127.0.0.1:1`"):
+        connect_docker()

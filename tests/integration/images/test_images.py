@@ -227,6 +227,7 @@ def test_doctor_notices_a_base_from_an_earlier_release(engine, own, monkeypatch,
     engine.api.import_image_from_data(bytes(tarfile.RECORDSIZE), repository=tag, changes=labels)
     monkeypatch.setattr("toolcell_workers.engine.connection.DEBIAN_BASE", tag)
     monkeypatch.setattr(doctor, "load_settings", Settings)
+    monkeypatch.setattr(doctor, "_call_a_tool", lambda *_: "This image is empty, so no call is made.")
     finding = next(each for each in doctor.examine(print) if each.subject == "docker")
     assert (finding.verdict, "toolcell build-base" in finding.detail) == (verdict, verdict == "warning")
 

@@ -1,5 +1,6 @@
 """A stand-in for Docker's socket that passes requests to the real engine, and spoils the chosen ones."""
 
+import json
 import re
 import socket
 import socketserver
@@ -24,6 +25,8 @@ class EngineProxy(socketserver.ThreadingUnixStreamServer):
         """By step, what befalls its next requests: "stall" once it is done, or "refuse" it."""
         self.is_away = False
         """Whether it hangs up on new connections."""
+        self.info = None
+        """If set, what it says to `docker info`."""
         self.connections = set()
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -48,6 +51,11 @@ class _Connection(socketserver.BaseRequestHandler):
             engine.connect(self.server.engine_path)
             threading.Thread(target=self._pass_replies, args=[engine], daemon=True).start()
             while data := self.request.recv(65536):
+                if self.server.info and re.match(rb"GET \S*/info ", data):
+                    body = json.dumps(self.server.info).encode()
+                    head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body)
+                    self.request.sendall(head + body)
+                    continue
                 for step, faults in self.server.faults.items():
                     if faults and re.match(STEPS[step], data):
                         self.stalled = True

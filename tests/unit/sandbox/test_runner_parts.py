@@ -3,24 +3,9 @@ import random
 
 import pytest
 
-from toolcell_proto.errors import UnavailableError
 from toolcell_runner.supervisor.memory import MemoryGauge
 from toolcell_runner.template.dependencies import find_imports, parse_files
 from toolcell_runner.template.randomness import find_reseeders
-from toolcell_workers.engine.options import check_engine
-
-ABLE_ENGINE = {
-    **dict.fromkeys(["MemoryLimit", "SwapLimit", "CpuCfsQuota", "PidsLimit"], True),
-    "SecurityOptions": ["name=seccomp,profile=builtin"],
-}
-
-
-@pytest.mark.parametrize("lacking", ABLE_ENGINE)
-def test_an_engine_that_lacks_a_protection_is_refused(lacking):
-    check_engine(ABLE_ENGINE, None)
-
-    with pytest.raises(UnavailableError, match="This Docker engine cannot"):
-        check_engine(ABLE_ENGINE | {lacking: None}, None)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import docker
+from docker.context import ContextAPI
 from docker.errors import DockerException, NotFound, create_api_error_from_http_exception
 from docker.models.images import Image
 from requests import HTTPError, Response
@@ -28,10 +29,19 @@ _MAX_IDLE_CONNECTIONS = 64
 
 def connect_docker() -> docker.DockerClient:
     """Reach the engine that the `docker` command would: by DOCKER_HOST, or else the current context."""
+    address = "the address of the current Docker context"
     try:
+        address = os.environ.get("DOCKER_HOST") or ContextAPI.kwargs_from_context().get("base_url", address)
+        if address.startswith("ssh://"):
+            raise UnavailableError(
+                f"Docker is at {address}, and toolcell cannot attach to sandboxes over ssh. Run the worker "
+                "on that machine, or forward its socket with "
+                f"`ssh -NL $HOME/docker.sock:/var/run/docker.sock {address}` "
+                "and set DOCKER_HOST=unix://$HOME/docker.sock."
+            )
         return docker.from_env(max_pool_size=_MAX_IDLE_CONNECTIONS)  # Asks for the engine's version.
     except ENGINE_ERRORS as error:
-        raise UnavailableError(_explain(error)) from error
+        raise UnavailableError(_explain(error, address)) from error
 
 
 @contextmanager
@@ -61,18 +71,6 @@ def engine_answers() -> bool:
     return True
 
 
-def describe_engine(runtime: str | None, base_image: str | None) -> str:
-    """For `toolcell doctor`. Raises UnavailableError if the engine is away or lacks the runtime."""
-    with closing(connect_docker()) as engine, engine_errors("Docker does not answer"):
-        info = engine.info()
-        if runtime and runtime not in info["Runtimes"]:
-            known = ", ".join(info["Runtimes"])
-            raise UnavailableError(f"TOOLCELL_RUNTIME is {runtime}, and the engine has only {known}.")
-        name = base_image_name(engine, base_image)
-        base = f"with the base image {name}" if find_image(engine, name) else f"which will pull {name}"
-        return f"Engine {info['ServerVersion']} on {info['Architecture']}, {base}."
-
-
 def find_image(engine: docker.DockerClient, name: str) -> Image | None:
     """The image, if the engine holds it. No registry is asked."""
     try:
@@ -92,8 +90,7 @@ def has_outdated_base(configured: str | None) -> bool:
         return base is not None and PROGRAMS_LABEL not in base.labels
 
 
-def _explain(error: Exception) -> str:
-    address = os.environ.get("DOCKER_HOST") or "the address of the current Docker context"
+def _explain(error: Exception, address: str) -> str:
     if "PermissionError" in str(error):
         return f"Docker refuses this user at {address}. Join the `docker` group, then log in again."
     return (

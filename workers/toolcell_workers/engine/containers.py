@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
@@ -16,8 +17,9 @@ from toolcell_proto.errors import UnavailableError
 from toolcell_proto.limits import MB
 from toolcell_proto.wire.layout import MACHINE_OUT_OF_MEMORY
 from toolcell_runtime.settings import Settings
+from toolcell_workers.engine.checks import check_engine, check_no_swap
 from toolcell_workers.engine.connection import ENGINE_ERRORS, connect_docker, engine_errors, post
-from toolcell_workers.engine.options import WORKER_LABEL, ContainerSpec, check_engine, container_config
+from toolcell_workers.engine.options import WORKER_LABEL, ContainerSpec, container_config
 from toolcell_workers.engine.stream import AttachStream
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ HEARTBEAT_SECONDS = 3
 ABANDONED_SECONDS = 30
 _STARTS_AT_ONCE = 4  # More only makes the engine slower at each.
 _CONFLICT = 409
+_SWAP_CHECK_SECONDS = 60  # Swap can be turned on at any time.
 _SHIM_BYTES = 8 * MB  # The engine's own process for a container, which is outside its cgroup.
 
 Reply = TypeVar("Reply")
@@ -41,11 +44,11 @@ class Containers:
     def __init__(self, settings: Settings, worker_id: str) -> None:
         self._settings = settings
         self._worker_id = worker_id
-        self._docker = connect_docker().api
+        self._client = connect_docker()
+        self._docker = self._client.api
         self._docker.timeout = REQUEST_SECONDS
-        with engine_errors("Docker does not answer"):
-            self._info = self._docker.info()
-        check_engine(self._info, settings.runtime)
+        self._info = check_engine(self._client, settings)
+        self._next_swap_check = 0.0
         self.engine_memory_bytes: int = settings.engine_memory or self._info["MemTotal"]
         # Machines that were cloned from one image share an engine's id, but not their names.
         self.engine_id = hashlib.sha256(f"{self._info['ID']} {self._info['Name']}".encode()).hexdigest()[:12]
@@ -62,6 +65,9 @@ class Containers:
         config = container_config(image, spec, self._worker_id, self._settings, self._info)
         container: Container | None = None
         with self._starting, engine_errors("Docker could not start a sandbox"):
+            if not self._info.get("SwapLimit") and time.monotonic() >= self._next_swap_check:
+                check_no_swap(self._client, self._info, image)
+                self._next_swap_check = time.monotonic() + _SWAP_CHECK_SECONDS
             self._own(name, None)
             try:
                 _with_retries(self._create, name, config)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from toolcell_proto.errors import UnavailableError
 from toolcell_proto.limits import MAX_BUNDLE_BYTES
 from toolcell_proto.wire.allowlist import DNS_ADDRESS, Allowlist
 from toolcell_proto.wire.layout import RUNNER, SCRATCH, SHARED_MEMORY, TEMPLATE_UID, TOOLSET, WORKSPACE
@@ -28,12 +27,6 @@ _START = (
 )
 # Names go to the relay exactly as written, and the machine's search domains stay unknown.
 _RELAY_DNS = {"Dns": [DNS_ADDRESS[0]], "DnsSearch": ["."], "DnsOptions": ["ndots:0"]}
-_PROTECTIONS = {
-    "MemoryLimit": "limit memory",
-    "SwapLimit": "limit swap",
-    "CpuCfsQuota": "limit CPU time",
-    "PidsLimit": "limit processes",
-}
 
 
 class ContainerSpec(NamedTuple):
@@ -61,23 +54,6 @@ def default_spec(total_bytes: int = 0) -> ContainerSpec:
 
 
 DEFAULT_SPEC = ContainerSpec(PLAIN_TOOL.memory_bytes, PLAIN_TOOL.disk_bytes)
-
-
-def check_engine(info: Mapping[str, Any], runtime: str | None) -> None:
-    """Docker drops a limit that the kernel lacks with only a warning, so ask first."""
-    lacking = [ability for key, ability in _PROTECTIONS.items() if not info.get(key)]
-    if not any("name=seccomp" in option for option in info.get("SecurityOptions") or ()):
-        lacking.append("filter system calls")
-    if lacking:
-        raise UnavailableError(
-            f"This Docker engine cannot {' or '.join(lacking)}, and toolcell runs no tool without that. "
-            "The warnings of `docker info` name what the kernel or its cgroups lack."
-        )
-    if runtime and runtime not in info["Runtimes"]:
-        raise UnavailableError(
-            f"TOOLCELL_RUNTIME is {runtime}, but Docker has only {', '.join(sorted(info['Runtimes']))}. "
-            "Register the runtime in Docker's daemon.json, or unset the variable."
-        )
 
 
 def container_config(
