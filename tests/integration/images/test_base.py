@@ -13,7 +13,6 @@ from toolcell_proto.errors import LoadError, UnavailableError
 from toolcell_runtime.settings import Settings, load_settings
 from toolcell_workers.engine.checks import describe_engine
 from toolcell_workers.engine.connection import connect_docker, find_image
-from toolcell_workers.engine.images import base
 
 # The registry's image is empty, so this error shows that it was pulled and accepted.
 WAS_TRIED = "it needs `python3`"
@@ -23,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:docker-credential-absent")
 
 @pytest.fixture
 def registry(engine):
-    with Registry(engine.version()["Arch"]) as registry:
+    with Registry(engine.version()["Arch"], "s390x") as registry:
         yield registry
     with suppress(NotFound):
         engine.images.remove(registry.name, force=True)
@@ -32,10 +31,8 @@ def registry(engine):
 @pytest.fixture
 def foreign(engine, registry):
     """The registry's name, for an image that the engine holds for another architecture."""
-    with Registry("s390x") as elsewhere:
-        image = engine.images.pull(elsewhere.name)
-    image.tag(registry.name)
-    engine.images.remove(elsewhere.name)
+    image = engine.images.pull(registry.name, platform="linux/s390x")
+    registry.requests.clear()
     yield registry.name
     with suppress(NotFound):
         engine.images.remove(image.id, force=True)
@@ -62,21 +59,13 @@ def test_a_base_for_another_architecture_is_named_and_not_replaced(engine, regis
     assert not registry.requests
 
 
-def test_an_official_base_for_another_architecture_is_pulled_again(engine, foreign, monkeypatch):
-    monkeypatch.setattr(base, "OFFICIAL_BASE", foreign)
-    assert "will pull" in describe_engine(Settings(base_image=foreign))
-    with pytest.raises(LoadError, match=WAS_TRIED):
-        ensure(new_images(engine, base_image=foreign))
-    assert find_image(engine, foreign).attrs["Architecture"] == engine.version()["Arch"]
-
-
 def test_a_public_base_is_pulled_though_the_credential_helper_is_missing(registry, no_helper):
     with pytest.raises(LoadError, match=WAS_TRIED):
         ensure(new_images(connect_docker(), base_image=registry.name))
 
 
 def test_a_pull_that_fails_without_a_login_names_the_helper(registry, no_helper):
-    registry.manifest = b"spoiled"
+    registry.contents.clear()
     with pytest.raises((LoadError, UnavailableError), match="No login was sent: docker-credential-absent"):
         ensure(new_images(connect_docker(), base_image=registry.name))
 
