@@ -34,8 +34,6 @@ class Flag(IntFlag):
     """The code is a model's. It declares no permissions, so a refusal asks only for the user's grant."""
     BUILD = auto()
     """The code is a package's own set-up, which no grant can give more."""
-    NPM = auto()
-    """`PACKAGE_INDEX` stands for the operator's npm registry, in place of the Python index."""
 
 
 class Allowlist(NamedTuple):

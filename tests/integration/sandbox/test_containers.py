@@ -26,6 +26,7 @@ from toolcell_runtime.bundles import pack_files
 from toolcell_runtime.ledger.memory import Allotment
 from toolcell_runtime.ledger.script import MissingBundleError
 from toolcell_runtime.settings import load_settings
+from toolcell_workers import unparsed
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine import containers
 from toolcell_workers.engine.options import WORKER_LABEL
@@ -351,7 +352,7 @@ def test_threads_in_a_sandbox_ask_the_worker_at_once_and_each_gets_its_own_reply
 
     texts = [f"é{number}x" for number in range(2 * MAX_PENDING_REQUESTS)]
     result = ask(start_worker(), {"shout": shout}, texts=texts, repeat=10_000)
-    output = result.output
+    output = unparsed.parsed(result.output)
 
     assert result.ok, result
     assert output["replies"] == [text.replace("x", "X") * 10_000 for text in texts]

@@ -33,7 +33,7 @@ def registry(monkeypatch, tmp_path):
 
 @pytest.fixture
 def sandbox(registry):
-    sandbox = Sandbox(Flag.PACKAGES | Flag.NPM)
+    sandbox = Sandbox(npm_registry="")
     yield sandbox
     sandbox.gate.close()
     told = f"{sandbox.heard} {sandbox.gate.take_notes()} {sandbox.attempt.spans}"
@@ -89,7 +89,7 @@ def test_registries_and_logins_are_read_as_npm_reads_them(npmrc, monkeypatch):
     monkeypatch.setenv("ACME_TOKEN", "t0k")
 
     def find(package):
-        registry = find_registry(package)
+        registry = find_registry(package, "https://default.example")
         return str(registry.url), registry.token or registry.login
 
     assert find("@acme/x") == ("https://acme.example:8443/a/b/", "t0k")
@@ -98,3 +98,6 @@ def test_registries_and_logins_are_read_as_npm_reads_them(npmrc, monkeypatch):
     assert find("x") == ("https://other.example/", ("you", "pw"))
     monkeypatch.setenv("NPM_CONFIG_REGISTRY", "https://all.example/else")
     assert find("x") == ("https://all.example/else/", None)
+    monkeypatch.delenv("NPM_CONFIG_REGISTRY")
+    npmrc.unlink()
+    assert find("x") == ("https://default.example/", None)

@@ -33,9 +33,9 @@ FILE = f"/files/demo/{WHEEL}"
 
 
 class Sandbox:
-    def __init__(self, flags=Flag.PACKAGES):
+    def __init__(self, flags=Flag.PACKAGES, **options):
         self.attempt, self.inbox, self.stream = Attempt(Mock(stopped=Mock(is_set=lambda: False))), Queue(), 0
-        self.gate = Gate(Allowlist((), flags), self.attempt, Settings(), self.inbox.put)
+        self.gate = Gate(Allowlist((), flags), self.attempt, Settings(), self.inbox.put, **options)
         self.heard = b""
 
     def send(self, op, data=b""):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Protocol
 from toolcell_proto.calls import CallResult
 from toolcell_proto.hosts import Host
 from toolcell_proto.spans import Attributes, SpanName
-from toolcell_proto.wire.allowlist import PACKAGE_INDEX, Allowlist, Flag
+from toolcell_proto.wire.allowlist import PACKAGE_INDEX, Allowlist
 from toolcell_proto.wire.frames import FrameError
 from toolcell_proto.wire.tunnel import FLUSH_BYTES, MAX_CONNECTIONS, WINDOW_BYTES, Op, Stream, unpack
 from toolcell_runtime.settings import Settings
@@ -57,8 +57,13 @@ class Gate:
         send: Callable[[bytes], None],
         secrets: Sequence[BoundSecret] = (),
         may_carry: Callable[[], bool] = lambda: True,
+        npm_registry: str | None = None,
     ) -> None:
-        """`may_carry` is asked about each message from the sandbox. While it blocks, nothing leaves."""
+        """`may_carry` is asked about each message from the sandbox. While it blocks, nothing leaves.
+
+        With `npm_registry`, the package index is npm's: the operator's if there is one, or else that.
+        """
+        self._npm_registry = npm_registry
         self._may_carry = may_carry
         self._allowlist = allowlist
         self._dialer = Dialer(settings, self._begin_effect)
@@ -218,8 +223,13 @@ class Gate:
         from toolcell_workers.network.npm import NpmProxy
         from toolcell_workers.network.packages import PackageProxy
 
-        proxy = NpmProxy if self._allowlist.flags & Flag.NPM else PackageProxy
-        self._packages = self._packages or proxy(lambda text: self._note(text, subject=text))
+        def note(text: str) -> None:
+            self._note(text, subject=text)
+
+        registry = self._npm_registry
+        self._packages = self._packages or (
+            PackageProxy(note) if registry is None else NpmProxy(note, registry)
+        )
         near, far = socket.socketpair()
         with near, far:
             near.setblocking(False)

@@ -1,6 +1,7 @@
 """Serves the operator's npm registries to a build, on the same terms as the Python index."""
 
 import re
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import urljoin
@@ -28,9 +29,13 @@ class NpmProxy(PackageProxy):
     )
     _configuration = "npm's configuration"
 
+    def __init__(self, note: Callable[[str], None], default_registry: str) -> None:
+        super().__init__(note)
+        self._default_registry = default_registry
+
     async def _fetch_page(self, project: str, content_type: str) -> bytes:
         try:
-            registry = find_registry(project)
+            registry = find_registry(project, self._default_registry)
         except (OSError, ValueError):
             raise Failure(
                 424, "The registry or login in npm's configuration on the worker is malformed"

@@ -10,16 +10,15 @@ from httpx2 import URL, InvalidURL
 
 from toolcell_workers.network.indexes import Index, bare
 
-_NPMS_DEFAULT = "https://registry.npmjs.org/"
 _PREFIX = "npm_config_"
 _SETTING = re.compile(r"""(?m)^[ \t]*([^\s=;#]+)[ \t]*=[ \t]*(?:"(.*)"|'(.*)'|([^;#\n]*))""")
 _VARIABLE = re.compile(r"\$\{([^${}?]+)\??\}")
 
 
-def find_registry(package: str) -> Index:
+def find_registry(package: str, default: str) -> Index:
     """A scope's own registry, if it has one. Raises ValueError if the configuration is broken."""
     settings = _read_settings()
-    given = settings.get(f"{package.partition('/')[0]}:registry") or settings.get("registry") or _NPMS_DEFAULT
+    given = settings.get(f"{package.partition('/')[0]}:registry") or settings.get("registry") or default
     try:
         url = URL(given)
     except InvalidURL:

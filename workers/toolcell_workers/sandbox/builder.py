@@ -66,7 +66,9 @@ class Builder:
         self._slots = threading.Semaphore(_BUILDS_AT_ONCE)
 
     @contextmanager
-    def run(self, image: str, recipe: Recipe, packages: Sequence[str], seconds: float) -> Iterator[Output]:
+    def run(
+        self, image: str, recipe: Recipe, packages: Sequence[str], seconds: float, npm_registry: str | None
+    ) -> Iterator[Output]:
         attempt = _BuildAttempt()
         context = CallContext(
             job_id=None, call_id="", attempt=1, idempotency_key="", workspace=SCRATCH, secrets={}, context={}
@@ -75,15 +77,20 @@ class Builder:
         invocation = Invocation(seconds + _SENDING_SECONDS, recipe, to_json(context), arguments)
         with tempfile.TemporaryFile() as contents:
             with self._slots:
-                result = self._call(image, invocation, attempt, contents)
+                result = self._call(image, invocation, attempt, contents, npm_registry)
             if result.error:
                 raise self._explain(result.error, ", ".join(packages), attempt)
             yield read_output(unparsed.parsed(result.output), contents)
 
-    def _call(self, image: str, invocation: Invocation, attempt: Attempt, contents: IO[bytes]) -> CallResult:
-        allowlist = Allowlist(
-            flags=Flag.PACKAGES | Flag.BUILD | (Flag.NPM if invocation.tool == "npm" else 0)
-        )
+    def _call(
+        self,
+        image: str,
+        invocation: Invocation,
+        attempt: Attempt,
+        contents: IO[bytes],
+        npm_registry: str | None,
+    ) -> CallResult:
+        allowlist = Allowlist(flags=Flag.PACKAGES | Flag.BUILD)
         ceiling = self._settings.ceiling
         spec = ContainerSpec(int(ceiling.memory), int(ceiling.disk), allowlist=allowlist)
         setup = Setup(
@@ -111,7 +118,7 @@ class Builder:
         try:
             sandbox = Sandbox(self._containers, container, spec, self._store)
             sandbox.set_up(setup, _bundle(), self._settings.load_seconds)
-            gate = Gate(allowlist, attempt, self._settings, sandbox.send_network)
+            gate = Gate(allowlist, attempt, self._settings, sandbox.send_network, npm_registry=npm_registry)
             return sandbox.call(invocation, attempt, Secrets(()), gate, {"output": keep}).result
         except SetupError as error:
             return error.result

@@ -33,7 +33,12 @@ from toolcell_workers.engine.connection import (
 from toolcell_workers.engine.images import layers
 from toolcell_workers.engine.images.base import MakeOnce, choose_base, fetch_base
 from toolcell_workers.engine.images.cache import ImageCache
-from toolcell_workers.engine.images.interpreter import Interpreter, check_python, find_interpreter
+from toolcell_workers.engine.images.interpreter import (
+    Interpreter,
+    check_python,
+    find_interpreter,
+    find_npm_registry,
+)
 from toolcell_workers.engine.images.npm import (
     DEBIAN_NODE_BASE,
     NODE_REMEDY,
@@ -195,8 +200,9 @@ class Images:
         def run(base: _Base) -> Output:
             assert self._run_build
             image = self._assemble(base, _FOR_BUILDS[recipe], self._make_now)
+            registry = find_npm_registry(self._docker, image) if recipe == "npm" else None
             return outputs.enter_context(
-                self._run_build(image, recipe, packages, deadline - time.monotonic())
+                self._run_build(image, recipe, packages, deadline - time.monotonic(), registry)
             )
 
         deadline = time.monotonic() + seconds

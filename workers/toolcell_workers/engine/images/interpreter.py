@@ -32,7 +32,7 @@ class Interpreter:
 
 
 def find_interpreter(docker: DockerClient, image_id: str, image_name: str) -> Interpreter:
-    python, *programs = _run_probe(docker, image_id).split() or [""]
+    python, *programs = _run_probe(docker, image_id, "python3", "-I", "-S", "-c", _PROBE).split() or [""]
     version, _, system = python.partition(",")
     if system.count(",") != 2 or Version(version) < _OLDEST_PYTHON:
         raise LoadError(
@@ -42,6 +42,11 @@ def find_interpreter(docker: DockerClient, image_id: str, image_name: str) -> In
     return Interpreter(
         version, wheel_platform(*system.split(",")), "cc" in programs, {"node", "npm"} <= {*programs}
     )
+
+
+def find_npm_registry(docker: DockerClient, image_id: str) -> str:
+    """The one that the image's npm would use. Ask only an image that holds no toolset's package."""
+    return _run_probe(docker, image_id, "sh", "-c", "npm config get registry").strip()
 
 
 def wheel_platform(machine: str, libc: str, libc_version: str) -> str:
@@ -63,10 +68,10 @@ def check_python(version: str, required: str | None) -> None:
         )
 
 
-def _run_probe(docker: DockerClient, image_id: str) -> str:
+def _run_probe(docker: DockerClient, image_id: str, *command: str) -> str:
     container = docker.containers.create(
         image_id,
-        entrypoint=["python3", "-I", "-S", "-c", _PROBE],
+        entrypoint=list(command),
         name=f"toolcell-probe-{secrets.token_hex(6)}",
         labels={PROBE_LABEL: ""},
         network_mode="none",
@@ -80,7 +85,7 @@ def _run_probe(docker: DockerClient, image_id: str) -> str:
         container.start()
         return b"".join(output).decode(errors="replace")
     except APIError as error:
-        if "python3" in str(error.explanation):
+        if command[0] in str(error.explanation):
             return ""
         raise
     finally:

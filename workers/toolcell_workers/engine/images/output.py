@@ -40,7 +40,7 @@ class Output(NamedTuple):
 
 class RunBuild(Protocol):
     def __call__(
-        self, image: str, recipe: Recipe, packages: Sequence[str], seconds: float
+        self, image: str, recipe: Recipe, packages: Sequence[str], seconds: float, npm_registry: str | None
     ) -> AbstractContextManager[Output]: ...
 
 
