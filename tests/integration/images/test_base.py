@@ -13,6 +13,7 @@ from toolcell_proto.errors import LoadError, UnavailableError
 from toolcell_runtime.settings import Settings, load_settings
 from toolcell_workers.engine.checks import describe_engine
 from toolcell_workers.engine.connection import connect_docker, find_image
+from toolcell_workers.engine.images import base
 
 # The registry's image is empty, so this error shows that it was pulled and accepted.
 WAS_TRIED = "it needs `python3`"
@@ -57,6 +58,14 @@ def test_a_base_for_another_architecture_is_named_and_not_replaced(engine, regis
     with pytest.raises(LoadError, match=mismatch):
         describe_engine(Settings(base_image=foreign))
     assert not registry.requests
+
+
+def test_an_official_base_for_another_architecture_is_pulled_again(engine, foreign, monkeypatch):
+    monkeypatch.setattr(base, "OFFICIAL_BASE", foreign)
+    assert "will pull" in describe_engine(Settings(base_image=foreign))
+    with pytest.raises(LoadError, match=WAS_TRIED):
+        ensure(new_images(engine, base_image=foreign))
+    assert find_image(engine, foreign).attrs["Architecture"] == engine.version()["Arch"]
 
 
 def test_a_public_base_is_pulled_though_the_credential_helper_is_missing(registry, no_helper):

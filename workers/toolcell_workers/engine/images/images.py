@@ -31,7 +31,7 @@ from toolcell_workers.engine.connection import (
     find_image,
 )
 from toolcell_workers.engine.images import layers
-from toolcell_workers.engine.images.base import MakeOnce, choose_base, fetch_base
+from toolcell_workers.engine.images.base import MakeOnce, choose_base, fetch_base, find_native_image
 from toolcell_workers.engine.images.cache import ImageCache
 from toolcell_workers.engine.images.interpreter import (
     Interpreter,
@@ -250,7 +250,7 @@ class Images:
     def _make_now(self, tag: str, make: Callable[[], None], _reason: str = "") -> Image:
         with (self._settings.folder(_SCRATCH) / f"{_digest(tag)}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # Another worker on this machine may be making it.
-            if find_image(self._docker, tag) is None:
+            if find_native_image(self._docker, tag) is None:
                 make()
         return self._docker.images.get(tag)
 
