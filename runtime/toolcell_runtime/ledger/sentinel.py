@@ -70,7 +70,7 @@ class Watch:
         self._open: WeakKeyDictionary[Any, tuple[Address, Callable[[], object]]] = WeakKeyDictionary()
         """Where each connection goes, and how another thread cuts it."""
         self._is_running = False
-        self._asking, self._lock = threading.Lock(), threading.RLock()
+        self._asking, self._lock = threading.Lock(), threading.Lock()
 
     def primary(self) -> Address:
         if not self._is_running:
@@ -93,18 +93,18 @@ class Watch:
                 threading.Thread(target=self._run, name="sentinel", daemon=True).start()
 
     def discard(self, connection: Any) -> None:
-        with self._lock:
-            self._open.pop(connection, None)
+        """It takes no lock, since the garbage collector can call it in any thread, at any moment."""
+        self._open.pop(connection, None)
 
     def _run(self) -> None:
         while True:
             time.sleep(_ASK_SECONDS)
             self._refresh()
             with self._lock:
-                for connection in list(self._open):
+                for connection in filter(None, (reference() for reference in self._open.keyrefs())):
                     address, cut = self._open.get(connection, (None, None))
                     if cut and address != self.primary():
-                        del self._open[connection]
+                        self.discard(connection)
                         with suppress(OSError, RuntimeError):  # Its socket or its event loop has closed.
                             cut()
                 if not self._open:
