@@ -19,7 +19,7 @@ from toolcell_proto.calls import ErrorKind
 from toolcell_proto.errors import LoadError, UnavailableError
 from toolcell_proto.tools import ToolsetSpec, ToolSpec
 from toolcell_runner.authoring import Tool
-from toolcell_runner.authoring.fingerprint import Address, Fingerprint, digest
+from toolcell_runner.authoring.fingerprint import BUNDLED, Address, Fingerprint, digest
 from toolcell_runner.authoring.origin import Program
 from toolcell_runner.authoring.tools import FINGERPRINT_TOOL
 from toolcell_runner.authoring.wrapping import outermost
@@ -65,6 +65,7 @@ def program_of(tool: Tool, given: Callable[..., Any]) -> Program:
 
 async def require_same_state(tool: Tool, program: Program, toolset: AsyncToolset) -> None:
     there = await _observe(toolset, tool.name, program, again=False)
+    program.bundled = there.get(BUNDLED, [])
     fingerprint, hints = Fingerprint(tool, program), _hints_for(program)
     makers = {"", *fingerprint.functions}
     renewed = {name for each in hints.values() for maker in makers for name in each.renewed.get(maker, ())}

@@ -16,10 +16,9 @@ from typing import TypedDict, Unpack
 from toolcell_proto.errors import LoadError
 from toolcell_proto.tools import Isolation, ToolsetSource
 from toolcell_runtime.bundles.contents import Contents
-from toolcell_runtime.bundles.disk import read_file, read_folder
+from toolcell_runtime.bundles.disk import read_path
 from toolcell_runtime.bundles.environment import check_env
-from toolcell_runtime.bundles.metadata import read_requirements
-from toolcell_runtime.bundles.python import check_encodings, find_tool_modules
+from toolcell_runtime.bundles.layout import Layout
 
 __all__ = ["Packed", "pack", "pack_archive", "pack_files", "pack_program"]
 
@@ -36,19 +35,14 @@ class Options(TypedDict, total=False):
 
 
 def pack(path: Path, **options: Unpack[Options]) -> Packed:
-    """Bundle a whole folder, or a file with the modules beside it that it imports."""
+    """Bundle a whole folder, or a file with the modules that it imports."""
     path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path raises for an unknown ~user)
     try:
-        if path.is_dir():
-            contents, name = read_folder(path), path.resolve().name
-            return _bundle(name, contents, _modules(name, contents), options)
         if not path.exists():
             raise LoadError(f"{path} does not exist. Name a Python file, or a folder of them.")
-        if path.suffix != ".py" or not path.is_file():
+        if not path.is_dir() and (path.suffix != ".py" or not path.is_file()):
             raise LoadError(f"{path} is not a Python file. Name a .py file, or a folder of them.")
-        contents = read_file(path)
-        check_encodings(contents.files)
-        return _bundle(path.name, contents, (path.name,), options)
+        return _bundle(path.resolve().name if path.is_dir() else path.name, read_path(path), options)
     except OSError as error:
         raise LoadError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
@@ -58,44 +52,31 @@ def pack_files(name: str, files: Mapping[str, bytes], **options: Unpack[Options]
     contents = Contents(name)
     for path, data in files.items():
         contents.add(path, len(data), io.BytesIO(data))
-    return _bundle(name, contents, _modules(name, contents) if files else (), options)
+    return _bundle(name, Layout.in_memory(contents), options, has_tools=bool(files))
 
 
 def pack_archive(name: str, upload: bytes, **options: Unpack[Options]) -> Packed:
     """Bundle an untrusted upload: a Python file if `name` ends in .py, or else a zip, tar or tar.gz."""
     from toolcell_runtime.bundles.uploads import read_upload  # Only a server needs its imports.
 
-    contents = read_upload(name, upload)
-    return _bundle(name, contents, _modules(name, contents), options)
+    return _bundle(name, Layout.in_memory(read_upload(name, upload)), options)
 
 
-def _modules(name: str, contents: Contents) -> tuple[str, ...]:
-    sources = {path: data for path, data in contents.files.items() if path.endswith(".py")}
-    if len(contents.files) == len(sources) == 1:
-        check_encodings(sources)
-        return tuple(sources)
-    if modules := find_tool_modules(sources):
-        return modules
-    raise LoadError(
-        f"No tools in {name}: none of its Python files uses `@tool` from `from toolcell import tool`."
-    )
-
-
-def _bundle(name: str, contents: Contents, modules: tuple[str, ...], options: Options) -> Packed:
+def _bundle(name: str, layout: Layout, options: Options, *, has_tools: bool = True) -> Packed:
     if (isolation := options.get("isolation", "process")) not in ("process", "container"):
         raise LoadError(f'isolation is "process" or "container", not {isolation!r}.')
-    dependencies, requires_python = read_requirements(contents.files, modules)
-    archive = _archive(contents)
+    modules = layout.find_modules(name) if has_tools else ()
+    requirements = layout.complete(modules)
+    archive = _archive(layout.contents)
     source = ToolsetSource(
         name=name,
         bundle=hashlib.sha256(archive).hexdigest(),
         modules=modules,
-        dependencies=dependencies,
-        requires_python=requires_python,
         image=options.get("image"),
         isolation=isolation,
         preload=options.get("preload", False),
         env=check_env(options.get("env")),
+        **requirements,
     )
     return source, archive
 

@@ -13,12 +13,22 @@ MAX_BUNDLE_FILES = 10_000
 
 _CLUTTER = (
     ".git .hg .svn .venv .tox .nox node_modules __pycache__ *.pyc .cache .*_cache .hypothesis "
-    ".ipynb_checkpoints .DS_Store __MACOSX ._*"
+    ".ipynb_checkpoints .eggs __pypackages__ .pixi .DS_Store __MACOSX ._*"
 )
 _LEFT_OUT = re.compile("|".join(map(fnmatch.translate, _CLUTTER.split())), re.IGNORECASE)
 
 ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 """A folder that holds one of these is a virtual environment, whatever its name."""
+
+_BUILD_OUTPUT = re.compile(
+    r"(build/(lib|bdist|temp|scripts)([.-][^/]*)?|dist/[^/]*\.(whl|tar\.gz)|docs?/_?build|htmlcov"
+    r"|target/(debug|release)|(src/)?[^/]*\.egg-info)(/|$)"
+)
+
+
+def is_build_output(path: str) -> bool:
+    """`path` starts in the folder of a project that can be built."""
+    return bool(_BUILD_OUTPUT.match(path))
 
 
 def is_left_out(path: str) -> bool:

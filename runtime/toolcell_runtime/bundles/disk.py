@@ -1,43 +1,102 @@
 """Reading a toolset's files from the caller's disk."""
 
-from collections.abc import Iterator
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from toolcell_proto.errors import LoadError
-from toolcell_runtime.bundles.contents import ENVIRONMENT_MARKERS, Contents, check_size, is_left_out
-from toolcell_runtime.bundles.python import imported_names
+from toolcell_runtime.bundles.contents import (
+    ENVIRONMENT_MARKERS,
+    Contents,
+    check_size,
+    is_build_output,
+    is_left_out,
+)
+from toolcell_runtime.bundles.layout import Layout
+from toolcell_runtime.bundles.packages import levels_above
+from toolcell_runtime.bundles.projects.installed import INSTALL_FOLDERS, as_project
+from toolcell_runtime.bundles.projects.project import BUILD_FILES, MANIFESTS, Project
+from toolcell_runtime.bundles.projects.tree import Tree
+from toolcell_runtime.bundles.python import find_module, imported_names
 
 
-def read_folder(folder: Path) -> Contents:
-    root = folder.resolve()
-    contents = Contents(str(folder))
-    _add(contents, root, root)
-    return contents
+def read_path(path: Path) -> Layout:
+    """A folder whole, or a file with the modules that it imports. Either brings the package that it is in."""
+    is_folder = path.is_dir()
+    folder = path.resolve() if is_folder else path.resolve().parent
+    installed_in = next((each for each in (folder, *folder.parents) if each.name in INSTALL_FOLDERS), None)
+    contents = Contents(str(path))
+    if is_folder:
+        _add(contents, folder, folder)
+    else:
+        with path.open("rb") as stream:
+            contents.add(path.name, path.stat().st_size, stream)
+        if not contents.files:
+            raise LoadError(f"{path} is named like a file of credentials, which is never bundled. Rename it.")
+        _follow_imports(contents, [] if folder == installed_in else [folder])
+
+    around = list(_folders_around(folder))
+    levels = levels_above(
+        contents.files,
+        [each.name for each in around],
+        lambda level, name: _read(around[level - 1].parent / name),
+        is_folder=is_folder,
+    )
+    base = around[levels - 1].parent if levels else folder
+    if levels:
+        contents = Contents(str(path))
+        _add(contents, base, around[levels - 1])
+    start = path.resolve().relative_to(base).as_posix() if levels or is_folder else path.name
+
+    if installed_in:
+        tree = as_project(installed_in, (folder / path.name).relative_to(installed_in).parts[0])
+        return Layout(contents, tree, start=start)
+    home = next((each for each in around if any((each / name).is_file() for name in MANIFESTS)), folder)
+    root = next((each for each in around if home in Project(Tree(each), each).members()), home)
+    # A script beside a package imports its other neighbours by their bare names.
+    follow = partial(_follow_imports, contents, beside=[folder] if levels else [])
+    return Layout(contents, Tree(root), home, base if is_folder and not levels else None, start, follow)
 
 
-def read_file(file: Path) -> Contents:
-    """The file, with the modules and packages beside it that it imports, directly or not."""
-    root = file.resolve().parent
-    contents = Contents(str(file))
-    with file.open("rb") as stream:
-        contents.add(file.name, file.stat().st_size, stream)
-    if not contents.files:
-        raise LoadError(f"{file} is named like a file of credentials, which is never bundled. Rename it.")
+def _folders_around(folder: Path) -> Iterator[Path]:
+    """Outwards, as far as a project could reach. Anyone could have put a file in a folder such as /tmp."""
+    for each in (folder, *folder.parents):
+        is_shared = each.stat().st_mode & stat.S_ISVTX or each.name in INSTALL_FOLDERS
+        if each != folder and (is_shared or each in (Path(os.path.expanduser("~")), each.parent)):  # noqa: PTH111
+            return
+        yield each
+        if (each / ".git").exists():
+            return
 
-    followed = {"toolcell", file.stem}
+
+def _read(file: Path) -> bytes | None:
+    return file.read_bytes() if file.is_file() else None
+
+
+def _follow_imports(
+    contents: Contents,
+    roots: Sequence[Path],
+    is_provided: Callable[[str], bool] | None = None,
+    beside: Sequence[Path] = (),
+) -> None:
+    """Add what the files import from these folders, directly or not, at the top of the bundle."""
     searched: set[str] = set()
-    while sources := {path for path in contents.files if path.endswith(".py")} - searched:
+    roots = [*beside, *roots]
+    while roots and (sources := {path for path in contents.files if path.endswith(".py")} - searched):
         searched |= sources
-        names = {
-            name.partition(".")[0] for path in sources for name in imported_names(path, contents.files[path])
-        }
-        for name in sorted(names - followed):
-            if (root / name / "__init__.py").is_file():
-                _add(contents, root, root / name)
-            elif (root / f"{name}.py").is_file():
-                _add(contents, root, root / f"{name}.py")
-        followed |= names
-    return contents
+        names = {name for path in sources for name in imported_names(path, contents.files[path])}
+        for name in sorted(names):
+            top = name.partition(".")[0]
+            is_elsewhere = is_provided and (top in sys.stdlib_module_names or is_provided(name))
+            if top == "toolcell" or is_elsewhere or find_module(name, contents.files.__contains__):
+                continue
+            for root in roots:
+                if found := find_module(name, lambda file: (root / file).is_file()):  # noqa: B023
+                    _add(contents, root, root / found)
+                    break
 
 
 def _add(contents: Contents, root: Path, start: Path) -> None:
@@ -53,7 +112,7 @@ def _add(contents: Contents, root: Path, start: Path) -> None:
             contents.add(path.relative_to(root).as_posix(), status.st_size, stream, status.st_mode)
 
 
-def _walk(root: Path, path: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+def _walk(root: Path, path: Path, ancestors: frozenset[Path], project: Path | None = None) -> Iterator[Path]:
     """The path and all beneath it. A link stands for its target, if that could be bundled itself."""
     if path.is_symlink():
         if not path.exists():
@@ -67,8 +126,11 @@ def _walk(root: Path, path: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
             return
     yield path
     if path.is_dir() and (folder := path.resolve()) not in ancestors:
+        project = path if any((path / name).is_file() for name in BUILD_FILES) else project
         for child in path.iterdir():
+            if project and is_build_output(child.relative_to(project).as_posix()):
+                continue
             if not is_left_out(child.name) and not any(
                 (child / name).exists() for name in ENVIRONMENT_MARKERS
             ):
-                yield from _walk(root, child, ancestors | {folder})
+                yield from _walk(root, child, ancestors | {folder}, project)

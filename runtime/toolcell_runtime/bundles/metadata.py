@@ -1,30 +1,26 @@
 """The dependencies that a toolset's files declare in PEP 723 comment blocks."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from toolcell_proto.errors import LoadError, UsageError
 from toolcell_proto.fields import check_fields
-from toolcell_proto.limits import MAX_DEPENDENCIES, MB
-from toolcell_runtime.bundles.python import with_imported
+from toolcell_proto.limits import MB
 
 _SEARCHED_BYTES = 1 * MB
 _OPENING, _CLOSING = "# /// script", "# ///"
 
 
-def read_requirements(
-    files: Mapping[str, bytes], modules: Sequence[str]
-) -> tuple[tuple[str, ...], str | None]:
-    """The packages and the Python that the tool modules, and the files they import, need together."""
-    dependencies: set[str] = set()
+def read_blocks(files: Mapping[str, bytes], paths: Iterable[str]) -> tuple[set[str] | None, set[str]]:
+    """The packages and the Python that these files need. The first is None if no block lists dependencies."""
+    dependencies: set[str] | None = None
     pythons: set[str] = set()
-    for path in with_imported(files, modules):
+    for path in paths:
         if _OPENING.encode() in files[path] and (block := _find_block(path, files[path])):
             packages, python = _parse_block(path, block)
-            dependencies.update(packages)
+            if packages is not None:
+                dependencies = {*(dependencies or ()), *packages}
             pythons.update(python)
-    if len(dependencies) > MAX_DEPENDENCIES:
-        raise LoadError(f"A toolset may declare at most {MAX_DEPENDENCIES} dependencies.")
-    return tuple(sorted(dependencies)), ",".join(sorted(pythons)) or None
+    return dependencies, pythons
 
 
 def parse_packages(packages: Iterable[str], example: str) -> tuple[str, ...]:
@@ -61,7 +57,7 @@ def _find_block(path: str, source: bytes) -> str:
     return "\n" * start + "\n".join(line[1:] for line in lines[start:end])
 
 
-def _parse_block(path: str, block: str) -> tuple[list[str], list[str]]:
+def _parse_block(path: str, block: str) -> tuple[list[str] | None, list[str]]:
     # Imported late: most tool files have no block, and `toolcell call` must start quickly.
     import tomllib
 
@@ -72,7 +68,9 @@ def _parse_block(path: str, block: str) -> tuple[list[str], list[str]]:
         packages, python = table.get("dependencies", []), table.get("requires-python", "")
         if not isinstance(packages, list) or not all(isinstance(text, str) for text in [*packages, python]):
             raise ValueError("dependencies must be a list of strings, and requires-python a string")
-        return _normalise(packages), [str(part) for part in SpecifierSet(python)]
+        return _normalise(packages) if "dependencies" in table else None, [
+            str(part) for part in SpecifierSet(python)
+        ]
     except (ValueError, RecursionError) as error:
         raise LoadError(
             f"In {path}, the `{_OPENING}` block is not valid. "

@@ -4,12 +4,13 @@ import ast
 import re
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.util import decode_source
 from pathlib import PurePosixPath
 
 from toolcell_proto.errors import LoadError
 from toolcell_proto.limits import MB
+from toolcell_proto.wire.project import import_path
 
 _MAX_PARSED_BYTES = 1 * MB  # A syntax tree takes a hundred times the memory of its source.
 _PARSING = threading.Lock()  # Two threads in `catch_warnings` could leave warnings off for good.
@@ -27,9 +28,16 @@ def check_encodings(files: Mapping[str, bytes]) -> None:
             raise LoadError(f"{path} is not UTF-8 text, or its coding line is wrong. Save it as UTF-8.")
 
 
-def find_tool_modules(sources: Mapping[str, bytes]) -> tuple[str, ...]:
+def without_tests(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The Python files that are not tests."""
+    return {
+        path: data for path, data in files.items() if path.endswith(".py") and not _TEST_FILE.search(path)
+    }
+
+
+def find_tool_modules(files: Mapping[str, bytes], roots: Sequence[str] = ()) -> tuple[str, ...]:
     """The files that use toolcell's `tool`, or a decorator from a file that has it. Never tests."""
-    sources = {path: source for path, source in sources.items() if not _TEST_FILE.search(path)}
+    sources = without_tests(files)
     check_encodings(sources)  # The tools in a file that cannot be read would be missed.
     tool_files, decorator_modules = set(), {"toolcell"}
     for path, source in sources.items():
@@ -39,7 +47,7 @@ def find_tool_modules(sources: Mapping[str, bytes]) -> tuple[str, ...]:
         # The sandbox's Python may be newer than this one. If not, it reports the syntax error.
         if tree is None or "toolcell.tool" in _origins(path, tree, _nodes(tree)):
             tool_files.add(path)
-        decorator_modules.add(_module_name(path))
+        decorator_modules |= {_module_name(path), _module_name(import_path(path, roots))}
     for path, source in sources.items():
         if path not in tool_files and b"@" in source and (tree := _parse(source)):
             decorators = (
@@ -60,18 +68,56 @@ def imported_names(path: str, source: bytes) -> set[str]:
     return {origin for _, origin in _imports(path, tree)} if tree else set()
 
 
-def with_imported(sources: Mapping[str, bytes], modules: Iterable[str]) -> list[str]:
+def required_imports(source: bytes) -> set[str]:
+    """As `imported_names`, but as written: a relative one keeps its dots. It skips those that may fail."""
+    names: set[str] = set()
+    pending: list[ast.AST] = list(tree.body) if (tree := _parse(source)) else []
+    for node in pending:
+        match node:
+            case ast.Import(names=aliases):
+                names.update(alias.name for alias in aliases)
+            case ast.ImportFrom(module=module, names=aliases, level=level):
+                names.update("." * level + ".".join(filter(None, [module, each.name])) for each in aliases)
+            case ast.If(test=test) if re.search("TYPE_CHECKING|__name__ ==", ast.unparse(test)):
+                pending += node.orelse
+            case ast.Try(handlers=handlers) if any(_catches_missing_module(each) for each in handlers):
+                pending += node.finalbody
+            case ast.stmt() | ast.excepthandler() | ast.match_case():
+                pending += ast.iter_child_nodes(node)
+    return names
+
+
+def find_module(name: str, is_file: Callable[[str], bool]) -> str | None:
+    """The file or the folder, at the top of an import root, that importing a dotted name would enter."""
+    top, *rest = name.split(".")
+    if not is_file(f"{top}/__init__.py") and is_file(f"{top}.py"):
+        return f"{top}.py"
+    stems = ["/".join([top, *rest[:length]]) for length in range(len(rest) + 1)]  # For a namespace package.
+    return top if any(is_file(f"{stem}/__init__.py") or is_file(f"{stem}.py") for stem in stems) else None
+
+
+def with_imported(
+    sources: Mapping[str, bytes], modules: Iterable[str], roots: Sequence[str] = ()
+) -> list[str]:
     """The modules, and the other files of the bundle that they import, directly or not."""
-    paths = {_module_name(path): path for path in sources if path.endswith(".py")}
+    paths = {_module_name(import_path(path, roots)): path for path in sources if path.endswith(".py")}
     reached = list(modules)
     unreached = {name: path for name, path in paths.items() if path not in reached}
     for path in reached:
-        for name in sorted(imported_names(path, sources[path])) if unreached else ():
+        seen_as = import_path(path, roots)
+        # Its own name leads to the packages around it.
+        for name in (
+            sorted({_module_name(seen_as), *imported_names(seen_as, sources[path])}) if unreached else ()
+        ):
             while name:
                 if name in unreached:
                     reached.append(unreached.pop(name))
                 name = name.rpartition(".")[0]
     return reached
+
+
+def _catches_missing_module(handler: ast.ExceptHandler) -> bool:
+    return not handler.type or bool(re.search("ImportError|ModuleNotFoundError", ast.unparse(handler.type)))
 
 
 def _parse(source: bytes) -> ast.Module | None:

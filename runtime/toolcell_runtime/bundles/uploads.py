@@ -11,7 +11,9 @@ from typing import IO
 
 from toolcell_proto.errors import LoadError
 from toolcell_proto.limits import MAX_BUNDLE_BYTES
-from toolcell_runtime.bundles.contents import ENVIRONMENT_MARKERS, Contents, check_size
+from toolcell_runtime.bundles.contents import ENVIRONMENT_MARKERS, Contents, check_size, is_build_output
+from toolcell_runtime.bundles.packages import levels_above
+from toolcell_runtime.bundles.projects.project import BUILD_FILES
 
 # zipfile raises RuntimeError for a password, and ValueError for offsets that make no sense.
 _UNREADABLE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
@@ -60,13 +62,29 @@ def _zip_members(name: str, upload: bytes) -> Iterator[_Member]:
 
 
 def _tidy(name: str, contents: Contents) -> Contents:
-    """Drop virtual environments, and the single top folder that most archives have."""
+    """Drop virtual environments, build output, and the single top folder that most archives have."""
     markers = tuple(f"/{marker}" for marker in ENVIRONMENT_MARKERS)
     environments = tuple(path.partition(m)[0] + "/" for path in contents.files for m in markers if m in path)
     paths = [path for path in contents.files if not path.startswith(environments)]
-    wrapped = len({path.partition("/")[0] for path in paths}) == 1 and all("/" in path for path in paths)
+    projects = {
+        path.removesuffix(each) for path in paths for each in BUILD_FILES if f"/{path}".endswith(f"/{each}")
+    }
+    paths = [
+        path
+        for path in paths
+        if not any(path[:end] in projects and is_build_output(path[end:]) for end in _starts_of_names(path))
+    ]
+    tops = {path.partition("/")[0] if "/" in path else "" for path in paths}
+    top = f"{min(tops)}/" if len(tops) == 1 and "" not in tops else ""
+    inside = {path.removeprefix(top): contents.files[path] for path in paths}
+    if top and levels_above(inside, [top[:-1]], lambda _, path: contents.files.get(path), is_folder=True):
+        top = ""  # It is a package, which its files know by name.
     tidy = Contents(name)
     for path in paths:
         data, mode = contents.files[path], 0o755 if path in contents.executables else 0o644
-        tidy.add(path.partition("/")[2] if wrapped else path, len(data), io.BytesIO(data), mode)
+        tidy.add(path.removeprefix(top), len(data), io.BytesIO(data), mode)
     return tidy
+
+
+def _starts_of_names(path: str) -> list[int]:
+    return [0, *(index + 1 for index, character in enumerate(path) if character == "/")]

@@ -27,6 +27,9 @@ from toolcell_runner.authoring.wrapping import outermost
 Address = tuple[str, ...]
 """A file, a global in it, and then attributes and `[keys]`."""
 
+BUNDLED = "bundled"
+"""Beside its digests, a sandbox sends the top-level names of its files under this key."""
+
 _MAX_ITEMS = 20_000  # Of one variable.
 _MAX_DEPTH = 20
 _MAX_SEPARATE_ITEMS = 50  # A larger container has one digest for all that it holds.
@@ -130,7 +133,7 @@ class Fingerprint:
                 self._read(*local[name], *attributes)
             elif scope == "environment":
                 self._read(("", f"${name}"), os.environ.get(name))
-            elif scope == "import" and (self._program.path.parent / f"{name}.py").exists():
+            elif scope == "import" and name.partition(".")[0] in (self._program.bundled or ()):
                 with suppress(Exception):
                     module = importlib.import_module(name) if self._may_import else sys.modules[name]
                     self._read((f"{name}.py",), module)
@@ -243,9 +246,11 @@ def observe(tools: dict[str, Tool], root: Path, file: str, name: str, again: boo
             return {}
     modules = map(attributes_of, list(sys.modules.values()))
     program = Program(root / file, next(each for each in modules if each.get("__file__") == str(root / file)))
+    program.bundled = sorted({path.name.removesuffix(".py") for path in root.iterdir()})
     program.remember()
     variables = Fingerprint(tools[name], program, may_import=True).variables
-    return {digest(address): variable.digests for address, variable in variables.items()}
+    digests = {digest(address): variable.digests for address, variable in variables.items()}
+    return digests | {BUNDLED: list(program.bundled)}
 
 
 def digest(value: object) -> str:

@@ -7,8 +7,9 @@ then calls `load_tools`, which reads no file and compiles nothing.
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from importlib.machinery import (
     EXTENSION_SUFFIXES,
     ExtensionFileLoader,
@@ -26,6 +27,7 @@ from pydantic import Field
 from toolcell_proto.errors import LoadError
 from toolcell_proto.limits import MAX_TOOLS
 from toolcell_proto.permissions import Permissions
+from toolcell_proto.wire.project import ADVICE, IMPORT_ROOTS, INSTALLED, import_path
 from toolcell_runner.authoring.arguments import COMMON_HINTS, common_schema
 from toolcell_runner.authoring.context import ToolContext
 from toolcell_runner.authoring.results import clean_text
@@ -58,8 +60,20 @@ class _Loader(SourceFileLoader):
         return _compiled.get(self.path) or self.source_to_code(self.get_data(self.path), self.path)
 
 
-def warm_up(root: Path) -> None:
-    """Do once, before forking, what every child would otherwise do for itself."""
+@cache
+def project_roots(root: str) -> tuple[str, ...] | None:
+    """The folders under `root` that belong on the import path too. None if the files are in no project."""
+    file = Path(root, IMPORT_ROOTS)
+    return tuple(file.read_text("utf-8").splitlines()) if file.exists() else None
+
+
+def import_folders(root: str) -> list[str]:
+    roots = project_roots(root)
+    return [root] if roots is None else [root, *(f"{root}/{each}" for each in (*roots, INSTALLED))]
+
+
+def warm_up(root: Path, files: Iterable[Path] | None = None) -> None:
+    """Do once, before forking, what every child would otherwise do. It compiles `files`, or else all."""
 
     def common(a: int, b: str = "") -> dict[str, int]:
         return {b: a}
@@ -72,7 +86,8 @@ def warm_up(root: Path) -> None:
     for function in (common, general):
         for arguments in ('{"a": 1}', "{}"):
             Tool(function, {}).invoke(arguments, ToolContext(workspace=root))
-    for path in root.rglob("*.py"):
+    project_roots(str(root))
+    for path in root.rglob("*.py") if files is None else files:
         with suppress(SyntaxError, ValueError, OSError, RecursionError):  # Reported if the file is used.
             _precompile(path)
 
@@ -128,23 +143,25 @@ def forget_modules(root: Path) -> None:
 
 
 def _execute_all(root: str, modules: Sequence[str]) -> None:
-    names = [module.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for module in modules]
+    paths = [import_path(module, project_roots(root) or ()) for module in modules]
+    names = [path.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for path in paths]
     if root not in sys.path:
         # First, as for a script, unless a file such as `email.py` would hide the standard library's.
         hides = not sys.stdlib_module_names.isdisjoint(names)
-        sys.path.insert(len(sys.path) if hides else 0, root)
+        place = len(sys.path) if hides else 0
+        sys.path[place:place] = import_folders(root)
     initialiser = f"{root}/__init__.py"
     is_package = initialiser in _compiled if _compiled else Path(initialiser).exists()
     if is_package:
         _execute(_PACKAGE, initialiser)
-    for name, module in zip(names, modules, strict=True):
+    for name, path, module in zip(names, paths, modules, strict=True):
         if module != "__init__.py":
-            _execute(f"{_PACKAGE}.{name}" if is_package else name, f"{root}/{module}")
+            _execute(f"{_PACKAGE}.{name}" if is_package and path == module else name, f"{root}/{module}")
 
 
 def _execute(name: str, path: str) -> None:
     """Import a file under the name that its siblings, pickle and pydantic will look for."""
-    package = name.rpartition(".")[0]
+    package, _, attribute = name.rpartition(".")
     if package:
         with suppress(ModuleNotFoundError):  # A file such as `tools.v2.py` is in no package.
             importlib.import_module(package)
@@ -159,6 +176,8 @@ def _execute(name: str, path: str) -> None:
         spec.submodule_search_locations = [path.removesuffix("/__init__.py")]
     module = sys.modules[name] = module_from_spec(spec)
     loader.exec_module(module)
+    if parent := sys.modules.get(package):
+        vars(parent).setdefault(attribute, module)
 
 
 def _explain(error: BaseException, root: Path) -> str:
@@ -166,12 +185,7 @@ def _explain(error: BaseException, root: Path) -> str:
         place = f"{error.filename.removeprefix(f'{root}/')}, line {error.lineno}"
         return f"There is a syntax error in {place}: {error.msg}\n    {(error.text or '').strip()[:200]}"
     if isinstance(error, ModuleNotFoundError) and error.name:
-        missing = error.name.partition(".")[0]
-        advice = (
-            f"The sandbox has no module {error.name}. If it is from a package, name that at the top of the "
-            f'file (PEP 723):\n    # /// script\n    # dependencies = ["{missing}"]\n    # ///\n'
-            "If it is a file of yours, load the folder that holds both files."
-        )
+        advice = f"The sandbox has no module {error.name}. {_advise_on_module(error.name, root)}"
     elif isinstance(error, HostOnlyError | SystemExit | EOFError):
         advice = (
             "The file runs its program when it is imported, and a sandbox imports it to find the tools. "
@@ -182,6 +196,24 @@ def _explain(error: BaseException, root: Path) -> str:
     else:
         advice = "The toolset raised an exception while it was imported."
     return f"{advice}\n{describe_exception(error, root)}"
+
+
+def _advise_on_module(module: str, root: Path) -> str:
+    """It never proposes the module's name as a package, which could be the author's own, or a stranger's."""
+    top = module.partition(".")[0]
+    own = next((path for end in (".py", "/*.py") for path in sorted(root.rglob(f"{top}{end}"))), None)
+    if own and str(own.parent if own.stem == top else own.parent.parent) in import_folders(str(root)):
+        return f"{top} is your own package, and lacks that file. If a build makes it, build it in place."
+    if (root / ADVICE).exists():
+        advice = (root / ADVICE).read_text("utf-8")
+    else:
+        advice = (
+            "If it is from a package, name that at the top of the file (PEP 723):\n"
+            '    # /// script\n    # dependencies = ["PACKAGE"]\n    # ///'
+        )
+    if own:
+        return f"{advice}\nIf you mean your own {own.relative_to(root)}, import it by its whole dotted path."
+    return f"{advice}\nIf it is a file of yours, load the folder that holds both files."
 
 
 def _place(tool: Tool, root: Path) -> str:

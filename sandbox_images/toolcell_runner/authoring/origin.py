@@ -5,15 +5,18 @@ import os
 import re
 import sys
 from bisect import bisect
+from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+_OURS = ("toolcell", "toolcell_proto", "toolcell_runner", "toolcell_runtime", "toolcell_workers")
+
 
 class Program:
-    """A file that declares tools, with the modules beside it, which go to a sandbox with it."""
+    """A file that declares tools, with the modules of its project, which go to a sandbox with it."""
 
     def __init__(self, path: Path, namespace: dict[str, Any]) -> None:
         self.path = path
@@ -24,15 +27,24 @@ class Program:
         """By `id`, what the globals and their attributes held when a tool was declared."""
         self.observed: dict[tuple[str, str, bool], dict[str, list[str]]] = {}
         """The fingerprints that sandboxes have sent."""
+        self.bundled: Collection[str] | None = None
+        """The top-level names that a sandbox has. Until they are known, all but libraries count."""
 
     def owns(self, module: str) -> bool:
         """Whether the module of this name is one of the program's."""
         if module == self.namespace.get("__name__"):
             return True
-        file = attributes_of(sys.modules.get(module)).get("__file__")
-        if not file or (top := module.partition(".")[0]) == "toolcell":
+        top, attributes = module.partition(".")[0], attributes_of(sys.modules.get(module))
+        if not (file := attributes.get("__file__") or attributes.get("__path__")) or top in _OURS:
             return False
-        return str(file).startswith((f"{self.path.parent / top}.py", f"{self.path.parent / top}{os.sep}"))
+        if str(file).startswith((f"{self.path.parent / top}.py", f"{self.path.parent / top}{os.sep}")):
+            return True
+        if top in sys.stdlib_module_names or top == "__main__":
+            return False
+        if self.bundled is not None:
+            return top in self.bundled
+        is_its_package = top == str(self.namespace.get("__name__")).partition(".")[0]
+        return is_its_package or not re.search(r"\b(site|dist)-packages\b", str(file))
 
     def remember(self) -> None:
         pending, seen = [self.namespace], {self.namespace.get("__name__")}

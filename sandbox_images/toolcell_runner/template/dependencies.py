@@ -11,6 +11,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
 
+from toolcell_proto.wire.project import import_path
+from toolcell_runner.authoring.loading import project_roots
 from toolcell_runner.template.effects import (
     Effects,
     Variable,
@@ -24,15 +26,28 @@ Import = tuple[str, list[str]]
 """A module, and the names taken from it."""
 
 _NEVER = {"__main__", "antigravity", "this", "toolcell"}
+_SMALL_TOOLSET_BYTES = 500_000
 _LIST_OF_IMPORTS = "ahead.py"  # Never executed. The code tools name their packages in it.
 
 
-def parse_files(root: Path) -> dict[str, ast.Module]:
-    """By path within the toolset."""
+def find_files(root: Path) -> dict[str, Path]:
+    """The Python files, by their paths from the folders on the import path."""
+    roots = project_roots(str(root)) or ()
+    return {import_path(str(file.relative_to(root)), roots): file for file in sorted(root.rglob("*.py"))}
+
+
+def parse_files(files: Mapping[str, Path], modules: Sequence[str]) -> dict[str, ast.Module]:
+    """All of a small toolset's. Trees take much memory, so of a large one only what `modules` may import."""
+    is_small = sum(file.stat().st_size for file in files.values()) <= _SMALL_TOOLSET_BYTES
+    pending = [*files] if is_small else [*files.keys() & {_LIST_OF_IMPORTS}]
+    pending += [path for module in modules for path in _files_of(_parts_of(module), files)]
     trees = {}
-    for path in sorted(root.rglob("*.py")):
-        with suppress(SyntaxError, ValueError, RecursionError, OSError):  # Reported if the file is used.
-            trees[str(path.relative_to(root))] = ast.parse(path.read_bytes())
+    for path in pending:
+        if path not in trees:
+            with suppress(SyntaxError, ValueError, RecursionError, OSError):  # Reported if the file is used.
+                trees[path] = ast.parse(files[path].read_bytes())
+                nodes = () if is_small else reached_nodes(trees[path], in_functions=True)
+                pending += [sibling for node in nodes for sibling in _siblings(path, node, files)]
     return trees
 
 
@@ -83,7 +98,7 @@ class _Planner:
 
     def plan(self, modules: Sequence[str]) -> list[Import | Variable]:
         for module in modules:
-            for path in self._files_of(PurePath(module.removesuffix(".py")).parts):
+            for path in _files_of(_parts_of(module), self._trees):
                 self._follow(path, is_prepared=False)
         # The rest are in functions, or in files that only functions or nothing at all import.
         everything = [(path, node) for path, nodes in self._nodes.items() for node in nodes]
@@ -112,7 +127,7 @@ class _Planner:
             for node in reached_nodes(statement, in_functions=False):
                 self._is_stopped |= self._effects.changes_process(node)
                 self._followed[path] |= has_side_effect(node)
-                for sibling in self._siblings(path, node):
+                for sibling in _siblings(path, node, self._trees):
                     self._followed[path] |= self._follow(sibling, is_prepared or self._followed[path])
                 for each in self._libraries(node):
                     self._add(each, is_prepared or self._followed[path])
@@ -133,22 +148,28 @@ class _Planner:
             imports = [(node.module, [alias.name for alias in node.names])]
         return [each for each in imports if each[0].partition(".")[0] not in self._own]
 
-    def _siblings(self, path: str, node: ast.AST) -> Iterator[str]:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            package: tuple[str, ...] = ()
-            if isinstance(node, ast.ImportFrom):
-                package = (
-                    *PurePath(path).parts[: -node.level],
-                    *filter(None, (node.module or "").split(".")),
-                )
-            for alias in node.names:
-                yield from self._files_of((*package, *alias.name.split(".")))
 
-    def _files_of(self, parts: Sequence[str]) -> Iterator[str]:
-        """The toolset's files that importing a dotted name executes."""
-        for length in range(len(parts) + 1):
-            stem = PurePath(*parts[:length])
-            yield from filter(self._trees.__contains__, (str(stem / "__init__.py"), f"{stem}.py"))
+def _siblings(path: str, node: ast.AST, files: Collection[str]) -> Iterator[str]:
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        package: tuple[str, ...] = ()
+        if isinstance(node, ast.ImportFrom):
+            package = (
+                *PurePath(path).parts[: -node.level],
+                *filter(None, (node.module or "").split(".")),
+            )
+        for alias in node.names:
+            yield from _files_of((*package, *alias.name.split(".")), files)
+
+
+def _files_of(parts: Sequence[str], files: Collection[str]) -> Iterator[str]:
+    """The toolset's files that importing a dotted name executes."""
+    for length in range(len(parts) + 1):
+        stem = PurePath(*parts[:length])
+        yield from filter(files.__contains__, (str(stem / "__init__.py"), f"{stem}.py"))
+
+
+def _parts_of(module: str) -> tuple[str, ...]:
+    return PurePath(module.removesuffix(".py")).parts
 
 
 def _is_standard(each: Import) -> bool:

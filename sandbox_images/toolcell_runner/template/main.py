@@ -20,11 +20,12 @@ from typing import NoReturn
 from toolcell_proto.wire.frames import HEADER, Kind, encode
 from toolcell_proto.wire.layout import PACKAGES, SCRATCH, TEMPLATE_UID, TOOL_UID, TOOLSET, USER_BASE
 from toolcell_proto.wire.messages import FIRST_KERNEL, Setup
-from toolcell_runner.authoring.loading import warm_up
+from toolcell_proto.wire.project import import_path
+from toolcell_runner.authoring.loading import import_folders, project_roots, warm_up
 from toolcell_runner.authoring.stand_in import install_toolcell_module
 from toolcell_runner.template.channel import Channel, receive
 from toolcell_runner.template.child import Toolset, become_child, serve_calls
-from toolcell_runner.template.dependencies import find_imports, import_dependencies, parse_files
+from toolcell_runner.template.dependencies import find_files, find_imports, import_dependencies, parse_files
 from toolcell_runner.template.randomness import find_reseeders
 from toolcell_runner.template.scratch import restore_snapshot, take_snapshot
 from toolcell_runner.template.secrets import find_declared_secrets
@@ -106,6 +107,10 @@ def _set_environment(setup: Setup) -> None:
     secrets = {*setup.secret_names, *setup.server_secret_names}
     chosen = {name: value for name, value in setup.env.items() if name not in secrets}
     os.environ.update({"USER": "nobody", "LANG": "C.UTF-8", "HOME": SCRATCH, **chosen, "PATH": path})
+    if project_roots(TOOLSET) is not None:  # For a child process, such as `python -m acme`.
+        os.environ["PYTHONPATH"] = ":".join(
+            filter(None, [chosen.get("PYTHONPATH"), *import_folders(TOOLSET)])
+        )
     time.tzset()
 
 
@@ -131,9 +136,11 @@ def _prepare_interpreter(setup: Setup) -> None:
 
 
 def _import_toolset(setup: Setup) -> Toolset:
-    warm_up(Path(TOOLSET))
-    trees = parse_files(Path(TOOLSET))
-    import_dependencies(find_imports(trees, setup.modules), setup.secret_names)
+    files = find_files(Path(TOOLSET))
+    modules = [import_path(module, project_roots(TOOLSET) or ()) for module in setup.modules]
+    trees = parse_files(files, modules)
+    warm_up(Path(TOOLSET), [files[path] for path in trees])
+    import_dependencies(find_imports(trees, modules), setup.secret_names)
     if "logging" in sys.modules:
         from toolcell_runner.template.logs import show_tool_logs
 

@@ -110,7 +110,7 @@ def test_a_file_may_hold_its_agent_and_import_every_public_name(load):
     ("source", "told"),
     [
         (PING + "def broken(:\n", r"syntax error in tools.py, line 5"),
-        ("import absent.part\n", r'(?s)no module absent.*dependencies = \["absent"\].*load the folder'),
+        ("import absent.part\n", r'(?s)no module absent.*dependencies = \["PACKAGE"\].*load the folder'),
         ("def plain(): ...\n", "no tools in tools.py"),
         (PING + PING, "Two tools are named ping: at tools.py:2 and tools.py:6"),
         (PING + "print(Agent('m', tools=[ping]).run('hi').text)\n", r"(?s)__main__.*line 5.*Agent.run"),

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from toolcell_runner.supervisor.memory import MemoryGauge
-from toolcell_runner.template.dependencies import find_imports, parse_files
+from toolcell_runner.template.dependencies import find_files, find_imports, parse_files
 from toolcell_runner.template.randomness import find_reseeders
 
 
@@ -62,7 +62,7 @@ def test_a_file_that_does_not_parse_is_passed_over(tmp_path):
     (tmp_path / "a.py").write_text("import (")
     (tmp_path / "b.py").write_text("\0")
 
-    assert parse_files(tmp_path) == {}
+    assert parse_files(find_files(tmp_path), []) == {}
 
 
 @pytest.mark.parametrize(
