@@ -16,7 +16,7 @@ from typing import TypedDict, Unpack
 from toolcell_proto.errors import LoadError
 from toolcell_proto.tools import Isolation, ToolsetSource
 from toolcell_runtime.bundles.contents import Contents
-from toolcell_runtime.bundles.disk import read_path
+from toolcell_runtime.bundles.disk import read_alone, read_path
 from toolcell_runtime.bundles.environment import check_env
 from toolcell_runtime.bundles.layout import Layout
 
@@ -98,7 +98,7 @@ def _archive(contents: Contents) -> bytes:
 def pack_program(path: Path, name: str) -> Packed:
     """Bundle a folder or a lone file that is to be run, and not searched for tools, such as a Node server."""
     try:
-        archive = _archive(read_folder(path) if path.is_dir() else read_file(path))
+        archive = _archive(read_alone(path))
     except OSError as error:
         raise LoadError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     return ToolsetSource(name=name, bundle=hashlib.sha256(archive).hexdigest()), archive

@@ -23,19 +23,26 @@ from toolcell_runtime.bundles.projects.tree import Tree
 from toolcell_runtime.bundles.python import find_module, imported_names
 
 
+def read_alone(path: Path) -> Contents:
+    """A folder whole, or one file."""
+    contents = Contents(str(path))
+    if path.is_dir():
+        _add(contents, path.resolve(), path.resolve())
+        return contents
+    with path.open("rb") as stream:
+        contents.add(path.name, path.stat().st_size, stream)
+    if not contents.files:
+        raise LoadError(f"{path} is named like a file of credentials, which is never bundled. Rename it.")
+    return contents
+
+
 def read_path(path: Path) -> Layout:
     """A folder whole, or a file with the modules that it imports. Either brings the package that it is in."""
     is_folder = path.is_dir()
     folder = path.resolve() if is_folder else path.resolve().parent
     installed_in = next((each for each in (folder, *folder.parents) if each.name in INSTALL_FOLDERS), None)
-    contents = Contents(str(path))
-    if is_folder:
-        _add(contents, folder, folder)
-    else:
-        with path.open("rb") as stream:
-            contents.add(path.name, path.stat().st_size, stream)
-        if not contents.files:
-            raise LoadError(f"{path} is named like a file of credentials, which is never bundled. Rename it.")
+    contents = read_alone(path)
+    if not is_folder:
         _follow_imports(contents, [] if folder == installed_in else [folder])
 
     around = list(_folders_around(folder))

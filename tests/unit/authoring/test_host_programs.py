@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import json
 import os
 import runpy
 import sys
@@ -104,12 +103,10 @@ def send(function):
     async def offload(work, *arguments):
         return work(*arguments)
 
-    async def perform(call, archive, *_):
-        assert json.loads(call.arguments).keys() == {"name", "again"}  # No value goes to a sandbox.
-        with imported_afresh(call.toolset, archive) as (tools, root):
-            return CallResult(
-                output=observe(tools, root, *call.toolset.modules, **json.loads(call.arguments))
-            )
+    async def call(toolset, _, arguments):
+        assert arguments.keys() == {"name", "again"}  # No value goes to a sandbox.
+        with imported_afresh(toolset.spec.source, toolset.archive) as (tools, root):
+            return CallResult(output=observe(tools, root, *toolset.spec.source.modules, **arguments))
 
     async def load(path, allow):
         source, archive = pack(path)
@@ -118,8 +115,11 @@ def send(function):
         return AsyncToolset(services, ToolsetSpec(source=source, tools=specs), archive)
 
     ledger = SimpleNamespace(tenant="shop")
-    services = SimpleNamespace(offload=offload, perform=perform, new_id=lambda *_: "1", ledger=ledger)
-    [toolset] = asyncio.run(gather_toolsets(SimpleNamespace(load=load, services=services), [function], []))
+    services = SimpleNamespace(offload=offload, new_id=lambda *_: "1", ledger=ledger)
+    with patch.object(AsyncToolset, "call", call):
+        [toolset] = asyncio.run(
+            gather_toolsets(SimpleNamespace(load=load, services=services), [function], [])
+        )
     raise Sent(toolset.spec.source.name)
 
 

@@ -78,4 +78,4 @@ def _known_indexes() -> set[str]:
 
 
 def _bare(url: str) -> str:
-    return url.removeprefix("file://").rstrip("/").lower()
+    return url.removeprefix("file:").strip("/").lower()
