@@ -132,7 +132,7 @@ def _explain(tool: Tool, program: Program, name: str) -> str:
         return (
             f"{tool.name} depends on the environment variable {name[1:]}, which the sandbox does not have. "
             f"Give the agent client.load(path, env={{{name[1:]!r}: ...}}) in place of the function. "
-            f"If the value is secret, declare it in the tool's permissions. {_IF_HARMLESS}"
+            f"Pass what varies from job to job as context=, and declare a secret as one. {_IF_HARMLESS}"
         )
     subject = f"has the option {name[1:]}=, which is" if name[0] == "@" else f"uses `{name}`, which is"
     return (

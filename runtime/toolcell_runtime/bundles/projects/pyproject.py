@@ -49,6 +49,7 @@ def read_indexes(project: Project) -> Iterator[Index]:
 
 def _declared(project: Project, extra: str) -> Iterator[Need | Index]:
     extras = project.get("project.optional-dependencies", dict[str, Any]())
+    listed: object
     if extra:
         listed = next((each for name, each in extras.items() if canonical(name) == canonical(extra)), [])
     else:
