@@ -1,7 +1,20 @@
+import threading
+from unittest.mock import Mock
+
 import pytest
 
 from toolcell import UsageError
 from toolcell_runtime.ledger.endpoint import Endpoint
+from toolcell_runtime.ledger.sentinel import Watch
+
+
+def test_a_connection_can_be_collected_in_one_thread_while_another_is_being_added():
+    watch, connection = Watch(Endpoint("redis+sentinel://127.0.0.1/ledger").service), Mock()
+    collector = threading.Thread(target=watch.discard, args=[connection], daemon=True)
+    with watch._lock:
+        collector.start()
+        collector.join(30)
+        assert not collector.is_alive()
 
 
 def test_a_sentinel_url_keeps_the_two_logins_apart_and_out_of_its_name():
