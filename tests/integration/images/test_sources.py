@@ -4,15 +4,17 @@ import socket
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import pytest
 
 from tests.support.wheels import Index
-from toolcell_proto.errors import LoadError
+from toolcell_proto.errors import LoadError, UnavailableError
 from toolcell_workers.engine.images.interpreter import Interpreter
 from toolcell_workers.engine.images.output import BuildError, Entry, Output
 from toolcell_workers.engine.images.sources import install_packages
 from toolcell_workers.network.indexes import find_indexes
+from toolcell_workers.network.packages import Failure, PackageProxy
 
 PYTHON = Interpreter("3.13.1", "x86_64-manylinux_2_36")
 
@@ -38,11 +40,12 @@ class Project(Index):
         return {path.stem for path in site.glob("*.dist-info")} - {"runnerlibrary-1.0"}
 
     @contextmanager
-    def _build(self, _recipe, packages, _seconds):
+    def _build(self, _recipe, packages, seconds):
         self.built += packages
+        self.seconds = seconds
         options = dict(self._wheels[packages[0]])
         if options.pop("fails", False):
-            raise BuildError("The build failed.")
+            raise BuildError(f"The build of {packages[0]} failed.")
         made = Index(Path(tempfile.mkdtemp(dir=self._scratch)))
         made.add_wheel(options.pop("called", packages[0].partition("=")[0].replace("-", "_")), {}, **options)
         (wheel,) = made.folder.glob("*/*.whl")
@@ -90,11 +93,36 @@ def test_nothing_is_built_that_pip_would_not_install(project):
     assert project.install("demo==2.0") == {"demo-2.0"}
 
 
-def test_a_failed_build_names_the_release_that_has_a_wheel_and_does_not_take_it(project):
+def test_after_a_failed_build_an_older_wheel_is_taken_and_no_older_source_is_tried(project, caplog):
     project.add_wheel("demo", {})
     project.release("demo", "2.0", fails=True)
-    with pytest.raises(LoadError, match=r'list "demo==1\.0"'):
-        project.install("demo")
+    project.release("demo", "3.0", fails=True)
+    project.release("needed")
+    assert project.install("demo", "needed") == {"demo-1.0", "needed-1.0"}
+    assert project.built == ["demo==3.0", "needed==1.0"]
+    assert "demo==3.0 failed" in caplog.text
+
+
+def test_after_a_failed_build_an_older_release_that_does_not_need_it_is_taken(project):
+    project.add_wheel("outer", {})
+    project.add_wheel("outer", {}, requires=["inner"], version="2.0")
+    project.release("inner", fails=True)
+    assert project.install("outer") == {"outer-1.0"}
+    with pytest.raises(LoadError, match=r"inner==1\.0 failed"):
+        project.install("outer>=2")
+
+
+def test_where_wheels_would_do_a_build_has_little_time_and_need_not_reach_the_index(project, monkeypatch):
+    project.add_wheel("demo", {})
+    project.release("demo", "2.0")
+    project.install("demo")
+    assert project.seconds <= 120
+    project.install("demo>=2")
+    assert project.seconds > 120
+    monkeypatch.setattr(PackageProxy, "list_files", AsyncMock(side_effect=Failure(502, "Cannot reach it")))
+    assert project.install("demo") == {"demo-1.0"}
+    with pytest.raises(UnavailableError, match="Cannot reach it"):
+        project.install("demo>=2")
 
 
 @pytest.mark.parametrize(
@@ -102,7 +130,6 @@ def test_a_failed_build_names_the_release_that_has_a_wheel_and_does_not_take_it(
     [({"called": "runnerlibrary"}, "other than its one wheel"), ({"tag": "cp39-cp39-win32"}, "does not fit")],
 )
 def test_a_build_can_add_only_a_fitting_wheel_of_its_own_release(project, wheel, message):
-    project.add_wheel("demo", {})
     project.release("demo", "2.0", **wheel)
     with pytest.raises(LoadError, match=message):
         project.install("demo")

@@ -3,15 +3,17 @@
 uv chooses the versions on the worker, where it may use only wheels. For each release that it passes over
 and that has a source distribution, it is offered an empty wheel. If it chooses that, a sandbox builds the
 real one. So a sandbox builds one release that is really wanted, and can add nothing but a wheel of that.
+If a build fails, that project's offers are withdrawn, and uv chooses again.
 """
 
 import asyncio
+import logging
 import os
 import shutil
 import tempfile
 import time
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,12 +26,15 @@ from packaging.version import Version
 from toolcell_proto.errors import LoadError, UnavailableError
 from toolcell_workers.engine.images.interpreter import Interpreter
 from toolcell_workers.engine.images.output import MAX_BUILD_SECONDS, Build, BuildError
-from toolcell_workers.engine.images.wheels import Release, run_uv, unpack_wheels
+from toolcell_workers.engine.images.wheels import Release, Resolution, run_uv, unpack_wheels
 
 if TYPE_CHECKING:
     from toolcell_workers.network.listings import Link
 
+logger = logging.getLogger(__name__)
+
 MAX_BUILDS = 50
+_OPTIONAL_BUILD_SECONDS = 120  # For a list that older wheels satisfy.
 _WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
@@ -41,58 +46,79 @@ def install_packages(
     run: Build | None,
 ) -> None:
     if run is None or os.environ.get("UV_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-        return unpack_wheels(dependencies, interpreter, target, uv_options)
+        unpack_wheels(dependencies, interpreter, target, uv_options)
+        return
     uv = partial(run_uv, dependencies, interpreter, target, uv_options)
     resolution = uv()
-    pages: dict[str, list[Link]] = {}
-    if not _with_sources(resolution.passed_over, interpreter, pages):
-        if resolution.failure:
-            raise resolution.failure
-        return None
-
-    with_wheels = {release.name: release for release in resolution.chosen}
-    shutil.rmtree(target)
-    deadline = time.monotonic() + MAX_BUILD_SECONDS
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        folders = empty, built = Path(scratch, "empty"), Path(scratch, "built")
-        for folder in folders:
-            folder.mkdir()
-        offered: dict[Release, Path] = {}
-        done: set[Release] = set()
-        while True:
-            if new := _with_sources(resolution.passed_over, interpreter, pages) - offered.keys():
-                offered |= {release: _write_empty_wheel(release, empty) for release in new}
-            elif release := next((each for each in resolution.chosen if each in offered.keys() - done), None):
-                if len(done) >= MAX_BUILDS:
-                    raise LoadError(
-                        f"Over {MAX_BUILDS} of the dependencies have no wheel, which is the limit."
-                    )
-                _build_wheel(release, run, built, deadline - time.monotonic(), with_wheels.get(release.name))
-                offered[release].unlink()
-                done.add(release)
-            else:
-                break
+        (built := Path(scratch, "built")).mkdir()
+        # uv would count what is in the target as installed, so these runs are given another.
+        resolve = partial(run_uv, dependencies, interpreter, Path(scratch, "site"), uv_options, dry_run=True)
+        try:
+            _build_wheels(resolution, resolve, interpreter, run, built)
+        except (LoadError, UnavailableError) as error:
+            if resolution.failure:
+                raise
+            logger.warning("Only wheels are installed, so some releases are older. %s", error)
+            return
+        if any(built.iterdir()):
+            shutil.rmtree(target)
+            resolution = uv([built])
+    if resolution.failure:
+        raise resolution.failure
+
+
+def _build_wheels(
+    resolution: Resolution,
+    resolve: Callable[[Sequence[Path]], Resolution],
+    interpreter: Interpreter,
+    run: Build,
+    built: Path,
+) -> None:
+    """Fill `built` until the dependencies can be installed. `resolution` is of the index's wheels alone."""
+    seconds = MAX_BUILD_SECONDS if resolution.failure else _OPTIONAL_BUILD_SECONDS
+    deadline = time.monotonic() + seconds
+    (empty := built.with_name("empty")).mkdir()
+    pages: dict[str, list[Link]] = {}
+    offered: dict[Release, Path] = {}
+    done: set[Release] = set()
+    failures: dict[str, BuildError] = {}
+    while True:
+        sources = _with_sources(resolution.passed_over, interpreter, pages) - offered.keys()
+        if new := {release for release in sources if release.name not in failures}:
+            offered |= {release: _write_empty_wheel(release, empty) for release in new}
+        elif release := next((each for each in resolution.chosen if each in offered.keys() - done), None):
+            if len(done) >= MAX_BUILDS:
+                raise LoadError(f"Over {MAX_BUILDS} of the dependencies have no wheel, which is the limit.")
             if time.monotonic() > deadline:
-                raise LoadError(f"Building the dependencies took over {MAX_BUILD_SECONDS} s, the limit.")
-            resolution = uv(folders, dry_run=True)
-            if unfit := done & resolution.passed_over.keys():
-                raise BuildError(f"The wheel that was built of {min(unfit)} does not fit the image's Python.")
-        if failure := resolution.failure or uv([built]).failure:
-            raise LoadError(str(failure).replace(scratch, ""))
-    return None
+                raise LoadError(f"The builds took over {seconds} s, the limit, before that of {release}.")
+            done.add(release)
+            offered[release].unlink()
+            try:
+                _build_wheel(release, run, built, deadline - time.monotonic())
+            except BuildError as failure:
+                failures[release.name] = failure
+                # Its older sources would most likely fail too, and each could take minutes.
+                for other in (each for each in offered if each.name == release.name):
+                    offered[other].unlink(missing_ok=True)
+        else:
+            break
+        resolution = resolve([empty, built])
+        if unfit := {each for each in done if each.name not in failures} & resolution.passed_over.keys():
+            raise BuildError(f"The wheel that was built of {min(unfit)} does not fit the image's Python.")
+    if resolution.failure:
+        unsolved = LoadError(str(resolution.failure).replace(str(built.parent), ""))
+        raise next(reversed(failures.values()), unsolved)
+    for error in failures.values():
+        logger.warning("An older release is installed in place of one that has no wheel. %s", error)
 
 
-def _build_wheel(release: Release, run: Build, folder: Path, seconds: float, older: Release | None) -> None:
-    try:
-        with run("wheel", [str(release)], seconds) as (entries, contents):
-            if len(entries) != 1 or not _is_wheel_of(release, entries[0].path):
-                raise BuildError(f"The build of {release} made something other than its one wheel.")
-            with (folder / entries[0].path).open("wb") as wheel:
-                shutil.copyfileobj(contents, wheel)
-    except BuildError as failure:
-        if older:
-            raise BuildError(f'{failure}\nTo use a release that has a wheel, list "{older}".') from None
-        raise
+def _build_wheel(release: Release, run: Build, folder: Path, seconds: float) -> None:
+    with run("wheel", [str(release)], seconds) as (entries, contents):
+        if len(entries) != 1 or not _is_wheel_of(release, entries[0].path):
+            raise BuildError(f"The build of {release} made something other than its one wheel.")
+        with (folder / entries[0].path).open("wb") as wheel:
+            shutil.copyfileobj(contents, wheel)
 
 
 def _is_wheel_of(release: Release, filename: str) -> bool:
