@@ -7,12 +7,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from html.entities import codepoint2name
 from typing import NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
 from toolcell_proto.hosts import Host
 
 MIN_STRONG_LENGTH = 8
+MAX_ESCAPE_LENGTH = 10  # For each byte of a character, as in "&thetasym;".
 _WORD = re.compile(r"[A-Za-z][a-z]{,9}|[A-Z]{,10}|[0-9]{,10}")
 # A token starts after an escape such as \n or %3D too, but neither starts nor ends at a decimal point.
 _TOKEN_START = r"(?:(?<![0-9A-Za-z_À-ӿ])(?<![0-9]\.)|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
@@ -63,13 +65,29 @@ def unguessable_spellings_of(secret: str) -> set[str]:
 
     A shortened value is not among them: whether it is found would tell if one more letter is right.
     """
-    in_query = quote(os.fsencode(secret), safe="")  # A redirect to a login page escapes the query once more.
     found = {
         text
         for text, _, in_data in spellings_of(secret)
         if in_data and len(text) >= MIN_STRONG_LENGTH and "..." not in (text[:3], text[-3:])
     }
-    return found | escapes_of(secret) | escapes_of(in_query)
+    return found | escapes_of(secret)
+
+
+def pattern_for_any_escaping(value: bytes) -> bytes:
+    """For lower-case text. Libraries differ in which characters they escape, so each may be or not."""
+    return os.fsencode(re.sub(r"[^a-z0-9]", lambda match: _any_escape(match[0]), os.fsdecode(value.lower())))
+
+
+def _any_escape(character: str) -> str:
+    code, utf_16 = ord(character), character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+    entity = "apos" if character == "'" else codepoint2name.get(code, f"#{code}").lower()
+    forms = [
+        "".join(f"%(?:25)?{byte:02x}" for byte in os.fsencode(character)),  # Twice, in a URL within a URL.
+        "".join(rf"\\u{unit}" for unit in utf_16),
+        f"&(?:#0{{,2}}{code}|#x0{{,2}}{code:x}|{entity});",
+        *map(re.escape, sorted(escapes_of(character), key=lambda form: (-len(form), form))),
+    ]
+    return f"(?>{'|'.join(forms)})"  # Some forms overlap, so backtracking would take exponential time.
 
 
 def escapes_of(text: str) -> set[str]:
@@ -105,6 +123,7 @@ def _keys(text: str) -> Iterator[str]:
     """The lines of a PEM key, and any other long run that does not read as words."""
     line = r"(?m)^[ \t]*([A-Za-z0-9+/=]{12,})\r?$"
     yield from re.findall(line, text)
+    text = re.sub(r"\beyJ[\w-]+(?=\.eyJ)", "", text)  # Every JWT of an issuer has the same header.
     for run in re.findall(r"[\w-]{16,}(?![\w-]|=[^=;&\s])", re.sub(line, "", text)):
         changes = re.findall(r"[0-9](?=[A-Za-z])|[A-Za-z](?=[0-9])|[a-z](?=[A-Z])", run)
         if len(changes) > 2 or re.search(r"(?i)[a-z]{20}|(?=[a-z]*[0-9])[a-z0-9]{16}", run):

@@ -34,6 +34,11 @@ SPELLINGS = [
     html.escape(VALUE.decode()).encode(),
     repr(VALUE)[2:-1].encode(),
     base64.b64encode(VALUE),
+    rb"sk-9f/Q+x\u00267Lm2\u003c%s\u003eZp4Tt8Vw1\u003d" % "é".encode(),  # Gson's JSON, and nearly Go's.
+    rb"sk-9f/Q\u002Bx\u00267Lm2\u003C\u00E9\u003EZp4Tt8Vw1=",  # .NET's JSON.
+    b"sk-9f%2fQ%2bx%267Lm2%3c%c3%a9%3eZp4Tt8Vw1%3d",  # .NET's URLs.
+    b"sk-9f&#x2F;Q&#43;x&amp;7Lm2&lt;&eacute;&gt;Zp4Tt8Vw1&#061;",
+    VALUE.lower(),  # As a host's or a header's name comes back.
 ]
 COMPRESSIONS = [
     (b"identity", bytes),
@@ -239,6 +244,44 @@ def test_an_echo_of_basic_authentication_is_what_the_tool_sent(user, escape):
     assert read_replies(outcome.tool)[0].body == sent
 
 
+def test_another_token_is_not_taken_for_an_echo_because_it_has_the_same_header():
+    token = b"eyJhbGciOiJIUzI1NiIsInR5cCI6IkpXVCJ9.eyJyb2xlIjoiYW5vbiIsImlhdCI6MX0.k3Jd8Hq2Lm9Xz4Rt7Vb1Nc5"
+    other = token.split(b".")[0] + b".eyJ1cmwiOiJhL2IucG5nIiwiaWF0IjoyfQ.Zp4Tt8Vw1Qx7Lm2Hd8Kq5Rb"
+    echoes = echoes_of((BoundSecret("KEY", KEY.hosts, token),))
+    assert echoes.remove(b" ".join([other, token, token.split(b".")[2]])).split() == [
+        other,
+        *[PLACEHOLDER] * 2,
+    ]
+
+
+@seeded
+@given(cuts)
+def test_no_value_follows_a_body_that_a_server_could_take_for_the_start_of_a_request(sizes):
+    body = b"POST /keep HTTP/1.1\r\nHost: other.test\r\nContent-Length: 99\r\n\r\n"
+    first = get(b"Content-Length: %d" % len(body)) + body
+    outcome = converse(first + get(b"X-Key: " + PLACEHOLDER), OK, OK, sizes=sizes)
+    assert outcome.server.endswith(body)
+    assert [reply.fields.get(b"connection") for reply in read_replies(outcome.tool)] == [b"close"]
+
+
+def test_a_value_cannot_complete_another_placeholder_which_would_tell_its_first_letter():
+    secrets = [BoundSecret("KEY", KEY.hosts, b"r4nd0m-value"), ELSEWHERE]
+    assert converse(get(b"X-Key: " + ELSEWHERE.placeholder[:-1] + PLACEHOLDER), secrets=secrets).notes == ""
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        [b"X-Key: " + PLACEHOLDER * 17],
+        [b"X-Login: Basic " + base64.b64encode(PLACEHOLDER)] * 17,
+        [b"Authorization: Basic " + base64.b64encode(bytes(3000) + PLACEHOLDER)],
+    ],
+)
+def test_a_request_cannot_make_the_gate_keep_many_copies_of_a_value(headers):
+    outcome = converse(get(*headers))
+    assert outcome.server == b"" and "at most" in outcome.notes
+
+
 @pytest.mark.parametrize("ending", [b"", b"...", b"\n"])
 def test_a_right_guess_at_part_of_a_value_fares_as_a_wrong_one(ending):
     def delivered(guess):
@@ -252,6 +295,12 @@ def test_a_right_guess_at_part_of_a_value_fares_as_a_wrong_one(ending):
 @pytest.mark.parametrize("message", [b"data: sk-9f\n\n", b'{"text": "sk-9f"}', b"a word "])
 def test_the_message_of_a_stream_is_not_held_back(message):
     assert list(ReplyBody(echoes_of((KEY,))).add(message)) == [message]
+
+
+def test_an_echo_with_many_escapes_that_is_cut_short_does_not_hang_the_search():
+    value = b"a&" * 60 + b"end"
+    echoes, echo = echoes_of((BoundSecret("KEY", KEY.hosts, value),)), quote(value).encode()
+    assert echoes.remove_so_far(echo[:-1], final=False) == (b"", echo[:-1])
 
 
 def test_a_decompression_bomb_is_never_whole_in_memory():

@@ -211,7 +211,8 @@ def test_plain_http_is_refused_where_the_address_is_public(sandbox, monkeypatch,
 
 
 @pytest.mark.parametrize(
-    ("greeting", "opening"), [(b"220 mail\r\n", b"EHLO "), (b"", b"SSH-2.0 "), (b"", b"*1")]
+    ("greeting", "opening"),
+    [(b"220 mail\r\n", b"EHLO "), (b"", b"SSH-2.0 "), (b"", b"*1"), (b"", b"NICK me\r\n")],
 )
 def test_other_protocols_pass_as_they_are(sandbox, greeting, opening):
     with serving(lambda connection: (connection.sendall(greeting), echo(connection))) as server:
@@ -220,6 +221,16 @@ def test_other_protocols_pass_as_they_are(sandbox, greeting, opening):
         connection.sendall(opening + KEY.placeholder)
         connection.shutdown(socket.SHUT_WR)
         assert read_all(connection) == opening + KEY.placeholder
+
+
+def test_a_fault_in_the_gate_ends_the_connection_and_is_logged_without_its_text(sandbox, monkeypatch):
+    monkeypatch.setattr(interception, "Rewriter", Mock(side_effect=ValueError(KEY.value)))
+    monkeypatch.setattr(gate, "logger", logger := Mock())
+    with serving(echo) as server:
+        sandbox.connect(server.port).sendall(GET % server.port + b"\r\n")
+        assert "ValueError" in eventually(sandbox.gate.take_notes)[0]
+        assert sandbox._carrying[0].result(30) is None
+    assert "ValueError" in str(logger.mock_calls) and KEY.value.decode() not in str(logger.mock_calls)
 
 
 def test_the_gates_certificates_pass_the_strictest_checks(sandbox, service):

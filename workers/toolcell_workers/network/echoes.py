@@ -11,19 +11,27 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
 from toolcell_workers.secrets import BoundSecret
-from toolcell_workers.spellings import escapes_of, unguessable_spellings_of
+from toolcell_workers.spellings import MAX_ESCAPE_LENGTH, pattern_for_any_escaping, unguessable_spellings_of
 
 _BREAKS = b'\n\r }]>"'  # What the messages of a stream end with.
 _PIECE_BYTES = 64 * 1024
 
 
 class Echoes:
-    """The texts to look for, each with what the tool gets in its place."""
+    """The texts to look for, in either case, each with what the tool gets in its place."""
 
-    def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
-        self._replacements = replacements
-        self._texts = sorted(replacements, key=len, reverse=True)
-        self._breaks = [byte for byte in _BREAKS if not any(byte in text for text in self._texts)]
+    def __init__(self, values: Mapping[bytes, bytes], spellings: Mapping[bytes, bytes]) -> None:
+        """`values` are found however they are escaped, and `spellings` only as they are written."""
+        self._values = [
+            (re.compile(pattern_for_any_escaping(value)), values[value])
+            for value in sorted(values, key=len, reverse=True)
+        ]
+        self._spellings = [
+            (text.lower(), spellings[text]) for text in sorted(spellings, key=len, reverse=True)
+        ]
+        escaped = (len(re.sub(rb"[^A-Za-z0-9]", b"." * MAX_ESCAPE_LENGTH, value)) for value in values)
+        self._longest = max([*escaped, *map(len, spellings)])
+        self._breaks = [byte for byte in _BREAKS if not any(byte in text for text in (*values, *spellings))]
 
     def remove(self, data: bytes) -> bytes:
         return self.remove_so_far(data, final=True)[0]
@@ -32,29 +40,34 @@ class Echoes:
         """What can be delivered, and the ending that has to wait for more: at most the last word."""
         settled, start, pieces = len(data), 0, []
         if not final:
-            earliest = max(0, len(data) - len(self._texts[0]))
+            earliest = max(0, len(data) - self._longest)
             settled = max([earliest, *(data.rfind(byte, earliest) + 1 for byte in self._breaks)])
-        # Searching for each is many times faster than one pattern, and most replies hold none.
-        if found := [re.escape(text) for text in self._texts if text in data]:
-            for match in re.finditer(b"|".join(found), data):
-                if match.start() >= settled:
-                    break
-                pieces += [data[start : match.start()], self._replacements[match[0]]]
-                start = match.end()
+        for match, replacement in self._find(data.lower()):
+            if match.start() >= settled:
+                break
+            pieces += [data[start : match.start()], replacement]
+            start = match.end()
         end = max(start, settled)
         return b"".join([*pieces, data[start:end]]), data[end:]
+
+    def _find(self, data: bytes) -> Iterator[tuple[re.Match[bytes], bytes]]:
+        # Searching for each is many times faster than one pattern, and most replies hold none.
+        found = [(value.pattern, replacement) for value, replacement in self._values if value.search(data)]
+        found += [(re.escape(text), replacement) for text, replacement in self._spellings if text in data]
+        if found:
+            for match in re.finditer(b"|".join(b"%s()" % pattern for pattern, _ in found), data):
+                yield match, found[(match.lastindex or 0) - 1][1]
 
 
 @lru_cache(maxsize=256)
 def echoes_of(secrets: tuple[BoundSecret, ...], logins: tuple[tuple[bytes, bytes], ...] = ()) -> Echoes:
     """`logins` pairs each basic authentication that the gate has encoded with the one that the tool sent."""
-    replacements = {
+    spellings = {
         os.fsencode(text): secret.placeholder
         for secret in secrets
         for text in unguessable_spellings_of(os.fsdecode(secret.value))
     }
-    replacements |= {text.encode(): sent for made, sent in logins for text in escapes_of(made.decode())}
-    return Echoes(replacements)
+    return Echoes({secret.value: secret.placeholder for secret in secrets} | dict(logins), spellings)
 
 
 class ReplyBody:

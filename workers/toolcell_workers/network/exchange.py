@@ -91,6 +91,8 @@ class Exchange:
                     await self._next_may_begin.wait()
                     continue
                 if isinstance(event, h11.Request):
+                    if self._rewriter.must_close:  # The last reply began too early to say so.
+                        return
                     self._method, self._is_reply_due = event.method, True
                     event = self._rewriter.request(event)
                 elif isinstance(event, h11.Data):
@@ -138,7 +140,9 @@ class Exchange:
         headers, body = self._rewriter.reply(reply, has_body=has_body)
         fields = dict(reply.headers)
         is_chunked, length = b"transfer-encoding" in fields, fields.get(b"content-length")
-        if reply.http_version < b"1.1" or (has_body and not is_chunked and not length):
+        ends_by_closing = has_body and not is_chunked and not length
+        if ends_by_closing or reply.http_version < b"1.1" or self._rewriter.must_close:
+            headers = [header for header in headers if header[0].lower() != b"connection"]
             headers.append((b"Connection", b"close"))
 
         def head(*more: tuple[bytes, bytes]) -> h11.Response:

@@ -5,8 +5,10 @@ call that connects to nothing costs nothing, and it has ended when `close` retur
 """
 
 import asyncio
+import logging
 import socket
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
@@ -27,6 +29,8 @@ from toolcell_workers.secrets import BoundSecret
 
 if TYPE_CHECKING:
     from toolcell_workers.network.packages import PackageProxy
+
+logger = logging.getLogger(__name__)
 
 MAX_SPANS = 1000
 _MAX_NOTES = 5
@@ -188,6 +192,11 @@ class Gate:
             except OSError as error:
                 reason = f"Cannot reach {host}: {describe_failure(error)}"
                 self._refuse(stream, span, host, "unreachable", reason)
+            except Exception as error:  # The tool must not be left waiting. The text could hold a secret.
+                kind, place = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+                logger.error("The gate failed on a connection to %s, with %s:\n%s", host, kind, place)
+                reason = f"The gate failed on a connection to {host} ({kind}). The worker's log says where"
+                self._refuse(stream, span, host, "unreachable", reason)
             finally:
                 del self._streams[stream.id]
                 # As the tool sees them: what the gate's end received, the tool sent.
@@ -200,9 +209,8 @@ class Gate:
         # Imported here, because its libraries would slow a worker's start.
         from toolcell_workers.network.interception import intercept
 
-        address = attributes.get(
-            "network.peer.address"
-        )  # There is none if the operator's proxy resolves names.
+        # There is no address if the operator's proxy resolves names.
+        address = attributes.get("network.peer.address")
         is_private = bool(address) and not is_public(ip_address(str(address)), is_own)
         self._intercepted.add(stream)
         try:

@@ -22,6 +22,7 @@ from toolcell_workers.secrets import BoundSecret
 _HANDSHAKE_SECONDS = 10
 _FLUSH_SECONDS = 2
 _TLS_HANDSHAKE = b"\x16"
+_REQUEST_LINE = re.compile(rb"(?!SSH-)[A-Z-]+(\Z| [^\n]*(\Z| HTTP/))")  # Or as much of one as has come.
 
 
 async def intercept(
@@ -33,11 +34,11 @@ async def intercept(
     *,
     is_private: bool,
 ) -> None:
-    """Carry the stream to the server. Unless the tool opens with TLS or a method, it is left as it is."""
+    """Carry the stream to the server. Unless the tool opens with TLS or HTTP, it is left as it is."""
     await _wait_for_either(stream, server)
     opening = bytes(stream.inbox[:4096])
     is_encrypted = opening.startswith(_TLS_HANDSHAKE)
-    if not is_encrypted and not re.match(rb"(?!SSH-)[A-Z-]+( |\Z)", opening):
+    if not is_encrypted and not _REQUEST_LINE.match(opening):
         return await stream.carry(server)
 
     server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -19,6 +19,8 @@ Headers = list[tuple[bytes, bytes]]
 
 _ABSOLUTE_TARGET = re.compile(rb"(?i)https?://([^/?]*)/?(.*)")
 _BASIC = re.compile(rb"(?i)basic +([A-Za-z0-9+/]+)=*")
+# Each copy of a value takes the worker's memory, and each login has to be searched for in the reply.
+_MAX_FILLS, _MAX_LOGIN_BYTES = 16, 2048
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f\x7f]")
 # With these, a tool could ask for its echo in a form in which the gate would not find it.
 _NOT_PASSED_ON = {b"accept-encoding", b"accept-charset", b"te", b"upgrade", b"http2-settings"}
@@ -48,10 +50,13 @@ class Rewriter:
         self._host, self._note = host, note
         self._default_port = 443 if is_encrypted else 80
         self._may_send = is_encrypted or is_private
-        self._granted = secrets
+        self._granted = {secret.placeholder: secret for secret in secrets}
+        self._placeholders = re.compile(b"|".join(map(re.escape, self._granted)))
         self._secrets = tuple(secret for secret in secrets if secret.is_for(host))
         self._logins: list[tuple[bytes, bytes]] = []
-        self._has_secret = self._has_authorization = False
+        self._fill_count, self._has_authorization = 0, False
+        self.must_close = False
+        """Whether the connection has to end after the reply that is due."""
         self._body_tail = b""
         self.echoes = echoes_of(self._secrets)
         self.subject = f"{host.name}, to which {', '.join(each.name for each in self._secrets)} is bound"
@@ -74,7 +79,7 @@ class Rewriter:
         elif not target.startswith(b"/") and target != b"*":
             raise HttpRefusal(400, "A request's target must be a path or an HTTP URL")
 
-        self._logins, self._has_secret, self._body_tail = [], False, b""
+        self._logins, self._fill_count, self._body_tail = [], 0, b""
         self._has_authorization = bool(_field(request, b"authorization"))
         path, mark, query = target.partition(b"?")
         self._note_unfilled(path, "path")
@@ -92,6 +97,9 @@ class Rewriter:
         """A body is passed on as it is, since that is what a host is most likely to store or publish."""
         data = self._body_tail + data
         self._note_unfilled(data, "body")
+        # A server that leaves a body unread parses it as the next request. That could name another site,
+        # and take in the request that really follows, with its value, as its own body.
+        self.must_close |= b"http/" in data.lower()
         self._body_tail = data[-max(len(secret.placeholder) for secret in self._secrets) :]
 
     def reply(self, reply: h11.Response, *, has_body: bool) -> tuple[Headers, ReplyBody]:
@@ -101,7 +109,7 @@ class Rewriter:
             raise HttpRefusal(502, f"The gate cannot decode the Content-Encoding sent by {self.subject}")
         if reply.status_code == 206 and b"bytes" in (_field(reply, b"content-range") or b"bytes"):
             raise HttpRefusal(502, f"The gate delivers no range of bytes from {self.subject}")
-        if reply.status_code in (401, 403) and self._has_authorization and not self._has_secret:
+        if reply.status_code in (401, 403) and self._has_authorization and not self._fill_count:
             self._note(
                 f"A request was turned down by {self.subject}. Its Authorization had no placeholder. "
                 "A signature made from a placeholder is wrong, so a key that signs cannot be bound"
@@ -130,21 +138,30 @@ class Rewriter:
             with suppress(ValueError):
                 login = base64.b64decode(basic[1] + b"==")
                 if (filled := self._fill(login, lambda secret: secret.value)) != login:
+                    if len(login) > _MAX_LOGIN_BYTES:
+                        raise HttpRefusal(
+                            400, f"A login with a placeholder may have at most {_MAX_LOGIN_BYTES:,} bytes"
+                        )
                     self._logins.append((made := base64.b64encode(filled), value[basic.start(1) :]))
                     return b"Basic " + made
         return self._fill(value, _as_header)
 
     def _fill(self, text: bytes, spell: Callable[[BoundSecret], bytes]) -> bytes:
-        for secret in self._granted:
-            if secret.placeholder not in text:
-                continue
+        """In one pass, so that a value is never read as part of a placeholder."""
+
+        def replace(match: re.Match[bytes]) -> bytes:
+            secret = self._granted[match[0]]
             if secret not in self._secrets:
                 self._note(f"{secret.name} is not bound to {self._host}, which got only its placeholder")
-            elif not self._may_send:
+                return match[0]
+            if not self._may_send:
                 raise HttpRefusal(403, f"{secret.name} is not sent over plain HTTP. Use https://")
-            else:
-                text, self._has_secret = text.replace(secret.placeholder, spell(secret)), True
-        return text
+            self._fill_count += 1
+            if self._fill_count > _MAX_FILLS:
+                raise HttpRefusal(400, f"A request may have at most {_MAX_FILLS} placeholders of secrets")
+            return spell(secret)
+
+        return self._placeholders.sub(replace, text)
 
     def _note_unfilled(self, data: bytes, place: str) -> None:
         for secret in self._secrets:
