@@ -34,15 +34,19 @@ class Options(TypedDict, total=False):
     env: Mapping[str, str] | None
 
 
-def pack(path: Path, **options: Unpack[Options]) -> Packed:
-    """Bundle a whole folder, or a file with the modules that it imports."""
+def pack(path: Path, *, depth: int = 0, **options: Unpack[Options]) -> Packed:
+    """Bundle a whole folder, or a file with the modules that it imports.
+
+    `depth` is how many packages the file is known to be inside, as 1 for the module `acme.server`.
+    """
     path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path raises for an unknown ~user)
     try:
         if not path.exists():
             raise LoadError(f"{path} does not exist. Name a Python file, or a folder of them.")
         if not path.is_dir() and (path.suffix != ".py" or not path.is_file()):
             raise LoadError(f"{path} is not a Python file. Name a .py file, or a folder of them.")
-        return _bundle(path.resolve().name if path.is_dir() else path.name, read_path(path), options)
+        name = path.resolve().name if path.is_dir() else path.name
+        return _bundle(name, read_path(path, depth), options)
     except OSError as error:
         raise LoadError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 

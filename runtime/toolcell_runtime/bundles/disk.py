@@ -36,7 +36,7 @@ def read_alone(path: Path) -> Contents:
     return contents
 
 
-def read_path(path: Path) -> Layout:
+def read_path(path: Path, depth: int = 0) -> Layout:
     """A folder whole, or a file with the modules that it imports. Either brings the package that it is in."""
     is_folder = path.is_dir()
     folder = path.resolve() if is_folder else path.resolve().parent
@@ -52,6 +52,7 @@ def read_path(path: Path) -> Layout:
         lambda level, name: _read(around[level - 1].parent / name),
         is_folder=is_folder,
     )
+    levels = max(levels, min(depth, len(around)))
     base = around[levels - 1].parent if levels else folder
     if levels:
         contents = Contents(str(path))

@@ -22,6 +22,10 @@ class GitIndex:
     def read(self, path: Path) -> bytes | None:
         return self._git("cat-file", "blob", f":0:{path.relative_to(self._folder)}")
 
+    def entries(self) -> bytes | None:
+        """What is staged, without the times and sizes that Git caches beside it."""
+        return self._git("ls-files", "--stage", "-v", "-z")
+
     @cached_property
     def _names(self) -> bytes:
         return b"\0" + (self._git("ls-files", "-z") or b"")
@@ -44,6 +48,15 @@ class GitIndex:
                 )
             except (OSError, subprocess.CalledProcessError):
                 return None
+
+
+def stages_the_same(index: Path, other: bytes) -> bool:
+    """Whether an index holds the same files as one with this content."""
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).joinpath("objects").mkdir()
+        (folder / "index").write_bytes(other)
+        entries = GitIndex(folder, folder).entries()
+        return entries is not None and entries == GitIndex(folder, index.parent).entries()
 
 
 def find_index(folder: Path, root: Path) -> GitIndex | None:

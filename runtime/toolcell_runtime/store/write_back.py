@@ -1,12 +1,14 @@
 """Carries a workspace's changes back to the files and folders that it was copied from."""
 
 import logging
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from toolcell_proto.errors import UsageError
 from toolcell_runtime.store.folders import is_credential
+from toolcell_runtime.store.git_index import stages_the_same
 from toolcell_runtime.store.manifest import FOLDER, Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
 from toolcell_runtime.store.paths import name_some, parents
@@ -15,24 +17,35 @@ from toolcell_runtime.store.transfer import download
 logger = logging.getLogger(__name__)
 
 _BESIDE = ".from-workspace"
+# Git runs the programs that these hold or name, or looks there for its config. No diff would show the change.
+_CONTROLS_GIT = re.compile(
+    r"/\.git\Z|\.git/(modules/.+/|worktrees/[^/]+/)?"
+    r"(hooks(/.+)?|config(\.worktree)?|commondir|rebase-merge/git-rebase-todo)\Z",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def write_back(store: FileStore, before: Manifest, after: Manifest, roots: Mapping[str, Path]) -> list[Path]:
     """Write and delete what differs between two versions, and return those paths.
 
     `roots` are the originals, by their paths in the workspace. Nothing outside them is touched, and neither
-    is a file that has changed on the disk since `before`.
+    is a file that has changed on the disk since `before`, or a repository's hooks and config.
     """
     changed: dict[str, set[str]] = {root: set() for root in roots}
-    strays = set()
+    strays, withheld = set(), set()
     for path in changed_paths(before, after):
         holders = [root for root in roots if PurePosixPath(path).is_relative_to(root)]
         if holders:
-            changed[max(holders, key=len)].add(path)
+            root = max(holders, key=len)
+            original = roots[root] / PurePosixPath(path).relative_to(root)
+            is_withheld = _controls_git(original, after.entries.get(path) or before.entries[path])
+            (withheld if is_withheld else changed[root]).add(path)
         elif after.entries.get(path, FOLDER).kind != "folder":
             strays.add(path)
     if strays:
         logger.warning("Not written back, as outside what the server was given: %s.", name_some(strays))
+    if withheld:
+        logger.warning("Not written back, as Git would run what they name: %s.", name_some(withheld))
     written = []
     for root, original in roots.items():
         is_folder = original.is_dir()
@@ -45,6 +58,9 @@ def write_back(store: FileStore, before: Manifest, after: Manifest, roots: Mappi
         }
         pairs = {name: (before.entries.get(path), after.entries.get(path)) for name, path in names.items()}
         try:
+            for name, (old, new) in pairs.items():
+                if old and _is_refreshed_index(store, before, names[name], folder / name):
+                    pairs[name] = old._replace(modified_ns=(folder / name).stat().st_mtime_ns), new
             written += _apply(store, after, folder, pairs)
         except OSError as error:
             raise UsageError(f"Cannot change {error.filename or folder}: {error.strerror}.") from None
@@ -54,6 +70,20 @@ def write_back(store: FileStore, before: Manifest, after: Manifest, roots: Mappi
 def changed_paths(before: Manifest, after: Manifest) -> set[str]:
     old, new = before.entries, after.entries
     return {path for path in old.keys() | new.keys() if old.get(path) != new.get(path)}
+
+
+def _controls_git(path: Path, entry: Entry) -> bool:
+    if entry.kind == "link" and ".git/" in path.as_posix().lower():  # It could stand for any of the others.
+        return True
+    return entry.kind != "folder" and bool(_CONTROLS_GIT.search(path.as_posix()))
+
+
+def _is_refreshed_index(store: FileStore, before: Manifest, path: str, original: Path) -> bool:
+    """Even `git status` rewrites the index. Keeping that one would stage the undoing of a server's commit."""
+    is_index = original.name == "index" and ".git" in original.parts and original.is_file()
+    return (is_index and before.entries[path].kind == "file") and any(
+        stages_the_same(original, b"".join(chunks)) for _, chunks in before.contents(store, [path])
+    )
 
 
 def _apply(

@@ -1,6 +1,8 @@
 """How a server's changes reach the files that it was given a copy of."""
 
 import os
+import shutil
+import subprocess
 
 import pytest
 
@@ -66,3 +68,34 @@ def test_nothing_is_deleted_through_a_link(store, folder, tmp_path):
     os.utime(tmp_path / "other" / "a", ns=(after.entries["sub/a"].modified_ns,) * 2)
     write_back(store, after, before, {"": folder})
     assert (tmp_path / "other" / "a").exists()
+
+
+def git(folder, *words):
+    identity = ("-c", "user.name=a", "-c", "user.email=a@example.com")
+    return subprocess.check_output(["git", *identity, *words], cwd=folder, text=True)
+
+
+@pytest.mark.parametrize("root", ["", ".git"])
+def test_nothing_that_git_would_run_is_written_back(store, folder, root, caplog):
+    git(folder, "init", "-q")
+    config, roots = (folder / ".git/config").read_text(), {root: folder / root}
+    withheld = ["hooks/pre-commit", "HOOKS/post-merge", "commondir", "modules/a/b/config", "config.worktree"]
+    written = {f".git/{name}": "new" for name in (*withheld, "config", "refs/heads/config")}
+    before, after = change(store, roots, written | {"sub/.git": "new"}, links=[(".git/worktrees", "refs")])
+    assert write_back(store, before, after, roots) == [folder / ".git/refs/heads/config"]
+    assert (folder / ".git/config").read_text() == config
+    assert "Git would run" in caplog.text
+
+
+@pytest.mark.parametrize(("meanwhile", "staged"), [(["status"], ""), (["add", "c"], "b\nc\n")])
+def test_an_index_is_kept_only_if_the_user_has_staged_something(store, folder, tmp_path, meanwhile, staged):
+    git(folder, "init", "-q")
+    git(folder, "add", "a")
+    before = load_manifest(store, upload(store, {"": folder}))
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    git(copy, "add", "b")
+    git(copy, "commit", "-qm", "First")
+    os.utime(folder / "a", ns=(10**9, 10**9))  # So that even `git status` writes the index anew.
+    git(folder, *meanwhile)
+    write_back(store, before, load_manifest(store, upload(store, {"": copy})), {"": folder})
+    assert git(folder, "diff", "--cached", "--name-only", "--no-renames") == staged
