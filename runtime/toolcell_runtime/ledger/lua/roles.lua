@@ -43,7 +43,7 @@ local function remove_role(id, max_lost)
   if stack == '' then r('SET', key('last_retention', stack), retention_seconds(stack)) end
   r('ZREM', key('retentions', stack or ''), id)
   stop_hosting(id)
-  admission.forget(id)
+  forget_memory(id)
   r('DEL', key('role', id))
   for _, work_id in ipairs(r('HKEYS', key('held', id))) do try(end_lease, work_id, max_lost) end
   r('DEL', key('held', id), key('warm', id), key('inbox', id))
@@ -70,15 +70,16 @@ local function expire(entry)
   end
 end
 
-local function adopt(id, stack)
+local function adopt(id, stack, heir)
   leave_stack({id = id, stack = stack})
-  move_job(read_job(id), '')
+  move_job(read_job(id), heir)
 end
 
-local function adopt_orphans()
+-- Moves a batch of the jobs of each stack that has ended to the stack `heir`.
+local function adopt_orphans(heir)
   for _, stack in ipairs(r('SMEMBERS', key('stacks'))) do
-    if stack ~= '' and not stack_is_alive(stack) then
-      for _, id in ipairs(r('SRANDMEMBER', key('stack', stack), SWEEP_BATCH)) do try(adopt, id, stack) end
+    if stack ~= heir and not stack_is_alive(stack) then
+      for _, id in ipairs(r('SRANDMEMBER', key('stack', stack), SWEEP_BATCH)) do try(adopt, id, stack, heir) end
     end
   end
 end
@@ -101,7 +102,7 @@ local function sweep(role)
     for_each_due('roles', now, remove_role, role.max_lost)
     for_each_due('leases', now, end_lease, role.max_lost)
     for_each_due('wanted', now, drop_unwanted)
-    if role.stack == '' then adopt_orphans() end
+    if role.stack == '' then adopt_orphans('') end
   end
   for _, queue in ipairs(r('SMEMBERS', key('queues'))) do try(release_limited, queue) end
   for_each_due('delayed', now, end_delay)
@@ -145,7 +146,7 @@ function ops.beat(role)
   -- A draining worker keeps its sessions' calls waiting until it has saved and released each session.
   if consuming and role.outage == '' then r('HSET', key('role', role.id), 'hosts', 1) else stop_hosting(role.id) end
   r('ZADD', key('roles'), now + role.lease, role.id)
-  if role.memory then admission.record(role.id, role.memory, role.sessions) end
+  if role.memory then record_memory(role.id, role.memory, role.sessions) end
   r('DEL', key('warm', role.id))
   for _, toolset in ipairs(role.warm) do r('SADD', key('warm', role.id), toolset) end
   for _, lease in ipairs(role.leases) do
@@ -159,16 +160,16 @@ function ops.beat(role)
   freed[role.id] = true
   local next_due = r('ZRANGE', key('delayed'), 0, 0, 'WITHSCORES')[2]
   if r('ZCOUNT', key('expires'), '-inf', now) > 0 then next_due = now end  -- There was more than one batch.
-  local held, shortfall = r('HLEN', key('held', role.id)), admission.shortfall(read_role(role.id))
+  local held, shortfall = r('HLEN', key('held', role.id)), shortfall_of(read_role(role.id))
   return {lost, held, next_due and math.ceil(next_due - now) or role.beat, faults, shortfall}
 end
 
 -- For a change that should not wait for the next heartbeat. Returns memory.py's `Shortfall`.
 function ops.report_memory(role)
   if not r('ZSCORE', key('roles'), role.id) then return {} end
-  admission.record(role.id, role.memory, role.sessions)
+  record_memory(role.id, role.memory, role.sessions)
   fill_slots(role.id)
-  return admission.shortfall(read_role(role.id))
+  return shortfall_of(read_role(role.id))
 end
 
 -- Work that has not begun, or is harmless, waits again with another footprint. That does not count as an attempt.
@@ -224,7 +225,7 @@ function ops.status()
   local roles, lanes = {}, {}
   for i, id in ipairs(r('ZRANGE', key('roles'), now, '+inf', 'BYSCORE')) do
     local role = read_role(id)
-    local used = role.memory and admission.survey(role).busy + role.engine.idle or 0
+    local used = role.memory and survey_engine(role).busy + role.engine.idle or 0
     roles[i] = {r('HGET', key('role', id), 'report'), role.slots, role.slots - role.free, used}
   end
   for _, queue in ipairs(r('SMEMBERS', key('queues'))) do describe_lanes(queue, lanes) end

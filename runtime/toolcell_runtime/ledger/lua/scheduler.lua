@@ -57,7 +57,7 @@ local function read_role(id)
   local slots = fresh and tonumber(values[1]) or 0
   return {
     id = id, slots = slots, free = slots - r('HLEN', key('held', id)), lease = values[3], queues = values[4],
-    memory = admission.decode(values[5]), reserved = admission.decode(values[6]), peers = values[7],
+    memory = decode_if_set(values[5]), reserved = decode_if_set(values[6]), peers = values[7],
   }
 end
 
@@ -77,7 +77,7 @@ local function fits(role, lane)
   if is_suspect(lane) and holds_suspect(role) then return false end
   if role.free ~= 0 or role.slots == 0 then return role.free > 0 end
   for _, holder in ipairs(r('HVALS', key('held', role.id))) do
-    local since, held_lane = admission.read_holder(holder)
+    local since, held_lane = read_holder(holder)
     if held_lane == lane or now - since < LONG_MS then return false end
   end
   return true
@@ -113,8 +113,8 @@ end
 local function assign(work, role)
   local name, attempt = key('work', work.id), (work.attempt or 0) + 1
   set_state(work, 'assigned', 'role', role.id, 'token', now_us, 'attempt', attempt, 'waiting', '')
-  local allotment = admission.allot(role, work, queue_of(work))
-  r('HSET', key('held', role.id), work.id, admission.write_holder(work, allotment.total_bytes))
+  local allotment = allot(role, work, queue_of(work))
+  r('HSET', key('held', role.id), work.id, write_holder(work, allotment.total_bytes))
   r('ZADD', key('leases'), now + role.lease, work.id)
   if work.toolset then r('SADD', key('warm', role.id), work.toolset) end
   role.free, role.engine = role.free - 1, nil
@@ -147,15 +147,15 @@ local function best_role(work)
     if fits(role, work.lane) then
       local warm = role.free > 0 and work.toolset and r('SISMEMBER', key('warm', id), work.toolset) or 0
       local score = warm + role.free / (role.slots + 1)
-      local allotment = (not best or score > best_score) and admission.allot(role, work, queue_of(work)) or nil
-      if admission.admits(role, work, allotment) then
+      local allotment = (not best or score > best_score) and allot(role, work, queue_of(work)) or nil
+      if has_memory_for(role, work, allotment) then
         best, best_score = role, score
       elseif allotment and not role.reserved then
         reserver, wanted = role, allotment
       end
     end
   end
-  if reserver and not best then admission.reserve(reserver, work, wanted) end
+  if reserver and not best then reserve_memory(reserver, work, wanted) end
   return best
 end
 
@@ -243,109 +243,105 @@ local function next_in_queue(queue, role)
       if not role or fits(role, lane) then
         local work = first_in_lane(queue, lane)
         if not work then return next_in_queue(queue, role) end
-        if not role or admission.allot(role, work, queue) then return work end
+        if not role or allot(role, work, queue) then return work end
       end
     end
   end
 end
 
-local fill_slots
+local MAX_LOOKS = 32  -- How many lanes one search out of turn reads, however many are waiting.
 
-do
-  local MAX_LOOKS = 32  -- How many lanes one search out of turn reads, however many are waiting.
+-- A role takes from its queues in rotation.
+local function next_in_turn(role, queues)
+  local position = tonumber(r('HGET', key('role', role.id), 'position') or 0)
+  for _ = 1, #queues do
+    position = position % #queues + 1
+    local work = next_in_queue(queues[position], role)
+    if work then
+      r('HSET', key('role', role.id), 'position', position)
+      return work
+    end
+  end
+end
 
-  -- A role takes from its queues in rotation.
-  local function next_in_turn(role, queues)
-    local position = tonumber(r('HGET', key('role', role.id), 'position') or 0)
-    for _ = 1, #queues do
-      position = position % #queues + 1
-      local work = next_in_queue(queues[position], role)
-      if work then
-        r('HSET', key('role', role.id), 'position', position)
-        return work
+local function can_start(role, work)
+  return work and fits(role, work.lane) and has_memory_for(role, work, allot(role, work, queue_of(work)))
+end
+
+-- Goes once round a list from a place that the clock picks, so that no member is always first.
+local function from_anywhere(list)
+  local start, count = tonumber(string.sub(now_us, -6)), 0
+  return function()
+    count = count + 1
+    return count <= #list and list[(start + count) % #list + 1] or nil
+  end
+end
+
+-- Work that can run while the role's reservation waits. Nobody's turn moves.
+local function next_out_of_turn(role, queues)
+  local looks = 0
+  for queue in from_anywhere(queues) do
+    for tenant in from_anywhere(r('LRANGE', key('tenants', queue), 0, -1)) do
+      for lane in from_anywhere(r('LRANGE', key('lanes', queue, tenant), 0, -1)) do
+        local work = read_work(r('ZRANGE', key('lane', queue, lane), 0, 0)[1] or '')
+        if work and work.state == 'ready' and can_start(role, work) then return work end
+        looks = looks + 1
+        if looks == MAX_LOOKS then return nil end
       end
     end
   end
+end
 
-  local function can_start(role, work)
-    return work and fits(role, work.lane) and admission.admits(role, work, admission.allot(role, work, queue_of(work)))
+local function send_to_back(list, member)
+  if r('LREM', list, 1, member) == 1 then r('RPUSH', list, member) end
+end
+
+-- Work whose turn has come, and that has no room, keeps its turn as the role's reservation.
+local function next_for(role, queues)
+  local reserved = reservation_of(role)
+  local work = reserved and read_work(reserved.id) or next_in_turn(role, queues)
+  if work and not can_start(role, work) then
+    if not reserved then reserve_memory(role, work, allot(role, work, queue_of(work))) end
+    return next_out_of_turn(role, queues)
   end
+  if work and reserved then  -- Those who came while it waited are next.
+    send_to_back(key('tenants', queue_of(work)), work.tenant)
+    send_to_back(key('lanes', queue_of(work), work.tenant), work.lane)
+  end
+  return work
+end
 
-  -- Goes once round a list from a place that the clock picks, so that no member is always first.
-  local function from_anywhere(list)
-    local start, count = tonumber(string.sub(now_us, -6)), 0
-    return function()
-      count = count + 1
-      return count <= #list and list[(start + count) % #list + 1] or nil
+-- Returns whether any work has left its lane.
+local function fill_role(role)
+  local has_moved, queues = false, role.slots > 0 and cjson.decode(role.queues)
+  -- No lane has the empty name, so this asks whether there is room for any lane at all.
+  while queues and fits(role, '') do
+    local work = next_for(role, queues)
+    if not work then break end
+    leave_lane(work)
+    if work.session then choose_host(work) end  -- Another call may have woken its session meanwhile.
+    if work.host and work.host ~= role.id then
+      enqueue(work)
+      role.engine = nil
+    else
+      assign(work, role)
     end
+    has_moved = true
   end
+  if not queues and role.reserved then r('HDEL', key('role', role.id), 'reserved') end
+  return has_moved
+end
 
-  -- Work that can run while the role's reservation waits. Nobody's turn moves.
-  local function next_out_of_turn(role, queues)
-    local looks = 0
-    for queue in from_anywhere(queues) do
-      for tenant in from_anywhere(r('LRANGE', key('tenants', queue), 0, -1)) do
-        for lane in from_anywhere(r('LRANGE', key('lanes', queue, tenant), 0, -1)) do
-          local work = read_work(r('ZRANGE', key('lane', queue, lane), 0, 0)[1] or '')
-          if work and work.state == 'ready' and can_start(role, work) then return work end
-          looks = looks + 1
-          if looks == MAX_LOOKS then return nil end
-        end
-      end
-    end
-  end
-
-  local function send_to_back(list, member)
-    if r('LREM', list, 1, member) == 1 then r('RPUSH', list, member) end
-  end
-
-  -- Work whose turn has come, and that has no room, keeps its turn as the role's reservation.
-  local function next_for(role, queues)
-    local reserved = admission.reservation_of(role)
-    local work = reserved and read_work(reserved.id) or next_in_turn(role, queues)
-    if work and not can_start(role, work) then
-      if not reserved then admission.reserve(role, work, admission.allot(role, work, queue_of(work))) end
-      return next_out_of_turn(role, queues)
-    end
-    if work and reserved then  -- Those who came while it waited are next.
-      send_to_back(key('tenants', queue_of(work)), work.tenant)
-      send_to_back(key('lanes', queue_of(work), work.tenant), work.lane)
-    end
-    return work
-  end
-
-  -- Returns whether any work has left its lane.
-  local function fill_role(role)
-    local has_moved, queues = false, role.slots > 0 and cjson.decode(role.queues)
-    -- No lane has the empty name, so this asks whether there is room for any lane at all.
-    while queues and fits(role, '') do
-      local work = next_for(role, queues)
-      if not work then break end
-      leave_lane(work)
-      if work.session then choose_host(work) end  -- Another call may have woken its session meanwhile.
-      if work.host and work.host ~= role.id then
-        enqueue(work)
-        role.engine = nil
-      else
-        assign(work, role)
-      end
-      has_moved = true
-    end
-    if not queues and role.reserved then r('HDEL', key('role', role.id), 'reserved') end
-    return has_moved
-  end
-
-  -- Memory that one worker frees may go to any worker of its engine, and each start may end a reservation.
-  function fill_slots(role_id)
-    if r('EXISTS', key('queues')) == 0 then return end
-    local role = read_role(role_id)
-    local peers = admission.peers_of(role)
-    if #peers == 1 then return fill_role(role) end
-    repeat
-      local has_moved = false
-      for _, id in ipairs(peers) do has_moved = fill_role(read_role(id)) or has_moved end
-    until not has_moved or r('EXISTS', key('queues')) == 0
-  end
+-- Memory that one worker frees may go to any worker of its engine, and each start may end a reservation.
+local function fill_slots(role_id)
+  if r('EXISTS', key('queues')) == 0 then return end
+  local role = read_role(role_id)
+  local peers = peers_of(role)
+  if #peers == 1 then return fill_role(role) end
+  repeat
+    local has_moved = false
+    for _, id in ipairs(peers) do has_moved = fill_role(read_role(id)) or has_moved end
+  until not has_moved or r('EXISTS', key('queues')) == 0
 end
 
 -- Roles that got a slot back in this operation. They are given more work when it ends, and its changes are whole.
@@ -382,16 +378,18 @@ local function is_served(queue)
 end
 
 -- Returns status.py's `MemoryWait`, if a worker has a slot for the work but not the memory.
-function admission.describe_wait(work)
+local function describe_memory_wait(work)
   for _, id in ipairs(work.state == 'ready' and r('SMEMBERS', key('servers', queue_of(work))) or {}) do
     local role = read_role(id)
-    local allotment = role.free > 0 and admission.allot(role, work, queue_of(work))
-    if allotment and not admission.admits(role, work, allotment) then
+    local allotment = role.free > 0 and allot(role, work, queue_of(work))
+    if allotment and not has_memory_for(role, work, allotment) then
       local used = role.engine.busy + role.engine.idle
       return {needed_bytes = allotment.total_bytes, used_bytes = used, budget_bytes = role.memory.budget_bytes}
     end
   end
 end
+
+local admission = {describe_wait = describe_memory_wait}
 
 -- Work whose lease or delay has run out is as good as ready, though no role may be left to sweep it.
 local function true_state(work)
