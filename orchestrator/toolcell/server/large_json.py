@@ -4,6 +4,8 @@ Ten megabytes of small records take most of a second to parse and check. A threa
 hold Python's lock, and so still stop the server for every other tenant.
 """
 
+import logging
+import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
@@ -16,7 +18,11 @@ from toolcell.loop.values import parse_json
 from toolcell_proto.calls import CallResult
 from toolcell_proto.errors import UnavailableError
 
+log = logging.getLogger(__name__)
+
 _MANY_VALUES = 20_000
+# That many commas outside strings. It never backtracks, and reads no further than the last of them.
+_MANY_COMMAS = re.compile(rb'(?:[^",]*+(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"[^",]*+)*+,){%d}+' % _MANY_VALUES)
 _REFUSED = 3  # The child's exit status when its output is the message of a ValueError.
 
 Turn = AbstractAsyncContextManager[Any]
@@ -30,11 +36,17 @@ async def read_body(body: bytes, turn: Turn) -> Any:
 
 async def write_result(result: bytes, turn: Turn) -> bytes:
     """A `ResultView` as JSON, from a `CallResult` as JSON."""
-    return await _in_child(_view_result, result, turn) if _is_dense(result) else _view_result(result)
+    if _is_dense(result):
+        try:
+            return await _in_child(_view_result, result, turn)
+        except UnavailableError as error:  # The call has run, and a 503 would invite a repeat.
+            log.warning("The server has to convert a large result itself. %s", error)
+    return _view_result(result)
 
 
 def _is_dense(text: bytes) -> bool:
-    return len(text) > 10 * _MANY_VALUES and text.count(b",") > _MANY_VALUES
+    may_be = len(text) > 10 * _MANY_VALUES and text.count(b",") > _MANY_VALUES  # This is far quicker.
+    return may_be and _MANY_COMMAS.match(text) is not None
 
 
 def _parse_body(body: bytes) -> Any:
@@ -61,8 +73,11 @@ def _view_result(result: bytes) -> bytes:
 
 async def _in_child(convert: Callable[[bytes], bytes], text: bytes, turn: Turn) -> bytes:
     command = [sys.executable, "-P", "-m", __name__, convert.__name__]
-    async with turn:
-        child = await anyio.run_process(command, input=text, check=False, start_new_session=True)
+    try:
+        async with turn:
+            child = await anyio.run_process(command, input=text, check=False, start_new_session=True)
+    except* (anyio.BrokenResourceError, OSError) as errors:
+        raise UnavailableError("A process that converts JSON did not start, or ended too soon.") from errors
     if child.returncode == _REFUSED:
         raise ValueError(child.stdout.decode())
     if child.returncode:

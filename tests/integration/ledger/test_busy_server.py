@@ -92,6 +92,18 @@ def test_a_tenant_at_a_limit_is_told_whether_to_try_again(ledger, post):
     assert "most jobs in flight" in job.json()["detail"]
 
 
+@pytest.mark.parametrize(
+    ("output", "children"), [('1,"2",3\\\n' * 40_000, 0), (["a,", 1234567] * 20_000, 1)], ids=["csv", "list"]
+)
+def test_only_many_values_start_a_process_and_a_result_outlives_it(output, children, monkeypatch, caplog):
+    monkeypatch.setattr("sys.executable", "false")
+    result = CallResult(output=output).model_dump_json().encode()
+
+    view = asyncio.run(large_json.write_result(result, asyncio.Lock()))
+
+    assert (json.loads(view)["output"], len(caplog.messages)) == (output, children)
+
+
 def test_many_small_records_are_converted_in_another_process(ledger, post, monkeypatch):
     worker, records = ledger.worker(), [{"number": number, "name": "é"} for number in range(20_000)]
     for name in ("parse_json", "CallResult"):
