@@ -19,7 +19,7 @@ from toolcell_runtime.ledger.membership import Membership
 from toolcell_runtime.ledger.script import MissingBundleError
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore
-from toolcell_runtime.store.objects import MissingObjectError
+from toolcell_runtime.store.objects import DamagedObjectError, MissingObjectError
 from toolcell_workers import policy
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.containers import Containers
@@ -37,7 +37,7 @@ from toolcell_workers.session import Keeper, Order, Sessions, Visit
 logger = logging.getLogger(__name__)
 
 TOOLSET_EXPIRED = "toolset_expired"
-LASTING_ERRORS = (UsageError, MissingBundleError, MissingObjectError)
+LASTING_ERRORS = (UsageError, MissingBundleError, MissingObjectError, DamagedObjectError)
 _MAX_COLD_STARTS = 4
 
 
@@ -139,8 +139,8 @@ class Executor:
         key = SandboxKey(load.toolset.id, load.tenant, permissions.model_dump_json(), spec)
         result = self._with_sandbox(key, load, attempt, list_tools).result
         is_out = result.error is not None and result.error.kind is ErrorKind.OUT_OF_MEMORY
-        if is_out and spec.memory_bytes < most_bytes and not attempt.memory.is_restated:
-            raise policy.LargeImportError(load, most_bytes)
+        if is_out and spec.memory_bytes < most_bytes and not attempt.memory.is_whole_budget:
+            raise policy.LargeImportError(load, min(2 * spec.memory_bytes, most_bytes))
         tools = results.read_tools(result, load.toolset.name, seconds, spec.memory_bytes)
         return tuple(policy.confine(tool, load.toolset.mcp) for tool in tools) if load.toolset.mcp else tools
 

@@ -17,7 +17,7 @@ from toolcell_runtime.ledger.memory import (
 )
 from toolcell_runtime.ledger.status import MemoryStatus
 from toolcell_runtime.settings import Settings
-from toolcell_workers.policy import LargeImportError
+from toolcell_workers.policy import LargeImportError, fit_to_ceiling, refusal
 from toolcell_workers.sandbox.meter import Meter
 from toolcell_workers.sandbox.provisioner import Provisioner
 from toolcell_workers.sandbox.sandbox import Sandbox
@@ -30,7 +30,9 @@ _RESERVE_SHARE = 0.1
 _DEFAULTS_SHARE = 0.45  # Two sandboxes with default limits always fit, beside a few idle ones.
 _FILE_SHARE = 0.1
 _WORTH_REPORTING_BYTES = 64 * MB
-_URGENT_SECONDS = 3  # For the engine's workers to free what costs nothing, before a session loses anything.
+# A worker acts on an urgent shortfall only once it has lasted this long. Its peers may yet free enough that
+# costs nothing, and then no session has to lose its processes.
+_URGENT_SECONDS = 3
 
 Task = Callable[[Lease], str | None]
 
@@ -53,14 +55,14 @@ class MemoryManager:
     def __init__(
         self, settings: Settings, role_id: str, membership: Membership, sandboxes: Provisioner, keeper: Keeper
     ) -> None:
-        self._role_id, self._membership = role_id, membership
+        self._settings, self._role_id, self._membership = settings, role_id, membership
         self._sandboxes, self._keeper = sandboxes, keeper
         self._plan = self._reported = plan_memory(
             sandboxes.engine_id, sandboxes.engine_memory_bytes, settings
         )
         self._meter = Meter(self._measure)
         self._reporting = threading.Lock()
-        self._calm_at = time.monotonic()
+        self._last_not_urgent_at = time.monotonic()
         keeper.on_growth = self._report_change
 
     def status(self) -> MemoryStatus:
@@ -71,7 +73,7 @@ class MemoryManager:
     def tend(self) -> None:
         self._meter.measure_due([*self._sandboxes.list_idle(), *self._keeper.list_idle()])
         if not self._membership.shortfall.is_urgent:
-            self._calm_at = time.monotonic()
+            self._last_not_urgent_at = time.monotonic()
         if self._membership.shortfall.size_bytes:
             self._make_room()
         else:
@@ -82,20 +84,26 @@ class MemoryManager:
         """Has work wait again, if it turns out to need more memory than the ledger has given it."""
 
         def run(lease: Lease) -> str | None:
-            is_stated = lease.memory.total_bytes or lease.memory.largest_budget_bytes
             try:
-                if is_stated:
+                if lease.memory.total_bytes or lease.memory.largest_budget_bytes:
                     return task(lease)
-                if payload := lease.payload():  # An earlier release stored it.
-                    footprint = Footprint.of(kind.model_validate_json(payload))
+                # It is here to be checked, or an earlier release stored it with no footprint.
+                if payload := lease.payload():
+                    work = kind.model_validate_json(payload)
+                    if isinstance(work, Call) and self._is_refused(work):
+                        return task(lease)
+                    footprint = Footprint.of(work)._replace(needs_check=False)
                     self._membership.restate_footprint(lease, footprint, is_changed=False)
             except LargeImportError as error:
-                fixed_bytes = min(error.most_bytes + HEADROOM_BYTES, self._plan.budget_bytes)
+                fixed_bytes = min(error.next_bytes + HEADROOM_BYTES, self._plan.budget_bytes)
                 footprint = error.footprint._replace(fixed_bytes=fixed_bytes, default_memory_bytes=0)
                 self._membership.restate_footprint(lease, footprint, is_changed=True)
             return "waits for memory"
 
         return run
+
+    def _is_refused(self, call: Call) -> bool:
+        return refusal(fit_to_ceiling(call, self._settings), self._settings) is not None
 
     def _make_room(self) -> None:
         """A pooled sandbox is cheaper to lose than a session's."""
@@ -103,7 +111,7 @@ class MemoryManager:
         freed_bytes = self._sandboxes.evict(shortfall.size_bytes)
         rest = shortfall._replace(
             size_bytes=max(0, shortfall.size_bytes - freed_bytes),
-            is_urgent=shortfall.is_urgent and time.monotonic() > self._calm_at + _URGENT_SECONDS,
+            is_urgent=shortfall.is_urgent and time.monotonic() > self._last_not_urgent_at + _URGENT_SECONDS,
         )
         self._keeper.make_room(sum(status.sessions.values()), rest)
         if freed_bytes:

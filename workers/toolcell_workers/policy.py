@@ -21,10 +21,10 @@ _TOOL_DEFAULTS = {field: ToolSpec.model_fields[field].default for field, *_ in _
 
 
 class LargeImportError(Exception):
-    """A toolset's import needs more memory than a load is first given, and its tenant may have more."""
+    """A toolset's import needs more memory than its load was given, and its tenant may have more."""
 
-    def __init__(self, load: Load, most_bytes: int) -> None:
-        self.footprint, self.most_bytes = Footprint.of(load), most_bytes
+    def __init__(self, load: Load, next_bytes: int) -> None:
+        self.footprint, self.next_bytes = Footprint.of(load), next_bytes
 
 
 def fit_to_ceiling(call: Call, settings: Settings) -> Call:
@@ -89,7 +89,7 @@ def refusal_for_memory(call: Call, allotment: Allotment) -> str | None:
 
 
 def spec_for_load(allotment: Allotment, most_bytes: int) -> ContainerSpec:
-    """What the tools need is unknown until they are imported, so a load has the default, then the most."""
+    """What the tools need is unknown until they are imported, so a load has the default, then more."""
     spec = default_spec(allotment.total_bytes)
     memory_bytes = allotment.total_bytes - HEADROOM_BYTES if allotment.is_restated else spec.memory_bytes
     return spec._replace(memory_bytes=min(memory_bytes, most_bytes))

@@ -125,9 +125,10 @@ class Tasks:
 
     def _rerun(self, lease: Lease, error: CallError, spans: Sequence[Span], *, has_begun: bool) -> bool:
         """Have the work done again after a fault of the infrastructure. False if it has been too often."""
-        seconds = retries.rerun_seconds(lease.attempt - 1 - lease.failures, has_begun=has_begun)
+        earlier = lease.late_reruns if has_begun else lease.early_reruns
+        seconds = retries.rerun_seconds(earlier, has_begun=has_begun)
         if seconds is not None:
-            lease.retry(error, seconds, spans, counts=False)
+            lease.retry(error, seconds, spans, count="late_reruns" if has_begun else "early_reruns")
         return seconds is not None
 
     def _handle_outage(self, outcome: Outcome, tenant: str, *, may_give_back: bool) -> CallResult:

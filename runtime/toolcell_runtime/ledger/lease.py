@@ -26,6 +26,7 @@ from toolcell_runtime.settings import Ceiling
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+RetryCount = Literal["failures", "early_reruns", "late_reruns"]
 
 _STORE_RETRY_SECONDS = 2
 _ROOM_RETRY_SECONDS = 0.25
@@ -61,6 +62,7 @@ class Lease:
             ticket.session,
         )
         self.attempt, self.failures, self.lost = ticket.attempt, ticket.failures, ticket.lost
+        self.early_reruns, self.late_reruns = ticket.early_reruns, ticket.late_reruns
         self.submitted_ns, self.queued_ns = ticket.submitted_us * 1000, ticket.queued_us * 1000
         self.manifest = ticket.manifest or None
         self.memory = ticket.memory
@@ -140,14 +142,16 @@ class Lease:
         )
         return bool(reply)
 
-    def retry(self, error: CallError, seconds: float, spans: Sequence[Span], *, counts: bool = True) -> None:
-        """`counts` says whether this uses up one of the tool's `retries`."""
+    def retry(
+        self, error: CallError, seconds: float, spans: Sequence[Span], *, count: RetryCount = "failures"
+    ) -> None:
+        """`count` is the field of later tickets that this adds to. `failures` use up the tool's `retries`."""
         self.delayed = True
         self._run(
             "retry",
             error=self._pack(error.model_dump_json()) if self.job_id else None,
             seconds=round(seconds, 3),
-            counts=counts,
+            count=count,
             spans=self._pack(_encode_spans(spans)) if self.job_id else None,
             reason=f"backoff after attempt {self.attempt} ({error.kind})",
         )

@@ -1,5 +1,6 @@
 """The ledger as a role sees it, apart from the leases on its work."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from toolcell_runtime.ledger.replies import Heartbeat, StatusReply, parse
 from toolcell_runtime.ledger.script import BUNDLE_EXPIRED, MissingBundleError, key, operation
 from toolcell_runtime.ledger.status import MemoryStatus, RoleStatus, StackStatus
 from toolcell_runtime.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 def _memory_options(memory: MemoryStatus | None) -> dict[str, Any]:
@@ -60,6 +63,8 @@ class Membership:
         )
         beat = parse(Heartbeat, reply)
         self.shortfall = beat.shortfall
+        if beat.long_wait:
+            log.warning("%s", beat.long_wait)
         return beat
 
     def report_memory(self, role_id: str, memory: MemoryStatus) -> Shortfall:

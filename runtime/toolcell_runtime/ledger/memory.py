@@ -28,6 +28,8 @@ class Footprint(NamedTuple):
     fixed_bytes: int
     default_memory_bytes: int
     default_file_bytes: int
+    needs_check: bool = False
+    """It has chosen a limit, so it may hold back no other work until a worker has found it to be allowed."""
 
     @classmethod
     def of(cls, work: Call | Load) -> Self:
@@ -39,10 +41,11 @@ class Footprint(NamedTuple):
         default_memory = tool.memory_bytes - LEAST_MEMORY_BYTES if is_default else 0
         default_disks = disks if tool.disk_bytes in (PLAIN_TOOL.disk_bytes, *others) else 0
         fixed = HEADROOM_BYTES + tool.memory_bytes - default_memory + disks - default_disks
-        return cls(fixed, default_memory, default_disks + SHARED_MEMORY_BYTES)
+        needs_check = fixed > HEADROOM_BYTES + LEAST_MEMORY_BYTES
+        return cls(fixed, default_memory, default_disks + SHARED_MEMORY_BYTES, needs_check)
 
     def encode(self) -> str:
-        return " ".join(map(str, self))
+        return " ".join(map(str, self[:3])) + (" unchecked" if self.needs_check else "")
 
 
 class Allotment(Message):
@@ -54,6 +57,7 @@ class Allotment(Message):
     """Set if no worker of its queue could ever hold it."""
     is_restated: bool = False
     """A worker has changed its footprint since it was submitted."""
+    is_whole_budget: bool = False
 
     def fit(self, tool: ToolSpec) -> ToolSpec:
         """Lower its limits to what could be reached within the total. Only defaults are ever that high."""

@@ -51,6 +51,9 @@ class Ticket(Message):
     attempt: int
     failures: int = 0
     """Earlier attempts that ended in a retry."""
+    early_reruns: int = 0
+    late_reruns: int = 0
+    """Earlier attempts that the infrastructure failed, before and after the tool was given the call."""
     lost: int = 0
     """Earlier attempts whose role was lost."""
     tenant: str
@@ -75,6 +78,8 @@ class Heartbeat(NamedTuple):
     faults: list[str]
     """The damaged records that the sweep has passed over."""
     shortfall: Shortfall
+    long_wait: str
+    """A warning about work that has waited long for memory, or empty."""
 
 
 class JobReply(NamedTuple):

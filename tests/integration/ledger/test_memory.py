@@ -2,6 +2,7 @@
 
 import json
 import time
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -45,7 +46,7 @@ def measure(worker, pooled=0, **sessions):
     return worker.membership.report_memory(worker.id, worker.status.memory)
 
 
-def submit(ledger, size, tenant="default", stack_id="", tool=None, **options):
+def submit(ledger, size, tenant="default", stack_id="", tool=None, is_checked=True, **options):
     call = make_call(ledger.new_id(), tenant, tool=tool or f"size{size}", **options)
     tool = call.tool.model_copy(update={"memory_bytes": size * UNIT - HEADROOM_BYTES})
     client = ledger.client(tenant, stack_id)
@@ -53,7 +54,29 @@ def submit(ledger, size, tenant="default", stack_id="", tool=None, **options):
     if call.session_id:
         client.create_session(call.session_id, ToolsetSpec(source=call.toolset, tools=()))
     time.sleep(0.001)  # The ledger tells earlier from later work by the millisecond.
-    return client.submit_work(call.model_copy(update={"tool": tool}), None).id
+    call = call.model_copy(update={"tool": tool})
+    footprint = Footprint(*Footprint.of(call)[:3]) if is_checked else Footprint.of(call)
+    with patch.object(Footprint, "of", return_value=footprint):
+        return client.submit_work(call, None).id
+
+
+def in_session(id):
+    return {"session_id": id, "has_kernel": True, "tool": "run_command"}
+
+
+def reservation(ledger, worker):
+    return json.loads(ledger.redis.hget(key("role", worker.id), "reserved") or "null")
+
+
+def let_pass(ledger, worker, seconds):
+    """Make the worker's running work and its reservation this much older."""
+    for id, holder in ledger.redis.hgetall(key("held", worker.id)).items():
+        since, rest = holder.split(maxsplit=1)
+        ledger.redis.hset(key("held", worker.id), id, b"%d %b" % (int(since) - 1000 * seconds, rest))
+    if reserved := reservation(ledger, worker):
+        reserved["made"] -= 1000 * seconds
+        ledger.redis.hset(key("role", worker.id), "reserved", json.dumps(reserved))
+    return worker.beat()
 
 
 def ids(leases):
@@ -204,10 +227,7 @@ def test_a_session_loses_its_processes_only_for_a_call_that_could_never_fit_besi
     assert not worker.beat().shortfall.is_urgent
     assert ids(worker.finish_all()) == [small] * (not is_urgent)
 
-    reserved = json.loads(ledger.redis.hget(key("role", worker.id), "reserved"))
-    ledger.redis.hset(key("role", worker.id), "reserved", json.dumps({**reserved, "made": 0}))
-
-    assert worker.beat().shortfall.is_urgent == is_urgent
+    assert let_pass(ledger, worker, 11).shortfall.is_urgent == is_urgent
 
 
 def test_a_call_that_waits_for_memory_that_cannot_be_freed_holds_up_no_other(ledger):
@@ -247,6 +267,118 @@ def test_work_with_no_footprint_is_given_one_by_a_worker_and_then_waits_its_turn
     assert (again.id, again.attempt, again.memory.total_bytes) == (old, 1, 6 * UNIT)
 
 
+@pytest.mark.parametrize("options", [{}, in_session("s")])
+def test_a_call_with_limits_of_its_own_reserves_nothing_until_a_worker_has_checked_it(ledger, options):
+    worker = start_worker(ledger, 10)
+    submit(ledger, 2)
+    (running,) = worker.take()
+    large, small = submit(ledger, 10, "b", is_checked=False, **options), submit(ledger, 1)
+
+    check, passing = worker.take()
+    assert (check.id, check.memory.total_bytes, check.session, passing.id) == (large, 0, None, small)
+    assert not reservation(ledger, worker)
+
+    worker.membership.restate_footprint(check, Footprint(10 * UNIT, 0, 0), is_changed=False)
+    assert reservation(ledger, worker)["id"] == large
+    finish(running, passing)
+    assert [(each.id, each.attempt) for each in worker.take()] == [(large, 1)]
+
+
+def test_a_large_call_that_waits_for_a_long_one_soon_holds_back_no_other(ledger):
+    worker = start_worker(ledger, 10)
+    submit(ledger, 1)
+    (long,), large, small = worker.take(), submit(ledger, 10, "b"), submit(ledger, 1)
+    assert not worker.take()
+
+    let_pass(ledger, worker, 6)
+    assert ids(worker.finish_all()) == [small]
+
+    measure(worker, pooled=8)
+    medium = submit(ledger, 3)
+    assert worker.beat().shortfall.size_bytes == 0  # The reservation changes hands as this heartbeat ends.
+    assert worker.beat().shortfall.size_bytes == 2 * UNIT
+    measure(worker)
+    assert ids(worker.finish_all()) == [medium]
+
+    finish(long)
+    assert ids(worker.take()) == [large]
+
+
+@pytest.mark.parametrize("seconds", [1, 60])
+@pytest.mark.parametrize("options", [{}, in_session("s")])
+def test_calls_that_overlap_without_end_do_not_starve_a_large_one(ledger, options, seconds):
+    worker = start_worker(ledger, 10)
+    submit(ledger, 4, **options)
+    (running,), large = worker.take(), submit(ledger, 7, "b")
+
+    for _ in range(10):
+        submit(ledger, 4, **options)
+        let_pass(ledger, worker, seconds)
+        finish(running)
+        running, *_ = worker.take()
+        if running.id == large:
+            break
+
+    assert running.id == large
+
+
+def test_a_sessions_call_is_not_kept_for_long_from_the_one_that_waits_for_it(ledger):
+    worker = start_worker(ledger, 10)
+    submit(ledger, 4, **in_session("s"))
+    submit(ledger, 7, "b")
+    submit(ledger, 4, **in_session("s"))
+    finish(worker.take()[0])
+    awaited, small = submit(ledger, 4, **in_session("s")), submit(ledger, 1, "c")
+
+    let_pass(ledger, worker, 6)
+
+    assert set(ids(worker.take())) == {awaited, small}
+
+
+@pytest.mark.parametrize(("size", "tenant", "seconds"), [(8, "b", 601), (8, "default", 11), (5, "b", 11)])
+def test_a_large_call_waits_far_longer_before_it_ends_another_tenants_processes(
+    ledger, size, tenant, seconds
+):
+    worker = start_worker(ledger, 10)
+    submit(ledger, 6, **in_session("server"))
+    finish(*worker.take())
+    measure(worker, server=6)
+    worker.beat(memory=worker.status.memory.model_copy(update={"precious_bytes": 6 * UNIT}))
+    submit(ledger, size, tenant)
+    small = submit(ledger, 1, "c")
+
+    assert not let_pass(ledger, worker, seconds - 6).shortfall.is_urgent
+    assert ids(worker.finish_all()) == [small] * (seconds > 600)
+    assert let_pass(ledger, worker, 6).shortfall.is_urgent
+
+
+def test_releasing_a_session_leaves_the_reservation_of_anothers_call_as_it_is(ledger):
+    worker = start_worker(ledger, 10)
+    for id in ("waiting", "leaving"):
+        submit(ledger, 1, **in_session(id))
+    finish(*(leases := worker.take()))
+    submit(ledger, 5, "b")
+    submit(ledger, 7, **in_session("waiting"))
+    before = reservation(ledger, worker)
+
+    assert leases[1].host_session().release(is_saved=True)
+
+    assert reservation(ledger, worker) == before
+
+
+def test_a_reservation_that_is_a_minute_old_is_logged_once_with_what_holds_the_memory(ledger, caplog):
+    worker = start_worker(ledger, 10)
+    measure(worker, pooled=1)
+    submit(ledger, 4)
+    large = submit(ledger, 7)
+
+    for seconds in (30, 31, 60):
+        let_pass(ledger, worker, seconds)
+
+    (warning,) = caplog.messages
+    assert all(part in warning for part in (large, "2100 MB", "Running work has 1200 MB", "idle has 300 MB"))
+
+
 BUDGETS = {"shared": 8, "own": 5}
 choices = st.integers(0, 20)
 
@@ -279,6 +411,10 @@ class MemoryHistories(RuleBasedStateMachine):
     )
     def call(self, size, tenant, stack_id):
         self.calls[submit(self.ledger, size, tenant, stack_id)] = tenant
+
+    @rule(choice=choices)
+    def run_for_long(self, choice):
+        let_pass(self.ledger, self.workers[choice % len(self.workers)], 6)
 
     @rule(size=st.sampled_from([2, 6]))
     def call_in_a_session(self, size):

@@ -12,6 +12,7 @@ from tests.support.sessions import is_awake, printed
 from tests.support.stack import eventually
 from toolcell import code_tools
 from toolcell_proto.calls import ErrorKind
+from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MB
 from toolcell_runtime.ledger.memory import Footprint
 from toolcell_workers.engine.options import WORKER_LABEL
@@ -105,6 +106,34 @@ def test_what_a_tool_file_holds_is_measured_and_the_pool_keeps_to_its_share(smal
         ]
 
     eventually(lambda: len(warm()) == 1 and 300 * MB < idle_bytes(small) <= 544 * MB)
+
+
+def test_a_large_call_that_will_be_denied_costs_no_session_its_processes(small):
+    tools = small.load(SIZED.replace('"1100MB"', '"1400MB", permissions=Permissions(network=True)'))
+    with small.client.session() as session:
+        assert session.run_shell("sleep 600 > /dev/null 2>&1 &").ok
+
+        assert tools.call("large").error.kind is ErrorKind.DENIED
+
+        assert is_awake(small.stack, session.id)
+
+
+@pytest.mark.slow
+def test_a_large_import_is_given_more_step_by_step_and_so_runs_beside_other_work(start_stack, tmp_path):
+    cell = Cell(start_stack(env={"TOOLCELL_ENGINE_MEMORY": "4GB"}, orchestrators=0), tmp_path)
+    with ThreadPoolExecutor(1) as threads, cell.client.session() as session:
+        assert session.run_shell("true").ok
+        long = threads.submit(session.run_shell, "sleep 45")
+
+        cell.load(HEAVY.format(megabytes=600, options='(memory="700MB")'))
+
+        assert not long.done()
+
+
+@pytest.mark.slow
+def test_an_import_that_outgrows_the_engine_is_refused(small):
+    with pytest.raises(UsageError, match="needs more than 1408 MB"):
+        small.load(HEAVY.format(megabytes=1600, options=""))
 
 
 @pytest.mark.slow

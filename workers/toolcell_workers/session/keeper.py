@@ -129,7 +129,8 @@ class Keeper:
             hosted.is_evicted = (
                 held_bytes > most_bytes and may_go and (shortfall.is_urgent or not _would_lose(hosted))
             )
-            held_bytes -= hosted.memory_bytes * (hosted.is_evicted and not hosted.is_stuck)
+            if hosted.is_evicted and not hosted.is_stuck:
+                held_bytes -= hosted.memory_bytes
 
     def _choose_chore(self, hosted: Hosted, is_crowded: bool) -> Chore | None:
         now, session = time.monotonic(), hosted.live_session

@@ -28,7 +28,10 @@ local function reroute(role_id)
     waiting[#waiting + 1] = work
     work = next_in_queue(role_id)
   end
-  for _, each in ipairs(waiting) do enqueue(each) end
+  for _, each in ipairs(waiting) do
+    choose_host(each)
+    if each.host == role_id then join_lane(each) else enqueue(each) end  -- One that stays keeps its reservation.
+  end
 end
 
 local function stop_hosting(role_id)
@@ -126,7 +129,7 @@ ops.retry = leased(function(work, options)
   -- A tool can vouch that its own effect did not happen, but not for its children's.
   if work.once == 'child' then return take_back(work) end
   unschedule(work)
-  if options.counts then r('HINCRBY', key('work', work.id), 'failures', 1) end
+  r('HINCRBY', key('work', work.id), options.count, 1)
   r('HDEL', key('work', work.id), 'once')
   record_retry(work, options.error, options.seconds, options.spans)
   delay(work, now + options.seconds * 1000, options.reason)

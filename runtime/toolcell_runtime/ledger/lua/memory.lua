@@ -3,6 +3,7 @@
 --
 -- Work that does not fit when its turn comes gets its worker's reservation. The oldest reservation on an engine
 -- holds back any other work that could delay it, so a stream of small calls cannot starve a large one.
+-- It holds back nothing while it is blocked: kept waiting by memory that is unlikely to be free soon.
 --
 -- Keys, each after "toolcell:":
 --   engine:ID     set: the workers that use this Docker engine
@@ -10,7 +11,11 @@
 -- A worker's record has `memory` (status.py's `MemoryStatus`), `peers` (its engine's workers) and `reserved`.
 
 local URGENT_MS = 10000  -- After this wait, room may be made by ending an idle session's background processes.
+local SPARING_MS = 600000  -- The same, for work of over half the budget and the session of another tenant.
 local URGENT_SHARE = 1.05  -- The same, once what is idle has grown this far past the budget.
+local HOLD_MS = 5000  -- Running work that is younger than this is expected to end soon.
+local HOLD_SHARE = 0.25  -- So is work that is younger than this share of a reservation's wait.
+local WARN_MS = 60000
 
 local function decode_if_set(text)
   return text and cjson.decode(text) or nil
@@ -28,7 +33,7 @@ end
 
 -- The parts of memory.py's `Footprint`. Work from formats 1 and 2 has none, until a worker has stated it.
 local function read_footprint(work)
-  local fixed, memory, files = string.match(work.footprint or '', '^(%d+) (%d+) (%d+)$')
+  local fixed, memory, files = string.match(work.footprint or '', '^(%d+) (%d+) (%d+)')
   return tonumber(fixed) or 0, tonumber(memory) or 0, tonumber(files) or 0
 end
 
@@ -45,11 +50,13 @@ end
 -- Work that no worker could hold is allotted nothing, and any worker refuses it, as it does all that breaks a limit.
 local function allot(role, work, queue)
   local memory = role.memory
-  if not memory then return {total_bytes = 0} end
+  if not memory or work.is_sent_for_check then return {total_bytes = 0} end
   local fixed, processes, files = read_footprint(work)
   if fixed <= memory.budget_bytes then
     local defaults = math.min(processes, memory.process_share_bytes) + math.min(files, memory.file_share_bytes)
-    return {total_bytes = math.min(fixed + defaults, memory.budget_bytes), is_restated = work.restated ~= nil}
+    local total = math.min(fixed + defaults, memory.budget_bytes)
+    local is_whole_budget = total == memory.budget_bytes or nil
+    return {total_bytes = total, is_restated = work.restated ~= nil, is_whole_budget = is_whole_budget}
   end
   local largest = largest_budget(queue)
   if fixed > largest then return {total_bytes = 0, largest_budget_bytes = largest} end
@@ -79,17 +86,56 @@ local function reservation_of(worker)
   r('HDEL', key('role', worker.id), 'reserved')
 end
 
-local function reserve_memory(role, work, allotment)
-  role.engine, role.reserved = nil, {
+local function new_reservation(role, work, allotment)
+  local turn = r('HGET', key('work', work.id), 'turn')  -- Work that has had to give one up keeps its age.
+  if not turn or turn < work.since then turn = now_us end
+  return {
     id = work.id,
     since = work.since,
+    tenant = work.tenant,
     session = work.session,
     bytes = allotment.total_bytes,
     budget = role.memory.budget_bytes,
-    made = now,
-    rank = now_us .. role.id,
+    turn = turn,
+    made = math.floor(turn / 1000),
+    rank = turn .. role.id,
   }
+end
+
+-- Returns false if the work must first be assigned with no memory, so that a worker can refuse it.
+local function reserve_memory(role, work, allotment)
+  work.is_sent_for_check = string.find(work.footprint, 'unchecked') ~= nil
+  if work.is_sent_for_check then return false end
+  role.engine, role.reserved = nil, new_reservation(role, work, allotment)
+  r('HSET', key('work', work.id), 'turn', role.reserved.turn)
   r('HSET', key('role', role.id), 'reserved', cjson.encode(role.reserved))
+  return true
+end
+
+-- Whether idle sessions are, for now, to keep their background processes whatever this reservation needs.
+local function spares_sessions(role, reserved)
+  if 2 * reserved.bytes <= reserved.budget or now - reserved.made > SPARING_MS then return false end
+  for _, id in ipairs(peers_of(role)) do
+    for _, session in ipairs(r('HKEYS', key('measured', id))) do
+      local tenant = r('HGET', key('session', session), 'tenant')
+      if tenant and tenant ~= reserved.tenant then return true end
+    end
+  end
+  return false
+end
+
+-- The longer a reservation has waited, the older the running work that it waits out, so in the end it is met.
+local function is_blocked(role, engine, reserved)
+  local lasting, hold_ms = engine.stuck, math.max(HOLD_MS, HOLD_SHARE * (now - reserved.made))
+  if engine.precious > lasting and spares_sessions(role, reserved) then
+    lasting = math.max(lasting, engine.precious - measured_bytes(role.id, reserved.session))
+  end
+  for _, claim in ipairs(engine.claims) do
+    if now - claim.since > hold_ms and claim ~= engine.sessions[reserved.session] then
+      lasting = lasting + claim.bytes
+    end
+  end
+  return lasting + reserved.bytes > reserved.budget
 end
 
 local function add_claims(engine, worker)
@@ -109,9 +155,13 @@ local function add_claims(engine, worker)
 end
 
 -- How the role's engine stands. The sums are made anew from the leases, so none can drift when a role is lost.
+--   busy, idle   the bytes that running work claims, and that idle sandboxes and sessions hold
+--   precious     of the idle, those of sessions that would lose something, such as a process, if put away
+--   stuck        those of sessions that cannot be put away for now, because their save fails or is slow
+--   first        the oldest reservation that is not blocked
 local function survey_engine(role)
   if role.engine then return role.engine end
-  local engine = {busy = 0, idle = 0, precious = 0, stuck = 0, claims = {}, sessions = {}}
+  local engine, reservations = {busy = 0, idle = 0, precious = 0, stuck = 0, claims = {}, sessions = {}}, {}
   for _, id in ipairs(peers_of(role)) do
     local worker = id == role.id and role or read_worker(id)
     if worker.memory then
@@ -119,9 +169,12 @@ local function survey_engine(role)
       engine.precious = engine.precious + worker.memory.precious_bytes
       engine.stuck = engine.stuck + worker.memory.stuck_bytes
       add_claims(engine, worker)
-      local reserved = reservation_of(worker)
-      if reserved and (not engine.first or reserved.rank < engine.first.rank) then engine.first = reserved end
+      reservations[#reservations + 1] = reservation_of(worker)
     end
+  end
+  for _, reserved in ipairs(reservations) do
+    local is_older = not engine.first or reserved.rank < engine.first.rank
+    if is_older and not is_blocked(role, engine, reserved) then engine.first = reserved end
   end
   role.engine = engine
   return engine
@@ -141,13 +194,14 @@ end
 local function has_memory_for(role, work, allotment)
   if not allotment or allotment.total_bytes == 0 then return allotment ~= nil end
   local engine = survey_engine(role)
-  if work.session and engine.sessions[work.session] then return true end
-  local used = engine.busy + engine.idle + allotment.total_bytes - measured_bytes(role.id, work.session)
-  if used > role.memory.budget_bytes then return false end
-  local first = engine.first
-  if not first or first.id == work.id or used + first.bytes <= first.budget then return true end
-  -- A reservation that cannot be met for now holds nothing back.
-  return engine.stuck + first.bytes > first.budget or may_pass(first, engine, allotment.total_bytes)
+  local first, used, bytes = engine.first, engine.busy + engine.idle, 0
+  -- A call that joins its session's running calls takes no more memory, but does keep it for longer.
+  if not engine.sessions[work.session] then
+    bytes = allotment.total_bytes
+    used = used + bytes - measured_bytes(role.id, work.session)
+    if used > role.memory.budget_bytes then return false end
+  end
+  return not first or first.id == work.id or used + first.bytes <= first.budget or may_pass(first, engine, bytes)
 end
 
 -- Returns memory.py's `Shortfall`. Nothing is evicted for work that would not fit even then.
@@ -161,9 +215,23 @@ local function shortfall_of(role)
     for _, id in ipairs(peers_of(role)) do room = room + measured_bytes(id, first.session) end
     bytes = math.max(bytes, used - room)
     -- No session loses anything for work that will fit once some running work has ended.
-    is_urgent = is_urgent or (now - first.made > URGENT_MS and (engine.precious > room or engine.busy == 0))
+    local is_overdue = now - first.made > URGENT_MS and not spares_sessions(role, first)
+    is_urgent = is_urgent or (is_overdue and (engine.precious > room or engine.busy == 0))
   end
   return {math.max(0, bytes), is_urgent and 1 or 0, first and first.session or ''}
+end
+
+-- Returns a line for the worker's log, once for each piece of work.
+local function warn_of_long_wait(role)
+  local reserved = reservation_of(role)
+  if not reserved or now - reserved.made < WARN_MS then return nil end
+  if r('HSETNX', key('work', reserved.id), 'warned', 1) == 0 then return nil end
+  local engine, mb = survey_engine(role), 2 ^ 20
+  return string.format(
+    "%s has waited over a minute for %d MB of the engine's %d MB. Running work has %d MB. What is idle has %d MB, " ..
+    'of which %d MB is in sessions that would lose something, and %d MB in sessions that cannot be saved.',
+    reserved.id, reserved.bytes / mb, reserved.budget / mb, engine.busy / mb, engine.idle / mb,
+    engine.precious / mb, engine.stuck / mb)
 end
 
 -- Each worker's record lists its peers, which saves a look-up on the path of every call.

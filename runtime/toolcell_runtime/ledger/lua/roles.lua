@@ -160,8 +160,9 @@ function ops.beat(role)
   freed[role.id] = true
   local next_due = r('ZRANGE', key('delayed'), 0, 0, 'WITHSCORES')[2]
   if r('ZCOUNT', key('expires'), '-inf', now) > 0 then next_due = now end  -- There was more than one batch.
-  local held, shortfall = r('HLEN', key('held', role.id)), shortfall_of(read_role(role.id))
-  return {lost, held, next_due and math.ceil(next_due - now) or role.beat, faults, shortfall}
+  local held, current = r('HLEN', key('held', role.id)), read_role(role.id)
+  local next_due_ms = next_due and math.ceil(next_due - now) or role.beat
+  return {lost, held, next_due_ms, faults, shortfall_of(current), warn_of_long_wait(current) or ''}
 end
 
 -- For a change that should not wait for the next heartbeat. Returns memory.py's `Shortfall`.
@@ -178,7 +179,7 @@ ops.restate_footprint = leased(function(work, options)
   unschedule(work)
   work.footprint, work.restated, work.attempt = options.footprint, options.is_changed and 1 or nil, work.attempt - 1
   write_hash(key('work', work.id), {footprint = work.footprint, restated = work.restated, attempt = work.attempt})
-  enqueue(work)
+  enqueue(work, not options.is_changed and work.since)
 end)
 
 function ops.leave(role)

@@ -123,10 +123,12 @@ local function assign(work, role)
     token = now_us,
     attempt = attempt,
     failures = work.failures,
+    early_reruns = attempt > 1 and r('HGET', name, 'early_reruns') or nil,
+    late_reruns = attempt > 1 and r('HGET', name, 'late_reruns') or nil,
     lost = work.lost,
     tenant = work.tenant,
     job_id = work.job,
-    session = work.session and enter_session(work, role),
+    session = not work.is_sent_for_check and work.session and enter_session(work, role) or nil,
     submitted_us = work.rank,
     queued_us = work.since,
     memory = role.memory and allotment,
@@ -155,7 +157,7 @@ local function best_role(work)
       end
     end
   end
-  if reserver and not best then reserve_memory(reserver, work, wanted) end
+  if reserver and not best and not reserve_memory(reserver, work, wanted) then return reserver end
   return best
 end
 
@@ -206,9 +208,9 @@ local function choose_host(work)
   if work.host then r('HSET', key('work', work.id), 'host', id) else r('HDEL', key('work', work.id), 'host') end
 end
 
-local function enqueue(work)
-  work.since = now_us
-  set_state(work, 'ready', 'since', now_us)
+local function enqueue(work, since)
+  work.since = since or now_us
+  set_state(work, 'ready', 'since', work.since)
   if work.session then choose_host(work) end
   local role = best_role(work)
   if role then return assign(work, role) end
@@ -277,14 +279,19 @@ local function from_anywhere(list)
   end
 end
 
--- Work that can run while the role's reservation waits. Nobody's turn moves.
-local function next_out_of_turn(role, queues)
+local function could_start_soon(role, work)
+  local allotment = fits(role, work.lane) and allot(role, work, queue_of(work))
+  return allotment and not is_blocked(role, survey_engine(role), new_reservation(role, work, allotment))
+end
+
+-- Work that passes a test, while the role's reservation waits. Nobody's turn moves.
+local function next_out_of_turn(role, queues, test)
   local looks = 0
   for queue in from_anywhere(queues) do
     for tenant in from_anywhere(r('LRANGE', key('tenants', queue), 0, -1)) do
       for lane in from_anywhere(r('LRANGE', key('lanes', queue, tenant), 0, -1)) do
         local work = read_work(r('ZRANGE', key('lane', queue, lane), 0, 0)[1] or '')
-        if work and work.state == 'ready' and can_start(role, work) then return work end
+        if work and work.state == 'ready' and test(role, work) then return work end
         looks = looks + 1
         if looks == MAX_LOOKS then return nil end
       end
@@ -296,13 +303,22 @@ local function send_to_back(list, member)
   if r('LREM', list, 1, member) == 1 then r('RPUSH', list, member) end
 end
 
+-- Returns other work for the role to take, if there is any. Otherwise a blocked reservation goes to work that can
+-- use it, since idle memory is freed only for a reservation.
+local function pass_reservation(role, queues)
+  local work = next_out_of_turn(role, queues, can_start)
+  if work or not is_blocked(role, survey_engine(role), role.reserved) then return work end
+  work = next_out_of_turn(role, queues, could_start_soon)
+  if work and not reserve_memory(role, work, allot(role, work, queue_of(work))) then return work end
+end
+
 -- Work whose turn has come, and that has no room, keeps its turn as the role's reservation.
 local function next_for(role, queues)
   local reserved = reservation_of(role)
   local work = reserved and read_work(reserved.id) or next_in_turn(role, queues)
   if work and not can_start(role, work) then
-    if not reserved then reserve_memory(role, work, allot(role, work, queue_of(work))) end
-    return next_out_of_turn(role, queues)
+    if not reserved and not reserve_memory(role, work, allot(role, work, queue_of(work))) then return work end
+    return pass_reservation(role, queues)
   end
   if work and reserved then  -- Those who came while it waited are next.
     send_to_back(key('tenants', queue_of(work)), work.tenant)
