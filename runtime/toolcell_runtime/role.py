@@ -74,7 +74,7 @@ class Role:
         self._heartbeats = Membership(self._own_connection, settings, options.stack_id)
         self._tasks: dict[str, Callable[[Any], str | None]] = {
             "ping": self._answer_ping,
-            "relay": self._relay,
+            "relay": lambda name: run_now(self._values.relay(name)),
         }
         self.outage = ""
         """Set when a task raises `OutageError`. The role takes no work until this is cleared."""
@@ -179,12 +179,6 @@ class Role:
         if not self.outage:
             self.membership.answer_ping(id)
 
-    def _relay(self, name: str) -> None:
-        try:
-            run_now(self._values.relay(name))
-        except UnavailableError as error:
-            log.warning("%s", error)
-
     def _revoke(self, task_id: str) -> bool:
         found = self.membership.revoke(task_id)
         self._wake.set()  # The next heartbeat finds the lease lost, and stops the task.
@@ -231,6 +225,8 @@ class Role:
                     return
                 self._wake.wait(self.membership.beat_seconds / 2)
                 continue
+            if cut_off:
+                log.info("Redis answers again.")
             cut_off = False
             self.membership.shortfall = beat.shortfall
             for fault in beat.faults:

@@ -23,6 +23,7 @@ from toolcell.client.blocking import Client, Job
 from toolcell.client.checks import check_context, check_label, check_prompt
 from toolcell_proto.errors import KeyClashError, UsageError
 from toolcell_proto.jobs import JobStatus
+from toolcell_runtime.ledger.script import DamagedValueError
 
 MAX_LINES = 1_000_000
 _REFRESH_SECONDS = 0.25
@@ -155,9 +156,13 @@ def export_results(jobs: Sequence[Job], path: Path, *, json: bool) -> None:
 
 
 def _export_record(job: Job) -> dict[str, object]:
-    spec, status = job.spec(), job.summary.status
+    status = job.summary.status
+    try:
+        spec, result = job.spec(), result_record(job.result()) if status.finished else {}
+    except DamagedValueError as error:
+        console.note(f"Job {job.id} cannot be read. {error}", color="yellow")
+        return {"job_id": job.id, "status": status, "ok": False, "error": str(error)}
     record = {"job_id": job.id, "key": spec.key, "prompt": spec.prompt, "context": spec.context}
-    result = result_record(job.result()) if status.finished else {}
     result.pop("messages", None)
     return {**record, "status": status, **result}
 

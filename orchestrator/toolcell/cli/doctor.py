@@ -102,10 +102,10 @@ def _check_redis(settings: Settings) -> str:
             except UnavailableError as error:
                 faults.append(f"no replica can be waited for. {str(error).rstrip('.')}")
         run_now(connection.close())
+    waiting = f" toolcell waits for {replicas} replica{'s' * (replicas > 1)}." if replicas else ""
     if faults:
-        raise _Warning(f"It could lose accepted jobs: {'; '.join(faults)}.")
+        raise _Warning(f"It could lose accepted jobs: {'; '.join(faults)}.{waiting}")
     if settings.redis_url:
-        waiting = f" toolcell waits for {replicas} replica{'s' * (replicas > 1)}." if replicas else ""
         return f"The one at TOOLCELL_REDIS_URL answers.{waiting}"
     program = find_program() or f"the image {settings.redis_image}"
     return f"Private, from {program}{'' if stack.id else ', kept running by `toolcell up`'}."

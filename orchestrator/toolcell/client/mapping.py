@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from toolcell.client.pending import PendingWork
 from toolcell.client.services import Services
 from toolcell_proto.calls import Call, CallResult
-from toolcell_proto.errors import BusyError, UsageError
+from toolcell_proto.errors import BusyError, QuotaError, UsageError
 from toolcell_proto.limits import MB
 from toolcell_runtime.ledger.intake import next_pause
 
@@ -104,11 +104,11 @@ class Window:
                 source = self._input
                 self._next = await source.take(first) if isinstance(source, _Prefetcher) else next(source)
             if isinstance(self._next, PendingWork):
-                # The results that wait to be read may be what fills Redis, so they must not wait for room.
+                # Results that wait to be read may be what fills Redis, so they must not wait for room.
                 await self._next.submit(waits_for_room=first is None)
                 self._next.watch()
         except Exception as error:
-            if not (isinstance(error, BusyError) and self._next and first):
+            if not (isinstance(error, BusyError | QuotaError) and self._next and first):
                 self._end = error
                 return
             self._pause_seconds = next_pause(self._pause_seconds)

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import count
 from typing import Any, Protocol, Self
 
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from toolcell.client.checks import check_context, check_label
 from toolcell.client.following import Follower, OnOutput
@@ -100,6 +100,8 @@ class AsyncToolset:
         is_async = isinstance(arguments, AsyncIterable)
         if isinstance(arguments, str | bytes | Mapping) or not (is_async or isinstance(arguments, Iterable)):
             raise UsageError('map takes the arguments of many calls, as in map("add", [{"a": 1}, {"a": 2}]).')
+        if hasattr(arguments, "columns"):
+            raise UsageError('To call a tool with each row of a frame, pass frame.to_dict("records").')
         if is_async and isinstance(self.services.ledger.connection, BlockingConnection):
             raise UsageError("An async iterable needs an AsyncClient.")
         if not (isinstance(ahead, int) and ahead > 0):
@@ -241,7 +243,18 @@ def _as_json_text(arguments: Arguments) -> str:
     if isinstance(arguments, Mapping):
         arguments = dict(arguments)
     arguments = {} if arguments is None else arguments
-    data = arguments.encode() if isinstance(arguments, str) else to_json(arguments)
+    data = arguments.encode() if isinstance(arguments, str) else to_json(arguments, fallback=_from_numpy)
     if len(data) > MAX_ARGUMENTS_BYTES:
         raise ValueError(f"they are over {MAX_ARGUMENTS_BYTES // MB} MB. Pass large data as files.")
+    if not isinstance(arguments, str) and (b"NaN" in data or b"Infinity" in data):
+        try:
+            from_json(data, allow_inf_nan=False)
+        except ValueError:
+            raise ValueError("JSON has no NaN or infinity. Pass None for a missing value.") from None
     return data.decode()
+
+
+def _from_numpy(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise ValueError(f"JSON cannot hold a {type(value).__name__}.")
+    return value.tolist()

@@ -64,6 +64,7 @@ class Connection(ABC):
         self._patience_seconds = patience_seconds
         self._waits_for_replicas = waits_for_replicas
         self._alone_until = 0.0
+        self._has_answered = False
         self._pools: dict[Any, _Pool] = {}
 
     async def send(self, *commands: Command, patience_seconds: float | None = None) -> Any:
@@ -110,7 +111,10 @@ class Connection(ABC):
         """Try until it works, or an error has lasted for as many seconds as `patience_for` gives it."""
 
         def may_pass(error: Any) -> bool:
-            return redis_errors.is_passing(error) and time.monotonic() - started < patience_for(error)
+            # A login that has worked may yet be added to a new primary.
+            is_lost_login = self._has_answered and isinstance(error, exceptions.AuthenticationError)
+            is_passing = is_lost_login or redis_errors.is_passing(error)
+            return is_passing and time.monotonic() - started < patience_for(error)
 
         try:
             try:
@@ -157,6 +161,7 @@ class Connection(ABC):
                 await self._disconnect(link)
                 raise
             pool.idle.append(link)
+            self._has_answered = True
             return reply
 
     async def _run(self, link: Any, commands: Sequence[Command]) -> list[Any]:

@@ -23,7 +23,9 @@ _PASSING = {
 }
 # By a pattern in the error. The wording differs between versions, and inside Lua.
 _LASTING = {
-    r"^(WRONGPASS|NOAUTH)|\bAUTH\b|invalid password": "refused the password. Check TOOLCELL_REDIS_URL.",
+    r"^(WRONGPASS|NOAUTH)|\bAUTH\b|invalid password": (
+        "refused the password. Check TOOLCELL_REDIS_URL, and that each replica has the user too."
+    ),
     r"^(NOPERM|ERR).*(access|permissions).* keys?\b": (
         f"keeps this user from toolcell's keys. Allow it ~toolcell:*; {ACL_ADVICE}"
     ),
@@ -63,8 +65,8 @@ def describe(error: exceptions.RedisError, address: str) -> str:
         return f"Redis at {address} {_PASSING[code]} ({code})."
     if is_passing(error):
         return (
-            f"Cannot reach Redis at {address} ({error}). Start it or correct TOOLCELL_REDIS_URL; "
-            "with that unset, toolcell starts its own."
+            f"Cannot reach Redis at {address} ({error}). If it is not restarting or failing over, start it "
+            "or correct TOOLCELL_REDIS_URL; with that unset, toolcell starts its own."
         )
     found = (text for pattern, text in _LASTING.items() if re.search(pattern, f"{code} {error}"))
     return f"Redis at {address} {next(found, 'refused a command: {error}').format(error=error)}"

@@ -119,7 +119,7 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
     ),
     "too_many": (
         BusyError,
-        "The tenant {}. Try again when one has ended, or have the limit raised.",
+        "The tenant {}, so new work has to wait for one to end. The operator sets the limit.",
     ),
     "unfinished": (UsageError, "Job {} has not finished. Wait for its result before continuing it."),
 }

@@ -27,7 +27,8 @@ MARK = b"\x1f"
 
 _IN_REDIS = "redis"
 _LOST = b"?"  # What is relayed in place of a value that the store has lost.
-_CHUNK_BYTES = 256 * 1024  # Redis serves nobody else while it moves one.
+_UNREADABLE = b"!"  # The same, for a store that does not answer.
+_CHUNK_BYTES = 256 * 1024 - 64  # With its header, it fills one of the allocator's sizes.
 _SHARED_BYTES = 4096  # A smaller part of a large record is not worth a value of its own.
 _READS_IN_FLIGHT = 16
 _DELETIONS = 1000
@@ -69,7 +70,7 @@ class Values:
             try:
                 self.store_id = self._store.identify()
             except UnavailableError as error:
-                log.warning("Large values go through Redis for now. %s", error)
+                log.warning("%s Large values are asked of the roles meanwhile.", error)
                 self._probe_at = time.monotonic() + _PROBE_SECONDS
         return self.store_id
 
@@ -130,6 +131,9 @@ class Values:
             data = self._read_from_store([name]).get(name, _LOST)
         except DamagedValueError:
             data = _LOST
+        except UnavailableError as error:
+            log.warning("%s", error)
+            data = _UNREADABLE
         await self._write_to_redis(name, data, is_copy=True)
 
     async def copy_to_store(self, account: Account) -> None:
@@ -211,12 +215,14 @@ class Values:
                 await self.send(("UNLINK", key("value", name)))
                 if data == _LOST:
                     raise DamagedValueError(DAMAGED)
+                if data == _UNREADABLE:
+                    break
                 with suppress(DamagedValueError):  # Another reader may have deleted a part of the copy.
                     return await self._connection.offload(partial(_checked, name, data))
             await self._connection.sleep(min(0.002 + waited / 4, 0.5))
         raise UnavailableError(
-            "No role passed on a value from the file store in time. Their logs have the cause. With the same "
-            "TOOLCELL_STORE as theirs, this process would read it by itself."
+            "A large value cannot be read from the file store for now. The roles' logs have the cause. "
+            "Nothing is lost: try again when the store is back."
         )
 
 

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import threading
 
+import pandas as pd
 import pytest
 
 from tests.support.stack import eventually
@@ -121,3 +122,13 @@ def test_an_async_input_that_waits_does_not_hold_back_a_result(stack, all_tools)
             return outputs
 
     assert asyncio.run(asyncio.wait_for(main(), 60)) == [2, 4, 8, 16, *range(40)]
+
+
+def test_rows_of_a_frame_are_sent_or_refused_with_the_remedy(tools):
+    frame = pd.DataFrame({"a": [1, 2], "b": [1, None]})
+    whole, missing = tools.map("add", frame.to_dict("records"))
+
+    assert (whole.output, "Pass None" in missing.error.message) == (2, True)
+    assert tools.call("reflect", {"value": [frame.a[0], "NaN"]}).output["value"] == [1, "NaN"]
+    with pytest.raises(UsageError, match="records"):
+        next(tools.map("add", frame))

@@ -195,6 +195,14 @@ def test_a_client_that_cannot_reach_the_store_is_served_by_a_role(ledger, tmp_pa
     assert CallResult.model_validate_json(reading.result()).output == LARGE
     assert ledger.redis.keys(key("value", "*")) == []
 
+    away = ledger.folder.rename(tmp_path / "away")
+    with ThreadPoolExecutor() as threads:
+        reading = threads.submit(client.wait_for_result, id, 1)
+        message = eventually(lambda: ledger.redis.rpop(key("inbox", worker.id)))
+        run_now(worker.values.relay(message.decode().split('"')[3]))
+        assert "when the store is back" in str(reading.exception(30))
+    away.rename(ledger.folder)
+
     worker.membership.leave(worker.id)
     with pytest.raises(UnavailableError, match="TOOLCELL_STORE"):
         client.wait_for_result(id, 1)

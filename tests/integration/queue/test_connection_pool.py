@@ -82,3 +82,17 @@ def test_exchanges_in_line_for_a_frozen_redis_do_not_each_wait_out_a_timeout(ser
     assert {type(error) for error in errors} == {UnreachableError}
     assert server.connection.ping()
     assert opened(server) - before <= MAX_EXCHANGES
+
+
+def test_a_login_that_has_worked_is_waited_for_as_after_a_failover_to_a_replica_that_lacks_it(server):
+    grant = ("ACL", "SETUSER", "app", "on", ">word", "~*", "+@all")
+    server.connection.execute_command(*grant)
+    connection = BlockingConnection(f"redis://app:word@127.0.0.1:{server.port}/0")
+    connection.execute(("PING",))
+    server.connection.acl_deluser("app")
+
+    with ThreadPoolExecutor() as threads:
+        asking = threads.submit(connection.execute, ("PING",))
+        eventually(lambda: server.connection.execute_command("ACL LOG") or asking.done())
+        server.connection.execute_command(*grant)
+    assert asking.result() == b"PONG"

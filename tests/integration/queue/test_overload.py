@@ -1,5 +1,7 @@
 """Whole stacks, with more than Redis could hold, and with tenants at their limits."""
 
+import json
+
 import pytest
 
 from tests.support.stack import eventually
@@ -52,6 +54,24 @@ def test_a_client_with_another_store_sends_and_receives_large_values(stack, tool
             *(text, text),
             *("Go on.", "Again."),
         ]
+
+
+def test_a_map_is_not_refused_for_what_it_has_itself_submitted_ahead(stack, tools_path):
+    arguments = ({"text": f"{number:0300000}", "times": 1} for number in range(8))
+    results = stack.client("small").load(tools_path).map("repeat", arguments)
+    assert [int(result.output[-9:]) for result in results] == list(range(8))
+
+
+def test_an_export_names_a_damaged_job_and_has_the_others(stack):
+    client, agent = stack.client("exporter"), Agent(ScriptedModel("Done."))
+    jobs = [client.submit(agent, prompt) for prompt in ("Damage me. " * 3000, "Leave me.")]
+    assert all(job.result(60).ok for job in jobs)
+    for path in (stack.folder / "home/store").glob(f"values-*/*-{3000 * 11 + 2}-*"):
+        path.write_text("Junk.")
+
+    exported = stack.cli("jobs", "--export", "-", env={"TOOLCELL_TENANT": "exporter"})
+    assert [json.loads(line)["ok"] for line in exported.stdout.splitlines()] == [False, True]
+    assert jobs[0].id in exported.stderr
 
 
 def test_a_tenant_may_name_only_its_own_models(stack):

@@ -332,7 +332,7 @@ def test_the_reply_to_head_keeps_its_length():
     [
         b"Content-Length: 2000000\r\n\r\nshort",
         b"Transfer-Encoding: chunked\r\n\r\n5\r\nshort\r\n",
-        b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(b"some text")[:-9],
+        b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(b"some text", mtime=0)[:-9],
     ],
 )
 def test_a_reply_that_is_cut_short_does_not_look_whole(rest):

@@ -85,7 +85,8 @@ local function check_bytes_held(stack, tenant, bytes)
   local held = r('HGET', key('file_bytes'), tenant) or 0
   for _, part in ipairs(r('HVALS', key('usage', tenant))) do held = held + part end
   if held + bytes > most then
-    refuse('bytes_held', string.format('%s holds %.1f MB, and may hold %.1f', tenant, held / 2^20, most / 2^20))
+    local text = '%s may hold %.1f MB. It holds %.1f MB, and this needs %.1f'
+    refuse('bytes_held', string.format(text, tenant, most / 2^20, held / 2^20, bytes / 2^20))
   end
 end
 
