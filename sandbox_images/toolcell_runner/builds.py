@@ -4,6 +4,7 @@ That code has this file's user, so the worker trusts nothing that is sent from h
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,10 @@ from toolcell_runner.template.channel import ask
 _OUTPUT = Path(SCRATCH, "output")
 _LOG = Path(SCRATCH, "build.log")
 _LOG_LINES = 40
+# These would push the cause of a failure out of the last lines. Python's innermost frame is kept.
+_STACK_FRAMES = re.compile(
+    r'(?m)^( *)File ".*", line \d+.*\n(?:\1 +.*\n)*(?=\1File ")|^(?:gyp ERR! stack)? +at .*\n|^gyp info .*\n'
+)
 _CHUNK_BYTES = 4 * MB
 
 
@@ -58,8 +63,8 @@ def _build(command: list[str], seconds: float) -> list[dict[str, Any]]:
             failure = "It ran out of time"
     if failure:
         with _LOG.open("rb") as log:
-            log.seek(max(0, _LOG.stat().st_size - 16384))
-            lines = log.read().decode(errors="replace").splitlines()[-_LOG_LINES:]
+            log.seek(max(0, _LOG.stat().st_size - 65536))
+            lines = _STACK_FRAMES.sub("", log.read().decode(errors="replace")).splitlines()[-_LOG_LINES:]
         raise ToolFailure("\n".join([f"{failure}. The end of its log:", *lines]))
     return _send_output()
 

@@ -287,6 +287,13 @@ def test_a_misspelt_npm_package_is_named_and_no_compiler_is_advised(engine, work
 
 
 @pytest.mark.slow
+def test_the_base_that_is_advised_for_a_native_addon_keeps_node(engine, worker, registry, name):
+    registry.add(name, scripts={"install": "cc addon.c"})
+    with pytest.raises(LoadError, match="build-essential --package npm --tag toolcell-base:node"):
+        worker.ensure(node_image(engine), npm_packages=(name,))
+
+
+@pytest.mark.slow
 def test_node_is_copied_into_a_base_that_lacks_it(engine, worker, registry, name, tmp_path, monkeypatch):
     """This machine's Node, laid out as in the official image, stands in for that."""
     node, npm = (

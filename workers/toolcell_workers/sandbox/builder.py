@@ -4,6 +4,7 @@ import io
 import tarfile
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -21,10 +22,11 @@ from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore
 from toolcell_workers import unparsed
 from toolcell_workers.attempt import Attempt
-from toolcell_workers.engine.containers import Containers
-from toolcell_workers.engine.images.output import BuildError, Output, Recipe, read_output
+from toolcell_workers.engine.containers import Container, Containers
+from toolcell_workers.engine.images.output import BUILDS_FOLDER, BuildError, Output, Recipe, read_output
 from toolcell_workers.engine.options import ContainerSpec
 from toolcell_workers.network import Gate
+from toolcell_workers.sandbox.meter import Idle
 from toolcell_workers.sandbox.sandbox import Sandbox, SetupError, StaleError
 from toolcell_workers.secrets import Secrets
 
@@ -64,6 +66,11 @@ class Builder:
         self._store = store
         self._containers = containers
         self._slots = threading.Semaphore(_BUILDS_AT_ONCE)
+        self._running: dict[Container, Idle] = {}
+
+    def list_running(self) -> list[Idle]:
+        """No allotment covers a build, so it is measured, like a session with background processes."""
+        return list(self._running.values())
 
     @contextmanager
     def run(
@@ -75,9 +82,13 @@ class Builder:
         )
         arguments = to_json({"packages": packages, "seconds": seconds})
         invocation = Invocation(seconds + _SENDING_SECONDS, recipe, to_json(context), arguments)
-        with tempfile.TemporaryFile() as contents:
-            with self._slots:
+        with tempfile.TemporaryFile(dir=self._settings.folder(BUILDS_FOLDER)) as contents:
+            if not self._slots.acquire(timeout=max(0, seconds)):
+                raise UnavailableError("The worker is busy with other builds. Try again later.")
+            try:
                 result = self._call(image, invocation, attempt, contents, npm_registry)
+            finally:
+                self._slots.release()
             if result.error:
                 raise self._explain(result.error, ", ".join(packages), attempt)
             yield read_output(unparsed.parsed(result.output), contents)
@@ -117,6 +128,7 @@ class Builder:
         container = self._containers.start(image, spec)
         try:
             sandbox = Sandbox(self._containers, container, spec, self._store)
+            self._running[container] = Idle(sandbox, time.monotonic(), is_active=True)
             sandbox.set_up(setup, _bundle(), self._settings.load_seconds)
             gate = Gate(allowlist, attempt, self._settings, sandbox.send_network, npm_registry=npm_registry)
             return sandbox.call(invocation, attempt, Secrets(()), gate, {"output": keep}).result
@@ -125,6 +137,7 @@ class Builder:
         except StaleError:
             raise UnavailableError("A build's sandbox ended before the build could begin.") from None
         finally:
+            self._running.pop(container, None)
             self._containers.discard(container)
             with writing:  # A request that is still being served must not change what has been checked.
                 is_open = False

@@ -45,18 +45,22 @@ from toolcell_workers.engine.images.npm import (
     OFFICIAL_NODE,
     check_npm_packages,
 )
-from toolcell_workers.engine.images.output import BuildError, Output, Recipe, RunBuild
+from toolcell_workers.engine.images.output import BUILDS_FOLDER, BuildError, Output, Recipe, RunBuild
 from toolcell_workers.engine.images.restrictions import Restrictions
 from toolcell_workers.engine.images.wheels import RUNNER_DEPENDENCY, check_dependencies
 
 _STOP_CHECK_SECONDS = 0.1
-_SCRATCH = "builds"
 _SCRATCH_SECONDS = 6 * 3600  # Far longer than any build may take.
-_COMPILING = re.compile(r"\b(g?cc|[gc]\+\+|clang|c?make|gyp|compiler|linker)(?!\w)", re.IGNORECASE)
+# "make" is a program only where no word follows it.
+_COMPILING = re.compile(r"(?i)\b(g?cc|[gc]\+\+|clang|cmake|make(?! \w)|gyp|compiler|linker)(?!\w)")
 _NO_COMPILER = (
     "The base image {} has no C compiler. If the package needs one, choose a base that has it, such as "
-    f"{OFFICIAL_CODE_BASE} or one from `toolcell build-base --package build-essential --package python3-dev`."
+    f"{OFFICIAL_CODE_BASE} or one from `toolcell build-base --package build-essential {{}}`."
 )
+_BASE_OPTIONS: dict[Recipe, str] = {
+    "wheel": "--package python3-dev",
+    "npm": f"--package npm --tag {DEBIAN_NODE_BASE}",
+}
 
 
 class _Base(NamedTuple):
@@ -117,7 +121,7 @@ class Images:
     def reclaim(self) -> None:
         """Remove images that no worker on this engine has used for a week, and what killed builds left."""
         self._cache.reclaim()
-        for path in self._settings.folder(_SCRATCH).iterdir():
+        for path in self._settings.folder(BUILDS_FOLDER).iterdir():
             with suppress(FileNotFoundError):  # Its build has just ended, or another worker came first.
                 if path.stat().st_mtime < time.time() - _SCRATCH_SECONDS:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -130,7 +134,7 @@ class Images:
 
     def _assemble(self, base: _Base, contents: _Contents, make: MakeOnce) -> str:
         dependencies, restrictions, npm_packages, requires_python = contents
-        docker, scratch = self._docker, self._settings.folder(_SCRATCH)
+        docker, scratch = self._docker, self._settings.folder(BUILDS_FOLDER)
         run = partial(self._build_in_sandbox, base)
 
         def add(key: str, reason: str, build: Callable[[str], None]) -> _Layer:
@@ -213,7 +217,8 @@ class Images:
                 if self._inspect(base).has_compiler or not _COMPILING.search(str(failure)):
                     raise
                 if (fuller := self._find_base_with_compiler(base)) is None:
-                    raise BuildError(f"{failure}\n{_NO_COMPILER.format(base.name)}") from None
+                    remedy = _NO_COMPILER.format(base.name, _BASE_OPTIONS[recipe])
+                    raise BuildError(f"{failure}\n{remedy}") from None
                 output = run(fuller)
             yield output
 
@@ -248,7 +253,7 @@ class Images:
             made.set_exception(error)
 
     def _make_now(self, tag: str, make: Callable[[], None], _reason: str = "") -> Image:
-        with (self._settings.folder(_SCRATCH) / f"{_digest(tag)}.lock").open("w") as lock:
+        with (self._settings.folder(BUILDS_FOLDER) / f"{_digest(tag)}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # Another worker on this machine may be making it.
             if find_native_image(self._docker, tag) is None:
                 make()

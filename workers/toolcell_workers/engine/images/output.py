@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from toolcell_proto.errors import LoadError
 
+BUILDS_FOLDER = "builds"  # In TOOLCELL_HOME, since /tmp may be in memory.
 MAX_BUILD_SECONDS = 900
 _MAX_PATH_BYTES = 2048
 _MAX_NAME_BYTES = 255
