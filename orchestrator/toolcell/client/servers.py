@@ -44,7 +44,9 @@ class LocalCopy:
 
     def describe(self) -> str:
         return ", ".join(
-            f"a copy of {path} is at {PurePosixPath(WORKSPACE, at)}" for at, path in self.roots.items()
+            f"a copy of {path} is at {PurePosixPath(WORKSPACE, at)}"
+            for at, path in self.roots.items()
+            if not at.endswith("-wal")  # It is part of a database.
         )
 
 
@@ -192,9 +194,8 @@ def _listing(toolsets: Sequence[AsyncToolset]) -> AsyncToolset:
 async def _copy_in(services: Services, roots: Mapping[str, Path]) -> LocalCopy:
     stored = await store_files(services, {place: path for place, path in roots.items() if path.exists()})
     manifest = await services.offload(load_manifest, services.store, stored)
-    folders = {
-        parent: FOLDER for place in roots for parent in parents(place)
-    }  # Also of a file yet to be made.
+    # A file that is yet to be made needs its folders too.
+    folders = {parent: FOLDER for place in roots for parent in parents(place)}
     whole = Manifest({**folders, **manifest.entries}, manifest.locations)
     id, version = services.new_id(), await services.offload(save_manifest, services.store, whole)
     await services.ledger.create_workspace(id, version)

@@ -47,7 +47,7 @@ class Entry:
 class ConfigFile:
     def __init__(self, path: str | os.PathLike[str], only: Iterable[str] | None = None) -> None:
         self.path = path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path raises for an unknown ~user)
-        listed = _read_servers(path)
+        self._listed = listed = _read_servers(path)
         if only is None:
             only = (name for name, entry in listed.items() if not _is_disabled(entry))
         self._servers = {
@@ -71,8 +71,8 @@ class ConfigFile:
         return name
 
     def mentions(self, variable: str) -> bool:
-        """Whether any server's entry sets it or refers to it."""
-        text = json.dumps(self._servers)
+        """Whether any entry sets it or refers to it, even that of a server which is not loaded."""
+        text = json.dumps(self._listed)
         references = (
             name for found in _REFERENCE.finditer(text) for name in (found[1], _as_variable(found[1]))
         )

@@ -21,6 +21,7 @@ _NAMES_A_PATH = re.compile(
     r"(path|file|dir|directory|folder|repo|repository|root|db|config)s?=?$", re.IGNORECASE
 )
 _DATA_FILE = re.compile(r"\.(jsonl?|db|sqlite3?|duckdb|csv|txt|log|md|ya?ml)$")
+_DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 _MAX_BYTES = ToolSpec.model_fields["disk_bytes"].default
 
 
@@ -77,12 +78,17 @@ class Places:
                 return text  # As in `--mode test`, beside a folder of that name.
         elif not (is_spelt or (is_named and _DATA_FILE.search(text))):
             return text
-        elif path.parent == path.parent.parent or not os.path.isdir(path.parent):  # noqa: PTH112
+        elif not self._could_be_made(path):
             log.warning("%s: %s is not on this machine, so it is passed on as it is.", self._server, text)
             return text
         place = self._place(self._reach.check(path))
         # A bare word may be a subcommand. If it is a path, it finds the same file in the workspace.
         return text if place == text and not is_named else str(PurePosixPath(WORKSPACE, place))
+
+    def _could_be_made(self, path: Path) -> bool:
+        if path.is_relative_to(self._cwd) and not holds_home(self._cwd):
+            return True
+        return path.parent != path.parent.parent and os.path.isdir(path.parent)  # noqa: PTH112
 
     def _place(self, path: Path) -> str:
         for place, root in self.roots.items():
@@ -95,6 +101,8 @@ class Places:
             names = (f"{path.name or 'root'}{f'-{number}' if number > 1 else ''}" for number in count(1))
             place = next(name for name in names if name not in self.roots and not (self._cwd / name).exists())
         self.roots[place] = path
+        if path.suffix in _DATABASE_SUFFIXES and not os.path.islink(wal := f"{path}-wal"):  # noqa: PTH114
+            self.roots[f"{place}-wal"] = Path(wal)  # SQLite may keep the latest commits there.
         return place
 
 

@@ -1,9 +1,11 @@
 """From a file of MCP servers and what its caller allows, to what each server's sandbox gets."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import combinations, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +18,8 @@ from toolcell_proto.grants import parse_grants
 from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.bundles.environment import check_env
 from toolcell_runtime.bundles.metadata import parse_packages
+
+log = logging.getLogger(__name__)
 
 ServerGrants = Mapping[str, Iterable[str]] | Iterable[str]
 """Each server's grants by its name, or a list of `NAME=GRANT`."""
@@ -44,6 +48,7 @@ def plan_servers(
         with noting_fault(name, faults):
             plans.append(_plan(file, name, grants[name], reach, options))
     raise_faults(file.path, faults)
+    _warn_of_separate_copies(plans)
     return plans
 
 
@@ -90,6 +95,19 @@ def _plan(
     return ServerPlan(
         source.model_copy(update={"name": name}), archive, grants, places.roots if has_files else None
     )
+
+
+def _warn_of_separate_copies(plans: list[ServerPlan]) -> None:
+    """To give them one copy would show each server the paths that only the other names."""
+    for first, second in combinations(plans, 2):
+        pairs = product((first.roots or {}).values(), (second.roots or {}).values())
+        common = (max(a, b) for a, b in pairs if a.is_relative_to(b) or b.is_relative_to(a))
+        if first.roots != second.roots and (folder := next(filter(Path.is_dir, common), None)):
+            log.warning(
+                "%s and %s have separate copies of %s, so neither sees the other's changes. "
+                "For one copy, name the same paths in both entries.",
+                *(first.source.name, second.source.name, folder),
+            )
 
 
 def _grants_by_server(file: ConfigFile, allow: ServerGrants) -> dict[str, tuple[str, ...]]:

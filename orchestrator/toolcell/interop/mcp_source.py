@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -52,8 +53,11 @@ def pack_server(
     launch: Launch, options: ServerOptions, cwd: Path = Path(), check: Callable[[Path], Path] = Path
 ) -> Packed:
     """`check` is given each local path before it is read, and may refuse it."""
-    folder = resolve(cwd, launch.project or ".")
-    launch, packed = _find_code(launch, folder, check)
+    example = "mcp-server-time>=2025"
+    packages = {*parse_packages(options.dependencies, example), *parse_packages(launch.dependencies, example)}
+    packed = None
+    if not _is_installed_module(launch, packages, options.image):
+        launch, packed = _find_code(launch, resolve(cwd, launch.project or "."), check)
     source, archive = packed or pack_files(launch.name, {})
     try:
         server = McpServer(
@@ -69,13 +73,11 @@ def pack_server(
         ) from None
     if options.isolation not in ("process", "container"):
         raise LoadError(f'isolation is "process" or "container", not {options.isolation!r}.')
-    example = "mcp-server-time>=2025"
-    packages = {*parse_packages(options.dependencies, example), *parse_packages(launch.dependencies, example)}
     if launch.target in _REFERENCE_MODULES and not (packed or packages or options.image):
         packages.add(launch.target.replace("_", "-"))
     if len(packages := packages.union(source.dependencies)) > MAX_DEPENDENCIES:
         raise UsageError(f"An MCP server may have at most {MAX_DEPENDENCIES} dependencies.")
-    env = check_env(options.env)
+    env = check_env({**check_env(options.env), **source.env})
     if state := STATE_FILES.get(launch.target):
         env.setdefault(state[0], f"{WORKSPACE if server.permissions.filesystem else SCRATCH}/{state[1]}")
     changes = {
@@ -105,6 +107,13 @@ def permissions_of(grants: Sequence[str]) -> Permissions:
     )
 
 
+def _is_installed_module(launch: Launch, packages: Iterable[str], image: str | None) -> bool:
+    """Whether `python -m` means the image's or a package's module, even beside a checkout of its source."""
+    names = {re.split(r"[^\w-]", package)[0].lower().replace("-", "_") for package in packages}
+    is_provided = image or launch.dependencies or launch.target.partition(".")[0].lower() in names
+    return launch.kind == "module" and not launch.project and bool(is_provided)
+
+
 def _find_code(launch: Launch, folder: Path, check: Callable[[Path], Path]) -> tuple[Launch, Packed | None]:
     """The launch as a sandbox must make it, and the server's code if that is on this machine."""
     if launch.kind == "npm":
@@ -115,10 +124,8 @@ def _find_code(launch: Launch, folder: Path, check: Callable[[Path], Path]) -> t
             return launch, None
         if launch.kind == "node":
             return _pack_node(launch, check(script), check)
-        packed = pack(check(script))
-        inner = packed[0].modules[0]
-        runner = (*_importing_from(TOOLSET), *launch.runner) if "/" in inner else launch.runner
-        return launch._replace(runner=runner, target=f"{TOOLSET}/{inner}"), packed
+        packed = _pack_python(script, check)
+        return launch._replace(target=f"{TOOLSET}/{packed[0].modules[0]}"), packed
 
     module, file = launch.target, "__main__.py"
     if launch.kind == "program":
@@ -133,11 +140,18 @@ def _find_code(launch: Launch, folder: Path, check: Callable[[Path], Path]) -> t
     for inner in (f"{stem}.py", f"{stem}/{file}"):
         for root in (folder, folder / "src"):
             if os.path.isfile(root / inner):  # noqa: PTH113 (Path raises for a long name)
-                packed = pack(check(resolve(root, inner)))
-                top = PurePosixPath(TOOLSET, packed[0].modules[0].removesuffix(inner))
-                source = packed[0].model_copy(update={"name": module})
-                return launch._replace(runner=(*_importing_from(top), *launch.runner)), (source, packed[1])
+                source, archive = _pack_python(resolve(root, inner), check, inner.count("/"))
+                top = PurePosixPath(TOOLSET, source.modules[0].removesuffix(inner))
+                changes = {"name": module, "env": {"PYTHONPATH": str(top)}}
+                return launch, (source.model_copy(update=changes), archive)
     return launch, None
+
+
+def _pack_python(file: Path, check: Callable[[Path], Path], depth: int = 0) -> Packed:
+    source, archive = pack(check(file), depth=depth)
+    if levels := source.modules[0].count("/"):  # The whole package around it has come too.
+        check(file.parents[levels - 1])
+    return source, archive
 
 
 def _pack_node(launch: Launch, script: Path, check: Callable[[Path], Path]) -> tuple[Launch, Packed]:
@@ -150,10 +164,6 @@ def _pack_node(launch: Launch, script: Path, check: Callable[[Path], Path]) -> t
     packages = (*(launch.npm_packages or ()), *(f"{name}@{version}" for name, version in needs.items()))
     target = f"{TOOLSET}/{script.relative_to(root or script.parent).as_posix()}"
     return launch._replace(target=target, npm_packages=packages), pack_program(root or script, script.name)
-
-
-def _importing_from(folder: str | PurePosixPath) -> tuple[str, str]:
-    return "env", f"PYTHONPATH={folder}"
 
 
 def _read_table(path: Path, parse: Callable[[str], Any], name: str) -> dict[str, Any]:

@@ -189,7 +189,8 @@ def test_local_projects_run_with_their_dependencies(client, engine, configure, t
     node_image(engine)
     files = {
         "py/pyproject.toml": '[project]\nname="mine"\ndependencies = ["six"]\nscripts={mine="mine:main"}',
-        "py/src/mine/__init__.py": "import six\n\ndef main():\n    import mine.server",
+        "py/src/mine/__init__.py": "import six, importlib.metadata as m\nm.version('mine')\n"
+        "def main():\n    import mine.server",
         "py/src/mine/__main__.py": "import mine\nmine.main()",
         "py/src/mine/server.py": (tmp_path / "notebook_server.py")
         .read_text()
@@ -204,10 +205,11 @@ def test_local_projects_run_with_their_dependencies(client, engine, configure, t
         configure(
             script={"command": "uv", "args": ["--directory", str(tmp_path / "py"), "run", "mine"]},
             module={"command": "python", "args": ["-m", "mine"], "cwd": "py"},
+            inner={"command": "python", "args": ["-m", "mine.server"], "cwd": "py"},
             node={"command": "node", "args": ["js/build/index.js"]},
         )
     )
-    for name in ("script_note", "module_note"):
+    for name in ("script_note", "module_note", "inner_note"):
         assert servers.call(name, {"line": 1}).output["notes"] == [1]
     assert servers.call("read_graph").output["entities"] == []
 

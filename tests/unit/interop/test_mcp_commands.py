@@ -1,6 +1,10 @@
 """What is made of the commands that people write to start a server."""
 
+import io
 import shlex
+import subprocess
+import sys
+import tarfile
 from contextlib import suppress
 
 import pytest
@@ -81,6 +85,36 @@ def test_a_program_in_an_image_is_left_as_it_is_named():
     for command in ("/opt/venv/bin/python -m a", "node /app/index.js"):
         source = source_of(command, image="mine")
         assert (shlex.join(source.mcp.command), source.npm_packages) == (command, None)
+
+
+@pytest.mark.parametrize(
+    ("command", "options"),
+    [
+        ("python -m acme_mcp", {"image": "mine"}),
+        ("python -m acme_mcp", {"dependencies": ["acme-mcp==1"]}),
+        ("uvx --from acme-mcp python -m acme_mcp", {}),
+    ],
+)
+def test_an_installed_module_is_not_replaced_by_a_checkout(tmp_path, monkeypatch, command, options):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/acme_mcp.py").write_text("")
+    assert source_of(command, **options).bundle == source_of("other").bundle
+
+
+@pytest.mark.parametrize("command", ["python -m acme.json", "python -m acme", "uv run serve"])
+def test_a_module_runs_in_its_package_though_it_never_refers_to_it(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (package := tmp_path / "src/acme").mkdir(parents=True)
+    (tmp_path / "pyproject.toml").write_text('[project]\nname="acme"\nscripts={serve="acme.json:main"}')
+    for name in ("json.py", "__main__.py"):
+        (package / name).write_text("import json\nprint(json.dumps(__package__))\nmain = lambda: 0")
+    source, archive = pack_server(parse_command(command), ServerOptions())
+    with tarfile.open(fileobj=io.BytesIO(archive)) as bundle:
+        bundle.extractall(tmp_path / "toolset", filter="data")
+    # As a variable, the sandbox adds the folder of the project's metadata to it.
+    env = {"PYTHONPATH": f"{tmp_path}{source.env['PYTHONPATH']}"}
+    assert subprocess.check_output([sys.executable, *source.mcp.command[1:]], env=env) == b'"acme"\n'
 
 
 def test_what_mcp_install_writes_runs_the_local_script(tmp_path):

@@ -2,6 +2,9 @@
 
 import json
 import os
+import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -190,3 +193,48 @@ def test_an_editors_file_belongs_to_the_project(project, place, monkeypatch):
     (path := project.parent / place).parent.mkdir()
     path.write_text('{"servers": {"a": {"command": "x"}}}')
     assert ConfigFile(path).folder == project
+
+
+@pytest.mark.parametrize(("fields", "only"), [({"disabled": True}, None), ({}, ["b"])])
+def test_a_variable_for_a_server_that_is_left_out_goes_to_no_other(project, fields, only):
+    entries = {"a": {"command": "x", "env": {"A_KEY": ""}, **fields}, "b": {"command": "x"}}
+    (project / "a.json").write_text(json.dumps({"mcpServers": entries}))
+    [plan] = plan_servers(ConfigFile(project / "a.json", only), (), (), ServerOptions(env={"A_KEY": KEY}))
+    assert plan.source.env == {}
+
+
+def test_a_file_that_the_server_is_to_make_may_be_in_a_new_folder(plan, project):
+    source, _, _, roots = plan("--state", "${STATE:-./new/state.json}")
+    assert source.mcp.command[-1] == "/workspace/new/state.json"
+    assert roots == {"new/state.json": project / "new/state.json"}
+
+
+def test_a_database_comes_with_its_log(plan, project, tmp_path):
+    with closing(sqlite3.connect(project / "a.db")) as database:
+        database.executescript("PRAGMA journal_mode=WAL; CREATE TABLE t(a); INSERT INTO t VALUES (1);")
+        for place, path in plan("--db-path", "a.db").roots.items():
+            if path.exists():
+                shutil.copy(path, tmp_path / place)
+    with closing(sqlite3.connect(tmp_path / "a.db")) as copy:
+        assert copy.execute("SELECT a FROM t").fetchall() == [(1,)]
+
+
+def test_servers_with_separate_copies_of_one_folder_are_pointed_out(project, caplog):
+    paths = {"a": ["."], "b": ["."], "c": ["./docs"], "d": ["~/Desktop"]}
+    entries = {name: {"command": "x", "args": args} for name, args in paths.items()}
+    (project / "a.json").write_text(json.dumps({"mcpServers": entries}))
+    plan_servers(ConfigFile(project / "a.json"), (), ["~/Desktop"], ServerOptions())
+    assert [message.partition(" have separate")[0] for message in caplog.messages] == ["a and c", "b and c"]
+
+
+def test_a_scripts_imports_bring_nothing_from_beyond_the_project(project):
+    (inner := project / "docs").joinpath("a.py").write_text("from .. import private")
+    (project / "private.py").write_text("")
+    (inner / "a.json").write_text('{"servers": {"a": {"command": "python a.py"}}}')
+    with pytest.raises(UsageError, match="outside the file's own folder"):
+        plan_servers(ConfigFile(inner / "a.json"), (), (), ServerOptions())
+
+
+def test_a_databases_log_is_no_way_out_of_the_project(plan, project):
+    (project / "a.db-wal").symlink_to("../Desktop")
+    assert plan("./a.db").roots == {"a.db": project / "a.db"}
