@@ -158,7 +158,7 @@ def test_a_python_build_reaches_only_the_index_and_never_runs_on_the_worker(work
     add_source(index, name, snoop.source(f"simple/{name}/"))
     # The base's own pip serves here, which spares the quick suite an image.
     with (
-        worker.builder().run(worker.ensure(), "wheel", [name], 200) as output,
+        worker.builder().run(worker.ensure(), "wheel", [name], 200, None) as output,
         ZipFile(output.contents) as wheel,
     ):
         snoop.assert_it_reached_only_the_index(wheel.read("seen.json"), name)
@@ -186,7 +186,7 @@ def test_a_python_build_reaches_only_the_index_and_never_runs_on_the_worker(work
 )
 def test_a_failed_build_says_why_and_nothing_of_the_index(worker, index, name, code, seconds, message):
     add_source(index, name, code)
-    build = worker.builder(memory=256 * MB, disk=32 * MB).run(worker.ensure(), "wheel", [name], seconds)
+    build = worker.builder(memory=256 * MB, disk=32 * MB).run(worker.ensure(), "wheel", [name], seconds, None)
     with pytest.raises(LoadError, match=message) as failure, build:
         pass
     text = str(failure.value)
@@ -197,7 +197,7 @@ def test_a_failed_build_says_why_and_nothing_of_the_index(worker, index, name, c
 @pytest.mark.slow
 def test_an_index_that_fails_during_a_build_is_not_the_toolsets_fault(worker, index, name):
     index.overrides[f"/simple/{name}/"] = 503, {}, b""
-    build = worker.builder().run(worker.ensure(), "wheel", [name], 200)
+    build = worker.builder().run(worker.ensure(), "wheel", [name], 200, None)
     with pytest.raises(UnavailableError, match="index answered 503"), build:
         pass
 
