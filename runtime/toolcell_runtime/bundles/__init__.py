@@ -70,7 +70,7 @@ def _bundle(name: str, layout: Layout, options: Options, *, has_tools: bool = Tr
     if (isolation := options.get("isolation", "process")) not in ("process", "container"):
         raise LoadError(f'isolation is "process" or "container", not {isolation!r}.')
     modules = layout.find_modules(name) if has_tools else ()
-    requirements = layout.complete(modules)
+    requirements = layout.complete(modules, has_image=bool(options.get("image")))
     archive = _archive(layout.contents)
     source = ToolsetSource(
         name=name,

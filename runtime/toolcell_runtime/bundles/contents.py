@@ -25,6 +25,12 @@ _BUILD_OUTPUT = re.compile(
     r"|target/(debug|release)|(src/)?[^/]*\.egg-info)(/|$)"
 )
 
+_NAMES_INDEXES = re.compile(
+    r"(^|/)(pyproject\.toml|uv\.toml|pip\.(conf|ini)|setup\.cfg|tox\.ini|Pipfile|[^/]*\.lock"
+    r"|[^/]*(requirements|constraints)[^/]*(/[^/]*)?\.(txt|in))$"
+)
+_LOGIN = re.compile(rb"""(:\0?/\0?/)[^/\s"']*@""")  # The NULs are those of UTF-16.
+
 
 def is_build_output(path: str) -> bool:
     """`path` starts in the folder of a project that can be built."""
@@ -67,6 +73,6 @@ class Contents:
         data = stream.read(size)
         if is_credential_file(path, data):
             return
-        self.files[path] = data
+        self.files[path] = _LOGIN.sub(rb"\1", data) if _NAMES_INDEXES.search(path) else data
         if mode & 0o100:
             self.executables.add(path)

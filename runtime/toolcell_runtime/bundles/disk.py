@@ -5,6 +5,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from toolcell_proto.errors import LoadError
@@ -20,7 +21,7 @@ from toolcell_runtime.bundles.packages import levels_above
 from toolcell_runtime.bundles.projects.installed import INSTALL_FOLDERS, as_project
 from toolcell_runtime.bundles.projects.project import BUILD_FILES, MANIFESTS, Project
 from toolcell_runtime.bundles.projects.tree import Tree
-from toolcell_runtime.bundles.python import find_module, imported_names
+from toolcell_runtime.bundles.python import find_module, imported_names, without_tests
 
 
 def read_alone(path: Path) -> Contents:
@@ -48,7 +49,7 @@ def read_path(path: Path, depth: int = 0) -> Layout:
     around = list(_folders_around(folder))
     levels = levels_above(
         contents.files,
-        [each.name for each in around],
+        [each.name for each in around if not _holds_unrelated_files(each)],
         lambda level, name: _read(around[level - 1].parent / name),
         is_folder=is_folder,
     )
@@ -56,28 +57,46 @@ def read_path(path: Path, depth: int = 0) -> Layout:
     base = around[levels - 1].parent if levels else folder
     if levels:
         contents = Contents(str(path))
-        _add(contents, base, around[levels - 1])
+        _add(contents, around[levels - 1], around[levels - 1], named_from=base)
     start = path.resolve().relative_to(base).as_posix() if levels or is_folder else path.name
 
     if installed_in:
         tree = as_project(installed_in, (folder / path.name).relative_to(installed_in).parts[0])
         return Layout(contents, tree, start=start)
     home = next((each for each in around if any((each / name).is_file() for name in MANIFESTS)), folder)
-    root = next((each for each in around if home in Project(Tree(each), each).members()), home)
+    workspace = next((each for each in around if home in Project(Tree(each), each).members()), home)
+    # A project may depend on others in its repository.
+    is_tracked = (around[-1] / ".git").exists() and not is_left_out(home.relative_to(around[-1]).as_posix())
+    tree = Tree(around[-1] if is_tracked else workspace)
     # A script beside a package imports its other neighbours by their bare names.
-    follow = partial(_follow_imports, contents, beside=[folder] if levels else [])
-    return Layout(contents, Tree(root), home, base if is_folder and not levels else None, start, follow)
+    beside = [folder] if levels else []
+    is_namesake = not levels and _imports(contents, folder.name)
+    follow = partial(_follow_imports, contents, beside=beside, skipped=folder if is_namesake else None)
+    whole_folder = folder if is_folder and not levels else None
+    return Layout(contents, tree, home, workspace, whole_folder, start, follow)
 
 
 def _folders_around(folder: Path) -> Iterator[Path]:
-    """Outwards, as far as a project could reach. Anyone could have put a file in a folder such as /tmp."""
-    for each in (folder, *folder.parents):
-        is_shared = each.stat().st_mode & stat.S_ISVTX or each.name in INSTALL_FOLDERS
-        if each != folder and (is_shared or each in (Path(os.path.expanduser("~")), each.parent)):  # noqa: PTH111
+    """The folder and those above it, as far as a project could reach."""
+    yield folder
+    for inner, outer in pairwise([folder, *folder.parents]):
+        if (inner / ".git").exists() or _holds_unrelated_files(inner) or _holds_unrelated_files(outer):
             return
-        yield each
-        if (each / ".git").exists():
-            return
+        yield outer
+
+
+def _holds_unrelated_files(folder: Path) -> bool:
+    """As a home folder does, or one such as /tmp, where anyone could have put a file."""
+    is_shared = folder.stat().st_mode & stat.S_ISVTX or folder.name in INSTALL_FOLDERS
+    return bool(is_shared) or folder in (Path(os.path.expanduser("~")).resolve(), folder.parent)  # noqa: PTH111
+
+
+def _imports(contents: Contents, package: str) -> bool:
+    sources = {
+        path: data for path, data in without_tests(contents.files).items() if os.fsencode(package) in data
+    }
+    names = (name for path, source in sources.items() for name in imported_names(path, source))
+    return any(name.partition(".")[0] == package for name in names)
 
 
 def _read(file: Path) -> bytes | None:
@@ -89,8 +108,12 @@ def _follow_imports(
     roots: Sequence[Path],
     is_provided: Callable[[str], bool] | None = None,
     beside: Sequence[Path] = (),
+    skipped: Path | None = None,
 ) -> None:
-    """Add what the files import from these folders, directly or not, at the top of the bundle."""
+    """Add what the files import from these folders, directly or not, at the top of the bundle.
+
+    `skipped` is a folder of scripts, which only shares its name with a library that they import.
+    """
     searched: set[str] = set()
     roots = [*beside, *roots]
     while roots and (sources := {path for path in contents.files if path.endswith(".py")} - searched):
@@ -102,12 +125,14 @@ def _follow_imports(
             if top == "toolcell" or is_elsewhere or find_module(name, contents.files.__contains__):
                 continue
             for root in roots:
-                if found := find_module(name, lambda file: (root / file).is_file()):  # noqa: B023
+                found = find_module(name, lambda file: (root / file).is_file())  # noqa: B023
+                if found and root / found != skipped:
                     _add(contents, root, root / found)
                     break
 
 
-def _add(contents: Contents, root: Path, start: Path) -> None:
+def _add(contents: Contents, root: Path, start: Path, named_from: Path | None = None) -> None:
+    """Add `start` and all beneath it. Links must stay inside `root`, where names begin by default."""
     # Measured first, so that the wrong folder is refused before any of it is read.
     files, size = [], 0
     for count, path in enumerate(_walk(root, start, frozenset())):
@@ -117,7 +142,8 @@ def _add(contents: Contents, root: Path, start: Path) -> None:
         check_size(str(start), count, size)
     for path, status in files:
         with path.open("rb") as stream:
-            contents.add(path.relative_to(root).as_posix(), status.st_size, stream, status.st_mode)
+            name = path.relative_to(named_from or root).as_posix()
+            contents.add(name, status.st_size, stream, status.st_mode)
 
 
 def _walk(root: Path, path: Path, ancestors: frozenset[Path], project: Path | None = None) -> Iterator[Path]:

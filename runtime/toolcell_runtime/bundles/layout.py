@@ -1,8 +1,9 @@
 """Fits a toolset's files to the project around them: which hold tools, and what else they need."""
 
+import logging
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,13 +12,12 @@ from toolcell_proto.limits import MAX_DEPENDENCIES
 from toolcell_proto.wire.project import ADVICE, IMPORT_ROOTS, INSTALLED, import_path
 from toolcell_runtime.bundles.contents import Contents
 from toolcell_runtime.bundles.metadata import read_blocks
-from toolcell_runtime.bundles.projects.project import BUILD_FILES, MANIFESTS, Project, canonical
+from toolcell_runtime.bundles.projects.project import BUILD_FILES, MANIFESTS, Project, canonical, name_in
 from toolcell_runtime.bundles.projects.tree import Tree
 from toolcell_runtime.bundles.python import (
     check_encodings,
     find_module,
     find_tool_modules,
-    imported_names,
     required_imports,
     with_imported,
     without_tests,
@@ -29,9 +29,16 @@ if TYPE_CHECKING:
 Follower = Callable[[Sequence[Path], Callable[[str], bool]], None]
 """Adds what the files import from these folders, but for the names that the function says are provided."""
 
-_IN_EVERY_SANDBOX = {*sys.stdlib_module_names, "toolcell", "pydantic", "pydantic_core", "jsonschema"}
+log = logging.getLogger(__name__)
+
+_PYDANTIC_NEEDS = ("pydantic_core", "annotated_types", "typing_extensions", "typing_inspection")
+_IN_EVERY_SANDBOX = {*sys.stdlib_module_names, "toolcell", "jsonschema", "pydantic", *_PYDANTIC_NEEDS}
 _USES_PACKAGES_UNSEEN = re.compile(
     rb"\b(importlib|__import__|pkgutil|subprocess|os\.system|zoneinfo|EmailStr|NameEmail)\b"
+)
+_MAY_USE_ANY_PACKAGE = re.compile(
+    rb"\b(import_module|__import__|entry_points|iter_modules|sys\.executable|EmailStr|NameEmail)\b"
+    rb"|[\"']python3?\b"
 )
 _SAMPLES = re.compile(r"(docs?|examples?)/")
 
@@ -42,17 +49,19 @@ class Layout:
         contents: Contents,
         tree: Tree,
         home: Path | None = None,
+        workspace: Path | None = None,
         whole_folder: Path | None = None,
         start: str = ".",
         follow: Follower = lambda *_: None,
     ) -> None:
-        """`home` is the folder of the tools' project. `whole_folder` is the one that `contents` is a copy of,
-        if it is. `start` is the file or the folder, in the bundle, that the caller named.
+        """`home` is the folder of the tools' project, and `workspace` that of the uv workspace around it.
+        `whole_folder` is the one that `contents` is a copy of, if it is. `start` is the file or the folder,
+        in the bundle, that the caller named.
         """
         self.contents, self._files = contents, contents.files
         self._whole_folder, self._start, self._follow = whole_folder, start, follow
-        self._workspace = Project(tree, tree.root)
-        self._home = self._workspace if home in (None, tree.root) else Project(tree, home or tree.root)
+        self._workspace = Project(tree, workspace or tree.root)
+        self._home = Project(tree, home) if home and home != workspace else self._workspace
         self._known = [
             self._home,
             self._workspace,
@@ -84,45 +93,57 @@ class Layout:
             f"No tools in {name}: none of its Python files uses `@tool` from `from toolcell import tool`."
         )
 
-    def complete(self, modules: Sequence[str]) -> dict[str, Any]:
+    def complete(self, modules: Sequence[str], *, has_image: bool) -> dict[str, Any]:
         """Add the project's code and metadata to the bundle. Returns the fields that say what to install."""
         listed, _ = read_blocks(self._files, with_imported(self._files, modules, self._roots))
-        names = {_name_in(each) for each in listed or ()} - {self._home.name}
-        self._add_code(self._known, names)
+        self._add_code(self._known, {name_in(each) for each in listed or ()} - {self._home.name})
         reached = with_imported(self._files, modules, self._roots)
         listed, pythons = read_blocks(self._files, reached)
-        projects, fields, advice = [self._home], dict[str, Any](), ""
+        projects, fields = [self._home], dict[str, Any]()
 
         if listed is not None:
-            listed = {each for each in listed if not self._is_own(_name_in(each))}
-        elif any(each.has_any(MANIFESTS) for each in self._known) and self._may_need_packages(reached):
-            advice = (
-                "Add the package that provides it to the dependencies in pyproject.toml or requirements.txt."
-            )
-            try:
-                found = self._read_dependencies(modules)
-            except LoadError as error:
-                if self._lacks(reached, lambda _, source: required_imports(source)):
-                    raise
-                advice = f"The project's dependencies are not installed. {error}"
-            else:
-                projects, listed = list(found.projects.values()), set(found.packages)
-                pythons |= found.pythons
-                self._roots = self._roots_in_bundle([*self._known, *projects])
-                self._add_code(projects, ())
-                if listed:
-                    fields = {"constraints": found.constraints, "indexes": found.indexes}
-                    fields["own_packages"] = sorted(found.own - _IN_EVERY_SANDBOX)
+            listed = {each for each in listed if not self._is_own(name_in(each))}
+        elif found := self._find_dependencies(modules, reached, has_image):
+            projects, listed = list(found.projects.values()), set(found.packages)
+            pythons |= found.pythons
+            self._roots = self._roots_in_bundle([*self._known, *projects])
+            self._add_code(projects, ())
+            for message in found.lifted_pins.values():
+                log.warning("%.500s", message)
+            if listed:
+                fields = {"constraints": found.constraints, "indexes": found.indexes}
+                fields["own_packages"] = sorted(found.own - _IN_EVERY_SANDBOX)
         if len(listed or ()) > MAX_DEPENDENCIES:
             raise LoadError(
                 f"A toolset may declare at most {MAX_DEPENDENCIES} dependencies. List those that the tools "
                 "need in pyproject.toml, or in a `# /// script` block."
             )
-        self._add_metadata(projects, advice, self._may_need_packages(reached))
+        self._add_metadata(projects, self._may_need_packages(reached))
         return fields | {
             "dependencies": sorted(listed or ()),
             "requires_python": ",".join(sorted(pythons)) or None,
         }
+
+    def _find_dependencies(
+        self, modules: Sequence[str], reached: Sequence[str], has_image: bool
+    ) -> "Dependencies | None":
+        """The project's, if the tools may use them. Tools that only sit in a project do not wait for them."""
+        if not (any(each.has_any(MANIFESTS) for each in self._known) and self._may_need_packages(reached)):
+            return None
+        try:
+            found = self._read_dependencies(modules)
+        except LoadError as error:
+            if self._lacks(reached, with_optional=False) and not has_image:  # An image may have them.
+                raise
+            self._files[ADVICE] = f"The project's dependencies are not installed. {error}".encode()
+            return None
+        code = b"\n".join(self._files[path] for path in reached)
+        if not (self._lacks(reached, with_optional=True) or _may_use_unimported(code, found.packages)):
+            return None
+        self._files[ADVICE] = (
+            b"Add the package that provides it to the dependencies in pyproject.toml or requirements.txt."
+        )
+        return found
 
     def _read_dependencies(self, modules: Sequence[str]) -> "Dependencies":
         from toolcell_runtime.bundles.projects.dependencies import Dependencies  # Its imports take time.
@@ -159,28 +180,27 @@ class Layout:
             ),
         )
 
-    def _add_metadata(self, projects: Sequence[Project], advice: str, may_be_read: bool) -> None:
+    def _add_metadata(self, projects: Sequence[Project], may_be_read: bool) -> None:
         named = [each for each in projects if each.name and may_be_read]
         for project in named:
             self._files.update({f"{INSTALLED}/{path}": data for path, data in project.dist_info().items()})
         if self._roots or named or "/" in self._start:
             self._files[IMPORT_ROOTS] = "\n".join(self._roots).encode()
-        if advice:
-            self._files[ADVICE] = advice.encode()
 
     def _may_need_packages(self, reached: Sequence[str]) -> bool:
-        """If not, the project's dependencies are of no use to the tools, and must not stand in their way."""
+        """If not, the project's files need not even be read."""
         is_unseen = any(_USES_PACKAGES_UNSEEN.search(self._files[path]) for path in reached)
-        return is_unseen or self._lacks(reached, imported_names)
+        return is_unseen or self._lacks(reached, with_optional=True)
 
-    def _lacks(self, reached: Sequence[str], imports: Callable[[str, bytes], set[str]]) -> bool:
+    def _lacks(self, reached: Sequence[str], *, with_optional: bool) -> bool:
+        """Whether the files import a module that neither the bundle nor a bare sandbox has."""
         paths = self._import_paths()
         return any(
             (top := name.partition(".")[0])
             and top not in _IN_EVERY_SANDBOX
             and not find_module(name, paths.__contains__)
             for path in reached
-            for name in imports(path, self._files[path])
+            for name in required_imports(self._files[path], with_optional=with_optional)
         )
 
     def _import_paths(self) -> set[str]:
@@ -194,8 +214,11 @@ class Layout:
         return bool(_SAMPLES.match(path)) and f"{path.partition('/')[0]}/__init__.py" not in self._files
 
 
-def _name_in(requirement: str) -> str:
-    return canonical(re.split(r"[^\w.-]", requirement)[0])
+def _may_use_unimported(code: bytes, packages: Iterable[str]) -> bool:
+    """Code can also run a package's program, read its files, or import it by a name that it computes."""
+    words = {canonical(word.decode()) for word in set(re.findall(rb"\w[\w-]*", code))}
+    words |= {"tzdata"} if "zoneinfo" in words else set()
+    return bool(_MAY_USE_ANY_PACKAGE.search(code)) or not words.isdisjoint(map(name_in, packages))
 
 
 def _is_imported_as_src(sources: dict[str, bytes]) -> bool:

@@ -3,7 +3,11 @@
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
+from toolcell_proto.errors import LoadError
+from toolcell_runtime.bundles.metadata import read_blocks
+from toolcell_runtime.bundles.projects.project import canonical, name_in
 from toolcell_runtime.bundles.python import find_module, imported_names, required_imports, without_tests
 
 Reader = Callable[[int, str], bytes | None]
@@ -25,7 +29,8 @@ def levels_above(files: Mapping[str, bytes], folders: Sequence[str], read: Reade
     names = {name for name in names if not find_module(name, files.__contains__)}
     for level, folder in enumerate(folders, 1):
         own = [name for name in names if name.partition(".")[0] == folder]
-        if folder not in sys.stdlib_module_names and any(_is_found(each, level, read) for each in own):
+        is_package = any(_is_found(each, level, read) for each in own)
+        if is_package and not _is_namesake(sources, folders[:level], read):
             return level
 
     levels = max((_levels_climbed(path, source) for path, source in sources.items()), default=0)
@@ -37,6 +42,25 @@ def levels_above(files: Mapping[str, bytes], folders: Sequence[str], read: Reade
     if "src" in folders[levels:]:  # The folders between are namespace packages.
         return folders.index("src", levels)
     return 0 if levels == 1 and is_folder and packages[0] else levels  # A sandbox imports that one as it is.
+
+
+def _is_namesake(sources: Mapping[str, bytes], folders: Sequence[str], read: Reader) -> bool:
+    """Whether the last of `folders` only shares its name with the package that the files import."""
+    level, top = len(folders), folders[-1]
+    if top in sys.stdlib_module_names:
+        return True
+    if read(level, f"{top}/__init__.py") is None and any(
+        read(level, f"{top}/{root}{top}/__init__.py") is not None for root in ("", "src/")
+    ):
+        return True  # It is the repository around that package.
+    for path, source in sources.items():
+        module = ".".join([*reversed(folders), *path.removesuffix(".py").split("/")])
+        if top.encode() in source and any(each.startswith(f"{module}.") for each in required_imports(source)):
+            return True  # No module imports from itself.
+        with suppress(LoadError):  # It is reported if the file is used.
+            if canonical(top) in map(name_in, read_blocks(sources, [path])[0] or ()):
+                return True
+    return False
 
 
 def _is_found(name: str, level: int, read: Reader) -> bool:

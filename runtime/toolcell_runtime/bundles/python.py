@@ -68,8 +68,11 @@ def imported_names(path: str, source: bytes) -> set[str]:
     return {origin for _, origin in _imports(path, tree)} if tree else set()
 
 
-def required_imports(source: bytes) -> set[str]:
-    """As `imported_names`, but as written: a relative one keeps its dots. It skips those that may fail."""
+def required_imports(source: bytes, *, with_optional: bool = False) -> set[str]:
+    """As `imported_names`, but as written: a relative one keeps its dots.
+
+    It skips those that never run in a sandbox. An optional one has a handler for its absence.
+    """
     names: set[str] = set()
     pending: list[ast.AST] = list(tree.body) if (tree := _parse(source)) else []
     for node in pending:
@@ -80,7 +83,9 @@ def required_imports(source: bytes) -> set[str]:
                 names.update("." * level + ".".join(filter(None, [module, each.name])) for each in aliases)
             case ast.If(test=test) if re.search("TYPE_CHECKING|__name__ ==", ast.unparse(test)):
                 pending += node.orelse
-            case ast.Try(handlers=handlers) if any(_catches_missing_module(each) for each in handlers):
+            case ast.Try(handlers=handlers) if not with_optional and any(
+                map(_catches_missing_module, handlers)
+            ):
                 pending += node.finalbody
             case ast.stmt() | ast.excepthandler() | ast.match_case():
                 pending += ast.iter_child_nodes(node)

@@ -22,7 +22,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from toolcell_proto.errors import LoadError
 from toolcell_proto.limits import MAX_TOOLS
@@ -195,7 +195,18 @@ def _explain(error: BaseException, root: Path) -> str:
         advice = f"The toolset could not use a file while it was imported. {PATH_ADVICE}"
     else:
         advice = "The toolset raised an exception while it was imported."
+        if _may_lack_setting(error):
+            advice += (
+                " A sandbox has neither your environment nor your .env file. Pass a setting with env= or "
+                "--env NAME=VALUE, and declare a secret as one."
+            )
     return f"{advice}\n{describe_exception(error, root)}"
+
+
+def _may_lack_setting(error: BaseException) -> bool:
+    if isinstance(error, ValidationError):  # As pydantic-settings raises.
+        return any(each["type"] == "missing" for each in error.errors())
+    return isinstance(error, KeyError) and str(error).isupper()
 
 
 def _advise_on_module(module: str, root: Path) -> str:

@@ -116,6 +116,11 @@ def test_a_file_may_hold_its_agent_and_import_every_public_name(load):
         (PING + "print(Agent('m', tools=[ping]).run('hi').text)\n", r"(?s)__main__.*line 5.*Agent.run"),
         (PING + "with Client() as client: ...\n", "__main__"),
         (PING + "raise SystemExit(2)\n", "__main__"),
+        ("import os\nos.environ['NO_SUCH']\n", r"(?s)\.env file.*env=.*KeyError: 'NO_SUCH'"),
+        (
+            "import pydantic\nclass Settings(pydantic.BaseModel):\n    stage: str\nSettings()\n",
+            r"(?s)\.env file.*env=.*stage",
+        ),
         ("{}['key']\n", r"(?s)while it was imported.*line 1.*KeyError"),
         (HEAD + "Permissions(network='a.example')\n", r"(?s)line 2.*Give a list"),
         (HEAD + "for n in range(1001): tool(name=f't{n}')(lambda: 1)\n", "the most is 1000"),

@@ -224,6 +224,50 @@ def test_project_files_that_the_tools_do_not_need_are_no_obstacle(tools, expecte
         assert read(files, tools).dependencies == expected
 
 
+@pytest.mark.parametrize(
+    ("code", "is_installed"),
+    [
+        ("import subprocess\nsubprocess.run(['uname'])", False),
+        ("import zoneinfo, importlib.resources, typing_extensions", False),
+        ("if TYPE_CHECKING:\n    import torch", False),
+        ("import subprocess\nsubprocess.run(['yt-dlp'])", True),
+        ("import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'])", True),
+        ("from importlib import import_module\nimport_module(NAME)", True),
+        ("try:\n    import yaml\nexcept ImportError:\n    pass", True),
+        ("from pydantic import EmailStr", True),
+    ],
+)
+def test_a_project_is_installed_only_for_tools_that_may_use_its_packages(code, is_installed):
+    project = ACME + 'requires-python = ">=3.99"\ndependencies = ["torch", "yt_dlp"]'
+    project += '\n[[tool.uv.index]]\nurl = "https://corp.example/simple"'
+    source = read({"pyproject.toml": project}, f"{code}\n{TOOL}")
+    assert {*map(bool, [source.dependencies, source.indexes, source.requires_python])} == {is_installed}
+
+
+def test_an_image_may_have_the_packages_that_cannot_be_installed():
+    files = {"tools.py": f"import lib\n{TOOL}".encode(), "requirements.txt": b"git+https://a.example/lib"}
+    assert pack_files("t", files, image="acme/tools")[0].dependencies == ()
+
+
+def test_the_user_is_told_of_a_pin_that_is_lifted(caplog):
+    read({"requirements.txt": "pydantic==2.5.3\npydantic_core==2.14.6\njsonschema==4.25.0"})
+    (message,) = caplog.messages
+    assert message.startswith(
+        "requirements.txt, line 1 asks for pydantic==2.5.3, but the tools get pydantic>="
+    )
+
+
+def test_an_index_in_the_projects_pip_conf_is_not_swapped_for_another():
+    settings = "[global]\nindex-url = https://a.example\nextra-index-url =\n  https://b.example\n# https://c"
+    source = read({"requirements.txt": "six", "pip.conf": settings})
+    assert source.indexes == {"https://a.example": "pip.conf", "https://b.example": "pip.conf"}
+
+
+def test_uvs_constraints_hold_without_a_lock():
+    project = ACME + 'dependencies = ["six"]\n[tool.uv]\nconstraint-dependencies = ["idna<3"]'
+    assert read({"pyproject.toml": project}).constraints == ("idna<3",)
+
+
 def test_the_projects_python_is_required():
     assert read({"pyproject.toml": ACME + 'requires-python = ">=3.12"'}).requires_python == ">=3.12"
 

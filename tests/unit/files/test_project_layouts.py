@@ -1,5 +1,6 @@
 """Which of a project's files are bundled, and which of them are executed."""
 
+import gzip
 import io
 import tarfile
 
@@ -88,3 +89,77 @@ def test_a_project_file_in_a_folder_that_anyone_can_write_is_ignored(tmp_path):
     assert pack(tmp_path / "mine")[0].dependencies == ("planted",)
     tmp_path.chmod(0o1777)
     assert pack(tmp_path / "mine")[0].dependencies == ()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_no_login_for_a_package_index_is_bundled(tmp_path, encoding):
+    url = "https://me:hunter2@corp.example/simple"
+    files = {
+        "requirements.txt": f"-i {url}\n-r requirements/base.txt".encode(encoding),
+        "requirements/base.txt": f"--extra-index-url {url}\nsix",
+        "pyproject.toml": f'[[tool.uv.index]]\nurl = "{url}"',
+        **dict.fromkeys(["deploy/pip.conf", "Pipfile.lock", "dev-requirements.in"], url),
+        "tools.py": f"import six\n{TOOL}",
+    }
+    folder = write(tmp_path / "acme", files)
+
+    for source, archive in (pack(folder), pack_archive("a.tgz", archive_of(folder))):
+        assert (source.dependencies, list(source.indexes)) == (("six",), ["https://corp.example/simple"])
+        assert b"hunter2" not in gzip.decompress(archive).replace(b"\0", b"")
+
+
+def test_a_link_cannot_lead_out_of_the_package_that_a_file_brings(tmp_path):
+    write(tmp_path, {"acme/tools.py": f"from . import a\n{TOOL}", "acme/a.py": "", "private/tax.csv": ""})
+    (tmp_path / "acme/data").symlink_to(tmp_path / "private")
+    with pytest.raises(LoadError, match="outside the toolset"):
+        pack(tmp_path / "acme/tools.py")
+
+
+def test_the_home_folder_is_neither_a_package_nor_the_project_of_its_folders(tmp_path, monkeypatch):
+    files = {"requirements.txt": "stray", "diary.txt": "", "a/tools.py": f"import six\n{TOOL}"}
+    home = write(tmp_path / "disk/me", files | {"tools.py": f"from . import a\n{TOOL}"})
+    (tmp_path / "home").symlink_to(home)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+
+    assert "me/diary.txt" not in names(pack(home / "tools.py")[1])
+    assert pack(home / "a/tools.py")[0].dependencies == ()
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [
+        "from mcp.tools import Tool",
+        '# /// script\n# dependencies = ["mcp[cli]>=1"]\n# ///\nfrom mcp.server import Server',
+    ],
+)
+def test_a_folder_that_is_named_after_a_library_does_not_replace_it(tmp_path, tools):
+    files = {"requirements.txt": "mcp", "mcp/tools.py": f"{tools}\n{TOOL}", "mcp/server.py": ""}
+    source, archive = pack(write(tmp_path, files) / "mcp/tools.py")
+    assert (names(archive), len(source.dependencies)) == ({"tools.py"}, 1)
+
+
+def test_a_repository_that_is_named_after_its_package_is_not_that_package(tmp_path):
+    files = dict.fromkeys(["setup.py", "config.py", "dump.sql", "acme/__init__.py", "acme/config.py"], "")
+    write(tmp_path / "acme", files | {"scripts/tools.py": f"from acme.config import X\n{TOOL}"})
+    _, archive = pack(tmp_path / "acme/scripts/tools.py")
+    assert names(archive) == {"tools.py", "acme/__init__.py", "acme/config.py"}
+
+
+@pytest.mark.parametrize("given", ["apps/api", "apps/api/tools.py"])
+def test_a_path_dependency_may_be_anywhere_in_the_repository(tmp_path, given):
+    sources = '[tool.uv.sources]\nacme = { path = "../../libs/acme" }'
+    files = {
+        "apps/api/pyproject.toml": f'[project]\nname = "api"\ndependencies = ["acme"]\n{sources}',
+        "apps/api/tools.py": f"import acme\n{TOOL}",
+        "libs/acme/pyproject.toml": ACME,
+        "libs/acme/src/acme/__init__.py": "import six",
+        "libs/acme/notes.txt": "",
+    }
+    write(tmp_path, files)
+    with pytest.raises(LoadError, match=r"takes acme from \.\./\.\./libs/acme"):
+        pack(tmp_path / given)
+
+    (tmp_path / ".git").mkdir()
+    source, archive = pack(tmp_path / given)
+    assert (source.dependencies, source.own_packages) == (("six",), ("acme", "api"))
+    assert names(archive) - {"pyproject.toml"} == {"tools.py", "acme/__init__.py"}

@@ -15,7 +15,7 @@ from toolcell_runtime.bundles.projects.locks import LOCKS, read_lock
 from toolcell_runtime.bundles.projects.needs import Index, Need, without_login
 from toolcell_runtime.bundles.projects.poetry import to_specifiers
 from toolcell_runtime.bundles.projects.project import Project, canonical
-from toolcell_runtime.bundles.projects.pyproject import read_indexes, read_pyproject
+from toolcell_runtime.bundles.projects.pyproject import read_constraints, read_indexes, read_pyproject
 from toolcell_runtime.bundles.projects.requirements_file import read_requirements_file
 
 RUNNER_VERSIONS = {"pydantic": ">=2.14,<3", "jsonschema": ">=4.18,<5"}
@@ -35,12 +35,15 @@ class Dependencies:
         self.projects: dict[Path, Project] = {}
         self.indexes: dict[str, str] = {}
         self.pythons: set[str] = set()
+        self.lifted_pins: dict[str, str] = {}
+        """What to tell the user, for each of the runner's libraries whose pin gives way."""
         self._workspace, self._tree = workspace, workspace.tree
         self._known = {each.name: each for each in known if each.name}
         self._needs: list[Need] = []
         self._followed: set[tuple[Path, str, str]] = set()
         try:
             self._add(read_indexes(workspace))
+            self._add(read_constraints(workspace))
             for project in projects:
                 self._read_manifests(project)
             self._settle()
@@ -118,6 +121,13 @@ class Dependencies:
         _check_pins(needs)
         self.packages = sorted({_fit_runner(each) for each in needs if not each.is_constraint})
         self.constraints = sorted(set(_constraints(needs)))
+        for need in filter(_excludes_runner, needs):
+            name, versions = need.requirement.name, need.requirement.specifier
+            self.lifted_pins.setdefault(
+                name,
+                f"{need.place} asks for {name}{versions}, but the tools get {name}{RUNNER_VERSIONS[name]}, "
+                "since they share their process with toolcell. Upgrade it, to test what will run.",
+            )
 
 
 def _constraints(needs: Iterable[Need]) -> Iterator[str]:
@@ -141,6 +151,11 @@ def _check_pins(needs: Sequence[Need]) -> None:
             )
 
 
+def _excludes_runner(need: Need) -> bool:
+    name, versions = need.requirement.name, need.requirement.specifier
+    return name in RUNNER_VERSIONS and (versions & RUNNER_VERSIONS[name]).is_unsatisfiable()
+
+
 def _fit_runner(need: Need, *, extras: bool = True) -> str:
     """An older release of the runner's libraries gives way to a newer one of the same major version."""
     requirement = Requirement(str(need.requirement))
@@ -148,7 +163,7 @@ def _fit_runner(need: Need, *, extras: bool = True) -> str:
     requirement.extras = requirement.extras if extras else set()
     if name in _FOLLOW_PYDANTIC:
         requirement.specifier = SpecifierSet()
-    elif name in RUNNER_VERSIONS and (versions & RUNNER_VERSIONS[name]).is_unsatisfiable():
+    elif _excludes_runner(need):
         if not (versions & _SAME_MAJOR_VERSION[name]).is_unsatisfiable():
             requirement.specifier = SpecifierSet()
         elif not requirement.marker or requirement.marker.evaluate({"sys_platform": "linux"}):

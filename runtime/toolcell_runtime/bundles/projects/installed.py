@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from toolcell_runtime.bundles.projects.project import canonical
+from toolcell_runtime.bundles.projects.project import canonical, name_in
 from toolcell_runtime.bundles.projects.tree import Tree
 
 INSTALL_FOLDERS = ("site-packages", "dist-packages")
@@ -22,7 +22,7 @@ def as_project(site: Path, top: str) -> Tree:
     origins = {canonical(each.name): each.read_text("direct_url.json") for each in installed}
     needs = []
     for need in (each for each in owner.requires or () if not re.search(r";.*\bextra\b", each)):
-        name = canonical(re.split(r"[^\w.-]", need)[0])
+        name = name_in(need)
         needs.append(f"{name} @ {json.loads(origin)['url']}" if (origin := origins.get(name)) else need)
     fields = {"name": owner.name, "version": owner.version, "dependencies": needs}
     text = "[project]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in fields.items())

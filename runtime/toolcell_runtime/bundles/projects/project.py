@@ -32,6 +32,10 @@ def canonical(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
+def name_in(requirement: str) -> str:
+    return canonical(re.split(r"[^\w.-]", requirement)[0])
+
+
 class Project:
     def __init__(self, tree: Tree, folder: Path) -> None:
         self.tree, self.folder, self.file = tree, folder, folder / "pyproject.toml"

@@ -1,5 +1,6 @@
 """The dependencies in a pyproject.toml, with the sources that uv and PDM give them."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from toolcell_runtime.bundles.projects.needs import Index, Need, parse_need, ref
 from toolcell_runtime.bundles.projects.project import Project, canonical, look_up, tables
 from toolcell_runtime.bundles.projects.requirements_file import read_requirements_file
 
+_PIP_INDEXES = re.compile(r"(?m)^(?:extra[-_])?index[-_]url *[=:](.*(?:\n[ \t]+\S.*)*)")
 _DYNAMIC_FILES = {
     "": (
         "tool.setuptools.dynamic.dependencies.file",
@@ -45,6 +47,15 @@ def read_indexes(project: Project) -> Iterator[Index]:
     for source in (*tables(project.table, "tool.poetry.source"), *tables(project.table, "tool.pdm.source")):
         if (url := look_up(source, "url", "")) and source.get("priority") != "explicit":
             yield Index(project.place_of(url), url)
+    for file in (project.folder / "pip.conf", project.folder / "pip.ini"):
+        for setting in _PIP_INDEXES.findall(project.tree.read(file).decode(errors="replace")):
+            yield from (Index(project.tree.name(file), url) for url in setting.split())
+
+
+def read_constraints(project: Project) -> Iterator[Need]:
+    for text in project.get("tool.uv.constraint-dependencies", list[Any]()):
+        need = parse_need(project.place_of(str(text)), text, project.tree, project.folder)
+        yield need._replace(is_constraint=True)
 
 
 def _declared(project: Project, extra: str) -> Iterator[Need | Index]:
