@@ -18,6 +18,15 @@ PLAIN_TOOL = ToolSpec.model_construct(name="plain")
 _CODE_TOOLS_DEFAULT_BYTES = 2048 * MB  # Of both their memory and their disk.
 
 
+def sandbox_bytes(memory_bytes: int, disk_bytes: int, has_workspace: bool) -> int:
+    """What a sandbox's limits come to."""
+    return HEADROOM_BYTES + memory_bytes + _file_bytes(disk_bytes, has_workspace)
+
+
+def _file_bytes(disk_bytes: int, has_workspace: bool) -> int:
+    return disk_bytes * (2 if has_workspace else 1) + SHARED_MEMORY_BYTES
+
+
 class Footprint(NamedTuple):
     """A sandbox's hard limit, in parts. Files count because they are in tmpfs.
 
@@ -36,13 +45,13 @@ class Footprint(NamedTuple):
         tool = work.tool if isinstance(work, Call) else PLAIN_TOOL
         others = (_CODE_TOOLS_DEFAULT_BYTES,) if work.toolset.name == "code" else ()
         has_workspace = work.manifest if isinstance(work, Load) else tool.permissions.filesystem
-        disks = tool.disk_bytes * (2 if has_workspace else 1)
-        is_default = tool.memory_bytes in (PLAIN_TOOL.memory_bytes, *others)
-        default_memory = tool.memory_bytes - LEAST_MEMORY_BYTES if is_default else 0
-        default_disks = disks if tool.disk_bytes in (PLAIN_TOOL.disk_bytes, *others) else 0
-        fixed = HEADROOM_BYTES + tool.memory_bytes - default_memory + disks - default_disks
+        is_default_memory = tool.memory_bytes in (PLAIN_TOOL.memory_bytes, *others)
+        is_default_disk = tool.disk_bytes in (PLAIN_TOOL.disk_bytes, *others)
+        memory = tool.memory_bytes - LEAST_MEMORY_BYTES if is_default_memory else 0
+        files = _file_bytes(tool.disk_bytes if is_default_disk else 0, bool(has_workspace))
+        fixed = sandbox_bytes(tool.memory_bytes, tool.disk_bytes, bool(has_workspace)) - memory - files
         needs_check = fixed > HEADROOM_BYTES + LEAST_MEMORY_BYTES
-        return cls(fixed, default_memory, default_disks + SHARED_MEMORY_BYTES, needs_check)
+        return cls(fixed, memory, files, needs_check)
 
     def encode(self) -> str:
         return " ".join(map(str, self[:3])) + (" unchecked" if self.needs_check else "")

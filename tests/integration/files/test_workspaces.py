@@ -47,6 +47,19 @@ def test_any_file_survives_the_way_in_and_out(client, run, tmp_path):
     assert workspace.read("moved/d/not utf-8 \\xff") == b"odder name"
 
 
+@pytest.mark.slow
+def test_a_call_whose_files_are_damaged_is_not_run_again(start_stack, file_tools_path, tmp_path):
+    stack = start_stack(env={"TOOLCELL_STORE": str(tmp_path / "store")}, orchestrators=0)
+    with Client(settings=stack.settings()) as client:
+        workspace = client.workspace(START)
+        for path in (tmp_path / "store").glob("workspaces-*/**/[0-9]*-*"):
+            path.write_bytes(b"spoilt")
+
+        result = client.load(file_tools_path).call("reader", {"code": READ_ALL}, workspace=workspace)
+
+    assert (result.attempts, "damaged" in result.error.message) == (1, True)
+
+
 def test_a_result_lists_the_files_that_changed(client, run):
     code = "Path('kept').write_text('123'); os.remove('d/inner'); Path('d/new').write_text('12')"
     files = run("writer", code, client.workspace(START | {"same": "3"})).files

@@ -109,11 +109,11 @@ def test_what_a_tool_file_holds_is_measured_and_the_pool_keeps_to_its_share(smal
 
 
 def test_a_large_call_that_will_be_denied_costs_no_session_its_processes(small):
-    tools = small.load(SIZED.replace('"1100MB"', '"1400MB", permissions=Permissions(network=True)'))
+    tools = small.load(SIZED.replace('"1100MB"', '"1400MB", timeout=4000'))
     with small.client.session() as session:
         assert session.run_shell("sleep 600 > /dev/null 2>&1 &").ok
 
-        assert tools.call("large").error.kind is ErrorKind.DENIED
+        assert "`timeout` can be at most" in tools.call("large").error.message
 
         assert is_awake(small.stack, session.id)
 
@@ -164,6 +164,19 @@ def test_an_idle_session_is_put_away_to_make_room_and_wakes_with_its_variables(s
         assert not is_awake(small.stack, session.id)
         result = session.run_python("print(len(kept) // 2**20)")
         assert (printed(result), result.lost) == ("150\n", None)
+
+
+@pytest.mark.slow
+def test_past_their_share_idle_sessions_give_way_and_those_with_processes_last(start_stack, tmp_path):
+    cell = Cell(start_stack(env={"TOOLCELL_POOL_MEMORY": "1MB"}, orchestrators=0), tmp_path)
+    with cell.client.session() as serving, cell.client.session() as plain, cell.client.session() as latest:
+        assert serving.run_shell("sleep 600 > /dev/null 2>&1 &").ok
+        assert plain.run_python("kept = 1").ok and latest.run_shell("sleep 600 > /dev/null 2>&1 &").ok
+
+        eventually(lambda: not is_awake(cell.stack, plain.id))
+
+        assert is_awake(cell.stack, serving.id) and is_awake(cell.stack, latest.id)
+        assert printed(plain.run_python("print(kept)")) == "1\n"
 
 
 @pytest.mark.slow

@@ -23,6 +23,8 @@ class Hosted:
         self.visits = 0
         self.last_visit_at = self.retry_at = 0.0
         self.has_chore = self.has_left = self.is_evicted = False
+        self.may_lose = False
+        """It is to be evicted even if it would lose something, such as a background process."""
         self.chore_since: float | None = None
         """When its chore began, or the first of a run that have failed."""
         self.lock = threading.Lock()

@@ -38,6 +38,9 @@ class Keeper:
         """By id and generation."""
         self.wake_up = threading.Event()
         self._settings, self._check, self._most_idle_bytes = settings, check, most_idle_bytes
+        self._short_patience_seconds = min(
+            max(settings.session_idle_seconds, _RETRY_SECONDS), settings.idle_seconds
+        )
         self.on_growth: Callable[[], None] = lambda: None
         """Called when a call may have grown its session, before the ledger learns that the call has ended."""
         self._room: tuple[float, Shortfall] = (math.inf, Shortfall())
@@ -107,13 +110,10 @@ class Keeper:
         # The most recently used come first, and keep their sandboxes.
         all_hosted = sorted(self.hosted.copy().values(), key=lambda each: -each.last_visit_at)
         running = Counter(_tenant_of(each) for each in all_hosted if each.has_chore)
-        idle_bytes = 0
         self._mark_evicted(all_hosted)
         for hosted in all_hosted:
-            is_crowded = idle_bytes > self._most_idle_bytes
-            idle_bytes += session.memory_bytes if (session := hosted.session) and not hosted.visits else 0
             must_wait = hosted.standing == "open" and running[_tenant_of(hosted)] >= _CHORES_PER_TENANT
-            if not (hosted.has_chore or must_wait) and (chore := self._choose_chore(hosted, is_crowded)):
+            if not (hosted.has_chore or must_wait) and (chore := self._choose_chore(hosted)):
                 hosted.has_chore = True
                 running[_tenant_of(hosted)] += 1
                 threading.Thread(
@@ -121,18 +121,25 @@ class Keeper:
                 ).start()
 
     def _mark_evicted(self, all_hosted: list[Hosted]) -> None:
-        """The longest idle go first. One that would lose something goes last, and only if that is urgent."""
-        most_bytes, shortfall = self._room
-        held_bytes = sum(each.memory_bytes for each in all_hosted)
-        for hosted in sorted(all_hosted, key=lambda each: (_would_lose(each), each.last_visit_at)):
-            may_go = not hosted.visits and hosted.hosting.id != shortfall.waiting_session
-            hosted.is_evicted = (
-                held_bytes > most_bytes and may_go and (shortfall.is_urgent or not _would_lose(hosted))
-            )
-            if hosted.is_evicted and not hosted.is_stuck:
-                held_bytes -= hosted.memory_bytes
+        """Frees what the engine lacks, and what idle sessions, but for the latest, hold past their share.
 
-    def _choose_chore(self, hosted: Hosted, is_crowded: bool) -> Chore | None:
+        The longest idle go first. One that would lose something goes last, and only if that is urgent.
+        """
+        most_bytes, shortfall = self._room
+        lacking_bytes = sum(each.memory_bytes for each in all_hosted) - most_bytes
+        idle = [each for each in all_hosted if not each.visits]
+        excess_bytes = sum(each.memory_bytes for each in idle[1:]) - self._most_idle_bytes
+        for hosted in sorted(all_hosted, key=lambda each: (_would_lose(each), each.last_visit_at)):
+            is_stale = time.monotonic() - hosted.last_visit_at >= self._short_patience_seconds
+            hosted.may_lose = (lacking_bytes > 0 and shortfall.is_urgent) or (excess_bytes > 0 and is_stale)
+            may_go = not hosted.visits and hosted.hosting.id != shortfall.waiting_session
+            is_needed = lacking_bytes > 0 or excess_bytes > 0
+            hosted.is_evicted = is_needed and may_go and (hosted.may_lose or not _would_lose(hosted))
+            if hosted.is_evicted and not hosted.is_stuck:
+                lacking_bytes -= hosted.memory_bytes
+                excess_bytes -= hosted.memory_bytes
+
+    def _choose_chore(self, hosted: Hosted) -> Chore | None:
         now, session = time.monotonic(), hosted.live_session
         idle_seconds = now - hosted.last_visit_at
         if hosted.has_left or now < hosted.retry_at:
@@ -142,19 +149,17 @@ class Keeper:
         if hosted.is_evicted and session and idle_seconds >= SAVE_AFTER_SECONDS:
             return self._evict
         if not hosted.visits and (
-            not session or self._is_draining or idle_seconds >= self._patience_seconds(session, is_crowded)
+            not session or self._is_draining or idle_seconds >= self._patience_seconds(session)
         ):
             return self._put_away
         # A command that runs for long, such as a server, does not hold up a save.
         is_quiet = idle_seconds >= SAVE_AFTER_SECONDS and not hosted.turn.locked()
         return self._save if session and is_quiet and session.is_due_to_save(is_leaving=False) else None
 
-    def _patience_seconds(self, session: Session, is_crowded: bool) -> float:
+    def _patience_seconds(self, session: Session) -> float:
         """How long it may stay idle in its sandbox."""
-        short, long = max(self._settings.session_idle_seconds, _RETRY_SECONDS), self._settings.idle_seconds
-        if session.is_saved and session.is_whole_when_saved:
-            return SAVE_AFTER_SECONDS if is_crowded else min(short, long)
-        return min(short, long) if is_crowded else long
+        is_whole = session.is_saved and session.is_whole_when_saved
+        return self._short_patience_seconds if is_whole else self._settings.idle_seconds
 
     def _do(self, chore: Chore, hosted: Hosted) -> None:
         session, hosted.chore_since = hosted.session, hosted.chore_since or time.monotonic()
@@ -183,14 +188,12 @@ class Keeper:
     def _evict(self, hosted: Hosted) -> None:
         if (session := hosted.live_session) and not session.is_saved:
             session.save("idle")  # Only a save finds out whether anything would be lost.
-        if _would_lose(hosted) and not self._room[1].is_urgent:
+        if _would_lose(hosted) and not hosted.may_lose:
             return
         size_bytes = hosted.memory_bytes
         self._put_away(hosted)
         if hosted.has_left:
-            logger.info(
-                "An idle session gave up %d MB, since the engine is short of memory.", size_bytes // MB
-            )
+            logger.info("An idle session gave up %d MB, since memory is short.", size_bytes // MB)
 
     def _put_away(self, hosted: Hosted) -> None:
         session, last_visit_at = hosted.live_session, hosted.last_visit_at
