@@ -61,7 +61,8 @@ class Executor:
     def __init__(self, settings: Settings, store: FileStore, worker_id: str, membership: Membership) -> None:
         self._settings = settings
         self._containers = Containers(settings, worker_id)
-        self._images = Images.connect(settings, Builder(settings, store, self._containers).run)
+        self.builder = Builder(settings, store, self._containers)
+        self._images = Images.connect(settings, self.builder.run)
         self.sandboxes = Provisioner(settings, store, self._containers, self._images, membership.fetch_bundle)
         idle_bytes = (
             self._containers.engine_memory_bytes // 2

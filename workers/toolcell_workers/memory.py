@@ -18,6 +18,7 @@ from toolcell_runtime.ledger.memory import (
 from toolcell_runtime.ledger.status import MemoryStatus
 from toolcell_runtime.settings import Settings
 from toolcell_workers.policy import LargeImportError, fit_to_ceiling, refusal
+from toolcell_workers.sandbox.builder import Builder
 from toolcell_workers.sandbox.meter import Meter
 from toolcell_workers.sandbox.provisioner import Provisioner
 from toolcell_workers.sandbox.sandbox import Sandbox
@@ -53,10 +54,16 @@ def plan_memory(engine_id: str, engine_bytes: int, settings: Settings) -> Memory
 
 class MemoryManager:
     def __init__(
-        self, settings: Settings, role_id: str, membership: Membership, sandboxes: Provisioner, keeper: Keeper
+        self,
+        settings: Settings,
+        role_id: str,
+        membership: Membership,
+        sandboxes: Provisioner,
+        keeper: Keeper,
+        builder: Builder,
     ) -> None:
         self._settings, self._role_id, self._membership = settings, role_id, membership
-        self._sandboxes, self._keeper = sandboxes, keeper
+        self._sandboxes, self._keeper, self._builder = sandboxes, keeper, builder
         self._plan = self._reported = plan_memory(
             sandboxes.engine_id, sandboxes.engine_memory_bytes, settings
         )
@@ -67,11 +74,15 @@ class MemoryManager:
 
     def status(self) -> MemoryStatus:
         measured = self._keeper.measure()
-        idle_bytes = self._sandboxes.idle_bytes + sum(measured["sessions"].values())
+        building = sum(each.sandbox.memory_bytes for each in self._builder.list_running())
+        measured["stuck_bytes"] += building
+        idle_bytes = self._sandboxes.idle_bytes + building + sum(measured["sessions"].values())
         return self._plan.model_copy(update={"idle_bytes": idle_bytes, **measured})
 
     def tend(self) -> None:
-        self._meter.measure_due([*self._sandboxes.list_idle(), *self._keeper.list_idle()])
+        self._meter.measure_due(
+            [*self._sandboxes.list_idle(), *self._keeper.list_idle(), *self._builder.list_running()]
+        )
         if not self._membership.shortfall.is_urgent:
             self._last_not_urgent_at = time.monotonic()
         if self._membership.shortfall.size_bytes:

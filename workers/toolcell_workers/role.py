@@ -61,7 +61,7 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
         telemetry.observe_queues(lambda: role.membership.status().queues)
         tasks = Tasks(settings, executor, telemetry)
         memory = MemoryManager(
-            settings, role.id, role.membership, executor.sandboxes, executor.sessions.keeper
+            settings, role.id, role.membership, executor.sandboxes, executor.sessions.keeper, executor.builder
         )
         role.serve("call", Lease, memory.within_allotment(tasks.run_call, Call))
         role.serve("load", Lease, memory.within_allotment(tasks.load_toolset, Load))

@@ -104,7 +104,7 @@ class MemoryStatus(Message):
     file_share_bytes: int
     """The most that one sandbox is given of the two default parts of a `Footprint`."""
     idle_bytes: int = 0
-    """What this worker's idle sandboxes and all its sessions were measured to hold."""
+    """What this worker's idle sandboxes, its builds and all its sessions were measured to hold."""
     precious_bytes: int = 0
     """The part of that in sessions that would lose something with their sandbox, such as a server."""
     stuck_bytes: int = 0

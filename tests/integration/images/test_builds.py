@@ -5,6 +5,7 @@ import secrets
 import shutil
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from unittest.mock import Mock
@@ -323,3 +324,36 @@ def test_where_node_cannot_be_pulled_the_remedy_is_named(worker, registry, monke
     monkeypatch.setattr(images, "DEBIAN_NODE_BASE", "toolcell-test-base:absent")
     with pytest.raises((LoadError, UnavailableError), match="build-base --package npm --tag"):
         worker.ensure(npm_packages=())
+
+
+@pytest.mark.slow
+def test_admission_counts_what_a_build_holds(start_stack, index, name, tmp_path):
+    code = f"""
+import time, urllib.request
+held = b"x" * 400 * 2**20
+while True:
+    try:
+        urllib.request.urlopen("http://packages.toolcell.internal/simple/{name}end/")
+        raise SystemExit("told to end")
+    except OSError:
+        time.sleep(0.2)
+"""
+    add_source(index, name, code)
+    (tools := tmp_path / "tools" / "tools.py").parent.mkdir()
+    tools.write_text(f'# /// script\n# dependencies = ["{name}"]\n# ///\n')
+    client = start_stack(env=index.env).client()
+
+    def is_counted():
+        held = [
+            (role.memory.idle_bytes, role.memory.stuck_bytes) for role in client.status().roles if role.memory
+        ]
+        return min(*held[0]) > 400 * MB
+
+    with ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(client.load, tools)
+        try:
+            assert eventually(is_counted, 90)
+        finally:
+            add_source(index, f"{name}end", "")
+        assert "told to end" in str(loading.exception())
+    assert eventually(lambda: not is_counted())
