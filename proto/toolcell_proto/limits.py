@@ -2,6 +2,9 @@
 
 MB = 1024 * 1024
 
+# The code tools' default `memory` and `disk`: enough for pandas to read, clean and write a 200 MB CSV file.
+CODE_TOOLS_BYTES = 2048 * MB
+
 MAX_ARGUMENTS_BYTES = 16 * MB
 MAX_RESULT_BYTES = 16 * MB
 MAX_PRINT_BYTES = 64 * 1024  # For each of stdout and stderr; the rest is counted and dropped.

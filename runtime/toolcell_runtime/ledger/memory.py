@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 from toolcell_proto.calls import Call, Load
-from toolcell_proto.limits import MB
+from toolcell_proto.limits import CODE_TOOLS_BYTES, MB
 from toolcell_proto.message import Message
 from toolcell_proto.tools import ToolSpec
 
@@ -14,8 +14,6 @@ LEAST_MEMORY_BYTES = 128 * MB
 """A default `memory` is lowered no further than this."""
 PLAIN_TOOL = ToolSpec.model_construct(name="plain")
 """It has the default limits, with which a toolset is loaded."""
-
-_CODE_TOOLS_DEFAULT_BYTES = 2048 * MB  # Of both their memory and their disk.
 
 
 def sandbox_bytes(memory_bytes: int, disk_bytes: int, has_workspace: bool) -> int:
@@ -43,7 +41,7 @@ class Footprint(NamedTuple):
     @classmethod
     def of(cls, work: Call | Load) -> Self:
         tool = work.tool if isinstance(work, Call) else PLAIN_TOOL
-        others = (_CODE_TOOLS_DEFAULT_BYTES,) if work.toolset.name == "code" else ()
+        others = (CODE_TOOLS_BYTES,) if work.toolset.name == "code" else ()
         has_workspace = work.manifest if isinstance(work, Load) else tool.permissions.filesystem
         is_default_memory = tool.memory_bytes in (PLAIN_TOOL.memory_bytes, *others)
         is_default_disk = tool.disk_bytes in (PLAIN_TOOL.disk_bytes, *others)

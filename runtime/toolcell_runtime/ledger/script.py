@@ -23,7 +23,7 @@ from toolcell_runtime.ledger.redis_errors import describe, is_passing
 # Each part uses only those before it.
 _PARTS = """
     base room memory scheduler values work idempotency sessions history jobs rate_limits leases damage hosting
-    roles clients mailboxes stacks replicas upgrade main
+    roles clients mailboxes replicas upgrade main
 """.split()  # noqa: SIM905
 
 _DECLARATION = re.compile(r"^local (function )?(?P<names>\w+(, \w+)*)(?P<definition>\(| =)?", re.MULTILINE)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from datetime import datetime
 from typing import Any
 
 import docker
@@ -97,3 +98,14 @@ def _explain(error: Exception, address: str) -> str:
         f"Docker does not answer at {address}, and toolcell needs it to run tools. "
         "Install or start Docker, or set DOCKER_HOST to a running engine."
     )
+
+
+def read_clock(api: docker.APIClient) -> float:
+    """The engine's time, which in a virtual machine or on another host may be far from ours."""
+    return datetime.fromisoformat(api.info()["SystemTime"]).timestamp()
+
+
+def events_so_far(api: docker.APIClient, container: str, *kinds: str) -> list[dict[str, Any]]:
+    # The answer does not end until the engine's own clock has reached this time, which may have a fraction.
+    now: Any = f"{read_clock(api):.6f}"
+    return list(api.events(1, now, {"container": container, "event": list(kinds)}, decode=True))

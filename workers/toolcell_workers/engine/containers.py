@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 from docker.errors import APIError
@@ -18,7 +17,14 @@ from toolcell_proto.limits import MB
 from toolcell_proto.wire.layout import MACHINE_OUT_OF_MEMORY
 from toolcell_runtime.settings import Settings
 from toolcell_workers.engine.checks import check_engine, check_no_swap
-from toolcell_workers.engine.connection import ENGINE_ERRORS, connect_docker, engine_errors, post
+from toolcell_workers.engine.connection import (
+    ENGINE_ERRORS,
+    connect_docker,
+    engine_errors,
+    events_so_far,
+    post,
+    read_clock,
+)
 from toolcell_workers.engine.options import WORKER_LABEL, ContainerSpec, container_config
 from toolcell_workers.engine.stream import AttachStream
 
@@ -110,12 +116,10 @@ class Containers:
 
         Raises UnavailableError if it was the machine that ran out.
         """
-        filters = {"container": container.name, "event": ["oom", "die"]}
         with engine_errors("Docker stopped answering while the tool ran"):
             with suppress(APIError):
                 self._docker.wait(container.name, timeout=REQUEST_SECONDS, condition="removed")
-            # The answer does not end until the engine's own clock has reached the time that is named.
-            events = list(self._docker.events(1, int(self._read_clock()) + 1, filters, decode=True))
+            events = events_so_far(self._docker, container.name, "oom", "die")
         if any(each["Actor"]["Attributes"].get("exitCode") == str(MACHINE_OUT_OF_MEMORY) for each in events):
             raise UnavailableError(
                 "The sandbox was ended because Docker's machine ran out of memory, though the tool was "
@@ -136,7 +140,7 @@ class Containers:
                 abandoned = name not in self._owned
             else:
                 stuck = found["State"] != "running" and worker not in live_workers()
-                abandoned = stuck and self._read_clock() - found["Created"] > ABANDONED_SECONDS
+                abandoned = stuck and read_clock(self._docker) - found["Created"] > ABANDONED_SECONDS
             if abandoned:
                 self._remove(name)
 
@@ -149,10 +153,6 @@ class Containers:
         with self._changed:
             self._changed.wait_for(lambda: not self._owned, REQUEST_SECONDS)
         self._docker.close()
-
-    def _read_clock(self) -> float:
-        """The engine's time, which in a virtual machine or on another host may be far from ours."""
-        return datetime.fromisoformat(self._docker.info()["SystemTime"]).timestamp()
 
     def _own(self, name: str, container: Container | None) -> None:
         with self._changed:

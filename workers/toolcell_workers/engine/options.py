@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from toolcell_proto.limits import MAX_BUNDLE_BYTES
 from toolcell_proto.wire.allowlist import DNS_ADDRESS, Allowlist
 from toolcell_proto.wire.layout import RUNNER, SCRATCH, SHARED_MEMORY, TEMPLATE_UID, TOOLSET, WORKSPACE
-from toolcell_runtime.ledger.memory import HEADROOM_BYTES, PLAIN_TOOL, SHARED_MEMORY_BYTES, Allotment
+from toolcell_runtime.ledger.memory import PLAIN_TOOL, SHARED_MEMORY_BYTES, Allotment, sandbox_bytes
 from toolcell_runtime.settings import Settings
 from toolcell_workers.engine.seccomp import seccomp_profile
 
@@ -43,8 +43,7 @@ class ContainerSpec(NamedTuple):
     @property
     def wanted_bytes(self) -> int:
         """Files in tmpfs count as memory. The supervisor holds the processes to their own share."""
-        disks = self.disk_bytes * (2 if self.has_workspace else 1)
-        return self.memory_bytes + disks + SHARED_MEMORY_BYTES + HEADROOM_BYTES
+        return sandbox_bytes(self.memory_bytes, self.disk_bytes, self.has_workspace)
 
 
 def default_spec(total_bytes: int = 0) -> ContainerSpec:

@@ -5,13 +5,12 @@ Tool code has no say in Docker's answers. Each function raises UnavailableError 
 
 import time
 from contextlib import closing, suppress
-from datetime import datetime
 from typing import Any
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
 
-from toolcell_workers.engine.connection import connect_docker, engine_errors
+from toolcell_workers.engine.connection import connect_docker, engine_errors, events_so_far
 
 _REQUEST_SECONDS = 20
 _SAMPLE_SECONDS = 0.3
@@ -66,6 +65,4 @@ def _is_busy(api: APIClient, name: str) -> bool:
 
 def _events(api: APIClient, name: str, kind: str) -> list[dict[str, Any]]:
     api.timeout = _REQUEST_SECONDS
-    # The engine's own time, since the answer does not end before it. It takes fractions of a second too.
-    now: Any = f"{datetime.fromisoformat(api.info()['SystemTime']).timestamp():.6f}"
-    return list(api.events(1, now, {"container": name, "event": kind}, decode=True))
+    return events_so_far(api, name, kind)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from toolcell_proto.limits import CODE_TOOLS_BYTES
+
 IS_SESSION = False
 TIMEOUT_SECONDS: float = 300
-MEMORY_BYTES = 2 * 1024**3  # Enough for pandas to read, clean and write a CSV file of 200 MB.
-DISK_BYTES = 2 * 1024**3
+MEMORY_BYTES = DISK_BYTES = CODE_TOOLS_BYTES
 PACKAGES: tuple[str, ...] = ()
 ACCESS: dict[str, Any] = {}
 """The fields `network` and `packages` of `Permissions`, where they are asked for."""

@@ -53,7 +53,7 @@ local function describe_work(work)
     embedded = work.stack ~= '',
     served = served,
     outage = outage,
-    memory = admission.describe_wait(work),
+    memory = describe_memory_wait(work),
   }
 end
 

@@ -84,6 +84,15 @@ local function adopt_orphans(heir)
   end
 end
 
+-- For a server on the embedded stack, whose callers do not wait at their jobs as a client does. It takes over
+-- every tenant's, a batch at a time. Returns whether the stack has jobs to run.
+function ops.adopt_jobs(options)
+  faults = {}
+  -- Just after Redis has been away, a live stack may not yet have renewed its leases.
+  if stack_is_alive(options.stack) and r('EXISTS', key('grace')) == 0 then adopt_orphans(options.stack) end
+  return r('EXISTS', key('stack', options.stack))
+end
+
 -- If nobody has swept for a while, Redis itself may have been away. Live roles then get time to renew.
 local function may_expire(role)
   local last = tonumber(r('SET', key('swept'), now, 'GET') or 0)

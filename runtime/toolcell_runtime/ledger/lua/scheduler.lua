@@ -405,8 +405,6 @@ local function describe_memory_wait(work)
   end
 end
 
-local admission = {describe_wait = describe_memory_wait}
-
 -- Work whose lease or delay has run out is as good as ready, though no role may be left to sweep it.
 local function true_state(work)
   local until_ms = r('ZSCORE', key(work.state == 'assigned' and 'leases' or 'delayed'), work.id)
