@@ -111,6 +111,7 @@ def watch(
     """
     from toolcell.cli.bulk import watch_group
     from toolcell.cli.follow import approval_prompt, follow, report_and_exit
+    from toolcell.cli.servers import save_servers_of
 
     if (job is None) == (group is None):
         raise UsageError("Give either a job's id or --group NAME.")
@@ -122,4 +123,6 @@ def watch(
         elif job is not None:
             found = client.job(job, on_approval=approval_prompt())
             follow(found, after=after, json=json)
+            if out:
+                save_servers_of(client, found, out)
             report_and_exit(client, found, out)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from toolcell.cli import console
 from toolcell.cli.options import MCP_PREFIX, ToolOptions
-from toolcell.client.blocking import Servers
+from toolcell.client.blocking import Client, Job, Servers
 from toolcell.client.servers import LocalCopy
+from toolcell.client.workspace import AsyncWorkspace
 from toolcell_proto.errors import UsageError
 from toolcell_runtime.ledger.connection import run_now
 
@@ -34,6 +35,19 @@ def check_options(configs: Sequence[str], options: ToolOptions, *, stays: bool) 
             "This command does not wait for the servers' changes, so it cannot --write-back. "
             "Get them later with `toolcell files ID --out DIR`, for which it prints each ID."
         )
+
+
+def save_servers_of(client: Client, job: Job, out: Path) -> None:
+    """For a job that another command loaded the servers of."""
+    names = {each.workspace_id: each.source.name for each in reversed(job.spec().agent.toolsets)}
+    for id, name in names.items():
+        if id:
+            _save(client.workspace(id=id).inner, out, name)
+
+
+def _save(workspace: AsyncWorkspace, out: Path, server: str) -> None:
+    folder = out / re.sub(r"[^\w-]", "_", server)  # The name comes from the file.
+    console.note_saved(len(run_now(workspace.download(folder))), folder)
 
 
 @dataclass
@@ -64,8 +78,7 @@ class ServerFiles:
         for copy, name in self._copies().items():
             version = run_now(copy.workspace.version())
             if self.out and self.downloaded.get(copy) != version:
-                folder = self.out / re.sub(r"[^\w-]", "_", name)  # The name comes from the file.
-                console.note_saved(len(run_now(copy.workspace.download(folder))), folder)
+                _save(copy.workspace, self.out, name)
                 self.downloaded[copy] = version
 
     def finish(self, *, is_complete: bool) -> None:

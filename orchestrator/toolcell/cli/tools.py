@@ -52,6 +52,11 @@ def call(
     with open_client() as client:
         toolsets = client.load_tools([path], loading, out=out)
         toolset = toolsets[0] if len(toolsets) == 1 else client.owner_of(tool, toolsets)
+        if files and toolset.inner.spec.workspace_id:
+            raise UsageError(
+                "This server works on the paths that its entry names, so it would not see --file. "
+                "Name the files there instead."
+            )
         if (files or out) and (named := [each for each in toolset.tools if each.name == tool]):
             note_unused_files(named)
         workspace = None

@@ -1,6 +1,7 @@
 """Answers a child's calls with an MCP server, which is started at the first call."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 from pydantic_core import from_json
@@ -16,6 +17,8 @@ from toolcell_runner.mcp.translation import read_result, read_tools
 
 _INVALID_PARAMS = -32602
 _PLACEHOLDER = "placeholder"
+_COULD_NOT_CONNECT = r"(?i)connect(ion|error)|fetch failed|getaddrinfo|name resolution|unreachable"
+_NO_NETWORK = "This server has no network. If it needs one, the caller must grant it network:HOST."
 
 
 class Server:
@@ -42,7 +45,7 @@ class Server:
         if not self._client:
             context: CallContext = from_json(call.context)
             self._client = self._start(context["workspace"], context["secrets"])
-        return read_result(self._client.call_tool(call.tool, values))
+        return _with_network_advice(read_result(self._client.call_tool(call.tool, values)))
 
     def _describe(self) -> CallResult:
         # A load is given no secret, and many servers will not start while their variable is unset.
@@ -64,3 +67,12 @@ class Server:
                 "--package; or name an image that has the program."
             ) from None
         return Client(connection)
+
+
+def _with_network_advice(result: CallResult) -> CallResult:
+    """With no network there is no gate, which would otherwise explain the refusal."""
+    error = result.error
+    if not error or os.environ.get("HTTPS_PROXY") or not re.search(_COULD_NOT_CONNECT, error.message):
+        return result
+    advised = error.model_copy(update={"message": f"{error.message}\n{_NO_NETWORK}"})
+    return result.model_copy(update={"error": advised})

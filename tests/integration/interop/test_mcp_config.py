@@ -55,6 +55,8 @@ def test_servers_keep_their_tools_variables_secrets_and_files_apart(client, stac
     assert servers.write_back() == [tmp_path / "notes" / "x"]
     with pytest.raises(UsageError, match="would not see the job's files"):
         client.submit(Agent(ScriptedModel("Done."), tools=servers), "Go.", files={"a": "b"})
+    stack.cli("watch", job.id, "--out", tmp_path / "out")
+    assert (tmp_path / "out/a/notes/x").exists()
 
 
 @pytest.mark.slow
@@ -98,6 +100,7 @@ def test_a_command_changes_only_a_copy_unless_it_is_told_to_write_back(stack, co
     refused = stack.cli(*call)
     assert (refused.returncode, "remote: It runs on another machine" in refused.stderr) == (2, True)
     assert "--write-back next time" in stack.cli(*call, "--server", "a").stderr
+    assert "would not see --file" in stack.cli(*call, "--server", "a", "--file", path).stderr
     stack.cli(*call, "--server", "a", "--out", tmp_path / "out")
     assert (tmp_path / "out/a/notes/x").exists()
     assert not (tmp_path / "notes/x").exists()

@@ -15,6 +15,7 @@ from toolcell_proto.grants import missing_grants, parse_grants
 from toolcell_proto.tools import McpServer, ToolSpec
 from toolcell_runner.mcp.client import Client
 from toolcell_runner.mcp.connection import ServerError, split_line
+from toolcell_runner.mcp.server import Server
 from toolcell_runner.mcp.translation import read_result, read_tools
 from toolcell_workers.policy import confine
 
@@ -212,3 +213,20 @@ def test_an_error_holds_no_base64():
 def test_a_served_tool_that_installs_packages_reaches_the_outside():
     tool = ToolSpec(name="install", description="", parameters={}, permissions=Permissions(packages=True))
     assert _describe(tool.name, tool).annotations.open_world_hint
+
+
+@pytest.mark.parametrize(
+    ("text", "proxy", "advises"),
+    [
+        ("Failed to fetch robots.txt due to a connection issue", "", True),
+        ("getaddrinfo EAI_AGAIN example.com", "", True),
+        ("No such table", "", False),
+        ("Connection refused", "http://127.0.0.1:1", False),
+    ],
+)
+def test_a_server_that_fails_for_lack_of_the_network_names_the_grant(monkeypatch, text, proxy, advises):
+    monkeypatch.setenv("HTTPS_PROXY", proxy)
+    server, answer = Server(["a"], ()), {"isError": True, "content": [{"type": "text", "text": text}]}
+    server._client = SimpleNamespace(call_tool=lambda *_: answer)
+    said = server.run(SimpleNamespace(tool="a", arguments=b"{}")).for_model()
+    assert (text in said, "network:HOST" in said) == (True, advises)
