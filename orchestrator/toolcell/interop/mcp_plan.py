@@ -57,6 +57,8 @@ def noting_fault(server: str, faults: list[str]) -> Iterator[None]:
     """So that one try shows what is wrong with every server."""
     try:
         yield
+    except OSError as error:
+        faults.append(f"\n- {server}: Cannot read {error.filename}: {error.strerror}.")
     except UsageError as error:
         faults.append(f"\n- {server}: {str(error).removeprefix(f'{server} cannot be loaded: ')}")
 

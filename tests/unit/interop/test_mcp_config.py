@@ -238,3 +238,8 @@ def test_a_scripts_imports_bring_nothing_from_beyond_the_project(project):
 def test_a_databases_log_is_no_way_out_of_the_project(plan, project):
     (project / "a.db-wal").symlink_to("../Desktop")
     assert plan("./a.db").roots == {"a.db": project / "a.db"}
+
+
+def test_a_path_that_cannot_be_read_is_named(plan):
+    with pytest.raises(UsageError, match=r"s: Cannot read .*File name too long"):
+        plan("./" + "x" * 300)
