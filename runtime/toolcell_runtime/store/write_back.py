@@ -32,7 +32,7 @@ def write_back(store: FileStore, before: Manifest, after: Manifest, roots: Mappi
     is a file that has changed on the disk since `before`, or a repository's hooks and config.
     """
     changed: dict[str, set[str]] = {root: set() for root in roots}
-    strays, withheld = set(), set()
+    strays, withheld = set[str](), set[str]()
     for path in changed_paths(before, after):
         holders = [root for root in roots if PurePosixPath(path).is_relative_to(root)]
         if holders:
