@@ -19,6 +19,7 @@ from toolcell_runtime.bundles.contents import Contents
 from toolcell_runtime.bundles.disk import read_alone, read_path
 from toolcell_runtime.bundles.environment import check_env
 from toolcell_runtime.bundles.layout import Layout
+from toolcell_runtime.bundles.python import remembering_imports
 
 __all__ = ["Packed", "pack", "pack_archive", "pack_files", "pack_program"]
 
@@ -34,6 +35,7 @@ class Options(TypedDict, total=False):
     env: Mapping[str, str] | None
 
 
+@remembering_imports()
 def pack(path: Path, *, depth: int = 0, **options: Unpack[Options]) -> Packed:
     """Bundle a whole folder, or a file with the modules that it imports.
 
@@ -51,6 +53,7 @@ def pack(path: Path, *, depth: int = 0, **options: Unpack[Options]) -> Packed:
         raise LoadError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
 
+@remembering_imports()
 def pack_files(name: str, files: Mapping[str, bytes], **options: Unpack[Options]) -> Packed:
     """Bundle files that are in memory. With none, the toolset has no modules, as for an MCP server."""
     contents = Contents(name)
@@ -59,6 +62,7 @@ def pack_files(name: str, files: Mapping[str, bytes], **options: Unpack[Options]
     return _bundle(name, Layout.in_memory(contents), options, has_tools=bool(files))
 
 
+@remembering_imports()
 def pack_archive(name: str, upload: bytes, **options: Unpack[Options]) -> Packed:
     """Bundle an untrusted upload: a Python file if `name` ends in .py, or else a zip, tar or tar.gz."""
     from toolcell_runtime.bundles.uploads import read_upload  # Only a server needs its imports.

@@ -1,6 +1,7 @@
 """Fits a toolset's files to the project around them: which hold tools, and what else they need."""
 
 import logging
+import posixpath
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -60,8 +61,11 @@ class Layout:
         """
         self.contents, self._files = contents, contents.files
         self._whole_folder, self._start, self._follow = whole_folder, start, follow
-        self._workspace = Project(tree, workspace or tree.root)
-        self._home = Project(tree, home) if home and home != workspace else self._workspace
+        self._set_projects(tree, home or tree.root, workspace or tree.root)
+
+    def _set_projects(self, tree: Tree, home: Path, workspace: Path) -> None:
+        self._workspace = Project(tree, workspace)
+        self._home = self._workspace if home == workspace else Project(tree, home)
         self._known = [
             self._home,
             self._workspace,
@@ -128,6 +132,8 @@ class Layout:
         self, modules: Sequence[str], reached: Sequence[str], has_image: bool
     ) -> "Dependencies | None":
         """The project's, if the tools may use them. Tools that only sit in a project do not wait for them."""
+        if not self._home.has_any(MANIFESTS) and not has_image and self._lacks(reached, with_optional=False):
+            self._look_for_inner_project(modules)
         if not (any(each.has_any(MANIFESTS) for each in self._known) and self._may_need_packages(reached)):
             return None
         try:
@@ -144,6 +150,15 @@ class Layout:
             b"Add the package that provides it to the dependencies in pyproject.toml or requirements.txt."
         )
         return found
+
+    def _look_for_inner_project(self, modules: Sequence[str]) -> None:
+        """A repository may be no project itself, and have all its tools in one."""
+        if self._whole_folder and modules:
+            tree = self._home.tree
+            for parent in reversed(Path(posixpath.commonpath(modules), "any").parents):
+                if Project(tree, folder := self._whole_folder / parent).has_any(MANIFESTS):
+                    self._set_projects(tree, folder, folder)
+                    return
 
     def _read_dependencies(self, modules: Sequence[str]) -> "Dependencies":
         from toolcell_runtime.bundles.projects.dependencies import Dependencies  # Its imports take time.

@@ -5,12 +5,17 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
 from importlib.util import decode_source
 from pathlib import PurePosixPath
+from typing import Literal
 
 from toolcell_proto.errors import LoadError
 from toolcell_proto.limits import MB
 from toolcell_proto.wire.project import import_path
+
+_Kind = Literal["required", "optional", "typing"]
 
 _MAX_PARSED_BYTES = 1 * MB  # A syntax tree takes a hundred times the memory of its source.
 _PARSING = threading.Lock()  # Two threads in `catch_warnings` could leave warnings off for good.
@@ -64,32 +69,25 @@ def find_tool_modules(files: Mapping[str, bytes], roots: Sequence[str] = ()) -> 
 
 def imported_names(path: str, source: bytes) -> set[str]:
     """The dotted name of all that the file imports: `from a import b` gives `a.b`."""
-    tree = _parse(source)
-    return {origin for _, origin in _imports(path, tree)} if tree else set()
+    return {_absolute(path, name) for name, _ in _read_imports(source)}
 
 
 def required_imports(source: bytes, *, with_optional: bool = False) -> set[str]:
     """As `imported_names`, but as written: a relative one keeps its dots.
 
-    It skips those that never run in a sandbox. An optional one has a handler for its absence.
+    It skips those that only a type checker reads. An optional one has a handler for its absence.
     """
-    names: set[str] = set()
-    pending: list[ast.AST] = list(tree.body) if (tree := _parse(source)) else []
-    for node in pending:
-        match node:
-            case ast.Import(names=aliases):
-                names.update(alias.name for alias in aliases)
-            case ast.ImportFrom(module=module, names=aliases, level=level):
-                names.update("." * level + ".".join(filter(None, [module, each.name])) for each in aliases)
-            case ast.If(test=test) if re.search("TYPE_CHECKING|__name__ ==", ast.unparse(test)):
-                pending += node.orelse
-            case ast.Try(handlers=handlers) if not with_optional and any(
-                map(_catches_missing_module, handlers)
-            ):
-                pending += node.finalbody
-            case ast.stmt() | ast.excepthandler() | ast.match_case():
-                pending += ast.iter_child_nodes(node)
-    return names
+    wanted = ("required", "optional") if with_optional else ("required",)
+    return {name for name, kind in _read_imports(source) if kind in wanted}
+
+
+@contextmanager
+def remembering_imports() -> Iterator[None]:
+    """Packing asks for each file's imports many times. Afterwards, a server must not keep the files."""
+    try:
+        yield
+    finally:
+        _read_imports.cache_clear()
 
 
 def find_module(name: str, is_file: Callable[[str], bool]) -> str | None:
@@ -121,6 +119,43 @@ def with_imported(
     return reached
 
 
+@cache
+def _read_imports(source: bytes) -> set[tuple[str, _Kind]]:
+    found: set[tuple[str, _Kind]] = set()
+    pending: list[tuple[Iterable[ast.AST], _Kind]] = (
+        [(tree.body, "required")] if (tree := _parse(source)) else []
+    )
+    for nodes, kind in pending:
+        for node in nodes:
+            match node:
+                case ast.Import() | ast.ImportFrom():
+                    found.update((name, kind) for _, name in _as_written(node))
+                case ast.If(test=ast.Compare(left=ast.Name(id="__name__"), ops=[ast.Eq()])):
+                    pending.append((node.orelse, kind))
+                case ast.If(test=ast.Name(id="TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING")):
+                    pending += [(node.body, "typing"), (node.orelse, kind)]
+                case ast.Try() if kind == "required" and any(map(_catches_missing_module, node.handlers)):
+                    pending.append((ast.iter_child_nodes(node), "optional"))
+                case ast.stmt() | ast.excepthandler() | ast.match_case():
+                    pending.append((ast.iter_child_nodes(node), kind))
+    return found
+
+
+def _as_written(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, str]]:
+    """Each name that the statement binds, with the dotted name of what it imports."""
+    start = ""
+    if isinstance(node, ast.ImportFrom):
+        start = "." * node.level + (f"{node.module}." if node.module else "")
+    for alias in node.names:
+        name = "tool" if alias.name == "*" else alias.name
+        yield alias.asname or name, start + name
+
+
+def _absolute(path: str, name: str) -> str:
+    level = len(name) - len(name.lstrip("."))
+    return ".".join([*path.split("/")[:-level], name[level:]]) if level else name
+
+
 def _catches_missing_module(handler: ast.ExceptHandler) -> bool:
     return not handler.type or bool(re.search("ImportError|ModuleNotFoundError", ast.unparse(handler.type)))
 
@@ -146,22 +181,10 @@ def _nodes(tree: ast.Module) -> Iterator[ast.AST]:
                 yield from ast.walk(statement)
 
 
-def _imports(path: str, tree: ast.Module) -> Iterator[tuple[str, str]]:
-    """Each imported name as the file spells it, with its full dotted name."""
-    for node in _nodes(tree):
-        if isinstance(node, ast.Import):
-            yield from ((alias.asname or alias.name, alias.name) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            package = path.split("/")[: -node.level] if node.level else []
-            module = [*package, node.module] if node.module else package
-            for alias in node.names:
-                name = "tool" if alias.name == "*" else alias.name
-                yield alias.asname or name, ".".join([*module, name])
-
-
 def _origins(path: str, tree: ast.Module, nodes: Iterable[ast.AST]) -> Iterator[str]:
     """The full dotted name of each node that refers to something imported."""
-    imports = dict(_imports(path, tree))
+    statements = (node for node in _nodes(tree) if isinstance(node, ast.Import | ast.ImportFrom))
+    imports = {bound: _absolute(path, name) for node in statements for bound, name in _as_written(node)}
     for node in nodes:
         match node:
             case ast.Name(id=name) if name in imports:

@@ -1,5 +1,6 @@
 """Which of a project's files are bundled, and which of them are executed."""
 
+import ast
 import gzip
 import io
 import tarfile
@@ -163,3 +164,28 @@ def test_a_path_dependency_may_be_anywhere_in_the_repository(tmp_path, given):
     source, archive = pack(tmp_path / given)
     assert (source.dependencies, source.own_packages) == (("six",), ("acme", "api"))
     assert names(archive) - {"pyproject.toml"} == {"tools.py", "acme/__init__.py"}
+
+
+def test_an_uploaded_repository_has_the_dependencies_of_the_project_that_holds_its_tools(tmp_path):
+    files = {
+        "apps/api/pyproject.toml": '[project]\nname = "api"\ndependencies = ["acme @ ../../libs/acme"]',
+        "apps/api/uv.lock": '[[package]]\nname = "six"\nversion = "1.15.0"',
+        "apps/api/src/api/tools.py": f"import acme\n{TOOL}",
+        "libs/acme/pyproject.toml": ACME,
+        "libs/acme/src/acme/__init__.py": "import six",
+    }
+    source, _ = pack_archive("a.tgz", archive_of(write(tmp_path, files)))
+    assert (source.dependencies, source.constraints) == (("six",), ("six==1.15.0",))
+
+
+def test_a_file_is_parsed_once_for_its_imports_and_not_kept(tmp_path, monkeypatch):
+    files = {"pyproject.toml": ACME, "tools.py": f"import acme\n{TOOL}", "acme/__init__.py": "import six"}
+    parsed, parse = [], ast.parse
+    monkeypatch.setattr(
+        ast,
+        "parse",
+        lambda source, *rest, **options: parsed.append(source) or parse(source, *rest, **options),
+    )
+    for _ in range(2):
+        pack(write(tmp_path, files) / "tools.py")
+    assert parsed.count(b"import six") == 2
