@@ -14,7 +14,7 @@ _NAMES = (
     ".git-credentials .htpasswd .my.cnf .s3cfg .boto .vault-token .secrets .ssh .aws .azure .gnupg .kube "
     ".docker id_rsa id_dsa id_ecdsa id_ed25519 *.key *.p12 *.pfx *.tfstate *.tfstate.backup terraform.tfvars "
     "secrets.toml secrets.json secrets.yaml secrets.yml credentials.json credentials.toml token.json "
-    "client_secret*.json service[-_]account*.json application_default_credentials.json"
+    "auth.toml client_secret*.json service[-_]account*.json application_default_credentials.json"
 )
 _FILE_PATH = re.compile(r"(^|/)(credentials|kubeconfig|gh/hosts\.yml)$")  # A folder so named may hold code.
 _NAME = re.compile("|".join(map(fnmatch.translate, _NAMES.split())), re.IGNORECASE)
