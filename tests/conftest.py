@@ -55,8 +55,10 @@ def _stacks(tmp_path_factory):
 
     started = []
 
-    def start(**options):
-        started.append(Stack(tmp_path_factory.mktemp("stack"), **options))
+    def start(env=None, **options):
+        # Several stacks share the machine, and hundreds of idle containers would slow every test.
+        env = {"TOOLCELL_POOL_MEMORY": "800MB", **(env or {})}
+        started.append(Stack(tmp_path_factory.mktemp("stack"), env, **options))
         return started[-1]
 
     yield start
@@ -83,7 +85,7 @@ def start_lasting_stack(engine, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def stack(start_lasting_stack):
-    """A stack with default settings that tests share, and so must not harm."""
+    """A stack that tests share, and so must not harm."""
     return start_lasting_stack()
 
 

@@ -243,6 +243,7 @@ def test_files_follow_calls_from_container_to_container(client, file_tools_path)
     }
 
 
+@pytest.mark.slow
 def test_writes_are_atomic_under_gvisor(engine, start_stack, file_tools_path, tmp_path):
     if "runsc" not in engine.info()["Runtimes"]:
         missing("Docker has no runtime named runsc.")

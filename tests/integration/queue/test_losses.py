@@ -127,6 +127,7 @@ def test_cancel_ends_a_running_tool_and_the_next_call_works(client, tools, effec
     assert tools.call("destroy", approved=True).ok
 
 
+@pytest.mark.slow
 def test_a_thousand_calls_from_many_threads_leave_few_connections(fleet, tools, threads):
     texts = [str(number) for number in range(1000)]
     assert list(threads.map(lambda text: tools.call("echo", {"text": text}).output, texts)) == texts

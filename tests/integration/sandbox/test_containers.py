@@ -148,6 +148,7 @@ def test_another_tenant_is_told_that_its_toolset_has_expired_but_not_the_cause_o
         stopped=threading.Event(),
         attempt=100,  # It has been run again often enough.
         failures=0,
+        early_reruns=100,
         session=None,
         queued_ns=0,
         payload=call.model_dump_json,
@@ -166,7 +167,7 @@ def test_another_tenant_is_told_that_its_toolset_has_expired_but_not_the_cause_o
 
 
 def test_an_unregistered_runtime_is_an_error_and_not_a_downgrade(start_worker):
-    with pytest.raises(UnavailableError, match="TOOLCELL_RUNTIME is absent, but Docker has only"):
+    with pytest.raises(UnavailableError, match="TOOLCELL_RUNTIME is absent, and the engine has only"):
         start_worker(runtime="absent")
 
 

@@ -139,6 +139,7 @@ def test_preload_executes_the_file_once_and_still_keeps_no_state(cell, preload, 
     assert (len(set(models)), counts) == (imports, (1, 1, 1))
 
 
+@pytest.mark.slow
 def test_a_toolset_that_needs_more_than_the_default_memory_to_import_loads(cell):
     tools = cell.load("""
         import time
