@@ -18,7 +18,7 @@ from toolcell_runtime.ledger.memory import Footprint
 from toolcell_workers.engine.options import WORKER_LABEL
 
 BUDGET = 1536 * MB
-SMALL = {"TOOLCELL_ENGINE_MEMORY": "2GB"}
+SMALL = {"TOOLCELL_ENGINE_MEMORY": "2GB", "TOOLCELL_POOL_MEMORY": ""}
 HEAVY = """
 from toolcell import tool
 
