@@ -77,12 +77,45 @@ class StepFinished(BaseEvent):
     spans: tuple[Span, ...] = ()
 
 
+class Summarised(BaseEvent):
+    """The history no longer fitted the model, which from now on reads a summary of its older turns."""
+
+    type: Literal["summary"] = "summary"
+    step: int
+    text: str
+    messages: int
+    """How many messages the summary stands for. The job's record keeps them."""
+    usage: Usage = Field(default_factory=Usage)
+    """The job's total so far."""
+    spans: tuple[Span, ...] = ()
+
+
 class ToolCalled(BaseEvent):
     type: Literal["tool_call"] = "tool_call"
     call_id: str
     name: str
     arguments: Any
     """A mapping, or the model's text where that is not a JSON object."""
+    parent_id: str | None = None
+    """The call whose code made this one. The model did not, so it is no part of the history."""
+
+
+class ToolRequested(BaseEvent):
+    """A call of one of the caller's tools waits for `job.answer`."""
+
+    type: Literal["tool_request"] = "tool_request"
+    call_id: str
+    name: str
+    arguments: Any
+
+
+class AgentStarted(BaseEvent):
+    """A call has started a sub-agent, whose job has events of its own."""
+
+    type: Literal["agent_started"] = "agent_started"
+    call_id: str
+    name: str
+    job_id: str
 
 
 class ToolOutput(BaseEvent):
@@ -120,6 +153,8 @@ class ApprovalRequested(BaseEvent):
     arguments: Any
     reason: str
     permissions: Permissions
+    deadline: float | None = None
+    """If code waits for this call: the Unix time at which it is denied, unless a person has decided."""
 
 
 class ApprovalDecided(BaseEvent):
@@ -145,7 +180,10 @@ Event = Annotated[
     | StepRestarted
     | StepRetried
     | StepFinished
+    | Summarised
     | ToolCalled
+    | ToolRequested
+    | AgentStarted
     | ToolOutput
     | ToolRetried
     | ToolFinished

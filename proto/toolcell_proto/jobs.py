@@ -30,6 +30,8 @@ class AgentSpec(Message):
     max_steps: int = Field(default=20, ge=1)
     max_tokens: int | None = Field(default=None, ge=1)
     """The job's budget, of input and output together."""
+    max_cost: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """The job's budget, in US dollars."""
     tool_choice: str = "auto"
     approval: dict[str, ApprovalRule] = Field(default_factory=dict)
     output_schema: dict[str, Any] | None = None
@@ -50,6 +52,8 @@ class JobSpec(Message):
     """The job whose messages and workspace this one continues."""
     conversation_id: str
     """The id of the first job in that chain."""
+    parent_id: str | None = None
+    """The job that this one is a sub-agent of."""
     trace: TraceContext
 
 
@@ -70,6 +74,7 @@ class FinishReason(StrEnum):
     STOP = "stop"
     MAX_STEPS = "max_steps"
     MAX_TOKENS = "max_tokens"
+    MAX_COST = "max_cost"
     TRUNCATED = "truncated"
     BLOCKED = "blocked"
     EMPTY = "empty"
@@ -81,13 +86,22 @@ class Usage(Message):
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    """The input tokens that the provider read from its cache."""
+    thinking_tokens: int = 0
+    """The output tokens that were spent on thinking."""
+    cost: float | None = None
+    """In US dollars. None if a request's price is not known, or there has been no request."""
 
     @property
     def total_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(**{name: count + getattr(other, name) for name, count in self})
+        costs = [usage.cost for usage in (self, other) if usage.requests]
+        known = [cost for cost in costs if cost is not None]
+        counts = {name: count + getattr(other, name) for name, count in self if name != "cost"}
+        return type(self)(**counts, cost=sum(known) if known and known == costs else None)
 
 
 class JobResult(Message):
