@@ -47,6 +47,7 @@ class SpanTimer:
 class Attempt:
     def __init__(self, lease: Lease, *, idempotent: bool = False, streams: bool = False) -> None:
         self._lease = lease
+        self.large_arguments = lease.large_arguments
         self._idempotent = idempotent
         self.number = lease.attempt
         self._streams = streams

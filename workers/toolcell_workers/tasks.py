@@ -118,9 +118,8 @@ class Tasks:
             # In a job, the orchestrator makes this span.
             times, content = (lease.submitted_ns, time.time_ns()), self._telemetry.captures_content
             shown = unparsed.as_text(result) if content else result
-            spans.append(
-                tool_span(call.trace, call.tool.name, call.id, call.arguments, shown, *times, content)
-            )
+            arguments = call.arguments or str(lease.large_arguments, "utf-8") if content else ""
+            spans.append(tool_span(call.trace, call.tool.name, call.id, arguments, shown, *times, content))
         return result, spans
 
     def _rerun(self, lease: Lease, error: CallError, spans: Sequence[Span], *, has_begun: bool) -> bool:

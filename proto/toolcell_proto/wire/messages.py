@@ -74,6 +74,8 @@ class Invocation(NamedTuple):
     context: bytes = b""
     """A CallContext. This and the arguments are JSON, which only the child parses."""
     arguments: bytes = b""
+    large_arguments: bytes | memoryview = b""
+    """In place of `arguments`. The worker sends them straight after the encoding, which saves a copy."""
 
     def encode(self) -> bytes:
         tool = self.tool.encode()

@@ -163,7 +163,7 @@ class LedgerClient:
         """Submit work, unless it is on record, and wait for the result under its own id."""
         waits = _awaiting(key("result", work.id), wait_seconds)
         draft = self._new_draft(work.id, "call" if isinstance(work, Call) else "load")
-        payload = await self.values.pack(draft, work.model_dump_json())
+        payload = await self.values.pack_work(draft, work)
         reply, resent = await self._submit_draft(
             "submit_work",
             payload,

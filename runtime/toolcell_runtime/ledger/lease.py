@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from toolcell_proto.calls import CallError, CallResult, ErrorKind
+from toolcell_proto.calls import Call, CallError, CallResult, ErrorKind
 from toolcell_proto.errors import BusyError, UnavailableError
 from toolcell_proto.events import Event
 from toolcell_proto.sessions import Inventory
@@ -66,6 +66,8 @@ class Lease:
         self.submitted_ns, self.queued_ns = ticket.submitted_us * 1000, ticket.queued_us * 1000
         self.manifest = ticket.manifest or None
         self.memory = ticket.memory
+        self.large_arguments: bytes | memoryview = b""
+        """Read with the payload, which then has none of its own."""
         self.stopped = threading.Event()
         self.delayed = False
         """The work was put off, so the role's next heartbeat may be due sooner."""
@@ -77,7 +79,8 @@ class Lease:
             fetch = ("HGET", key("work", self.id), "payload")
             if not (record := self._payload.encode() if self._payload else await self._values.send(fetch)):
                 raise DamagedValueError(DAMAGED)
-            return (await self._values.unpack([record]))[0]
+            record, self.large_arguments = await self._values.unpack_work(record)
+            return record
 
         return self._try_reading(read())
 
@@ -165,6 +168,9 @@ class Lease:
 
     def _pack(self, record: str | bytes, *shared: Any) -> bytes:
         return self._wait_for_room(lambda: self._values.pack(self._account, record, shared))
+
+    def _pack_call(self, call: Call) -> bytes:
+        return self._wait_for_room(lambda: self._values.pack_work(self._account, call, [call.context]))
 
     def _pack_event(self, event: Event) -> str | bytes:
         if not self.job_id:  # It is a piece of the call's prints, which are limited.

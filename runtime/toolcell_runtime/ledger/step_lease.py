@@ -70,7 +70,7 @@ class StepLease(Lease):
         """
         # The history repeats the prompt and the reply's text, which the store then holds once.
         texts = [self._prompt, *(event.text for event in events if isinstance(event, StepFinished))]
-        payloads = (self._pack(call.model_dump_json(), call.context) for call in calls)
+        payloads = map(self._pack_call, calls)
         work = [
             {"id": call.id, "work": present(**work_fields(call)._asdict(), payload=payload)}
             for call, payload in zip(calls, payloads, strict=True)

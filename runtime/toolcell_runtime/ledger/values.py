@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
+from toolcell_proto.calls import Call, Load
 from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.ledger.connection import PATIENCE_SECONDS, Connection
 from toolcell_runtime.ledger.script import DAMAGED, DamagedValueError, key, operation
@@ -85,6 +86,22 @@ class Values:
                 text = before + await self.refer_to(account, encoded) + after if found else text
         return text if len(text) <= INLINE_BYTES else await self.refer_to(account, text)
 
+    async def pack_work(self, account: Account, work: Call | Load, shared: Iterable[Any] = ()) -> bytes:
+        """Large arguments follow the record, on a line of their own.
+
+        A worker then passes them on without parsing or copying them, which would hold up its other calls.
+        """
+        if isinstance(work, Load) or len(work.arguments) <= INLINE_BYTES:
+            return await self.pack(account, work.model_dump_json(), shared)
+        record = await self.pack(account, work.model_copy(update={"arguments": ""}).model_dump_json(), shared)
+        return record + b"\n" + await self.refer_to(account, work.arguments.encode())
+
+    async def unpack_work(self, packed: bytes) -> tuple[bytes, bytes | memoryview]:
+        """The record, and the arguments if they are not in it."""
+        record, _, reference = packed.partition(b"\n")
+        arguments = (await self.view([reference.strip(MARK).decode()]))[0] if reference else b""
+        return (await self.unpack([record]))[0], arguments
+
     async def unpack(self, records: Sequence[bytes]) -> list[bytes]:
         """The records, with each reference replaced by its value."""
         pieces = [record.split(MARK) for record in records]
@@ -116,19 +133,23 @@ class Values:
 
     async def read(self, names: Sequence[str]) -> list[bytes]:
         """The values as they were stored, with any references that they hold."""
-        found: dict[str, bytes] = {}
+        return list(map(bytes, await self.view(names)))
+
+    async def view(self, names: Sequence[str]) -> list[memoryview]:
+        """As `read`, without a copy."""
+        found: dict[str, bytes | memoryview] = {}
         for name in names:
             if _place_of(name) == _IN_REDIS and (data := await self._read_from_redis(name)):
                 with suppress(DamagedValueError):  # It may be moving to the store with its job.
                     found[name] = await self._connection.offload(partial(_checked, name, data))
         others = [name for name in names if name not in found]
         found |= await self._connection.offload(partial(self._read_from_store, others))
-        return [found.get(name) or await self._read_relayed(name) for name in names]
+        return [memoryview(found.get(name) or await self._read_relayed(name)) for name in names]
 
     async def relay(self, name: str) -> None:
         """Copy a value into Redis, for a reader that cannot reach the store."""
         try:
-            data = self._read_from_store([name]).get(name, _LOST)
+            data = bytes(self._read_from_store([name]).get(name, _LOST))
         except DamagedValueError:
             data = _LOST
         except UnavailableError as error:
@@ -177,14 +198,14 @@ class Values:
         if not (is_repeat and self._store.has(name)):
             self._store.put(name, data)
 
-    def _read_from_store(self, names: Sequence[str]) -> dict[str, bytes]:
+    def _read_from_store(self, names: Sequence[str]) -> dict[str, memoryview]:
         """Those of the values that this process's store has. Another store's may have been copied into it."""
         if not (names and (store := self._store) and self.probe()):
             return {}
 
-        def read(name: str) -> bytes | None:
+        def read(name: str) -> memoryview | None:
             try:
-                return bytes(store.get_checked(name, lambda data: name.endswith(sha256(data))))
+                return store.get_checked(name, lambda data: name.endswith(sha256(data)))
             except DamagedObjectError:
                 raise DamagedValueError(DAMAGED) from None
             except MissingObjectError:

@@ -13,7 +13,7 @@ from toolcell import AsyncClient
 from toolcell.server import large_json
 from toolcell.server.app import create_app
 from toolcell.server.tokens import Tokens
-from toolcell_proto.calls import Call, CallResult
+from toolcell_proto.calls import CallResult
 from toolcell_proto.tools import ToolsetSpec
 from toolcell_runtime.ledger.script import key
 from toolcell_runtime.settings import Ceiling, Settings
@@ -114,7 +114,8 @@ def test_many_small_records_are_converted_in_another_process(ledger, post, monke
         response = asyncio.create_task(post("acme", f"/toolsets/{TOOLSET}/calls", json=body))
         while not (response.done() or (leases := await asyncio.to_thread(worker.take))):
             await asyncio.sleep(0.01)
-        arguments = Call.model_validate_json(leases[0].payload()).arguments
+        assert leases[0].payload()
+        arguments = bytes(leases[0].large_arguments)
         leases[0].finish(CallResult(output=json.loads(arguments)["records"]))
         return (await response).json()
 

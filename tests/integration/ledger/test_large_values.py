@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from tests.support.ledger import HandLedger, commit_answer, commit_calls
 from tests.support.stack import eventually
 from toolcell import UnavailableError
-from toolcell_proto.calls import Call, CallResult
+from toolcell_proto.calls import CallResult
 from toolcell_proto.events import Finished, StepFinished, Text
 from toolcell_proto.jobs import FinishReason, JobResult
 from toolcell_runtime.ledger.connection import run_now
@@ -72,10 +72,8 @@ def test_a_calls_arguments_go_when_it_ends_and_its_result_when_that_is_forgotten
     worker, client = ledger.worker(), ledger.client()
     id = ledger.submit_call(arguments=LARGE)
     [lease] = worker.take()
-    assert (Call.model_validate_json(lease.payload()).arguments, bytes_in_redis(ledger) < 20_000) == (
-        LARGE,
-        True,
-    )
+    assert len(lease.payload()) < 2000
+    assert (lease.large_arguments, bytes_in_redis(ledger) < 20_000) == (LARGE.encode(), True)
 
     lease.finish(CallResult(output=LARGE))
     run_now(worker.values.delete_discarded())
@@ -175,7 +173,8 @@ def test_roles_that_share_no_store_keep_values_in_redis(ledger, tmp_path):
     ledger.orchestrator(folder=tmp_path / "another machine")
     id = ledger.submit_call(arguments=LARGE)
     [lease] = worker.take()
-    lease.finish(CallResult(output=Call.model_validate_json(lease.payload()).arguments))
+    assert lease.payload()
+    lease.finish(CallResult(output=str(lease.large_arguments, "utf-8")))
 
     assert stored_files(ledger) == []
     assert CallResult.model_validate_json(ledger.client().wait_for_result(id, 1)).output == LARGE

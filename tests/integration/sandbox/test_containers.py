@@ -65,7 +65,13 @@ class Worker:
         call = Call(
             id="c", tenant="t", toolset=toolset, tool=tool, arguments=arguments, trace=TraceContext.new()
         )
-        lease = Mock(stopped=threading.Event(), attempt=1, job_id=None, memory=Allotment(total_bytes=0))
+        lease = Mock(
+            stopped=threading.Event(),
+            attempt=1,
+            job_id=None,
+            memory=Allotment(total_bytes=0),
+            large_arguments=b"",
+        )
         self.outcome = self.executor.run(call, Attempt(lease), services or {})
         return self.outcome.result
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from toolcell_proto.limits import MAX_RESULT_BYTES
-from toolcell_proto.wire.frames import Frame, FrameError, FrameReader, Kind, encode
+from toolcell_proto.wire.frames import CHUNK_BYTES, HEADER, Frame, FrameError, FrameReader, Kind, encode
 from toolcell_workers.countdown import POLL_SECONDS, Countdown
 
 _DOCKER_HEADER = struct.Struct("!B3xI")
@@ -70,13 +70,14 @@ class AttachStream:
         except FrameError:
             return False
 
-    def send(self, kind: Kind, payload: bytes) -> None:
+    def send(self, kind: Kind, *pieces: bytes | memoryview, heading: bytes = b"") -> None:
+        """Send a frame whose payload is the pieces. `heading` is a frame that must come just before it."""
+        size = sum(map(len, pieces))
+        pieces = (heading + HEADER.pack(kind, size), *pieces)
         with self._sending:
-            self._write(encode(kind, payload), _SEND_SECONDS)
-
-    def send_together(self, *frames: Frame) -> None:
-        with self._sending:
-            self._write(b"".join([encode(*frame) for frame in frames]), _SEND_SECONDS)
+            # Copying a large payload would hold the GIL, and so hold up the worker's other calls.
+            for piece in pieces if size > CHUNK_BYTES else [b"".join(pieces)]:
+                self._write(piece, _SEND_SECONDS)
 
     def send_heartbeat(self) -> None:
         if self._sending.acquire(blocking=False):  # Whatever else is being sent serves as a heartbeat.
@@ -107,7 +108,7 @@ class AttachStream:
         with self._sending:  # Or a send could land on whatever next gets the descriptor's number.
             self._release()
 
-    def _write(self, data: bytes, stall_seconds: float) -> None:
+    def _write(self, data: bytes | memoryview, stall_seconds: float) -> None:
         unsent, stall = memoryview(data), Countdown(stall_seconds)
         while unsent:
             try:

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from pydantic import TypeAdapter, ValidationError
 
 from toolcell_proto.calls import CallResult
-from toolcell_proto.wire.frames import COUNT, Frame, FrameError, Kind
+from toolcell_proto.wire.frames import COUNT, Frame, FrameError, Kind, encode
 from toolcell_proto.wire.layout import CHORE_INTERRUPT_SECONDS, INTERRUPT_SECONDS
 from toolcell_proto.wire.messages import Invocation, Status
 from toolcell_workers.countdown import POLL_SECONDS, Countdown
@@ -36,10 +36,10 @@ class Channel:
         self.status = Status()
         """As the call left the sandbox."""
         self._stream = stream
-        self._heading = (Kind.CHANNEL, COUNT.pack(number))
+        self._heading = encode(Kind.CHANNEL, COUNT.pack(number))
 
-    def send(self, kind: Kind, payload: bytes = b"") -> None:
-        self._stream.send_together(self._heading, (kind, payload))
+    def send(self, kind: Kind, *pieces: bytes | memoryview) -> None:
+        self._stream.send(kind, *pieces, heading=self._heading)
 
     def cancel(self) -> None:
         """From any thread. It never blocks, since the call's own thread does the sending."""
@@ -47,7 +47,7 @@ class Channel:
 
     def call(self, kind: Kind, invocation: Invocation, reader: CallReader) -> CallResult | None:
         """None if the call has not begun, because there is no kernel."""
-        self.send(kind, invocation.encode())
+        self.send(kind, invocation.encode(), invocation.large_arguments)
         to_stop = CHORE_INTERRUPT_SECONDS if kind is Kind.KERNEL_CHORE else INTERRUPT_SECONDS
         clock = reader.clock
         clock.seconds_left += to_stop
