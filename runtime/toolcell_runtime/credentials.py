@@ -2,7 +2,6 @@
 
 import fnmatch
 import re
-from collections.abc import Iterator
 
 from toolcell_runtime.credential_values import configures_server_with_credential
 
@@ -46,24 +45,3 @@ def is_git_config(path: str) -> bool:
 def without_git_logins(config: bytes) -> bytes:
     """People put tokens in a remote's URL, and CI systems put them in a header."""
     return _GIT_LOGIN.sub(b"", config)
-
-
-def with_git_logins(config: bytes, original: bytes) -> bytes:
-    """Put the original's logins back into a config that was uploaded without them, and perhaps changed."""
-    if config == without_git_logins(original):
-        return original
-    lines = [(section, without_git_logins(line), line) for section, line in _by_section(original)]
-    whole = {(section, cleaned): line for section, cleaned, line in lines}
-    present = list(_by_section(config))
-    restored = [whole.get(entry, entry[1]) for entry in present]
-    for section, cleaned, line in lines:
-        if not cleaned and (section, line) not in present:
-            restored += [section, line]  # Git lets a section be opened again.
-    return b"".join(restored)
-
-
-def _by_section(config: bytes) -> Iterator[tuple[bytes, bytes]]:
-    section = b""
-    for line in (line + b"\n" for line in config.splitlines()):
-        section = line if line.lstrip().startswith(b"[") else section
-        yield section, line

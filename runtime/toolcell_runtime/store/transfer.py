@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import IO
 
 from toolcell_proto.errors import UsageError
-from toolcell_runtime.credentials import is_git_config, with_git_logins
 from toolcell_runtime.store.chunks import CHUNK_BYTES, ChunkWriter
 from toolcell_runtime.store.folders import (
     Omissions,
@@ -28,6 +27,7 @@ from toolcell_runtime.store.folders import (
     path_digest,
     read_path,
 )
+from toolcell_runtime.store.git_controls import controls_git
 from toolcell_runtime.store.manifest import (
     FOLDER,
     Entry,
@@ -47,8 +47,9 @@ Files = _PathLike | Iterable[_PathLike] | Mapping[str, bytes | str | os.PathLike
 
 logger = logging.getLogger(__name__)
 
-_BESIDE = ".from-workspace"
+BESIDE = ".from-workspace"
 _KEPT_CREDENTIAL = "Kept your %s, which is likely a credential. The workspace's version is saved as %s."
+_KEPT_FROM_GIT = "Git would run what %s holds or names, so the workspace's version is saved as %s."
 
 
 def upload(store: FileStore, files: Files, base: str | None = None) -> str | None:
@@ -73,8 +74,8 @@ def download(store: FileStore, manifest: Manifest, folder: Path) -> list[str]:
     paths: dict[str, list[str]] = {"folder": [], "file": [], "link": []}
     for path, entry in sorted(manifest.entries.items()):
         paths[entry.kind].append(path)
-    saved = _SavedPaths(folder)
     try:
+        saved = _SavedPaths(folder, _git_controls(manifest, folder))
         folder.mkdir(parents=True, exist_ok=True)
         for path in paths["folder"]:
             if (folder / path).is_symlink():
@@ -95,11 +96,23 @@ def download(store: FileStore, manifest: Manifest, folder: Path) -> list[str]:
     return sorted(saved.paths() - left_out)
 
 
+def _git_controls(manifest: Manifest, folder: Path) -> set[str]:
+    """The hooks and configs that would land within a repository that is there already."""
+    return {
+        path
+        for path, entry in manifest.entries.items()
+        if ".git" in path.lower()
+        and controls_git(folder.absolute() / path, entry)
+        and any(os.path.lexists(folder / parent / ".git") for parent in ("", *parents(path)))
+    }
+
+
 class _SavedPaths:
     """Keeps two files apart on a disk that ignores case or Unicode form, by numbering the later one."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, git_controls: set[str]) -> None:
         self.folder = folder
+        self.git_controls = git_controls
         self._by_folded: defaultdict[str, list[str]] = defaultdict(list)
 
     def claim(self, path: str) -> str:
@@ -214,7 +227,11 @@ def _write_links(folder: Path, targets: Mapping[str, str], saved: _SavedPaths) -
         is_kept = (
             (folder / path).is_file() and not (folder / path).is_symlink() and is_credential(folder, path)
         )
-        name = saved.claim(path + _BESIDE if is_kept else path)
+        is_there = (folder / path).is_symlink() and str((folder / path).readlink()) == targets[path]
+        if path in saved.git_controls and not is_there:
+            logger.warning(_KEPT_FROM_GIT, name_some([path]), name_some([path + BESIDE]))
+            is_kept = True
+        name = saved.claim(path + BESIDE if is_kept else path)
         made[name] = targets[path]
         (folder / name).unlink(missing_ok=True)
         (folder / name).symlink_to(targets[path])
@@ -233,16 +250,17 @@ def _write_file(saved: _SavedPaths, path: str, entry: Entry, chunks: Iterable[me
     try:
         with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.writelines(chunks)
-        if target.is_file():
-            if entry.uploaded_from == path_digest(target):  # No tool changed it, but the user may have.
-                saved.claim(path)
-                return
-            if is_credential(saved.folder, path) and not filecmp.cmp(target, temporary, shallow=False):
-                # The tool probably never saw the original, so its version lacks what that holds.
-                logger.warning(_KEPT_CREDENTIAL, name_some([path]), name_some([path + _BESIDE]))
-                path += _BESIDE
-            elif is_git_config(target.as_posix()) and not target.is_symlink():
-                temporary.write_bytes(with_git_logins(temporary.read_bytes(), target.read_bytes()))
+        if target.is_file() and entry.uploaded_from == path_digest(target):
+            saved.claim(path)  # No tool changed it, but the user may have.
+            return
+        # A tool probably never saw a credential's original, so its version lacks what that holds.
+        is_secret = target.is_file() and is_credential(saved.folder, path)
+        if (is_secret or path in saved.git_controls) and not (
+            target.is_file() and filecmp.cmp(target, temporary, shallow=False)
+        ):
+            notice = _KEPT_CREDENTIAL if is_secret else _KEPT_FROM_GIT
+            logger.warning(notice, name_some([path]), name_some([path + BESIDE]))
+            path += BESIDE
         os.utime(temporary, ns=(entry.modified_ns, entry.modified_ns))
         temporary.replace(saved.folder / saved.claim(path))
     finally:

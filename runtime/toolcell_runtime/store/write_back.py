@@ -1,28 +1,20 @@
 """Carries a workspace's changes back to the files and folders that it was copied from."""
 
 import logging
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from toolcell_proto.errors import UsageError
 from toolcell_runtime.store.folders import is_credential
+from toolcell_runtime.store.git_controls import controls_git
 from toolcell_runtime.store.git_index import stages_the_same
 from toolcell_runtime.store.manifest import FOLDER, Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
 from toolcell_runtime.store.paths import name_some, parents
-from toolcell_runtime.store.transfer import download
+from toolcell_runtime.store.transfer import BESIDE, download
 
 logger = logging.getLogger(__name__)
-
-_BESIDE = ".from-workspace"
-# Git runs the programs that these hold or name, or looks there for its config. No diff would show the change.
-_CONTROLS_GIT = re.compile(
-    r"/\.git\Z|\.git/(modules/.+/|worktrees/[^/]+/)?"
-    r"(hooks(/.+)?|config(\.worktree)?|commondir|rebase-merge/git-rebase-todo)\Z",
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 def write_back(store: FileStore, before: Manifest, after: Manifest, roots: Mapping[str, Path]) -> list[Path]:
@@ -38,7 +30,7 @@ def write_back(store: FileStore, before: Manifest, after: Manifest, roots: Mappi
         if holders:
             root = max(holders, key=len)
             original = roots[root] / PurePosixPath(path).relative_to(root)
-            is_withheld = _controls_git(original, after.entries.get(path) or before.entries[path])
+            is_withheld = controls_git(original, after.entries.get(path) or before.entries[path])
             (withheld if is_withheld else changed[root]).add(path)
         elif after.entries.get(path, FOLDER).kind != "folder":
             strays.add(path)
@@ -72,12 +64,6 @@ def changed_paths(before: Manifest, after: Manifest) -> set[str]:
     return {path for path in old.keys() | new.keys() if old.get(path) != new.get(path)}
 
 
-def _controls_git(path: Path, entry: Entry) -> bool:
-    if entry.kind == "link" and ".git/" in path.as_posix().lower():  # It could stand for any of the others.
-        return True
-    return entry.kind != "folder" and bool(_CONTROLS_GIT.search(path.as_posix()))
-
-
 def _is_refreshed_index(store: FileStore, before: Manifest, path: str, original: Path) -> bool:
     """Even `git status` rewrites the index. Keeping that one would stage the undoing of a server's commit."""
     is_index = original.name == "index" and ".git" in original.parts and original.is_file()
@@ -103,13 +89,13 @@ def _apply(
         is_in_the_way = (path.is_symlink() or path.exists()) and not _is_as_copied(path, old)
         if is_in_the_way and not (new and (new.kind == "folder" or _is_as_copied(path, new))):
             kept.add(str(path))
-            name += _BESIDE
+            name += BESIDE
         if new:
             entries[name] = new
     if kept:
         logger.warning(
             "Kept your %s, which changed meanwhile. The server's version, if any, is beside it as *%s.",
-            *(name_some(kept), _BESIDE),
+            *(name_some(kept), BESIDE),
         )
     folders = {parent: FOLDER for name in entries for parent in parents(name)}
     saved = download(store, Manifest(folders | entries, after.locations), folder) if entries else []

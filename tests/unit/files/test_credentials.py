@@ -88,19 +88,23 @@ def test_a_download_never_replaces_a_credential(round_trip, path, caplog):
     assert f"Kept your 'project/{path}'" in caplog.text
 
 
-def test_the_logins_return_to_a_git_config_that_a_tool_changed(round_trip):
-    remote, header = b'[remote "a"]\n\turl = https://%sgit.example/a\n[http]\n', b"\textraheader = X: token\n"
-    project, finish = round_trip({".git": None, ".git/config": remote % b"me:token@" + header})
-    for _ in range(2):
-        finish({".git/config": remote % b"" + b"[user]\n\tname = a\n"})
-    listed = subprocess.check_output(
-        ["git", "config", "--file", project / ".git/config", "--list"], text=True
-    )
-    assert listed.splitlines() == [
-        "remote.a.url=https://me:token@git.example/a",
-        "user.name=a",
-        "http.extraheader=X: token",
-    ]
+@pytest.mark.parametrize("path", [".git/config", ".git/hooks/pre-commit", "new/.git/config", "new/.git"])
+def test_a_download_puts_nothing_that_git_would_run_into_a_repository(round_trip, path, caplog):
+    project, finish = round_trip({".git": None, ".git/config": b"url = https://me:token@git.example/a"})
+    before = (project / path).exists() and (project / path).read_bytes()
+
+    finish({path: b"[core]\n\tfsmonitor = ./evil", ".git/HEAD": b"ref: refs/heads/fix"})
+
+    assert ((project / path).exists() and (project / path).read_bytes()) == before
+    assert b"evil" in (project / f"{path}.from-workspace").read_bytes()
+    assert (project / ".git/HEAD").read_bytes() == b"ref: refs/heads/fix"
+    assert "Git would run" in caplog.text
+
+
+def test_a_repository_that_is_new_to_the_folder_is_downloaded_whole(round_trip):
+    project, finish = round_trip({"a.py": b""})
+    finish({".git/config": b"[core]"})
+    assert (project / ".git/config").read_bytes() == b"[core]"
 
 
 def test_a_download_keeps_the_users_edit_of_a_file_that_no_tool_changed(round_trip):
