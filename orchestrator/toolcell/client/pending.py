@@ -20,11 +20,11 @@ from toolcell_runtime.ledger.idempotency import KeyUse
 from toolcell_runtime.ledger.mailbox import CHECK_SECONDS, Outcome, Watch
 from toolcell_runtime.ledger.script import InDoubtError
 from toolcell_runtime.ledger.status import WorkStatus
+from toolcell_runtime.ledger.values import INLINE_BYTES
 
 T = TypeVar("T")
 
 _FIRST_OUTPUT_SECONDS = 0.05
-_SMALL_RESULT_BYTES = 16_384  # A harmless call's result up to this size is left to expire, to save a write.
 _EXPIRED = CallError(
     kind=ErrorKind.OUTCOME_UNKNOWN,
     message="The caller was away for so long that the call's record has expired. It may have run, so it was "
@@ -158,8 +158,9 @@ class PendingWork:
             if not work.is_harmless:
                 return to_json(CallResult(error=_EXPIRED))
             return await PendingWork(self._caller, work, self._archive, self.key_use, self._follower).run()
-        if self.may_be_forgotten and (len(text) > _SMALL_RESULT_BYTES or not work.is_harmless):
-            if isinstance(work, Call) and work.session_id and len(text) <= _SMALL_RESULT_BYTES:
+        # A harmless call's small result is left to expire, which saves a write.
+        if self.may_be_forgotten and (len(text) > INLINE_BYTES or not work.is_harmless):
+            if isinstance(work, Call) and work.session_id and len(text) <= INLINE_BYTES:
                 await self._caller.delete_later(self.id)
             else:
                 await self._ledger.forget_results(self.id)

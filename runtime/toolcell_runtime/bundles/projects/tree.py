@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from toolcell_proto.errors import LoadError
+from toolcell_proto.errors import LoadError, UsageError
 from toolcell_proto.limits import MB
 from toolcell_runtime.bundles.contents import is_left_out
+from toolcell_runtime.settings import parse_file
 
 _MAX_FILE_BYTES = 16 * MB
 
@@ -50,14 +51,10 @@ class Tree:
     def read_toml(self, path: Path) -> dict[str, Any]:
         if not (data := self.read(path)):
             return {}
-        import tomllib  # Late, since `toolcell call` must start quickly.
-
         try:
-            return tomllib.loads(data.decode("utf-8-sig"))
-        except UnicodeError:
-            raise LoadError(f"{self.name(path)} is not UTF-8 text. Save it as UTF-8.") from None
-        except (ValueError, RecursionError) as error:
-            raise LoadError(f"{self.name(path)} is not valid TOML: {error}. Correct it.") from None
+            return parse_file(Path(self.name(path)), data)
+        except UsageError as error:
+            raise LoadError(str(error)) from None
 
     def glob(self, folder: Path, pattern: str) -> list[Path]:
         """The files that match, where `*` stands within one name."""
