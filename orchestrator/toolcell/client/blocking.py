@@ -185,4 +185,5 @@ class Client(BlockingWrapper[AsyncClient]):
     job = blocking_as(Job, AsyncClient.job)
     jobs = blocking_as(_jobs, AsyncClient.jobs)
     counts = blocking(AsyncClient.counts)
+    changes = iterating(AsyncClient.changes)
     status = blocking(AsyncClient.status)

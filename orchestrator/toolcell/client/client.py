@@ -1,7 +1,7 @@
 """The client: where toolsets are loaded, sessions are opened and jobs are submitted."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -34,6 +34,7 @@ from toolcell_proto.permissions import Permissions
 from toolcell_proto.sessions import job_session_id
 from toolcell_proto.tools import Isolation, Origin, ToolsetSource
 from toolcell_runtime.bundles import Options, pack
+from toolcell_runtime.ledger.changes import Change, follow_changes
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import AsyncConnection
 from toolcell_runtime.ledger.idempotency import check_same_request, digest, origin_of
@@ -335,6 +336,15 @@ class AsyncClient:
     async def counts(self, *, group: str | None = None) -> dict[JobStatus, int]:
         """How many jobs have each status."""
         return await self._ledger.count_jobs(group and check_label("group", group))
+
+    def changes(
+        self, after: str | Change | None = None, timeout: float | None = None
+    ) -> AsyncGenerator[Change, None]:
+        """`ready`, and then each change of a job's status or pending requests, over all the tenant's jobs.
+
+        `after` is a change, or its id, to resume from. A `gap` says that some were missed.
+        """
+        return follow_changes(self._ledger, after, timeout)
 
     async def status(self) -> StackStatus:
         """The live roles and the depth of each queue, over all tenants."""

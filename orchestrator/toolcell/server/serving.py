@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _ADOPT_SECONDS = 1
 _RETRY_SECONDS = 10
+_ENDLESS = ("/events", "/changes")
 
 
 def serve(settings: Settings, tokens: Tokens, host: str, port: int, on_ready: Callable[[int], None]) -> None:
@@ -74,7 +75,7 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Let calls finish, but close event streams, which could last for days. Their readers can resume."""
         for connection in list(self.server_state.connections):
-            if (scope := getattr(connection, "scope", None)) and scope["path"].endswith("/events"):
+            if (scope := getattr(connection, "scope", None)) and scope["path"].endswith(_ENDLESS):
                 connection.transport.close()
         await super().shutdown(sockets)
 

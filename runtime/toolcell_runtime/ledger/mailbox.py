@@ -81,7 +81,7 @@ class _TaskSignal:
 class Watch:
     """One wait for one thing. It ends with its first outcome."""
 
-    kind: Literal["result", "upload", "finish", "approval", "event", "release"]
+    kind: Literal["result", "upload", "finish", "approval", "event", "changes", "release"]
     tenant: str
     id: str
     after: str | int | None = None

@@ -22,7 +22,8 @@ from toolcell_runtime.ledger.redis_errors import describe, is_passing
 
 # Each part uses only those before it.
 _PARTS = """
-    base room memory scheduler values work idempotency sessions history jobs rate_limits leases damage hosting
+    base room memory scheduler values work idempotency sessions history changes
+    jobs rate_limits leases damage hosting
     roles clients mailboxes replicas upgrade main
 """.split()  # noqa: SIM905
 

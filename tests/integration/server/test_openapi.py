@@ -55,6 +55,7 @@ def test_schemathesis_finds_no_server_error(server, bakery, session, tmp_path, p
                 f"--header=Authorization: Bearer {TOKENS['bakery']}",
                 f"--checks={checks}",
                 f"--phases={phases}",
+                "--exclude-path=/v1/changes",  # It never ends.
             ),
             *(
                 f"--max-examples={examples}",

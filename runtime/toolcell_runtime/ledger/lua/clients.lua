@@ -347,6 +347,7 @@ function ops.decide(options)
   if r('HDEL', pending, options.call_id) == 0 then refuse('not_pending', options.call_id) end
   r('HSET', decided, options.call_id, options.verdict)
   add_event(job.id, options.event)
+  announce(job, 'pending')
   if r('EXISTS', pending) == 0 then
     set_status(job, 'running')
     queue_step(job)

@@ -33,6 +33,7 @@ local function set_status(job, status)
   for _, list in ipairs(lists_of(job, status)) do r('ZADD', list, job.created, job.id) end
   r('HSET', key('job', job.id), 'status', status)
   job.status = status
+  announce(job, 'status')
 end
 
 local function pin_bundles(job, change)

@@ -171,7 +171,10 @@ local function append_event(job, event)
   if event.status then return finish_job(job, event.status, event.json) end
   if event.type == 'tool_call' then r('HSET', key('job', job.id, 'open'), event.call_id, event.name) end
   if event.type == 'tool_result' then r('HDEL', key('job', job.id, 'open'), event.call_id) end
-  if event.type == 'approval' then r('HSET', key('job', job.id, 'pending'), event.call_id, event.json) end
+  if event.type == 'approval' then
+    r('HSET', key('job', job.id, 'pending'), event.call_id, event.json)
+    announce(job, 'pending')
+  end
   if event.usage then record_usage(job, event.usage) end
   return add_event(job.id, event.json)
 end

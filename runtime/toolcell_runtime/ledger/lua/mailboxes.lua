@@ -40,6 +40,10 @@ function outcomes.event(watch)
   return outcomes.finish(watch)
 end
 
+function outcomes.changes(watch)
+  if newest_change(watch.tenant) ~= watch.after then return CHANGED end
+end
+
 function outcomes.release(watch)
   local session = read_session(watch.id)
   if not (session and session.tenant == watch.tenant and is_hosted(session)) then return OVER end
