@@ -1,112 +1,125 @@
-"""The providers, each imported on first use. Keys and endpoints come only from this process's environment."""
+"""Builds pydantic-ai's model for a name. Keys and endpoints come only from this process's environment.
 
-import os
+Each SDK is handed its key and its endpoint: left to find them itself, it may take another provider's.
+"""
+
+import inspect
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from toolcell.models.specs import model_name
+from toolcell.models.catalog import PROVIDERS, variable
+from toolcell.models.specs import model_name, provider_name
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ModelSpec
 
 if TYPE_CHECKING:
-    from openai import AsyncOpenAI
     from pydantic_ai.models import Model
     from pydantic_ai.providers import Provider
 
-# Where each server listens unless it is told otherwise.
-_USUAL_URLS = {
-    "OLLAMA": "http://127.0.0.1:11434/v1",
-    "VLLM": "http://127.0.0.1:8000/v1",
-    "LLAMACPP": "http://127.0.0.1:8080/v1",
-}
+_ANY_SERVER = ("openai-chat", "llamacpp", "completion")  # Nothing is assumed of these but their protocol.
+_URL_PARAMETERS = ("base_url", "api_base", "azure_endpoint", "api_host")
 
 
-def google(spec: ModelSpec) -> "Model":
-    key = _key("GOOGLE_API_KEY", "GEMINI_API_KEY")  # Before the import, which takes seconds.
-    from pydantic_ai.models.google import GoogleModel
-    from pydantic_ai.providers.google import GoogleProvider
+def build(spec: ModelSpec) -> "Model":
+    name = provider_name(spec)
+    provider = connect(name)
+    from pydantic_ai.models import infer_model
 
-    provider = _shared(GoogleProvider, api_key=key, base_url=_setting("GOOGLE_GEMINI_BASE_URL"))
-    return GoogleModel(model_name(spec), provider=provider)
-
-
-def anthropic(spec: ModelSpec) -> "Model":
-    key = _key("ANTHROPIC_API_KEY")
-    from pydantic_ai.models.anthropic import AnthropicModel
-    from pydantic_ai.providers.anthropic import AnthropicProvider
-
-    provider = _shared(AnthropicProvider, api_key=key, base_url=_setting("ANTHROPIC_BASE_URL"))
-    return AnthropicModel(model_name(spec), provider=provider)
+    model = infer_model(
+        f"openai-chat:{model_name(spec)}" if name in (*_ANY_SERVER, "ollama") else spec.name,
+        lambda _: provider,
+    )
+    return _with_checked_streams(model, provider) if PROVIDERS[name].extra == "openai" else model
 
 
-def openai(spec: ModelSpec) -> "Model":
-    client = compatible_client("OPENAI")
-    from pydantic_ai.models.openai import OpenAIResponsesModel
-    from pydantic_ai.providers.openai import OpenAIProvider
-
-    return OpenAIResponsesModel(model_name(spec), provider=OpenAIProvider(openai_client=client))
-
-
-def openai_chat(spec: ModelSpec) -> "Model":
-    return _compatible_model(spec, "OPENAI")
-
-
-def llamacpp(spec: ModelSpec) -> "Model":
-    return _compatible_model(spec, "LLAMACPP")
-
-
-def ollama(spec: ModelSpec) -> "Model":
-    from pydantic_ai.providers.ollama import OllamaProvider
-
-    return _chat_model(spec, OllamaProvider(openai_client=compatible_client("OLLAMA")))
+def connect(name: str) -> "Provider[Any]":
+    """The variables are checked before the SDK is imported, which takes seconds."""
+    entry = PROVIDERS[name]
+    key, url = entry.key, entry.url
+    is_another_server = url and entry.url_variable == "OPENAI_BASE_URL"
+    if not key and entry.needs_key and not is_another_server:
+        raise _unset("a key", *entry.key_variables)
+    if not url and entry.needs_url:
+        raise _unset("its server's URL", entry.url_variable)
+    try:
+        return _shared_provider(name, key, url, **_cloud_options(name, key))
+    except ImportError as error:
+        raise UsageError(
+            f'This model needs a package. Run `pip install "pydantic-ai-slim[{entry.extra}]"` '
+            "where the orchestrator runs."
+        ) from error
 
 
-def vllm(spec: ModelSpec) -> "Model":
-    from pydantic_ai.providers.vllm import VLLMProvider
-
-    return _chat_model(spec, VLLMProvider(openai_client=compatible_client("VLLM")))
-
-
-def compatible_client(prefix: str) -> "AsyncOpenAI":
-    """The client for `PREFIX_BASE_URL` and `PREFIX_API_KEY`. Only OpenAI's own endpoint must have a key."""
-    url = _setting(f"{prefix}_BASE_URL") or _USUAL_URLS.get(prefix)
-    # Given no key at all, the SDK would send OpenAI's to this other server.
-    key = (_setting(f"{prefix}_API_KEY") or "none") if url else _key(f"{prefix}_API_KEY")
-    from openai import AsyncOpenAI
-
-    client: AsyncOpenAI = _shared(AsyncOpenAI, api_key=key, base_url=url, max_retries=0)
-    return client
+def _cloud_options(name: str, key: str | None) -> dict[str, str]:
+    """A cloud's SDK finds the operator's credentials itself, once a region or a project has been set."""
+    if name.startswith("bedrock"):
+        if not (region := variable("AWS_REGION") or variable("AWS_DEFAULT_REGION")):
+            raise _unset("a region", "AWS_REGION")
+        return {"region_name": region}
+    if name == "google-cloud" and not key:
+        # With no project, pydantic-ai would send Gemini's key to Vertex.
+        if not (project := variable("GOOGLE_CLOUD_PROJECT")):
+            raise _unset("a project or a key", "GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_API_KEY")
+        return {"project": project}
+    return {}
 
 
-def _compatible_model(spec: ModelSpec, prefix: str) -> "Model":
-    client = compatible_client(prefix)
-    from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
+@cache
+def _shared_provider(name: str, key: str | None, url: str | None, **options: Any) -> "Provider[Any]":
+    """One for all of a provider's models, so that they share its connections."""
+    from pydantic_ai.providers import infer_provider_class
 
-    return _chat_model(spec, OpenAICompatibleProvider(spec.name.partition(":")[0], openai_client=client))
+    provider: Provider[Any]
+    if PROVIDERS[name].extra == "openai":
+        key = key or "none"  # Given no key at all, the SDK would send OpenAI's to this other server.
+    if name.startswith("gateway/"):
+        from pydantic_ai.providers.gateway import gateway_provider
+
+        provider = gateway_provider(name.removeprefix("gateway/"), api_key=key, base_url=url)
+    elif name in _ANY_SERVER:
+        from openai import AsyncOpenAI
+        from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
+
+        client = AsyncOpenAI(api_key=key, base_url=url, max_retries=0)
+        provider = OpenAICompatibleProvider(name, openai_client=client)
+    else:
+        provider_type = infer_provider_class(name)
+        offered = dict.fromkeys(_URL_PARAMETERS, url) | {"api_key": key, "token": key}
+        taken = inspect.signature(provider_type).parameters
+        provider = provider_type(**{part: offered[part] for part in offered if part in taken}, **options)
+    _restrict(provider.client, name)
+    return provider
 
 
-def _chat_model(spec: ModelSpec, provider: "Provider[AsyncOpenAI]") -> "Model":
+def _restrict(client: Any, name: str) -> None:
+    """Turn off what an SDK does unasked, where no setting of a request can."""
+    if name.removeprefix("gateway/") == "bedrock":
+        client.meta.events.unregister("needs-retry.bedrock-runtime", unique_id="retry-config-bedrock-runtime")
+    elif hasattr(client, "admin_api_key") and PROVIDERS[name].url_variable != "OPENAI_BASE_URL":
+        # OpenAI's SDK, which has read these from the variables of the operator's account at OpenAI.
+        client.organization = client.project = client.admin_api_key = None
+        lines = (variable("OPENAI_CUSTOM_HEADERS") or "").splitlines()
+        for header in (line.partition(":")[0].strip() for line in lines):
+            client._custom_headers.pop(header, None)
+
+
+def _with_checked_streams(model: "Model", provider: "Provider[Any]") -> "Model":
+    from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.profiles.openai import OpenAIModelProfile
 
     from toolcell.models.chat_completions import ChatCompletionsModel
 
+    if not isinstance(model, OpenAIChatModel):
+        return model
     # Without this, a stream that was cut in the middle of a call looks complete.
     profile = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=True)
-    return ChatCompletionsModel(model_name(spec), provider=provider, profile=profile)
+    model_type = ChatCompletionsModel if type(model) is OpenAIChatModel else type(model)
+    return model_type(model.model_name, provider=provider, profile=profile)
 
 
-@cache
-def _shared(client_type: type, **options: object) -> Any:
-    """One client for all of a provider's models, so that they share its connections."""
-    return client_type(**options)
+def _unset(what: str, *variables: str) -> UsageError:
+    return UsageError(f"This model needs {what}. Set {' or '.join(variables)} where the orchestrator runs.")
 
 
-def _key(*variables: str) -> str:
-    for variable in variables:
-        if key := _setting(variable):
-            return key
-    raise UsageError(f"This model needs a key. Set {' or '.join(variables)} where the orchestrator runs.")
-
-
-def _setting(variable: str) -> str | None:
-    return os.environ.get(variable, "").strip() or None
+def compatible_client(prefix: str) -> Any:
+    return connect(prefix.lower()).client

@@ -1,36 +1,13 @@
-"""The providers, and what can be checked of a model's name and settings without importing an SDK."""
+"""What can be checked of a model's name and settings without importing an SDK."""
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, Protocol
 
+from toolcell.models.catalog import PROVIDERS, WITHHELD, Provider
 from toolcell.schemas.names import suggest
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ModelSpec
-
-
-@dataclass(frozen=True)
-class Provider:
-    builder: str
-    """`module:function`, imported on first use. It takes a ModelSpec and returns a pydantic-ai model."""
-    otel_name: str
-    """The provider's name in the OpenTelemetry conventions."""
-    reads_references: bool = False
-    """Whether a `$ref` in a tool's schema is sure to reach the model with its definition."""
-
-
-PROVIDERS = {
-    "google": Provider("toolcell.models.providers:google", "gcp.gemini", reads_references=True),
-    "openai": Provider("toolcell.models.providers:openai", "openai", reads_references=True),
-    "anthropic": Provider("toolcell.models.providers:anthropic", "anthropic", reads_references=True),
-    "openai-chat": Provider("toolcell.models.providers:openai_chat", "openai"),
-    "ollama": Provider("toolcell.models.providers:ollama", "ollama"),
-    "vllm": Provider("toolcell.models.providers:vllm", "vllm"),
-    "llamacpp": Provider("toolcell.models.providers:llamacpp", "llama.cpp"),
-    "completion": Provider("toolcell.models.completion:build", "completion"),
-    "scripted": Provider("toolcell.models.scripted:build", "scripted"),
-}
 
 MAX_NAME_LENGTH = 256
 MAX_REQUEST_SECONDS = 3600
@@ -65,9 +42,18 @@ _SETTING_WORDS = {
     "thinking": ("minimal", "low", "medium", "high", "xhigh", "max"),
     "cache": ("5m", "30m", "1h", "12h"),
 }
-# Gemini takes the name in its URL, where these would send the operator's key to another resource.
-_LEAVES_PATH = re.compile(r"\.\.|[^\w./@-]")
-_PROVIDER_BY_PREFIX = {"gemini": "google", "gpt": "openai", "claude": "anthropic"}
+# Some SDKs put the name in a URL, or take it for one. Other names could send the operator's key elsewhere.
+_PLAIN_NAME = re.compile(r"(?!.*(\.\.|//))[\w@~][\w./@:+-]*")
+_NAME_IN_PATH = {"gcp.gemini": ":", "gcp.vertex_ai": ":", "azure.ai.openai": ":/"}  # What must not be in it.
+# An ARN, a Vertex resource and an OpenRouter preset each choose something in an account.
+_RESOURCE = re.compile(r"(bedrock[\w-]*:arn:|google-cloud:projects/|openrouter:.*@preset/)", re.IGNORECASE)
+_MEANT = {
+    "gemini": "google",
+    "gpt": "openai",
+    "claude": "anthropic",
+    "vertex": "google-cloud",
+    "aws": "bedrock",
+}
 
 
 class HasSpec(Protocol):
@@ -88,17 +74,34 @@ def to_model_spec(model: str | ModelSpec | HasSpec) -> ModelSpec:
 def provider_of(spec: ModelSpec) -> Provider:
     if len(spec.name) > MAX_NAME_LENGTH:
         raise UsageError(f"A model's name has at most {MAX_NAME_LENGTH} characters.")
-    provider, colon, _ = spec.name.partition(":")
-    if provider == "google" and _LEAVES_PATH.search(model_name(spec)):
-        raise UsageError(f"{model_name(spec)!r} cannot be a model's name at Google.")
-    if provider in PROVIDERS and model_name(spec):
+    provider, colon, name = spec.name.partition(":")
+    if provider in PROVIDERS and name:
+        _check_name(name, provider)
         return PROVIDERS[provider]
-    guess = _PROVIDER_BY_PREFIX.get(provider.partition("-")[0].lower())
-    if colon and model_name(spec):
+    if provider in WITHHELD:
+        raise UsageError(f"The provider {provider!r} cannot be used: {WITHHELD[provider]}.")
+    guess = next((_MEANT[word] for word in reversed(provider.lower().split("-")) if word in _MEANT), None)
+    if colon and name:
         hint = f"Did you mean {guess!r}?" if guess else suggest(provider, PROVIDERS)
         raise UsageError(f"There is no model provider {provider!r}. {hint}")
     example = f"{guess}:{spec.name}" if guess and not colon else "google:gemini-3.8-flash"
     raise UsageError(f"Name the model as PROVIDER:MODEL, such as {example!r}, not {spec.name!r}.")
+
+
+def _check_name(name: str, provider: str) -> None:
+    entry = PROVIDERS[provider]
+    if entry.otel_name in ("openai", "anthropic", "scripted") or (entry.needs_url and not entry.needs_key):
+        return  # The name goes only in the body, and a self-hosted model's may be any path.
+    if not _PLAIN_NAME.fullmatch(name) or set(name) & set(_NAME_IN_PATH.get(entry.otel_name, "")):
+        raise UsageError(f"{name!r} cannot be a model's name at {provider.capitalize()}.")
+
+
+def names_resource(model: str) -> bool:
+    return bool(_RESOURCE.match(model.removeprefix("gateway/")))
+
+
+def provider_name(spec: ModelSpec) -> str:
+    return spec.name.partition(":")[0]
 
 
 def model_name(spec: ModelSpec) -> str:

@@ -1,4 +1,4 @@
-"""The metrics: queues, calls, sandboxes and tokens."""
+"""The metrics: queues, calls, sandboxes, tokens and cost."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +12,7 @@ from toolcell_proto.spans import Span
 from toolcell_runtime.ledger.status import QueueStatus
 from toolcell_runtime.telemetry.environment import Destination, positive_integer
 from toolcell_runtime.telemetry.resource import role_resource
+from toolcell_runtime.telemetry.usage import COST, TOKEN_PARTS
 
 # A warm call takes milliseconds, and the SDK's own buckets begin at five seconds.
 SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
@@ -71,6 +72,15 @@ class Meters:
             description="Tokens used by a model step.",
             explicit_bucket_boundaries_advisory=TOKEN_BUCKETS,
         )
+        # Not more types in that histogram, whose sum would then count these twice.
+        self._token_parts = meter.create_counter(
+            "toolcell.model.tokens",
+            unit="{token}",
+            description="Input tokens read from a cache, and output tokens spent on thinking.",
+        )
+        self._cost = meter.create_counter(
+            "toolcell.model.cost", unit="{USD}", description="The cost of requests whose price is known."
+        )
 
     def record_call(self, call: Call, result: CallResult, seconds: float, warm: bool) -> None:
         outcome = result.error.kind.value if result.error else "ok"
@@ -84,3 +94,8 @@ class Meters:
             # Zero means that the provider gave no count, which the conventions say not to report.
             if isinstance(count := chat.attributes.get(f"gen_ai.usage.{kind}_tokens"), int) and count > 0:
                 self._tokens.record(count, step | {"gen_ai.token.type": kind})
+        for kind, attribute in TOKEN_PARTS.items():
+            if isinstance(count := chat.attributes.get(attribute), int):
+                self._token_parts.add(count, step | {"gen_ai.token.type": kind})
+        if isinstance(cost := chat.attributes.get(COST), float):
+            self._cost.add(cost, step)

@@ -41,7 +41,11 @@ def test_parallel_calls_are_answered_in_order_with_signatures_and_mapped_names(m
     assert first.body["tools"] == second.body["tools"] and '"tags"' in first.text
     assert [event.name for event in job.of("tool_call")][1] == "text.shout"
     assert (job.text(1), job.text(2), job.text(1, "thinking")) == ("Let me see.", "It is 42.", "Five calls.")
-    assert job.result.usage.model_dump() == {"requests": 2, "input_tokens": 20, "output_tokens": 10}
+    assert job.result.usage.model_dump(exclude={"cost"}, exclude_defaults=True) == {
+        "requests": 2,
+        "input_tokens": 20,
+        "output_tokens": 10,
+    }
 
 
 @each_provider

@@ -56,8 +56,9 @@ def test_a_reply_that_trickles_on_is_ended_at_the_timeout():
 
 def test_a_model_in_use_does_not_wait_while_another_providers_sdk_is_imported(monkeypatch):
     importing, imported = threading.Event(), threading.Event()
-    monkeypatch.setattr(providers, "vllm", lambda _: "built")
-    monkeypatch.setattr(providers, "ollama", lambda _: importing.set() or imported.wait(60))
+    monkeypatch.setattr(
+        providers, "build", lambda spec: "vllm" in spec.name or importing.set() or imported.wait(60)
+    )
 
     def begin(name):
         return Exchange(ChatRequest(ModelSpec(name=name)), History([]))
