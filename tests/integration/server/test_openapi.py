@@ -36,7 +36,11 @@ def before_call(context, case, kwargs):
 
 
 @pytest.mark.parametrize(
-    ("phases", "examples"), [("fuzzing", 12), pytest.param("coverage,fuzzing", 150, marks=pytest.mark.slow)]
+    ("phases", "examples"),
+    [
+        ("fuzzing", 12),
+        pytest.param("coverage,fuzzing", 150, marks=[pytest.mark.slow, pytest.mark.timeout(600)]),
+    ],
 )
 def test_schemathesis_finds_no_server_error(server, bakery, session, tmp_path, phases, examples):
     workspace = bakery.upload_files({"a.txt": b"a"})
