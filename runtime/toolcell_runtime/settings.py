@@ -23,6 +23,7 @@ from toolcell_proto.hosts import Host
 from toolcell_proto.limits import MB
 from toolcell_proto.permissions import check_secret_name
 from toolcell_proto.sizes import parse_size
+from toolcell_runtime.prices import Price
 from toolcell_runtime.trust import check_trusted
 
 FOLDER_FILE = Path("toolcell.toml")
@@ -121,6 +122,8 @@ class Settings(_Section):
     retention_seconds: int = Field(default=7 * 24 * 3600, ge=1, le=10**10)  # Redis refuses huge expiries.
     rate_limits: dict[str, Annotated[float, Field(ge=0.001)]] = Field(default_factory=dict)
     """Requests a minute, by model name or pattern."""
+    prices: dict[str, Price] = Field(default_factory=dict)
+    """By model name or pattern. These come before the price library's."""
 
     base_image: str | None = None
     images: CommaSeparated = ()
@@ -284,7 +287,7 @@ def _describe(fault: ErrorDetails, origins: Mapping[tuple[str, ...], str], path:
         return f"{place} is invalid. {fault['msg'].removeprefix('Value error, ').rstrip('.')}."
     from difflib import get_close_matches
 
-    known = list((Ceiling if keys[1:] else Settings).model_fields)
+    known = list((Settings if not keys[1:] else Price if keys[0] == "prices" else Ceiling).model_fields)
     if close := get_close_matches(keys[-1], known, n=1):
         meant = _PREFIX + "__".join((*keys[:-1], *close)).upper() if whole else f"`{close[0]}`"
         return f"{place} is not a setting. Did you mean {meant}?"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 from toolcell.client.client import AsyncClient
+from toolcell.client.group import Group
 from toolcell.client.job import AsyncJob
 from toolcell.client.servers import AsyncServers
 from toolcell.client.services import OnWaiting, Services, connect
@@ -186,4 +187,8 @@ class Client(BlockingWrapper[AsyncClient]):
     jobs = blocking_as(_jobs, AsyncClient.jobs)
     counts = blocking(AsyncClient.counts)
     changes = iterating(AsyncClient.changes)
+    groups = blocking(AsyncClient.groups)
     status = blocking(AsyncClient.status)
+
+    def group(self, name: str) -> Group:
+        return Group(self.inner.group(name))

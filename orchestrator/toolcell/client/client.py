@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from toolcell.client.checks import check_context, check_id, check_label, check_prompt
+from toolcell.client.group import AsyncGroup, newest_groups
 from toolcell.client.job import AsyncJob, OnApproval
 from toolcell.client.loading import Loading
 from toolcell.client.opening import opening
@@ -37,6 +38,7 @@ from toolcell_runtime.bundles import Options, pack
 from toolcell_runtime.ledger.changes import Change, follow_changes
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import AsyncConnection
+from toolcell_runtime.ledger.groups import GroupSummary
 from toolcell_runtime.ledger.idempotency import check_same_request, digest, origin_of
 from toolcell_runtime.ledger.status import StackStatus
 from toolcell_runtime.settings import Settings
@@ -332,6 +334,13 @@ class AsyncClient:
             if len(page) < size:
                 break
         return jobs
+
+    def group(self, name: str) -> AsyncGroup:
+        return AsyncGroup(self._ledger, name)
+
+    async def groups(self, *, limit: int | None = None, before: str | None = None) -> list[GroupSummary]:
+        """Groups, newest first. For the next page, pass the last one's name as `before`."""
+        return await newest_groups(self._ledger, before, limit)
 
     async def counts(self, *, group: str | None = None) -> dict[JobStatus, int]:
         """How many jobs have each status."""

@@ -8,6 +8,7 @@ from toolcell.models.specs import SAMPLING_SETTINGS, model_name, provider_of
 from toolcell.trace.spans import REPEATED
 from toolcell_proto.spans import Attributes, Span, SpanName, TraceContext, new_span_id
 from toolcell_runtime.telemetry import as_content
+from toolcell_runtime.telemetry.usage import usage_attributes
 
 
 def chat_span(
@@ -36,10 +37,10 @@ def chat_span(
     if isinstance(outcome, Reply):
         attributes["gen_ai.response.model"] = outcome.model or model
         attributes["gen_ai.response.finish_reasons"] = [outcome.finish_reason]
-        attributes["gen_ai.usage.input_tokens"] = outcome.usage.input_tokens
-        attributes["gen_ai.usage.output_tokens"] = outcome.usage.output_tokens
         if outcome.id:
             attributes["gen_ai.response.id"] = outcome.id
+    if outcome.usage.requests:
+        attributes |= usage_attributes(outcome.usage)
     return Span(
         name=f"{SpanName.CHAT} {model}",
         id=new_span_id(),

@@ -47,9 +47,9 @@ def pauses_other_jobs(fault: Fault, attempt: int) -> bool:
 
 def review_reply(job: JobSpec, turn: Turn, outcome: Reply | Fault, spans: Sequence[Span] = ()) -> ReplyRecord:
     step = StepFinished(step=turn.next_step, usage=turn.last.usage, spans=tuple(spans))
+    step = step.model_copy(update={"usage": step.usage + outcome.usage})
     if isinstance(outcome, Fault):
         return _end(step, FinishReason.ERROR, outcome.message)
-    step = step.model_copy(update={"usage": step.usage + outcome.usage})
     texts = [outcome.text, *(text for call in outcome.calls for text in (call.name, call.arguments))]
     if sum(len(text.encode(errors="replace")) for text in texts) > MAX_REPLY_BYTES:
         remedy = 'Lower settings={"max_tokens": ...}, or ask for less.'

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from toolcell.models.specs import names_resource
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ApprovalRule
 from toolcell_proto.tools import ToolSpec
@@ -18,7 +19,9 @@ class Ruling(NamedTuple):
 
 def rule_on(tool: ToolSpec, rules: Mapping[str, ApprovalRule]) -> Ruling:
     """The closest pattern decides, and of two as close, the stricter."""
-    pattern = max(_closest(tool.name, rules), key=lambda pattern: _STRICTNESS[rules[pattern]], default=None)
+    pattern = max(
+        closest_patterns(tool.name, rules), key=lambda pattern: _STRICTNESS[rules[pattern]], default=None
+    )
     rule = None if pattern is None else rules[pattern]
     if rule == "deny":
         return Ruling("deny", f"The agent's rule for {pattern!r} forbids this tool.")
@@ -32,11 +35,15 @@ def rule_on(tool: ToolSpec, rules: Mapping[str, ApprovalRule]) -> Ruling:
 
 
 def requests_per_minute(model: str, limits: Mapping[str, float]) -> float | None:
-    return min((limits[pattern] for pattern in _closest(model, limits)), default=None)
+    return min((limits[pattern] for pattern in closest_patterns(model, limits)), default=None)
 
 
 def check_model_allowed(model: str, tenant: str, patterns: Sequence[str]) -> None:
-    if not _closest(model, patterns):
+    if names_resource(model) and model not in patterns:
+        raise UsageError(
+            f"{model} names something in an account, so the operator must list it in full in `models`."
+        )
+    if not closest_patterns(model, patterns):
         raise UsageError(
             f"The tenant {tenant} may not use {model}. It may use: {', '.join(patterns) or 'none'}. "
             "The operator can add to that in `models`."
@@ -47,7 +54,7 @@ def is_pattern(text: str) -> bool:
     return any(wildcard in text for wildcard in "*?[")
 
 
-def _closest(name: str, patterns: Iterable[str]) -> list[str]:
+def closest_patterns(name: str, patterns: Iterable[str]) -> list[str]:
     """The matching patterns that spell out the most of the name. The name itself beats them all."""
     closeness = {
         pattern: (pattern == name, len(pattern) - pattern.count("*") - pattern.count("?"))

@@ -6,16 +6,19 @@ A step may be repeated, after a lost orchestrator or a transient fault. Only the
 import logging
 import random
 import time
+from dataclasses import replace
 
 from toolcell.loop.chat_span import chat_span
 from toolcell.loop.checks import check_agent
 from toolcell.loop.machine import Ask, Record, finish, next_action
+from toolcell.loop.pricing import check_cost_is_known, stated_price
 from toolcell.loop.replies import pauses_other_jobs, retry_delay, review_reply
 from toolcell.loop.rules import check_model_allowed, requests_per_minute
+from toolcell.loop.spending import UsageReporter
 from toolcell.loop.streaming import Deduplicator
 from toolcell.loop.turn import Turn
 from toolcell.models.direct import Exchange
-from toolcell.models.exchange import Fault, Reply
+from toolcell.models.exchange import Fault
 from toolcell.models.faults import MAX_MESSAGE_CHARS
 from toolcell.models.history import History
 from toolcell.trace.spans import job_spans
@@ -56,6 +59,7 @@ class _Step:
         self._telemetry = telemetry
         self._job = record.spec
         self._turn = Turn.of(record.turn)
+        self._turn.last = self._turn.last.model_copy(update={"usage": record.usage})
 
     def run(self) -> bool:
         """Whether this step finished the job."""
@@ -83,6 +87,9 @@ class _Step:
     def _ask(self, ask: Ask) -> bool:
         job, turn, model = self._job, self._turn, ask.request.model.name
         check_model_allowed(model, job.tenant, self._settings.ceiling_for(job.tenant).models)
+        price = stated_price(ask.request.model, self._settings.prices)
+        if job.agent.max_cost:
+            check_cost_is_known(ask.request.model, price, turn.last.usage)
         history = self._answered_history()
         if history.stored_text_bytes > MAX_HISTORY_BYTES:
             raise UsageError(
@@ -96,7 +103,7 @@ class _Step:
             history.say(ask.prompt)
 
         start_ns = time.time_ns()
-        exchange = Exchange(ask.request, history)
+        exchange = Exchange(replace(ask.request, price=price), history)
         last_deltas = self._stream(exchange)
         if self._lease.stopped.is_set():
             return False
@@ -104,9 +111,9 @@ class _Step:
         content = exchange.content() if self._telemetry.captures_content else {}
         span = chat_span(job.trace, ask.request, outcome, start_ns, content, repeated=self._lease.lost > 0)
 
-        if isinstance(outcome, Reply):
+        if outcome.usage.requests:
             self._telemetry.record_tokens(span)
-        elif self._postpone(outcome, span):
+        if isinstance(outcome, Fault) and self._postpone(outcome, span):
             return False
         record = review_reply(job, turn, outcome, [span])
         if record.replacement is not None:
@@ -118,9 +125,11 @@ class _Step:
     def _stream(self, exchange: Exchange) -> list[Event]:
         """Stream the reply. Its last events are returned, so that the step's one write can include them."""
         deduplicator = Deduplicator(self._turn.next_step, self._turn.shown)
+        reporter = UsageReporter(self._turn.last.usage, self._lease.report_usage)
         self._lease.on_stop(exchange.cancel)
         try:
             while exchange.wait():
+                reporter.update(exchange.usage_so_far)
                 if events := deduplicator.feed(exchange.take_deltas()):
                     self._lease.emit(*events)
         finally:
@@ -132,6 +141,8 @@ class _Step:
         attempt = self._lease.failures + 1
         if (seconds := retry_delay(fault, attempt, random.random())) is None:
             return False
+        if fault.usage.requests:
+            self._lease.report_usage(self._turn.last.usage + fault.usage)
         step = self._turn.next_step
         retried = StepRetried(
             step=step, attempt=attempt, error=fault.message, delay_seconds=seconds, spans=(span,)

@@ -25,7 +25,7 @@ from toolcell.formats.grammar import special_markers
 from toolcell.formats.templates import TemplateError, load_template
 from toolcell.models.completion_prompt import call_schema, chat_messages, thinking_variables
 from toolcell.models.parsed_stream import ParsedStream, offered_tools
-from toolcell.models.providers import compatible_client
+from toolcell.models.providers import connect
 from toolcell.models.specs import SAMPLING_SETTINGS, model_name
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ModelSpec
@@ -44,7 +44,7 @@ def build(spec: ModelSpec) -> Model:
         raise UsageError(
             "Set COMPLETION_BASE_URL where the orchestrator runs, such as http://127.0.0.1:8080/v1."
         )
-    return _CompletionModel(model_name(spec), compatible_client("COMPLETION"))
+    return _CompletionModel(model_name(spec), connect("completion").client)
 
 
 class _CompletionModel(Model):

@@ -9,6 +9,7 @@ import json
 import threading
 from collections import deque
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cache, lru_cache
 from pkgutil import resolve_name
 from typing import Any, cast
@@ -17,7 +18,7 @@ from uuid import uuid4
 from pydantic_ai import messages as ai
 from pydantic_ai.direct import model_request_stream
 from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError
-from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.instrumented import InstrumentationSettings
 from pydantic_ai.native_tools import CodeExecutionTool, WebFetchTool, WebSearchTool
 from pydantic_ai.settings import ModelSettings
@@ -28,6 +29,7 @@ from toolcell.models.faults import classify, may_be_about_images
 from toolcell.models.history import History
 from toolcell.models.images import images_of
 from toolcell.models.specs import LOOP_SETTINGS, MAX_REQUEST_SECONDS, provider_of
+from toolcell.models.usage import usage_of, usage_so_far
 from toolcell.schemas.names import ToolNames
 from toolcell.schemas.portable import portable
 from toolcell_proto.errors import UsageError
@@ -50,6 +52,7 @@ class Exchange:
         self._names = ToolNames([tool.name for tool in request.tools])
         self._deltas: deque[Delta] = deque()
         self._ended = threading.Event()
+        self._streamed: StreamedResponse | None = None
         self._response: Future[ai.ModelResponse]
         try:
             # A model with options is not cached: they can hold a whole script.
@@ -72,24 +75,27 @@ class Exchange:
     def take_deltas(self) -> list[Delta]:
         return [self._deltas.popleft() for _ in range(len(self._deltas))]
 
+    def usage_so_far(self) -> Usage:
+        return usage_so_far(self._streamed, self._request)
+
     def outcome(self) -> Reply | Fault:
         try:
             response = self._response.result()
             ending, detail = _ending(response)
         except Exception as error:
-            return classify(error, self._request)
+            outcome, told = classify(error, self._request), self.usage_so_far()
+            return replace(outcome, usage=told) if told.requests else outcome
         calls = [
             RequestedCall(self._names.from_wire(call.tool_name), _argument_text(call))
             for call in response.tool_calls
         ]
         self._repair_calls(response)
         self._history.add_reply(response)
-        usage = response.usage
         return Reply(
             ending,
             text=response.text or "",
             calls=calls,
-            usage=Usage(requests=1, input_tokens=usage.input_tokens, output_tokens=usage.output_tokens),
+            usage=usage_of(response, self._request),
             detail=detail,
             finish_reason="tool_call"
             if calls and ending is Ending.COMPLETE
@@ -133,7 +139,7 @@ class Exchange:
             model_request_parameters=self._parameters(model),
             instrument=False,
         ) as stream:
-            has_text = False
+            self._streamed, has_text = stream, False
             async for event in stream:
                 if delta := delta_of(event, has_text):
                     self._deltas.append(delta)
@@ -143,7 +149,8 @@ class Exchange:
     def _settings(self, model: Model) -> ModelSettings:
         request = self._request
         settings = {name: value for name, value in request.settings.items() if name not in LOOP_SETTINGS}
-        settings["max_retries"] = 0  # The ledger retries instead, so that no thread waits.
+        if "max_retries" not in model.unsupported_settings:
+            settings["max_retries"] = 0  # The ledger retries instead, so that no thread waits.
         # An SDK's own timeout starts again at each chunk, so pings or endless text would outlast it.
         settings["request_timeout"] = settings.get("timeout", MAX_REQUEST_SECONDS)
         # The other providers cache unasked. Writing to the cache costs extra, and pays if a request follows.

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, Literal
 
 from toolcell_proto.jobs import ModelSpec, Usage
+from toolcell_runtime.prices import Price
 
 Delta = tuple[Literal["text", "thinking"], str]
 
@@ -29,6 +30,8 @@ class ChatRequest:
     hosted_tools: Sequence[str] = ()
     tool_choice: str = "auto"
     settings: Mapping[str, Any] = field(default_factory=dict)
+    price: Price | None = None
+    """The operator's, if one is stated for the model."""
 
 
 class Ending(Enum):
@@ -69,3 +72,5 @@ class Fault:
     transient: bool = False
     rate_limited: bool = False
     retry_after_seconds: float | None = None
+    usage: Usage = field(default_factory=Usage)
+    """What the provider had counted before it failed."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_ai import exceptions
 
+from toolcell.models.catalog import SECRET_VARIABLES
 from toolcell.models.exchange import ChatRequest, Ending, Fault, Reply
 from toolcell_proto.errors import ToolcellError
 
@@ -94,6 +95,7 @@ def _printable(message: str) -> str:
     """One short line with no key in it: a server may quote the credentials that it refused."""
     for variable, value in os.environ.items():
         # A short value is a placeholder for a local server, such as "none", and would match ordinary words.
-        if variable.endswith(("_API_KEY", "_AUTH_TOKEN")) and len(key := value.strip()) >= 8:
+        is_secret = variable in SECRET_VARIABLES or variable.endswith(("_API_KEY", "_AUTH_TOKEN"))
+        if is_secret and len(key := value.strip()) >= 8:
             message = message.replace(key, f"[{variable}]")
     return " ".join(message.split())[:MAX_MESSAGE_CHARS]

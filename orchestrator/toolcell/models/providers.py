@@ -119,7 +119,3 @@ def _with_checked_streams(model: "Model", provider: "Provider[Any]") -> "Model":
 
 def _unset(what: str, *variables: str) -> UsageError:
     return UsageError(f"This model needs {what}. Set {' or '.join(variables)} where the orchestrator runs.")
-
-
-def compatible_client(prefix: str) -> Any:
-    return connect(prefix.lower()).client

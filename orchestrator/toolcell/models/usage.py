@@ -10,8 +10,10 @@ from decimal import Decimal
 from genai_prices import calc_price
 from genai_prices.types import ModelPrice
 from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models import StreamedResponse
 from pydantic_ai.usage import RequestUsage
 
+from toolcell.models.exchange import ChatRequest
 from toolcell.models.specs import model_name, provider_name, provider_of
 from toolcell_proto.jobs import ModelSpec, Usage
 from toolcell_runtime.prices import Price
@@ -21,9 +23,9 @@ _IMITATED = ("openai", "openai-responses", "google", "google-interactions")
 _OPEN_WEIGHTS = re.compile("gpt-oss|gemma", re.IGNORECASE)
 
 
-def usage_of(response: ModelResponse, model: ModelSpec, price: Price | None) -> Usage:
+def usage_of(response: ModelResponse, request: ChatRequest) -> Usage:
     tokens = response.usage
-    cost = None if tokens.unmeasured_requests else _cost(response, model, price)
+    cost = None if tokens.unmeasured_requests else _cost(response, request.model, request.price)
     return Usage(
         requests=1,
         input_tokens=tokens.input_tokens,
@@ -32,6 +34,13 @@ def usage_of(response: ModelResponse, model: ModelSpec, price: Price | None) -> 
         thinking_tokens=tokens.output_reasoning_tokens,
         cost=None if cost is None else float(cost),
     )
+
+
+def usage_so_far(stream: StreamedResponse | None, request: ChatRequest) -> Usage:
+    """Nothing, not even a request, until the provider has told of some tokens."""
+    if stream is None or not stream.usage.total_tokens:
+        return Usage()
+    return usage_of(ModelResponse([], usage=stream.usage, model_name=stream.model_name), request)
 
 
 def has_listed_price(model: ModelSpec) -> bool:

@@ -12,7 +12,7 @@ from fastapi.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from toolcell.client.client import AsyncClient
-from toolcell.server import changes, files, jobs, sessions, toolsets
+from toolcell.server import changes, files, groups, jobs, sessions, toolsets
 from toolcell.server.access import PAGE_PREFIX, AccessControl
 from toolcell.server.limits import MAX_JSON_BYTES
 from toolcell.server.problems import Problem, explain_error, explain_invalid_request, is_operator, problem
@@ -64,7 +64,15 @@ def create_app(client: AsyncClient, tokens: Tokens) -> ASGIApp:
     )
     app.state.client = client.over(client.services.impatient)  # Callers get 429, and do their own waiting.
     documented = Security(HTTPBearer(auto_error=False))  # Only for OpenAPI: AccessControl checks tokens.
-    for part in (toolsets.router, files.router, sessions.router, jobs.router, changes.router, router):
+    for part in (
+        toolsets.router,
+        files.router,
+        sessions.router,
+        jobs.router,
+        groups.router,
+        changes.router,
+        router,
+    ):
         app.include_router(part, dependencies=[documented])
     app.get("/health", tags=["status"], responses={503: {"model": Problem}})(check_health)
     app.get("/", include_in_schema=False)(_show_page)

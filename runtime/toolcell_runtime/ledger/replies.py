@@ -106,6 +106,7 @@ class StepReply(NamedTuple):
     """Its first page."""
     inherited: tuple[str, str] | None = None
     """Until the job's first reply: the stream that has the turn before it, and the id where that begins."""
+    usage: bytes = b"{}"
 
 
 class StatusReply(NamedTuple):

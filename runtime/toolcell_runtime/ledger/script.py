@@ -23,7 +23,7 @@ from toolcell_runtime.ledger.redis_errors import describe, is_passing
 # Each part uses only those before it.
 _PARTS = """
     base room memory scheduler values work idempotency sessions history changes
-    jobs rate_limits leases damage hosting
+    usage jobs rate_limits leases damage hosting
     roles clients mailboxes replicas upgrade main
 """.split()  # noqa: SIM905
 
@@ -100,6 +100,7 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
         "Redis holds records of format {}, which a newer toolcell wrote. Upgrade toolcell to read them.",
     ),
     "no_bundle": (MissingBundleError, BUNDLE_EXPIRED),
+    "no_group": (NotFoundError, "There is no group {!r}. Its jobs may have expired."),
     "no_job": (NotFoundError, "There is no job {}. It may have expired; `toolcell jobs` lists the rest."),
     "no_parent": (NotFoundError, "The call that made this one has ended."),
     "no_session": (

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pydantic import Field
 
 from toolcell_proto.events import ApprovalRequested
-from toolcell_proto.jobs import JobStatus
+from toolcell_proto.jobs import JobStatus, Usage
 from toolcell_proto.limits import MB
 from toolcell_proto.message import Message
 from toolcell_proto.routing import STEP_QUEUE
@@ -84,6 +84,8 @@ class JobSummary(Message):
     group: str | None = None
     created: datetime
     finished: datetime | None = None
+    usage: Usage = Field(default_factory=Usage)
+    """What it has spent so far, with its sub-agents."""
 
 
 class JobState(Message):

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from toolcell_proto.calls import Call
 from toolcell_proto.errors import UnavailableError
 from toolcell_proto.events import Event, Finished, StepFinished, StepStarted
-from toolcell_proto.jobs import FinishReason, JobSpec, JobStatus
+from toolcell_proto.jobs import FinishReason, JobSpec, JobStatus, Usage
 from toolcell_runtime.ledger.connection import run_now
 from toolcell_runtime.ledger.history import Histories
 from toolcell_runtime.ledger.lease import Lease
@@ -29,6 +29,8 @@ class JobRecord:
     inherited: Sequence[Event]
     """Until the job's first reply: the last turn of the job that it continues."""
     finished: bool
+    usage: Usage = field(default_factory=Usage)
+    """Of the job's own requests. Unlike the events' total, it has those that failed since."""
 
 
 class StepLease(Lease):
@@ -53,6 +55,10 @@ class StepLease(Lease):
         )
         self.delayed = not allowed
         return bool(allowed)
+
+    def report_usage(self, total: Usage) -> None:
+        """The job's own total, with a request that no commit has yet."""
+        self._run("report_usage", usage=total.model_dump_json())
 
     def postpone(self, seconds: float, reason: str, *events: Event, pause_model: bool = False) -> None:
         """End the step, to come again with one more in `failures`. `pause_model` holds other jobs too."""
@@ -102,6 +108,7 @@ class StepLease(Lease):
             await histories.read_events(key("job", self.id, "events"), first=step.turn),
             await histories.read_events(*step.inherited) if spec.after and step.inherited else (),
             finished=False,
+            usage=Usage.model_validate_json(step.usage),
         )
 
     def _entry(self, event: Event) -> dict[str, Any]:

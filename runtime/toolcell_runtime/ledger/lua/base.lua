@@ -24,6 +24,7 @@
 --   job:ID, job:ID:PART        a job (jobs.lua)
 --   jobs:TENANT:STATUS:GROUP   sorted set: jobs by age. An empty status or group stands for all
 --   changes:TENANT             stream: the latest changes of the tenant's jobs, if anyone listens (changes.lua)
+--   groups:TENANT, group:TENANT:NAME  sorted set: groups by age; hash: what one has spent (usage.lua)
 --   stacks, stack:STACK           sets: the stacks that have open jobs, and those jobs
 --   paused:M, reserved:M       when model M may next be asked (rate_limits.lua)
 --   bundle:TENANT/DIGEST       hash: a toolset's code, in chunks

@@ -250,6 +250,7 @@ local function describe_job(job)
     finished = job.finished and string.format('%.3f', job.finished / 1e3),
     trace_id = summary[1],
     title = summary[2],
+    usage = job_usage(job.id),
   }
 end
 
@@ -279,6 +280,7 @@ function ops.submit_job(options, spec)
   if earlier then inherit(job, earlier) end
   r('HSET', key('workspaces'), job.tenant .. '/' .. job.id, options.manifest or '')
   for _, list in ipairs(lists_of(job, '')) do r('ZADD', list, job.created, job.id) end
+  join_group(job)
   set_status(job, 'queued')
   pin_bundles(job, 1)
   r('SADD', key('stacks'), job.stack)

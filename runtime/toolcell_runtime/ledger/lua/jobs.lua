@@ -106,7 +106,7 @@ end
 local function stop_job(job, status, result)
   local step = read_work(job.id)
   if step then remove_work(step) end
-  result.usage = cjson.decode(r('HGET', key('job', job.id), 'usage') or '{}')
+  result.usage = job_usage(job.id)
   finish_job(job, status, cjson.encode({type = 'finish', result = result}))
   queue_step(job)
 end
@@ -128,6 +128,7 @@ local function delete_job(job)
   for _, status in ipairs({'', job.status}) do
     for _, list in ipairs(lists_of(job, status)) do r('ZREM', list, job.id) end
   end
+  drop_group_if_empty(job.tenant, job.group)
   for _, session in ipairs(r('SMEMBERS', key('job', job.id, 'sessions'))) do delete_session(session) end
   for _, part in ipairs(JOB_PARTS) do r('UNLINK', key('job', job.id, part)) end
   r('UNLINK', key('job', job.id))

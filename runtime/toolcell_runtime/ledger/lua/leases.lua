@@ -140,7 +140,8 @@ ops.read_step = leased_step(function(_, job)
   local spec, cursor = r('HGET', key('job', job.id), 'spec'), job.cursor or '-'
   if job.finished then return {spec, 1} end
   local turn = r('XRANGE', key('job', job.id, 'events'), cursor, '+', 'COUNT', PAGE)
-  return {spec, 0, read_messages(job.id, 0), turn, not job.cursor and inherited_turn(job.id)}
+  local usage = r('HGET', key('job', job.id), 'usage') or '{}'
+  return {spec, 0, read_messages(job.id, 0), turn, not job.cursor and inherited_turn(job.id) or false, usage}
 end)
 
 ops.begin_request = leased_step(function(work, job, options)
@@ -160,12 +161,9 @@ ops.postpone = leased(function(work, options)
   delay(work, until_ms, options.reason)
 end)
 
-local function record_usage(job, usage)
-  local before, after = cjson.decode(r('HGET', key('job', job.id), 'usage') or '{}'), cjson.decode(usage)
-  local earlier_tokens = (before.input_tokens or 0) + (before.output_tokens or 0)
-  count_tokens(job.tenant, after.input_tokens + after.output_tokens - earlier_tokens)
-  r('HSET', key('job', job.id), 'usage', usage)
-end
+ops.report_usage = leased_step(function(_, job, options)
+  if not job.finished then record_usage(job, options.usage) end
+end)
 
 local function append_event(job, event)
   if event.status then return finish_job(job, event.status, event.json) end
