@@ -1,7 +1,7 @@
 """A job's events and messages: reading them a page at a time, and archiving those of a finished job."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolcell_proto.events import Event, event_adapter
 from toolcell_runtime.ledger.replies import MessagePage, StreamEntry, parse
@@ -11,8 +11,19 @@ from toolcell_runtime.ledger.values import MARK, Account, Values
 PAGE = 128  # As in history.lua.
 
 _SEPARATOR = b"\x1e"  # Between the events in an archive. JSON never holds it.
+_SUMMARY, _PROGRESS = b"\x1d", b"\x1c"  # What such items among the messages begin with, as in history.lua.
 _SHARED_FIELDS = ("prompt", "text", "arguments")  # Each is in several of a job's records.
 _KEPT_BYTES = 1024  # A part of an archived job that is smaller than this stays in Redis.
+
+
+class Context(NamedTuple):
+    """What a step needs of a conversation."""
+
+    summary: bytes | None = None
+    messages: Sequence[bytes] = ()
+    """Those since the summary: JSON objects, of which an item may hold several with commas between them."""
+    progress: bytes | None = None
+    """How far this step has come with a new summary."""
 
 
 class Histories:
@@ -22,15 +33,13 @@ class Histories:
 
     async def read_messages(self, job_id: str, first: MessagePage | None = None) -> list[bytes]:
         """The job's whole conversation. Each item is one JSON object, or several with commas between them."""
-        page = first or MessagePage([], job_id, 0)
-        messages = list(page.messages)
-        while page.next_job:
-            reply = await self._send(operation("read_messages", job=page.next_job, skip=page.skip))
-            if reply is None:
-                return await self.read_messages(job_id)
-            page = parse(MessagePage, reply)
-            messages += page.messages
-        return await self._values.unpack(messages[::-1])
+        return await self._values.unpack(_only_messages(await self._read_items(job_id, first)))
+
+    async def read_context(self, job_id: str, first: MessagePage | None) -> Context:
+        """`first` is what history.lua's `read_context` gave."""
+        items = await self._values.unpack(await self._read_items(job_id, first, ends_at_summary=True))
+        marked = {item[:1]: item[1:] for item in items if item.startswith((_SUMMARY, _PROGRESS))}
+        return Context(marked.get(_SUMMARY), _only_messages(items), marked.get(_PROGRESS))
 
     async def read_events(
         self, stream: str, start: str = "-", first: Sequence[StreamEntry] | None = None
@@ -76,21 +85,35 @@ class Histories:
         ):
             messages += page
         spec = await self._send(("HGET", key("job", job.id), "spec"))
-        kept = {
-            "last_event": await shrink(last_event),
-            "messages": await shrink(b",".join(messages)),
-            "spec": await shrink(spec),
-        }
+        kept = {"last_event": await shrink(last_event), "spec": await shrink(spec)}
+        items = [mark + await shrink(text) for mark, text in _around_last_summary(messages) if text]
         held = [last_event, spec, *messages, *(text for _, (_, text) in entries)]
         events = _SEPARATOR.join(id + b" " + text for id, (_, text) in entries)
         reference = await self._values.refer_to(job, events)
         await self._values.copy_to_store(job)
         return kept | {
+            "messages": items,
             "store": self._values.store_id,
             "last_id": last_id,
             "events": reference,
-            "freed_bytes": sum(map(len, held)) - sum(map(len, kept.values())),
+            "freed_bytes": sum(map(len, held)) - sum(map(len, [*kept.values(), *items])),
         }
+
+    async def _read_items(
+        self, job_id: str, first: MessagePage | None, ends_at_summary: bool = False
+    ) -> list[bytes]:
+        page = first or MessagePage([], job_id, 0)
+        items = list(page.messages)
+        while page.next_job:
+            reply = await self._send(
+                operation("read_messages", job=page.next_job, skip=page.skip, ends_at_summary=ends_at_summary)
+            )
+            if reply is None:
+                progress = [item for item in items if item.startswith(_PROGRESS)]
+                return await self._read_items(job_id, MessagePage(progress, job_id, 0), ends_at_summary)
+            page = parse(MessagePage, reply)
+            items += page.messages
+        return items[::-1]
 
     async def _read_entries(
         self, stream: str, start: str = "-", first: Sequence[StreamEntry] | None = None
@@ -101,6 +124,19 @@ class Histories:
             page = await self._send(("XRANGE", stream, b"(" + page[-1][0], "+", "COUNT", PAGE))
             entries += page
         return entries
+
+
+def _only_messages(items: Sequence[bytes]) -> list[bytes]:
+    return [item for item in items if not item.startswith((_SUMMARY, _PROGRESS))]
+
+
+def _around_last_summary(items: Sequence[bytes]) -> list[tuple[bytes, bytes]]:
+    """A job's items with their marks: those before its last summary joined, the summary, and those after."""
+    last = max((index for index, item in enumerate(items) if item.startswith(_SUMMARY)), default=None)
+    if last is None:
+        return [(b"", b",".join(items))]
+    before, after = b",".join(_only_messages(items[:last])), b",".join(items[last + 1 :])
+    return [(b"", before), (_SUMMARY, items[last][1:]), (b"", after)]
 
 
 def _position(event_id: bytes) -> tuple[int, int]:

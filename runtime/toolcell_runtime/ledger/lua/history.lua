@@ -2,8 +2,11 @@
 --
 -- A job's list has only its own messages, and its account names the job before it. So a conversation holds each
 -- turn once, however it branches.
+--
+-- A summary is an item of that list too. It holds all that a step needs of what came before it.
 
 local PAGE = 128  -- Of events or messages, in one reply.
+local SUMMARY, PROGRESS = '\29', '\28'  -- What such items begin with, as in history.py.
 local ARCHIVE_BYTES = 16384  -- A finished job that has less than this in Redis stays there,
 local ARCHIVE_ALL = 0.25  -- unless Redis is fuller than this.
 
@@ -14,14 +17,17 @@ end
 
 -- A page of a conversation, newest first, without the last `skip` of this job's own messages.
 -- Returns replies.py's `MessagePage`.
-local function read_messages(id, skip)
+local function read_messages(id, skip, ends_at_summary)
   local page = {}
   for _ = 1, PAGE do
     local list = key('job', id, 'messages')
     local left = r('LLEN', list) - skip
     if skip > 0 and left <= 0 then return false end  -- The job was archived between two pages.
     local messages = left > 0 and r('LRANGE', list, math.max(0, left - (PAGE - #page)), left - 1) or {}
-    for i = #messages, 1, -1 do page[#page + 1] = messages[i] end
+    for i = #messages, 1, -1 do
+      page[#page + 1] = messages[i]
+      if ends_at_summary and string.sub(messages[i], 1, 1) == SUMMARY then return {page, '', 0} end
+    end
     if #messages < left then return {page, id, skip + #messages} end
     local earlier, cursor = unpack(r('HMGET', key('account', id), 'earlier', 'cursor'))
     local has_lost_link = not earlier and r('HEXISTS', key('job', id), 'continues') == 1
@@ -35,7 +41,22 @@ local function read_messages(id, skip)
 end
 
 function ops.read_messages(options)
-  return read_messages(options.job, options.skip)
+  return read_messages(options.job, options.skip, options.ends_at_summary)
+end
+
+-- The first page of what a step needs: its own progress with a summary, and the messages back to the last one.
+local function read_context(id)
+  local reply, progress = read_messages(id, 0, true), r('HGET', key('work', id), 'summarising')
+  if progress then table.insert(reply[1], 1, PROGRESS .. progress) end
+  return reply
+end
+
+-- The progress goes with the step's work, and so ends with the step. Returns false if this is a repeat.
+local function save_summary(id, progress, summary)
+  if r('HGET', key('work', id), 'summarising') == progress then return false end
+  r('HSET', key('work', id), 'summarising', progress, 'failures', 0)
+  if summary then add_message(id, SUMMARY .. summary) end
+  return true
 end
 
 -- The last turn before this job's first reply: the stream that holds it, and the id at which it begins.
@@ -109,7 +130,7 @@ local function archive(job_id, parts)
   local events, messages = key('job', job_id, 'events'), key('job', job_id, 'messages')
   r('UNLINK', events, messages)
   r('XADD', events, parts.last_id, 'event', parts.last_event, 'earlier', parts.events)
-  if parts.messages ~= '' then r('RPUSH', messages, parts.messages) end
+  for _, item in ipairs(parts.messages) do r('RPUSH', messages, item) end
   r('HSET', key('job', job_id), 'spec', parts.spec)
   charge(job_id, 0 - parts.freed_bytes)
   move_values(job_id, parts.store)
