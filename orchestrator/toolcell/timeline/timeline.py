@@ -1,0 +1,275 @@
+"""Folds a job's events into entries. Pure, and each event costs the same however many came before it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from toolcell.timeline.entries import Approval, Decision, Entry, EntryKind, State
+from toolcell.timeline.outcomes import Outcome, outcome_of
+from toolcell.timeline.parts import argument_parts, error_parts, part, prints_of, result_parts
+from toolcell.timeline.track import Track
+from toolcell_proto import events
+from toolcell_proto.grants import needed_grants
+from toolcell_proto.jobs import FinishReason
+from toolcell_proto.permissions import Permissions
+from toolcell_proto.spans import Span, SpanName
+from toolcell_runtime.ledger.progress import WorkProgress
+
+START = "0-0"
+"""Comes before every event's id."""
+
+_DONE = Outcome(State.SUCCEEDED, "done")
+_Request = events.ApprovalRequested | events.ToolRequested
+
+
+class Timeline:
+    def __init__(self, job_id: str, max_chars: int | None = None) -> None:
+        """With `max_chars`, a longer text loses its middle and pictures are only counted."""
+        self._job_id = job_id
+        self._max_chars = max_chars
+        self._tracks: dict[str, Track] = {}
+        """In the order of their last change."""
+        self._open: dict[str, Track] = {}
+        self._step = 0
+        """The last that finished."""
+        self._due_ms = 0
+        """When the next step could start."""
+        self.last_event_id = START
+
+    def add(self, event: events.Event) -> None:
+        self.last_event_id = event.id
+        match event:
+            case events.Started():
+                self._say("prompt", "prompt", event.prompt)
+                self._due_ms = self._now_ms
+            case events.Summarised():
+                self._summarise(event)
+            case events.Finished():
+                self._finish(event)
+            case events.ToolCalled():
+                self._start_call(event).parent_id = event.parent_id
+            case events.ApprovalRequested() | events.ToolRequested():
+                self._request(event)
+            case (
+                events.StepStarted()
+                | events.Text()
+                | events.Thinking()
+                | events.StepRestarted()
+                | events.StepRetried()
+                | events.StepFinished()
+            ):
+                self._add_to_step(event)
+            case _ if event.call_id in self._open:
+                self._add_to_call(self._touch(event.call_id), event)
+
+    def track(self, id: str) -> Track | None:
+        return self._tracks.get(id)
+
+    def entries(self, work: Sequence[WorkProgress] = ()) -> list[Entry]:
+        """All, in order. `work` is that of the job's `Progress`, as it was at the last event."""
+        closed = [track.entry() for track in self._tracks.values() if track.outcome]
+        return sorted([*closed, *self.open_entries(work)], key=lambda entry: entry.position)
+
+    def closed_since(self, event_id: str) -> list[Track]:
+        """What has ended since that event, in the order in which it did."""
+        found, since = [], order_of(event_id)
+        for track in reversed(self._tracks.values()):
+            if order_of(track.last_event_id) <= since:
+                break
+            if track.outcome:
+                found.append(track)
+        return found[::-1]
+
+    def open_entries(self, work: Sequence[WorkProgress], seen: str = START) -> Iterator[Entry]:
+        """Those that have not changed since the event `seen` come without their parts."""
+        by_id = {each.id: each for each in work}
+        step = by_id.get(self._job_id)
+        for track in self._open.values():
+            is_new = order_of(track.last_event_id) > order_of(seen)
+            yield track.entry(step if track.kind == "step" else by_id.get(track.id), with_parts=is_new)
+        if step and not self._open:  # No event tells of a step until an orchestrator has taken it.
+            yield Track(f"step-{self._step + 1}", len(self._tracks), "step", "model", self._due_ms).entry(
+                step
+            )
+
+    @property
+    def _now_ms(self) -> int:
+        return order_of(self.last_event_id)[0]
+
+    def _start(self, id: str, kind: EntryKind, name: str, start_ms: int) -> Track:
+        track = Track(id, len(self._tracks), kind, name, start_ms, self._max_chars, self.last_event_id)
+        self._tracks[id] = track
+        return self._touch(id)
+
+    def _touch(self, id: str) -> Track:
+        """Note that the current event changes the track."""
+        track = self._tracks[id] = self._open[id] = self._tracks.pop(id)
+        track.last_event_id, track.outcome = self.last_event_id, None
+        return track
+
+    def _close(self, track: Track, outcome: Outcome) -> None:
+        track.keep_streamed()
+        track.outcome, track.wait = outcome, None
+        del self._open[track.id]
+
+    def _say(self, kind: EntryKind, name: str, value: object) -> None:
+        track = self._start(f"{kind}-{self.last_event_id}", kind, name, self._now_ms)
+        track.add([part("text", kind, value)])
+        self._close(track, _DONE)
+
+    def _summarise(self, event: events.Summarised) -> None:
+        self._say("summary", f"Summary of {event.messages} earlier messages", event.text)
+
+    def _finish(self, event: events.Finished) -> None:
+        is_cancelled = event.result.finish_reason is FinishReason.CANCELLED
+        for id in list(self._open):
+            track = self._touch(id)
+            if track.wait:
+                track.advance(track.wait, self._now_ms)
+            track.wait_until(self._now_ms)
+            state = State.CANCELLED if is_cancelled else State.FAILED
+            self._close(track, Outcome(state, state.value))
+        if event.result.output is not None:
+            self._say("output", "output", event.result.output)
+
+    def _add_to_step(
+        self,
+        event: events.StepStarted
+        | events.Text
+        | events.Thinking
+        | events.StepRestarted
+        | events.StepRetried
+        | events.StepFinished,
+    ) -> None:
+        id, now_ms = f"step-{event.step}", self._now_ms
+        step = (
+            self._touch(id)
+            if id in self._tracks
+            else self._start(id, "step", "model", self._due_ms or now_ms)
+        )
+        match event:
+            case events.StepStarted():
+                step.wait_until(now_ms)
+                step.wait = "model"
+            case events.Text() | events.Thinking():
+                step.write(event.type, event.type, event.text)
+            case events.StepRestarted():
+                step.streamed = {}
+            case events.StepRetried():
+                self._end_request(step, event.spans, failed=True)
+                step.backoff_until_ms = now_ms + round(event.delay_seconds * 1000)
+                again = f"Asked again after {event.delay_seconds:.1f} s."
+                step.add([part("error", f"attempt {event.attempt}", f"{event.error} {again}")])
+            case events.StepFinished():
+                failed = any(span.error for span in event.spans[-1:])
+                self._end_request(step, event.spans, failed=failed)
+                if event.text:
+                    step.rewrite("text", "text", event.text)
+                if event.correction:
+                    step.write("notice", "not accepted", event.correction)
+                self._close(step, Outcome(State.FAILED, "failed") if failed else _DONE)
+                self._step, self._due_ms = event.step, now_ms
+
+    def _end_request(self, step: Track, spans: Sequence[Span], *, failed: bool) -> None:
+        if spans and not step.wait:  # Only a step's first request has an event at its start.
+            step.wait_until(min(spans[-1].start_ns // 1_000_000, self._now_ms))
+        step.advance("model", self._now_ms, failed=failed)
+        step.wait = None
+
+    def _start_call(self, event: events.ToolCalled | _Request) -> Track:
+        call = self._start(event.call_id, "call", event.name, self._now_ms)
+        call.add(argument_parts(event.arguments))
+        return call
+
+    def _request(self, event: _Request) -> None:
+        if event.call_id in self._tracks:
+            call = self._touch(event.call_id)
+        else:  # A sub-agent's requests are repeated among its ancestors' events.
+            call = self._start_call(event)
+            call.job_id = event.call_id.partition(".")[0]
+            parents = (
+                each.id for each in self._open.values() if each.job_id == call.job_id and each is not call
+            )
+            call.parent_id = next(parents, None)
+        call.parts = list(argument_parts(event.arguments))  # Never cut: a person has to judge them.
+        if isinstance(event, events.ToolRequested):
+            call.begin("answer", self._now_ms)
+        else:
+            powers = tuple(_powers(event.permissions))
+            call.approval = Approval(reason=event.reason, powers=powers, deadline=event.deadline)
+            call.begin("approval", self._now_ms)
+
+    def _add_to_call(
+        self,
+        call: Track,
+        event: events.ApprovalDecided
+        | events.AgentStarted
+        | events.ToolOutput
+        | events.ToolRetried
+        | events.ToolFinished,
+    ) -> None:
+        now_ms = self._now_ms
+        match event:
+            case events.ApprovalDecided():
+                call.decision = Decision(approved=event.approved, by=event.by, reason=event.reason)
+                call.begin(None, now_ms)
+                if not event.approved:  # Its result comes only once all the calls of its batch are decided.
+                    self._close(call, Outcome(State.DENIED, "denied"))
+                elif not call.id.startswith(f"{self._job_id}."):  # The rest is among the sub-agent's events.
+                    self._close(call, Outcome(State.SUCCEEDED, "approved"))
+            case events.AgentStarted():
+                call.job_id = event.job_id
+                call.begin("agent", now_ms)
+            case events.ToolOutput():
+                call.write("prints", event.stream, event.text)
+            case events.ToolRetried():
+                self._end_attempt(call, event.spans, failed=True)
+                call.attempts, call.backoff_until_ms = (
+                    event.attempt,
+                    now_ms + round(event.delay_seconds * 1000),
+                )
+                call.keep_streamed()
+                call.add(error_parts(f"attempt {event.attempt}", event.error))
+            case events.ToolFinished():
+                self._end_call(call, event)
+        if call.outcome and not call.parent_id:
+            self._due_ms = now_ms
+
+    def _end_call(self, call: Track, event: events.ToolFinished) -> None:
+        result, outcome = event.result, outcome_of(event.name, event.result)
+        failed = outcome.state in (State.FAILED, State.UNKNOWN)
+        if call.wait:
+            call.advance(call.wait, self._now_ms, failed=failed)
+        elif event.spans or result.attempts > call.attempts:
+            self._end_attempt(call, event.spans, failed=failed)
+        else:
+            call.wait_until(self._now_ms)
+        for stream, text in prints_of(event.name, result).items():
+            call.rewrite("prints", stream, text)
+        call.keep_streamed()
+        call.add(result_parts(event.name, result))
+        call.image_count = len(result.images)
+        call.images = () if self._max_chars else result.images
+        self._close(call, outcome)
+
+    def _end_attempt(self, call: Track, spans: Iterable[Span], *, failed: bool) -> None:
+        """The worker's spans say when it began. One that was lost or cancelled has none."""
+        # The first of each name is the worker's, since a tool may give its own spans any name.
+        starts = {span.name: min(span.start_ns // 1_000_000, self._now_ms) for span in reversed(list(spans))}
+        begun_ms = starts.get(SpanName.ATTEMPT, min(call.backoff_until_ms, self._now_ms))
+        call.wait_until(begun_ms, starts.get(SpanName.QUEUE_WAIT, 0))
+        call.advance("attempt", self._now_ms, failed=failed)
+
+
+def order_of(event_id: str) -> tuple[int, int]:
+    """The event's time in milliseconds, and its number within that millisecond."""
+    milliseconds, _, number = event_id.partition("-")
+    return int(milliseconds or 0), int(number or 0)
+
+
+def _powers(permissions: Permissions) -> Iterator[str]:
+    if permissions.destructive:
+        yield "destructive"
+    if permissions.filesystem:
+        yield "reads and writes files" if permissions.filesystem is True else "reads files"
+    for grant in needed_grants(permissions):
+        if grant != "filesystem":
+            yield "network: any public host" if grant == "network" else grant.replace(":", ": ", 1)
