@@ -100,13 +100,24 @@ class ToolCalled(BaseEvent):
     """The call whose code made this one. The model did not, so it is no part of the history."""
 
 
-class ToolRequested(BaseEvent):
-    """A call of one of the caller's tools waits for `job.answer`."""
+class Request(BaseEvent):
+    """A call that waits for someone outside. A sub-agent's is also an event of each job above it."""
 
-    type: Literal["tool_request"] = "tool_request"
     call_id: str
     name: str
     arguments: Any
+    agent: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    """If a sub-agent asks: the tool names that lead to it, such as `researcher/reader`."""
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.agent}/{self.name}" if self.agent else self.name
+
+
+class ToolRequested(Request):
+    """A call of one of the caller's tools waits for `job.answer`."""
+
+    type: Literal["tool_request"] = "tool_request"
 
 
 class AgentStarted(BaseEvent):
@@ -146,11 +157,8 @@ class ToolFinished(BaseEvent):
     spans: tuple[Span, ...] = ()
 
 
-class ApprovalRequested(BaseEvent):
+class ApprovalRequested(Request):
     type: Literal["approval"] = "approval"
-    call_id: str
-    name: str
-    arguments: Any
     reason: str
     permissions: Permissions
     deadline: float | None = None
@@ -165,6 +173,11 @@ class ApprovalDecided(BaseEvent):
     approved: bool
     by: str
     reason: str | None = None
+
+    @property
+    def denial(self) -> str:
+        """What the call's maker is told if it is denied."""
+        return f"A person denied this call{f': {self.reason}' if self.reason else '.'}"
 
 
 class Finished(BaseEvent):

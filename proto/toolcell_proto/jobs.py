@@ -57,10 +57,14 @@ class JobSpec(Message):
     trace: TraceContext
 
 
+def job_id_of(call_id: str) -> str:
+    return call_id.partition(".")[0]
+
+
 class JobStatus(StrEnum):
     QUEUED = "queued"
     RUNNING = "running"
-    WAITING = "waiting"  # For a person's decision.
+    WAITING = "waiting"  # For a person's decision, or the caller's answer.
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"

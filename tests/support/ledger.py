@@ -4,7 +4,7 @@ import itertools
 import json
 
 from toolcell_proto.calls import Call, CallResult
-from toolcell_proto.events import ApprovalRequested, Finished, StepFinished, ToolCalled
+from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Finished, StepFinished, ToolCalled
 from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec, ModelSpec
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.routing import CALL_QUEUES, STEP_QUEUE
@@ -14,8 +14,9 @@ from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import BlockingConnection, run_now
 from toolcell_runtime.ledger.idempotency import KeyUse
 from toolcell_runtime.ledger.membership import Membership
+from toolcell_runtime.ledger.records import work_fields
 from toolcell_runtime.ledger.replies import Ticket
-from toolcell_runtime.ledger.script import key
+from toolcell_runtime.ledger.script import key, present
 from toolcell_runtime.ledger.status import RoleStatus
 from toolcell_runtime.ledger.step_lease import StepLease
 from toolcell_runtime.ledger.values import Values
@@ -24,6 +25,8 @@ from toolcell_runtime.store import FileStore
 
 BUNDLE = "b" * 64
 MESSAGE = '["<tag>","<ticket>"]'
+
+_nested_numbers = itertools.count(1)
 
 
 class BlockingLedgerClient:
@@ -176,6 +179,28 @@ def commit_calls(lease, step, count, *, ask=False, **options):
     calls = [] if ask else [make_call(id, job_id=lease.id, **options) for id in ids]
     lease.begin_request(step)
     return lease.commit(events, [b'{"step":%d}' % step], calls) and ids
+
+
+def nest_call(lease, *, ask=False, **options):
+    """Make a call from the code of a job's running call. With `ask`, it is held for approval."""
+    number = next(_nested_numbers)
+    call = make_call(f"{lease.id}.{number}", job_id=lease.job_id, parent_id=lease.id, **options)
+    named = {"call_id": call.id, "name": "work", "arguments": {}}
+    approval = ApprovalRequested(**named, reason="Asked.", permissions=Permissions())
+    entry = present(
+        id=call.id,
+        number=number,
+        work=present(**work_fields(call)._asdict(), payload=call.model_dump_json()),
+        called=ToolCalled(**named, parent_id=lease.id).model_dump_json(),
+        approval={"event": approval.model_dump_json(), "seconds": 600} if ask else None,
+    )
+    return lease._run("add_nested_call", call=entry) and call.id
+
+
+def decision(call_id, approved=True, reason=None):
+    return ApprovalDecided(
+        call_id=call_id, name="work", arguments={}, approved=approved, by="me", reason=reason
+    )
 
 
 def commit_answer(lease, text="Done."):

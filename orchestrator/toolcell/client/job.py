@@ -111,9 +111,12 @@ class AsyncJob:
         with self._direct(deadline) as seconds:
             result = await self._ledger.read_result(self.id, seconds)
         while not result:
-            for request in await self.pending() if self.on_approval else ():
-                await self._ask_callback(request)
-            watch = Watch("approval" if self.on_approval else "finish", self._ledger.tenant, self.id)
+            watch = Watch("finish", self._ledger.tenant, self.id)
+            if self.on_approval:
+                state = await self.state()
+                watch = Watch("request", self._ledger.tenant, self.id, state.request_count)
+                for request in state.pending:
+                    await self._ask_callback(request)
             outcome = await self._wait(watch, deadline, outcome)
             result = await self._ledger.read_result(self.id)
         return self._typed(self._with_ids(result))
@@ -170,7 +173,7 @@ class AsyncJob:
             return
         if self.services.on_waiting:
             self.services.on_waiting(str(state.waiting or ""))
-        if not state.pending:
+        if state.has_work or not state.pending:
             was_elsewhere = self._is_elsewhere
             await self.resume()
             if was_elsewhere and not self._is_elsewhere:  # Its stack's other jobs are orphans too.
@@ -205,7 +208,7 @@ class AsyncJob:
             reason=reason,
             by=by or _user_name(),
         )
-        await self._ledger.decide(self.id, decision)
+        await self._ledger.decide(decision)
 
     def _typed(self, result: JobResult) -> JobResult:
         """The orchestrator checked the answer against its schema. The type's own validators run here."""

@@ -68,8 +68,7 @@ def start_ready_calls(job: JobSpec, turn: Turn) -> Record:
     denials, allowed = [], []
     for call in turn.open_calls:
         if (decision := turn.decisions.get(call.call_id)) and not decision.approved:
-            reason = f": {decision.reason}" if decision.reason else "."
-            denials.append(refuse(call, ErrorKind.DENIED, f"A person denied this call{reason}"))
+            denials.append(refuse(call, ErrorKind.DENIED, decision.denial))
         else:
             allowed.append(call)
     return Record(denials, list(_unblocked(job, allowed)))

@@ -10,11 +10,13 @@ from toolcell_proto.events import (
     Event,
     StepFinished,
     StepRestarted,
+    Summarised,
     Text,
     Thinking,
     ToolCalled,
     ToolFinished,
 )
+from toolcell_proto.jobs import Usage
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Turn:
             match event:
                 case StepFinished():
                     turn = cls(event)
-                case ToolCalled():
+                case ToolCalled(parent_id=None):
                     turn.calls.append(event)
                 case ApprovalDecided():
                     turn.decisions[event.call_id] = event
@@ -41,9 +43,16 @@ class Turn:
                     turn.results[event.call_id] = event.result
                 case Text() | Thinking():
                     turn.shown.append(event)
+                case Summarised():
+                    turn.last = turn.last.model_copy(update={"usage": event.usage})
                 case StepRestarted():
                     turn.shown.clear()
         return turn
+
+    @property
+    def usage(self) -> Usage:
+        """Of the job's own requests so far."""
+        return self.last.usage
 
     @property
     def next_step(self) -> int:

@@ -7,14 +7,25 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial, wraps
+from operator import attrgetter
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from pydantic_core import from_json
 
 from toolcell_proto.calls import Call, CallResult, Load
 from toolcell_proto.errors import BusyError, NotFoundError, ToolcellError, UnavailableError, UsageError
-from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Event, Finished, Started, ToolOutput
-from toolcell_proto.jobs import JobResult, JobSpec, JobStatus
+from toolcell_proto.events import (
+    ApprovalDecided,
+    ApprovalRequested,
+    Event,
+    Finished,
+    Request,
+    Started,
+    ToolOutput,
+    ToolRequested,
+    event_adapter,
+)
+from toolcell_proto.jobs import JobResult, JobSpec, JobStatus, job_id_of
 from toolcell_proto.limits import MB
 from toolcell_proto.tools import ToolsetSpec
 from toolcell_runtime.ledger.connection import Connection
@@ -34,6 +45,7 @@ from toolcell_runtime.ledger.script import (
     operation,
     present,
 )
+from toolcell_runtime.ledger.states import WorkState
 from toolcell_runtime.ledger.status import JobState, JobSummary, StackStatus, Waiting, WorkStatus, moment
 from toolcell_runtime.ledger.values import MARK, Account, Values
 
@@ -202,11 +214,15 @@ class LedgerClient:
         """End work as `unavailable`, unless a role is running it."""
         await self._run("withdraw_work", id=id, message=message)
 
+    async def claim_work(self, id: str) -> bool:
+        """Whether this caller, alone of all, may run the call's function. It must then watch the result."""
+        return bool(await self._run("claim_work", id=id, token=os.urandom(10).hex()))
+
     async def answer_work(self, id: str, result: CallResult) -> bool:
-        """Give its result to a call whose target is not a sandbox. False if it waits for none."""
-        account = Account(id.partition(".")[0], self.tenant)
+        """Give its result to a call of one of the caller's tools. False if it waits for none."""
+        account = Account(job_id_of(id), self.tenant)
         record = await self.values.pack(account, result.model_dump_json(exclude_defaults=True))
-        return bool(await self._run("answer_work", record, id=id))
+        return bool(await self._run("answer_work", record, id=id, token=os.urandom(10).hex()))
 
     async def read_output(self, id: str, start: int) -> list[ToolOutput]:
         """What a call with `streams` has printed, from the piece with this number on."""
@@ -277,14 +293,26 @@ class LedgerClient:
 
     async def read_job(self, id: str) -> JobState:
         job = parse(JobReply, await self._run("read_job", job=id))
-        requests = map(ApprovalRequested.model_validate_json, await self.values.unpack(job.pending))
-        pending, waits = sorted(requests, key=_position), [work.waiting for work in job.work if work.waiting]
-        if pending:
-            reason = f"approval of {', '.join(request.name for request in pending)}"
-            waits.append(Waiting(reason=reason, since=moment(int(job.last_event_id.partition("-")[0]) / 1e3)))
-        waiting = min(waits, key=lambda wait: wait.since, default=None)
+        events = map(event_adapter().validate_json, await self.values.unpack(job.pending))
+        opened = sorted((event for event in events if isinstance(event, Request)), key=_position)
+        pending = tuple(request for request in opened if isinstance(request, ApprovalRequested))
+        requests = tuple(request for request in opened if isinstance(request, ToolRequested))
+        waiting = min(
+            (work.waiting for work in job.work if work.waiting), key=attrgetter("since"), default=None
+        )
+        if opened:
+            kinds = {"approval of": pending, "the caller's answer to": requests}
+            reasons = [f"{what} {_names(those)}" for what, those in kinds.items() if those]
+            since = moment(int(job.last_event_id.partition("-")[0]) / 1e3)
+            waiting = Waiting(reason=" and ".join(reasons), since=since)
         return JobState(
-            summary=job.summary, waiting=waiting, pending=tuple(pending), last_event_id=job.last_event_id
+            summary=job.summary,
+            waiting=waiting,
+            pending=pending,
+            requests=requests,
+            request_count=job.request_count,
+            has_work=any(work.state is not WorkState.EXTERNAL for work in job.work),
+            last_event_id=job.last_event_id,
         )
 
     async def read_spec(self, id: str) -> JobSpec:
@@ -324,10 +352,12 @@ class LedgerClient:
     async def cancel_job(self, id: str) -> None:
         await self._run("cancel_job", job=id)
 
-    async def decide(self, id: str, decision: ApprovalDecided) -> None:
-        verdict = "approved" if decision.approved else "denied"
+    async def decide(self, decision: ApprovalDecided) -> None:
+        id, verdict = job_id_of(decision.call_id), "approved" if decision.approved else "denied"
         event = await self._histories.pack_event(Account(id, self.tenant), decision)
-        await self._run("decide", job=id, call_id=decision.call_id, verdict=verdict, event=event)
+        await self._run(
+            "decide", job=id, call_id=decision.call_id, verdict=verdict, event=event, denial=decision.denial
+        )
 
     # The stack
 
@@ -409,5 +439,9 @@ def _awaiting(name: str, seconds: float) -> list[Command]:
     return [("BLMOVE", name, name, "LEFT", "LEFT", max(seconds, 0.001))] if seconds > 0 else []
 
 
-def _position(request: ApprovalRequested) -> int:
-    return int(request.call_id.rpartition(".")[2])
+def _position(request: Request) -> list[tuple[int, str]]:
+    return [(len(part), part) for part in request.call_id.split(".")]  # So that 9 comes before 10.
+
+
+def _names(requests: Sequence[Request]) -> str:
+    return ", ".join(request.full_name for request in requests)

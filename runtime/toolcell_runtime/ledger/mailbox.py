@@ -81,11 +81,11 @@ class _TaskSignal:
 class Watch:
     """One wait for one thing. It ends with its first outcome."""
 
-    kind: Literal["result", "upload", "finish", "approval", "event", "changes", "release"]
+    kind: Literal["result", "upload", "finish", "request", "event", "changes", "release"]
     tenant: str
     id: str
     after: str | int | None = None
-    """The last event that the waiter has, or how many pieces of a call's output."""
+    """The last event that the waiter has, or how many of a job's requests or of a call's prints."""
     queue: str = ""
     """A call's queue. Waiters are checked by group, so that a crowd does not hide another kind of wait."""
     outcome: bytes | Outcome | Exception | None = None

@@ -87,6 +87,7 @@ class JobReply(NamedTuple):
     work: list[Json[WorkStatus]]
     pending: list[bytes]
     last_event_id: str
+    request_count: int
 
 
 class MessagePage(NamedTuple):
@@ -107,6 +108,8 @@ class StepReply(NamedTuple):
     inherited: tuple[str, str] | None = None
     """Until the job's first reply: the stream that has the turn before it, and the id where that begins."""
     usage: bytes = b"{}"
+    skipped: Sequence[str] = ()
+    """Pairs of ids, between which the turn has nothing that the loop reads."""
 
 
 class StatusReply(NamedTuple):

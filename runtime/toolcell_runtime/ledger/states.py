@@ -27,14 +27,14 @@ WORK_MOVES: dict[State, set[State]] = {
     WorkState.ASSIGNED: {WorkState.READY, WorkState.DELAYED, WorkState.LIMITED, None},
     WorkState.DELAYED: {WorkState.READY, None},
     WorkState.LIMITED: {WorkState.READY, WorkState.DELAYED, None},
-    WorkState.EXTERNAL: {None},
+    WorkState.EXTERNAL: {WorkState.BLOCKED, WorkState.READY, None},
 }
 
 JOB_MOVES: dict[State, set[State]] = {
     None: {JobStatus.QUEUED},
     JobStatus.QUEUED: {JobStatus.RUNNING, JobStatus.FAILED, JobStatus.CANCELLED},
     JobStatus.RUNNING: {JobStatus.WAITING, JobStatus.SUCCEEDED, JobStatus.FAILED, JobStatus.CANCELLED},
-    JobStatus.WAITING: {JobStatus.RUNNING, JobStatus.CANCELLED},
+    JobStatus.WAITING: {JobStatus.RUNNING, JobStatus.FAILED, JobStatus.CANCELLED},
     JobStatus.SUCCEEDED: {None},
     JobStatus.FAILED: {None},
     JobStatus.CANCELLED: {None},

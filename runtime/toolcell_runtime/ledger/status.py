@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime
 
-from pydantic import Field
+from pydantic import Field, computed_field
 
-from toolcell_proto.events import ApprovalRequested
+from toolcell_proto.events import ApprovalRequested, ToolRequested
 from toolcell_proto.jobs import JobStatus, Usage
 from toolcell_proto.limits import MB
 from toolcell_proto.message import Message
@@ -86,12 +86,25 @@ class JobSummary(Message):
     finished: datetime | None = None
     usage: Usage = Field(default_factory=Usage)
     """What it has spent so far, with its sub-agents."""
+    ancestor_ids: tuple[str, ...] = ()
+    """Of a sub-agent: the jobs above it, nearest first."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def parent_id(self) -> str | None:
+        return self.ancestor_ids[0] if self.ancestor_ids else None
 
 
 class JobState(Message):
     summary: JobSummary
     waiting: Waiting | None
     pending: tuple[ApprovalRequested, ...]
+    requests: tuple[ToolRequested, ...] = ()
+    """The calls of the caller's tools that have no answer yet."""
+    request_count: int = 0
+    """How many of these and of approvals the job has ever had."""
+    has_work: bool = False
+    """Whether a role has anything to do for it."""
     last_event_id: str
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from toolcell_proto.calls import Call
 from toolcell_proto.errors import UnavailableError
-from toolcell_proto.events import Event, Finished, StepFinished, StepStarted
+from toolcell_proto.events import Event, Finished, StepFinished, StepStarted, Summarised
 from toolcell_proto.jobs import FinishReason, JobSpec, JobStatus, Usage
 from toolcell_runtime.ledger.connection import run_now
-from toolcell_runtime.ledger.history import Histories
+from toolcell_runtime.ledger.history import PAGE, Histories
 from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.ledger.records import work_fields
-from toolcell_runtime.ledger.replies import StepReply, parse
+from toolcell_runtime.ledger.replies import StepReply, StreamEntry, parse
 from toolcell_runtime.ledger.script import key, present
 
 log = logging.getLogger(__name__)
@@ -105,11 +105,21 @@ class StepLease(Lease):
         return JobRecord(
             spec,
             await histories.read_messages(self.id, step.messages),
-            await histories.read_events(key("job", self.id, "events"), first=step.turn),
+            await histories.parse_events(await self._read_turn(step), "0-0"),
             await histories.read_events(*step.inherited) if spec.after and step.inherited else (),
             finished=False,
             usage=Usage.model_validate_json(step.usage),
         )
+
+    async def _read_turn(self, step: StepReply) -> list[StreamEntry]:
+        entries, page = list(step.turn), step.turn
+        starts, ends = [None, *step.skipped[1::2]], [*step.skipped[::2], "+"]
+        for start, end in zip(starts, ends, strict=True):
+            while start or len(page) == PAGE:
+                read = ("XRANGE", key("job", self.id, "events"), start or b"(" + page[-1][0], end)
+                page, start = await self._values.send((*read, "COUNT", PAGE)), None
+                entries += page
+        return entries
 
     def _entry(self, event: Event) -> dict[str, Any]:
         """An event, with the few fields that the script acts on."""
@@ -118,7 +128,7 @@ class StepLease(Lease):
             type=event.type,
             call_id=getattr(event, "call_id", None),
             name=getattr(event, "name", None),
-            usage=event.usage.model_dump_json() if isinstance(event, StepFinished) else None,
+            usage=event.usage.model_dump_json() if isinstance(event, StepFinished | Summarised) else None,
             status=_final_status(event.result.finish_reason) if isinstance(event, Finished) else None,
         )
 

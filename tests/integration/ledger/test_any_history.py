@@ -14,10 +14,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.support.ledger import HandLedger, commit_answer, commit_calls, make_call
+from tests.support.ledger import HandLedger, commit_answer, commit_calls, decision, make_call, nest_call
 from toolcell import NotFoundError
+from toolcell.loop.turn import Turn
 from toolcell_proto.calls import CallError, CallResult, ErrorKind
-from toolcell_proto.events import ApprovalDecided
 from toolcell_runtime.ledger.script import key
 from toolcell_runtime.ledger.states import JOB_MOVES, WORK_MOVES
 from toolcell_runtime.settings import Ceiling
@@ -72,6 +72,11 @@ class Histories(RuleBasedStateMachine):
         with suppress(NotFoundError):
             self.direct.append(self.ledger.submit_call(parent_id=parent, target=goal))
 
+    @precondition(lambda self: any(lease.job_id for lease in self.calls))
+    @rule(choice=choices, ask=st.booleans())
+    def call_from_a_jobs_call(self, choice, ask):
+        nest_call(pick([lease for lease in self.calls if lease.job_id], choice), ask=ask)
+
     @precondition(lambda self: self.direct)
     @rule(choice=choices)
     def answer_from_outside(self, choice):
@@ -100,7 +105,7 @@ class Histories(RuleBasedStateMachine):
     def step(self, lease, calls=0, ask=False):
         if not (record := lease.read()):
             return
-        called = [event.call_id for event in record.turn if event.type == "tool_call"]
+        called = [event.call_id for event in Turn.of(record.turn).calls]
         answered = [event.call_id for event in record.turn if event.type == "tool_result"]
         if record.finished:
             lease.release()
@@ -163,15 +168,17 @@ class Histories(RuleBasedStateMachine):
     @precondition(lambda self: self.jobs)
     @rule(choice=choices)
     def approve_one(self, choice):
-        job = pick(self.jobs, choice)
-        self.approve(job, self.client.read_job(job).pending[:1])
+        self.approve(self.client.read_job(pick(self.jobs, choice)).pending[:1])
 
-    def approve(self, job, requests):
+    @precondition(lambda self: self.jobs)
+    @rule(choice=choices)
+    def deny_one(self, choice):
+        for request in self.client.read_job(pick(self.jobs, choice)).pending[:1]:
+            self.client.decide(decision(request.call_id, approved=False))
+
+    def approve(self, requests):
         for request in requests:
-            decision = ApprovalDecided(
-                call_id=request.call_id, name="work", arguments={}, approved=True, by="me"
-            )
-            self.client.decide(job, decision)
+            self.client.decide(decision(request.call_id))
 
     @rule(choice=choices, graceful=st.booleans())
     def lose_a_role_and_see_it_return(self, choice, graceful):
@@ -252,7 +259,7 @@ class Histories(RuleBasedStateMachine):
             self.ledger.redis.delete(key("reserved", "scripted:script"))
             self.roles[0].beat()
             for job in self.jobs:
-                self.approve(job, self.client.read_job(job).pending)
+                self.approve(self.client.read_job(job).pending)
             self.receive()
             if not (self.steps or self.calls):
                 return
@@ -303,6 +310,24 @@ def make_the_rare_moves(server):
             else:
                 lease.release()
     history.use_the_workspace(access=True)
+    history.teardown()
+
+    history = Histories(server)
+    history.submit_job()
+    commit_calls(history.roles[2].take()[0], 1, 1)
+    history.receive()
+    [cell] = history.calls
+    for options in ({}, {"workspace_id": history.jobs[0], "filesystem": "read"}):
+        history.client.decide(decision(nest_call(cell, ask=True, **options)))
+    nest_call(cell, ask=True)
+    history.ledger.redis.delete(key("work", cell.id))
+    history.ledger.make_due("leases")
+    history.roles[1].beat()
+    history.roles[1].beat(damaged=True)
+    history.submit_job()
+    for lease in history.roles[2].take():
+        lease.begin_request(1)
+        lease.give_back(max_lost=1)
     history.teardown()
 
 

@@ -2,7 +2,6 @@
 -- The ids of direct calls and uploads are never taken from users.
 
 local BRIEF_SECONDS = 120  -- How long a result is kept if its call can simply be made again.
-local JOB_OVERHEAD_BYTES = 4096  -- About what a job's keys take in Redis, beside its records.
 local WORKSPACE_BYTES = 512
 local STACK_START_MS = 10000  -- How long an embedded stack is given to start its worker.
 
@@ -148,10 +147,27 @@ function ops.cancel_work(options)
   end
 end
 
--- Gives its result to a call whose target is not a sandbox. Only the first answer counts.
-function ops.answer_work(options, result)
+local function find_callers_call(options)
   local work = read_work(options.id)
-  if not work or work.tenant ~= options.tenant or work.state ~= 'external' then return false end
+  local is_callers = work and work.kind == 'call' and work.target == 'caller' and work.state == 'external'
+  return is_callers and work.tenant == options.tenant and work
+end
+
+-- Gives one process the right to run the call's function. It must then keep the call wanted until it answers.
+function ops.claim_work(options)
+  local work = find_callers_call(options)
+  if not work then return false end
+  if work.once then return work.once == options.token end
+  r('HSET', key('work', work.id), 'once', options.token)
+  r('ZADD', key('wanted'), now + WANTED_MS, work.id)
+  return true
+end
+
+-- Gives its result to a call of the caller's. Only the first answer counts.
+function ops.answer_work(options, result)
+  local work, decided = find_callers_call(options), key('job', job_id_of(options.id), 'decided')
+  if not work then return r('HGET', decided, 'answer ' .. options.id) == options.token end
+  if work.job then r('HSET', decided, 'answer ' .. work.id, options.token) end
   settle(work, result)
   return true
 end
@@ -241,6 +257,8 @@ end
 
 local function describe_job(job)
   local summary = r('HMGET', key('job', job.id), 'trace_id', 'title')
+  local ancestor_ids = {}
+  for id in string.gmatch(job.ancestors or '', '%S+') do ancestor_ids[#ancestor_ids + 1] = id end
   return {
     id = job.id,
     status = job.status,
@@ -251,6 +269,7 @@ local function describe_job(job)
     trace_id = summary[1],
     title = summary[2],
     usage = job_usage(job.id),
+    ancestor_ids = ancestor_ids[1] and ancestor_ids,
   }
 end
 
@@ -270,34 +289,35 @@ function ops.submit_job(options, spec)
     close_account(options.job)
     for _, kind in ipairs({'account', 'values'}) do r('RENAME', key(kind, options.draft), key(kind, options.job)) end
   end
-  open_account(options.job, options.tenant)
-  charge(options.job, #spec + JOB_OVERHEAD_BYTES)
-  local fields = options.fields
-  fields.format, fields.created, fields.spec, fields.retention = FORMAT, now_us, spec, retention
-  fields.tenant, fields.bundles = options.tenant, cjson.encode(options.bundles)
-  write_hash(key('job', options.job), fields)
-  local job = read_job(options.job)
+  options.fields.retention = retention
+  local job = create_job(options, spec)
   if earlier then inherit(job, earlier) end
   r('HSET', key('workspaces'), job.tenant .. '/' .. job.id, options.manifest or '')
-  for _, list in ipairs(lists_of(job, '')) do r('ZADD', list, job.created, job.id) end
   join_group(job)
-  set_status(job, 'queued')
-  pin_bundles(job, 1)
-  r('SADD', key('stacks'), job.stack)
-  r('SADD', key('stack', job.stack), job.id)
-  add_event(job.id, options.event)
-  queue_step(job)
   return cjson.encode(describe_job(job))
+end
+
+-- A sub-agent's work stands in the place of the call that waits for it.
+local function describe_work_of(job, rows)
+  for _, work in ipairs(work_of(job)) do
+    if #rows == PAGE then break end
+    local agent = agent_of(work)
+    if agent then describe_work_of(agent, rows) else rows[#rows + 1] = cjson.encode(describe_work(work)) end
+  end
+  return rows
 end
 
 -- Returns replies.py's `JobReply`.
 function ops.read_job(options)
-  local job, work = find_job(options), {}
-  if not job.finished then
-    for i, each in ipairs(work_of(job)) do work[i] = cjson.encode(describe_work(each)) end
-  end
+  local job = find_job(options)
   local last_event = (r('XREVRANGE', key('job', job.id, 'events'), '+', '-', 'COUNT', 1)[1] or {'0-0'})[1]
-  return {cjson.encode(describe_job(job)), work, r('HVALS', key('job', job.id, 'pending')), last_event}
+  return {
+    cjson.encode(describe_job(job)),
+    job.finished and {} or describe_work_of(job, {}),
+    r('HVALS', key('job', job.id, 'pending')),
+    last_event,
+    r('HGET', key('job', job.id), 'requests') or 0,
+  }
 end
 
 function ops.read_spec(options)
@@ -332,7 +352,7 @@ end
 
 -- Takes the job over if its stack is gone. Returns whether it is now this stack's to run.
 function ops.adopt_job(options)
-  local job = find_job(options)
+  local job = table.remove(lineage_of(find_job(options)))
   if job.finished or (job.stack ~= options.stack and stack_is_alive(job.stack)) then return false end
   if job.stack ~= options.stack then move_job(job, options.stack) end
   return true
@@ -342,16 +362,22 @@ function ops.cancel_job(options)
   cancel_job(find_job(options))
 end
 
+-- `options.job` is the call's own job. A denied call of the model's gets its result from the next step.
 function ops.decide(options)
-  local job = find_job(options)
-  local pending, decided = key('job', job.id, 'pending'), key('job', job.id, 'decided')
-  if r('HGET', decided, options.call_id) == options.verdict then return end
-  if r('HDEL', pending, options.call_id) == 0 then refuse('not_pending', options.call_id) end
-  r('HSET', decided, options.call_id, options.verdict)
+  local job, id = find_job(options), options.call_id
+  local pending, decided, work = key('job', job.id, 'pending'), key('job', job.id, 'decided'), read_work(id)
+  if r('HGET', decided, id) == options.verdict then return end
+  if r('HEXISTS', pending, id) == 0 or (work and not is_held(work)) then refuse('not_pending', id) end
+  r('HSET', decided, id, options.verdict)
   add_event(job.id, options.event)
-  announce(job, 'pending')
-  if r('EXISTS', pending) == 0 then
-    set_status(job, 'running')
-    queue_step(job)
+  close_request(id, options.event)
+  if not work then
+    if r('EXISTS', pending, key('job', job.id, 'running')) == 0 then queue_step(job) end
+  elseif options.verdict == 'denied' then
+    deny(work, options.denial)
+  elseif line_of(work) then
+    join_line(work)
+  else
+    start_work(work)
   end
 end

@@ -2,9 +2,8 @@
 
 local MISSING = "The ledger's record of %s is missing or damaged. Redis may have evicted it, or someone deleted it."
 
--- A job's calls and its step have ids that begin with the job's.
 local function fail_damaged(id, message)
-  local job_id = string.match(id, '^[^.]*')
+  local job_id = job_id_of(id)
   local job, work = read_job(job_id), read_work(id)
   if work and work.kind ~= 'step' then return withdraw(work, 'unavailable', message) end
   if work then remove_work(work) else r('UNLINK', key('work', id)) end
@@ -13,7 +12,7 @@ local function fail_damaged(id, message)
     if id == job_id then close_job(job) end
   elseif job then
     local name = r('HGET', key('job', job_id, 'open'), id)
-    if name then record_result(job_id, id, name, unknown) end
+    if name then record_result({id = id, job = job_id, name = name}, unknown) end
     stop_job(job, 'failed', {finish_reason = 'error', error = message})
   elseif id == job_id and r('EXISTS', key('job', id, 'events'), key('result', id)) == 0 then
     keep_result({id = id, keep = DEFAULT_RETENTION_SECONDS}, unknown)  -- It may have had a key.

@@ -1,17 +1,25 @@
--- A job's life. An unfinished job always has exactly one of these: a step, running calls, or pending approvals.
+-- A job's life. An unfinished job always has exactly one of these: a step, running calls, or calls of its model's
+-- that wait for approval.
+--
+-- A request is an approval, or a call of one of the caller's tools. It is pending until it is decided or its call has
+-- a result, on its own job and on each of that job's ancestors. A job is `waiting` while it has any.
 
 local COUNTED_BYTES = 1024  -- A smaller result that is soon read is not charged to its tenant, to save the writes.
+local JOB_OVERHEAD_BYTES = 4096  -- About what a job's keys take in Redis, beside its records.
 
 local JOB_PARTS = {  -- Beside its events and its messages (history.lua).
   'open',  -- The calls that have no result.
-  'running',  -- Those of them that have been started.
-  'pending', 'decided',  -- Approvals.
+  'running',  -- Those of them that the model made, and that have been started.
+  'pending', 'decided',  -- Requests, and what has closed them.
+  'skipped',  -- Pairs of event ids, between which a step has nothing to read.
+  'agents',  -- The job of each call of a sub-agent.
   'sessions',  -- The sessions that end with the job.
   'over',  -- A list that gets an item at the end, for callers that wait for the result alone.
 }
 local JOB_FIELDS = {
   'format', 'tenant', 'stack', 'group', 'model', 'status', 'created', 'finished', 'retention',
   'cursor',  -- The id of the event that begins the current turn.
+  'ancestors', 'call',  -- Of a sub-agent: the jobs above it, nearest first, and its parent's call.
 }
 
 local function read_job(id)
@@ -20,12 +28,27 @@ local function read_job(id)
   return job and job.tenant and job.model and job.created and job or nil
 end
 
+-- The ids of a job's calls and of its step begin with the job's.
+local function job_id_of(work_id)
+  return string.match(work_id, '^[^.]*')
+end
+
+-- The job, and then its ancestors.
+local function lineage_of(job)
+  local jobs = {job}
+  for id in string.gmatch(job and job.ancestors or '', '%S+') do jobs[#jobs + 1] = read_job(id) end
+  return jobs
+end
+
+-- A sub-agent is a part of its parent: it is in no list, and does not count against the tenant's limit on jobs.
 local function lists_of(job, status)
+  if job.ancestors then return {} end
   return {key('jobs', job.tenant, status, ''), job.group and key('jobs', job.tenant, status, job.group)}
 end
 
 -- The only place where a job's status changes.
 local function set_status(job, status)
+  job.status = r('HGET', key('job', job.id), 'status')  -- A sub-agent may have changed it in this operation.
   if job.status == status then return end
   if job.status then
     for _, list in ipairs(lists_of(job, job.status)) do r('ZREM', list, job.id) end
@@ -49,12 +72,16 @@ local function add_job_session(job, id)
 end
 
 -- Older jobs go first in a lane, so that a backlog finishes jobs and does not half-finish them all.
-local function add_job_work(job, id, work)
+local function assign_to_job(job, work)
   work.tenant, work.stack, work.job, work.rank = job.tenant, job.stack, job.id, job.created
   work.lane = job.tenant .. ' ' .. (job.group and 'bulk ' or 'job ') .. (work.toolset or '') .. work.name
   if job.finished then work.lane = job.tenant .. ' closing' end  -- Or new jobs would wait behind cancelled ones.
   if work.session and string.find(work.session, job.id .. '.', 1, true) then add_job_session(job, work.session) end
-  add_work(id, work)
+  return work
+end
+
+local function add_job_work(job, id, work)
+  add_work(id, assign_to_job(job, work))
 end
 
 -- A job's step has the job's own id.
@@ -68,10 +95,52 @@ local function work_of(job)
   return found
 end
 
-local function record_result(job_id, call_id, name, result, spans)
-  add_event(job_id, '{"type":"tool_result","call_id":' .. cjson.encode(call_id) .. ',"name":' ..
-    cjson.encode(name) .. ',"spans":' .. (spans or '[]') .. ',"result":' .. result .. '}')
-  r('HDEL', key('job', job_id, 'open'), call_id)
+-- For an event that the loop has no use for: one of a nested call, or of a sub-agent. From it to the next result
+-- of one of the model's own calls, there can be only such events and prints, so a step skips them all.
+local function add_aside(job_id, event)
+  local id = add_event(job_id, event)
+  if read_record('job', job_id, {'tenant'}) then r('HSETNX', key('job', job_id), 'aside', id) end
+end
+
+local function end_aside(job_id, event_id)
+  local job = read_record('job', job_id, {'aside'})
+  if not job then return end
+  r('RPUSH', key('job', job_id, 'skipped'), job.aside, event_id)
+  r('HDEL', key('job', job_id), 'aside')
+end
+
+-- These two add the event to the job's ancestors. Its own job's copy is the caller's to add.
+local function open_request(job, call_id, event)
+  for depth, each in ipairs(lineage_of(job)) do
+    if depth > 1 then add_aside(each.id, event) end
+    r('HSET', key('job', each.id, 'pending'), call_id, event)
+    r('HINCRBY', key('job', each.id), 'requests', 1)
+    announce(each, 'pending')
+    set_status(each, 'waiting')
+  end
+end
+
+local function close_request(call_id, event)
+  if r('HEXISTS', key('job', job_id_of(call_id), 'pending'), call_id) == 0 then return end
+  r('ZREM', key('expires'), 'approval ' .. call_id)
+  r('ZREM', key('wanted'), call_id)
+  notify(call_id)
+  for depth, each in ipairs(lineage_of(read_job(job_id_of(call_id)))) do
+    if depth > 1 then add_aside(each.id, event) end
+    r('HDEL', key('job', each.id, 'pending'), call_id)
+    if not each.finished then
+      announce(each, 'pending')
+      if r('EXISTS', key('job', each.id, 'pending')) == 0 then set_status(each, 'running') end
+    end
+  end
+end
+
+local function record_result(call, result, spans)
+  local event = '{"type":"tool_result","call_id":' .. cjson.encode(call.id) .. ',"name":' ..
+    cjson.encode(call.name) .. ',"spans":' .. (spans or '[]') .. ',"result":' .. result .. '}'
+  if call.parent then add_aside(call.job, event) else end_aside(call.job, add_event(call.job, event)) end
+  r('HDEL', key('job', call.job, 'open'), call.id)
+  close_request(call.id, event)
 end
 
 local function failed_result(work, kind, message)
@@ -82,23 +151,67 @@ local function failed_result(work, kind, message)
   })
 end
 
--- Whatever ends a job, each of its calls has one result before the last event.
-local function finish_job(job, status, event)
+-- A failure with no effect is void: it does not use up its key, so the same key may try again.
+local function keep_result(work, result)
+  r('ZREM', key('wanted'), work.id)
+  r('RPUSH', key('result', work.id), result)
+  r('EXPIRE', key('result', work.id), work.keep)
+  notify(work.id)
+  if work.tenant and (work.key or work.void or #result > COUNTED_BYTES or has_reference(result)) then
+    open_account(work.id, work.tenant)
+    charge(work.id, #result)
+    r('ZADD', key('expires'), now + work.keep * 1000, 'account ' .. work.id)
+  end
+  if not work.key then return end
+  if work.void and not work.once then r('SET', key('void', work.id), 1, 'EX', work.keep) end
+  extend_expiry(key('key', work.key), work.keep)
+end
+
+local cancel_job, job_of  -- Defined below: the end of a call can end a job, and the end of a job a call.
+
+local function agent_of(work)
+  return work.target == 'agent' and read_job(r('HGET', key('job', work.job, 'agents'), work.id) or '')
+end
+
+local function end_work(work, result, spans)
+  remove_work(work)
+  local agent = agent_of(work)
+  if agent then cancel_job(agent) end
+  if work.job then record_result(work, result, spans) end
+  if work.keep or not work.job then keep_result(work, result) end
+end
+
+-- Gives work its one result. The last result of a batch queues the job's next step.
+local function settle(work, result, spans)
+  end_work(work, result, spans)
+  if not work.job or work.parent then return end
+  r('SREM', key('job', work.job, 'running'), work.id)
+  local job = r('EXISTS', key('job', work.job, 'running')) == 0 and job_of(work)
+  if job then queue_step(job) end
+end
+
+local function answer_parent(call_id, result)
+  local work = call_id and read_work(call_id)
+  if work then settle(work, result) end
+end
+
+-- Whatever ends a job, each of its calls has one result before the last event. `answer` is for a sub-agent's parent.
+local function finish_job(job, status, event, answer)
+  job.finished = now
+  r('HSET', key('job', job.id), 'finished', now)
   local open = r('HGETALL', key('job', job.id, 'open'))
   for i = 1, #open, 2 do
     local work = read_work(open[i])
-    if work then remove_work(work) end
     local result = failed_result(work or {}, 'cancelled', 'The job ended before this call had a result.')
-    record_result(job.id, open[i], open[i + 1], result)
+    if work then end_work(work, result) else record_result({id = open[i], job = job.id, name = open[i + 1]}, result) end
   end
   for _, session in ipairs(r('SMEMBERS', key('job', job.id, 'sessions'))) do end_session(session) end
   r('DEL', key('job', job.id, 'running'), key('job', job.id, 'pending'))
   add_event(job.id, event)
-  job.finished = now
-  r('HSET', key('job', job.id), 'finished', now)
   r('RPUSH', key('job', job.id, 'over'), 1)
   set_status(job, status)
   pin_bundles(job, -1)
+  if job.call then return answer_parent(job.call, answer) end  -- It is kept for as long as its parent.
   keep_for(retention_seconds(job.stack, job.retention), 'job', job.id)
 end
 
@@ -107,8 +220,14 @@ local function stop_job(job, status, result)
   local step = read_work(job.id)
   if step then remove_work(step) end
   result.usage = job_usage(job.id)
-  finish_job(job, status, cjson.encode({type = 'finish', result = result}))
+  local answer = result.error and failed_result({once = true}, 'failed', 'The sub-agent failed. ' .. result.error)
+    or failed_result({once = true}, 'cancelled', 'The sub-agent was cancelled.')
+  finish_job(job, status, cjson.encode({type = 'finish', result = result}), answer)
   queue_step(job)
+end
+
+function cancel_job(job)
+  if not job.finished then stop_job(job, 'cancelled', {finish_reason = 'cancelled'}) end
 end
 
 local function leave_stack(job)
@@ -130,6 +249,11 @@ local function delete_job(job)
   end
   drop_group_if_empty(job.tenant, job.group)
   for _, session in ipairs(r('SMEMBERS', key('job', job.id, 'sessions'))) do delete_session(session) end
+  for _, id in ipairs(r('HVALS', key('job', job.id, 'agents'))) do
+    local agent = read_job(id)
+    if agent then cancel_job(agent) end
+    keep_for(0, 'job', id)
+  end
   for _, part in ipairs(JOB_PARTS) do r('UNLINK', key('job', job.id, part)) end
   r('UNLINK', key('job', job.id))
   r('HDEL', key('workspaces'), job.tenant .. '/' .. job.id)
@@ -138,14 +262,74 @@ end
 
 -- Deletes what is left of a job whose own record is lost.
 local function forget_job(id, tenant, stack)
+  local lost = failed_result({once = true}, 'outcome_unknown', "The ledger's record of the sub-agent is missing.")
+  answer_parent(r('HGET', key('account', id), 'call'), lost)
   for _, status in ipairs({'queued', 'running', 'waiting', 'succeeded', 'failed', 'cancelled'}) do
     delete_job({id = id, tenant = tenant, stack = stack, status = status})
   end
   report_damage(id)
 end
 
-local function job_of(work)
+function job_of(work)
   return read_job(work.job) or forget_job(work.job, work.tenant, work.stack)
+end
+
+-- `options` are those of `submit_job`.
+local function create_job(options, spec)
+  open_account(options.job, options.tenant)
+  charge(options.job, #spec + JOB_OVERHEAD_BYTES)
+  local fields = options.fields
+  fields.format, fields.created, fields.spec = FORMAT, now_us, spec
+  fields.tenant, fields.bundles = options.tenant, cjson.encode(options.bundles)
+  write_hash(key('job', options.job), fields)
+  local job = read_job(options.job)
+  for _, list in ipairs(lists_of(job, '')) do r('ZADD', list, job.created, job.id) end
+  set_status(job, 'queued')
+  pin_bundles(job, 1)
+  r('SADD', key('stacks'), job.stack)
+  r('SADD', key('stack', job.stack), job.id)
+  add_event(job.id, options.event)
+  queue_step(job)
+  return job
+end
+
+-- The job at the top has pinned its sub-agents' bundles, and it outlasts them.
+local function start_agent(parent, call_id, agent)
+  local fields = agent.fields
+  fields.stack, fields.group, fields.retention, fields.call = parent.stack, parent.group, parent.retention, call_id
+  fields.ancestors = parent.id .. (parent.ancestors and ' ' .. parent.ancestors or '')
+  agent.tenant, agent.bundles = parent.tenant, {}
+  create_job(agent, agent.spec)
+  r('HSET', key('account', agent.job), 'call', call_id)
+  r('HSET', key('job', parent.id, 'agents'), call_id, agent.job)
+end
+
+-- A call that the code of one of the job's calls has made. With `approval`, it is held until that is decided.
+local function add_nested_call(job, id, work, called, approval)
+  add_aside(job.id, called)
+  r('HSET', key('job', job.id, 'open'), id, work.name)
+  if not approval then return add_job_work(job, id, work) end
+  write_hash(key('work', id), assign_to_job(job, work))
+  work.id = id
+  r('SADD', key('children', work.parent), id)
+  set_state(work, 'external', 'since', now_us)
+  add_aside(job.id, approval.event)
+  open_request(job, id, approval.event)
+  keep_for(approval.seconds, 'approval', id)
+end
+
+local function is_held(work)
+  return work.state == 'external' and not work.target
+end
+
+local function deny(work, message)
+  work.void = true
+  settle(work, failed_result(work, 'denied', message))
+end
+
+local function expire_approval(id)
+  local work = read_work(id)
+  if work and is_held(work) then deny(work, 'Nobody approved this call in time.') end
 end
 
 local function inherit(job, earlier)
@@ -156,37 +340,15 @@ local function inherit(job, earlier)
   end
 end
 
--- A failure with no effect is void: it does not use up its key, so the same key may try again.
-local function keep_result(work, result)
-  r('ZREM', key('wanted'), work.id)
-  r('RPUSH', key('result', work.id), result)
-  r('EXPIRE', key('result', work.id), work.keep)
-  notify(work.id)
-  if work.tenant and (work.key or work.void or #result > COUNTED_BYTES or has_reference(result)) then
-    open_account(work.id, work.tenant)
-    charge(work.id, #result)
-    r('ZADD', key('expires'), now + work.keep * 1000, 'account ' .. work.id)
-  end
-  if not work.key then return end
-  if work.void and not work.once then r('SET', key('void', work.id), 1, 'EX', work.keep) end
-  extend_expiry(key('key', work.key), work.keep)
-end
-
--- Gives work its one result. The last result of a batch queues the job's next step.
-local function settle(work, result, spans)
-  remove_work(work)
-  if not work.job then return keep_result(work, result) end
-  record_result(work.job, work.id, work.name, result, spans)
-  r('SREM', key('job', work.job, 'running'), work.id)
-  local job = r('EXISTS', key('job', work.job, 'running')) == 0 and job_of(work)
-  if job then queue_step(job) end
-end
-
 -- Ends work that no role has finished.
 local function withdraw(work, kind, message)
   if work.session and work.state == 'assigned' then
     recall_if_unread(work)
     nudge(work.role, work.id)
+  end
+  if work.target == 'caller' and work.once then
+    kind, message = 'outcome_unknown', "The caller's function began, and its process gave no answer, so it was " ..
+      'not run again. Check what happened before repeating it.'
   end
   work.void = true
   settle(work, failed_result(work, kind, message))
@@ -214,14 +376,14 @@ local function move_work(work, stack)
   if work.state == 'ready' then enqueue(work) end
 end
 
-local function cancel_job(job)
-  if not job.finished then stop_job(job, 'cancelled', {finish_reason = 'cancelled'}) end
-end
-
 local function move_job(job, stack)
   leave_stack(job)
   r('SADD', key('stack', stack), job.id)
   r('SADD', key('stacks'), stack)
   r('HSET', key('job', job.id), 'stack', stack)
   for _, work in ipairs(work_of(job)) do move_work(work, stack) end
+  for _, id in ipairs(r('HVALS', key('job', job.id, 'agents'))) do
+    local agent = r('SISMEMBER', key('stack', job.stack), id) == 1 and read_job(id)
+    if agent then move_job(agent, stack) end
+  end
 end

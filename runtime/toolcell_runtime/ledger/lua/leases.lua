@@ -135,13 +135,22 @@ ops.retry = leased(function(work, options)
   delay(work, now + options.seconds * 1000, options.reason)
 end)
 
+-- `options.call` has the arguments of `add_nested_call`. Each has a higher number, so a repeat adds nothing.
+ops.add_nested_call = leased_step(function(work, job, options)
+  local call = options.call
+  if call.number <= tonumber(r('HGET', key('work', work.id), 'nested') or 0) then return end
+  r('HSET', key('work', work.id), 'nested', call.number)
+  add_nested_call(job, call.id, call.work, call.called, call.approval)
+end)
+
 -- Returns replies.py's `StepReply`.
 ops.read_step = leased_step(function(_, job)
   local spec, cursor = r('HGET', key('job', job.id), 'spec'), job.cursor or '-'
   if job.finished then return {spec, 1} end
-  local turn = r('XRANGE', key('job', job.id, 'events'), cursor, '+', 'COUNT', PAGE)
+  local skipped = r('LRANGE', key('job', job.id, 'skipped'), 0, -1)
+  local turn = r('XRANGE', key('job', job.id, 'events'), cursor, skipped[1] or '+', 'COUNT', PAGE)
   local usage = r('HGET', key('job', job.id), 'usage') or '{}'
-  return {spec, 0, read_messages(job.id, 0), turn, not job.cursor and inherited_turn(job.id) or false, usage}
+  return {spec, 0, read_messages(job.id, 0), turn, not job.cursor and inherited_turn(job.id), usage, skipped}
 end)
 
 ops.begin_request = leased_step(function(work, job, options)
@@ -166,13 +175,10 @@ ops.report_usage = leased_step(function(_, job, options)
 end)
 
 local function append_event(job, event)
-  if event.status then return finish_job(job, event.status, event.json) end
+  if event.status then return finish_job(job, event.status, event.json, event.answer) end
   if event.type == 'tool_call' then r('HSET', key('job', job.id, 'open'), event.call_id, event.name) end
   if event.type == 'tool_result' then r('HDEL', key('job', job.id, 'open'), event.call_id) end
-  if event.type == 'approval' then
-    r('HSET', key('job', job.id, 'pending'), event.call_id, event.json)
-    announce(job, 'pending')
-  end
+  if event.type == 'approval' or event.type == 'tool_request' then open_request(job, event.call_id, event.json) end
   if event.usage then record_usage(job, event.usage) end
   return add_event(job.id, event.json)
 end
@@ -180,19 +186,25 @@ end
 -- Records a step and what follows it. The step that finishes a job keeps its lease until the trace is exported.
 ops.commit = leased_step(function(work, job, options)
   if job.finished then return end
+  r('HDEL', key('job', job.id), 'aside')
   for _, message in ipairs(options.messages) do add_message(job.id, message) end
   for position, event in ipairs(options.events) do
     local id = append_event(job, event)
-    if position == 1 and id and #options.messages > 0 then r('HSET', key('job', job.id), 'cursor', id) end
+    if position == 1 and id and #options.messages > 0 then
+      r('HSET', key('job', job.id), 'cursor', id)
+      r('DEL', key('job', job.id, 'skipped'))
+    end
   end
   if job.finished then return end
   remove_work(work)
-  if r('EXISTS', key('job', job.id, 'pending')) == 1 then return set_status(job, 'waiting') end
-  set_status(job, 'running')
-  if #options.calls == 0 then return queue_step(job) end
+  if r('EXISTS', key('job', job.id, 'pending')) == 0 then
+    set_status(job, 'running')
+    if #options.calls == 0 then return queue_step(job) end
+  end
   for _, call in ipairs(options.calls) do
     r('SADD', key('job', job.id, 'running'), call.id)
     add_job_work(job, call.id, call.work)
+    if call.agent then start_agent(job, call.id, call.agent) end
   end
 end)
 

@@ -30,8 +30,8 @@ function outcomes.finish(watch)
   if not job or job.finished then return OVER end
 end
 
-function outcomes.approval(watch)
-  if r('EXISTS', key('job', watch.id, 'pending')) == 1 then return CHANGED end
+function outcomes.request(watch)
+  if tonumber(r('HGET', key('job', watch.id), 'requests') or 0) > watch.after then return CHANGED end
   return outcomes.finish(watch)
 end
 
