@@ -103,6 +103,9 @@ end
 
 -- Closes an account if nothing needs it, and then those of the turns that only it kept alive.
 local function expire_account(id)
+  -- A parent's events hold copies of its sub-agents' requests, which may refer to their values.
+  local parent = string.match(r('HGET', key('account', id), 'call') or '', '^[^.]+')
+  if parent and r('EXISTS', key('account', parent)) == 1 then return keep_for(3600, 'account', id) end
   if r('EXISTS', key('work', string.match(id, '^[^/]*')), key('result', id)) > 0 then
     return keep_for(r('TTL', key('result', id)) + 60, 'account', id)
   end

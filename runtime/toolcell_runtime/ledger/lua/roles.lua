@@ -53,6 +53,7 @@ local function expire(entry)
   local kind, name = string.match(entry, '(%a+) (.*)')
   if kind == 'session' then return expire_session(name) end
   if kind == 'line' then return advance_line(name) end
+  if kind == 'approval' then return expire_approval(name) end
   if kind == 'account' then return expire_account(name) end
   local job = kind == 'job' and read_job(name)
   if r('EXISTS', key('line', job and job.tenant .. '/' .. name or name)) == 1 then
