@@ -12,12 +12,13 @@ from fastapi.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from toolcell.client.client import AsyncClient
-from toolcell.server import changes, files, groups, jobs, sessions, toolsets
+from toolcell.server import changes, files, groups, jobs, search, sessions, timelines, toolsets
 from toolcell.server.access import PAGE_PREFIX, AccessControl
 from toolcell.server.limits import MAX_JSON_BYTES
 from toolcell.server.problems import Problem, explain_error, explain_invalid_request, is_operator, problem
 from toolcell.server.routing import Client, new_router
 from toolcell.server.tokens import Tokens
+from toolcell.server.unserved import explain_unserved
 from toolcell.server.views import RoleView, StatusView
 from toolcell_proto.errors import ToolcellError
 
@@ -33,7 +34,13 @@ async def read_status(request: Request, client: Client) -> StatusView:
     status = await client.status()
     ordered = sorted(status.roles, key=lambda role: (role.name, role.id))
     roles = [RoleView.of(role, with_host=is_operator(request)) for role in ordered]
-    return StatusView(tenant=client.services.ledger.tenant, roles=roles, queues=status.queues)
+    return StatusView(
+        tenant=client.services.ledger.tenant,
+        model=client.services.settings.model,
+        roles=roles,
+        queues=status.queues,
+        warnings=list(explain_unserved(status, starts_roles=bool(client.services.stack.id))),
+    )
 
 
 async def check_health(request: Request) -> JSONResponse:
@@ -63,12 +70,15 @@ def create_app(client: AsyncClient, tokens: Tokens) -> ASGIApp:
         exception_handlers={ToolcellError: explain_error, RequestValidationError: explain_invalid_request},
     )
     app.state.client = client.over(client.services.impatient)  # Callers get 429, and do their own waiting.
+    app.state.timelines = timelines.Timelines()
     documented = Security(HTTPBearer(auto_error=False))  # Only for OpenAPI: AccessControl checks tokens.
     for part in (
         toolsets.router,
         files.router,
         sessions.router,
         jobs.router,
+        timelines.router,
+        search.router,
         groups.router,
         changes.router,
         router,

@@ -127,5 +127,9 @@ class RoleView(_View):
 class StatusView(_View):
     tenant: str
     """The tenant that the request's token belongs to."""
+    model: str | None
+    """The one for a job that names none."""
     roles: list[RoleView]
     queues: tuple[QueueStatus, ...]
+    warnings: list[str]
+    """A sentence for each kind of work that no role would take."""

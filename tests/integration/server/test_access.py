@@ -17,6 +17,7 @@ def owned(bakery, session):
         "job_id": job,
         "session_id": session["id"],
         "call_id": call,
+        "entry_id": call,
         "path": "plan.txt",
     }
 
