@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal, Self
 
-from toolcell_proto.calls import CallError
+from toolcell_proto.calls import CallError, CallResult
 from toolcell_proto.events import ToolOutput
 from toolcell_proto.spans import Attributes, Span, SpanName, TraceContext, new_span_id
 from toolcell_runtime.ledger.lease import Lease
@@ -63,6 +63,7 @@ class Attempt:
         self.pause_clock: Callable[[], AbstractContextManager[None]] = nullcontext
         """While the tool runs, this keeps a wait from counting against its timeout."""
         self._reporter: ThreadPoolExecutor | None = None
+        self._reported_chars = {"stdout": 0, "stderr": 0}
 
     @property
     def had_effect(self) -> bool:
@@ -100,6 +101,7 @@ class Attempt:
     def report_print(self, stream: Literal["stdout", "stderr"], text: str) -> None:
         """Show the call's watchers what the tool has printed. The caller never waits for Redis."""
         if self._lease.job_id or self._streams:
+            self._reported_chars[stream] += len(text)
             self._reporter = self._reporter or ThreadPoolExecutor(1, "prints")
             self._reporter.submit(self._emit, ToolOutput(call_id=self._lease.id, stream=stream, text=text))
 
@@ -107,6 +109,12 @@ class Attempt:
         """Return once the ledger has all that was reported, which must come before the result."""
         if self._reporter:
             self._reporter.shutdown()
+
+    def report_last_prints(self, result: CallResult) -> None:
+        """For a job's attempt that is to be retried, whose result nobody will see."""
+        for stream in ("stdout", "stderr") if self._lease.job_id else ():
+            if text := getattr(result, stream)[self._reported_chars[stream] :]:
+                self._emit(ToolOutput(call_id=self._lease.id, stream=stream, text=text))
 
     @contextmanager
     def waiting_for(self, reason: str) -> Iterator[None]:

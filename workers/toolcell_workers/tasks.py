@@ -108,6 +108,7 @@ class Tasks:
             log.info("%s will be retried in %.1f s, after: %s", call.tool.name, seconds, error.kind)
             if isinstance(error.details, unparsed.UnparsedJson):  # Too much to repeat in each retry's event.
                 error = error.model_copy(update={"details": None})
+            attempt.report_last_prints(result)
             lease.retry(error, seconds, spans)
             return result, spans
         manifest = outcome.manifest if result.ok and outcome.manifest != lease.manifest else None
