@@ -39,7 +39,7 @@ def chat_span(
         attributes["gen_ai.response.finish_reasons"] = [outcome.finish_reason]
         if outcome.id:
             attributes["gen_ai.response.id"] = outcome.id
-    if outcome.usage.requests:
+    if isinstance(outcome, Reply) or outcome.usage.requests:
         attributes |= usage_attributes(outcome.usage)
     return Span(
         name=f"{SpanName.CHAT} {model}",
