@@ -27,6 +27,8 @@ class BaseEvent(Message):
 class Started(BaseEvent):
     type: Literal["started"] = "started"
     prompt: str
+    images: int = 0
+    """How many came with the prompt. The job's spec has them."""
 
 
 class StepStarted(BaseEvent):

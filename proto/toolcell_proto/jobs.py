@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
+from toolcell_proto.calls import Image
 from toolcell_proto.message import Message
 from toolcell_proto.spans import TraceContext
 from toolcell_proto.tools import ToolsetSpec
@@ -43,6 +44,12 @@ class JobSpec(Message):
     tenant: str
     agent: AgentSpec
     prompt: str
+    """Its text alone."""
+    prompt_parts: tuple[str | Image, ...] = ()
+    """The whole prompt in order, if it has images."""
+    history_length: int = 0
+    """How many of the job's messages were imported."""
+    history_digest: str | None = None
     context: dict[str, Any] = Field(default_factory=dict)
     group: str | None = None
     key: str | None = None
@@ -55,6 +62,10 @@ class JobSpec(Message):
     parent_id: str | None = None
     """The job that this one is a sub-agent of."""
     trace: TraceContext
+
+    @property
+    def images(self) -> int:
+        return sum(isinstance(part, Image) for part in self.prompt_parts)
 
 
 def job_id_of(call_id: str) -> str:

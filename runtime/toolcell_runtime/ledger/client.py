@@ -263,7 +263,8 @@ class LedgerClient:
     # Jobs
 
     @_waits_for_room
-    async def submit_job(self, spec: JobSpec, manifest: str | None) -> JobSummary:
+    async def submit_job(self, spec: JobSpec, manifest: str | None, history: bytes = b"") -> JobSummary:
+        """`history` is the messages that the job starts from, as JSON objects with commas between them."""
         fields = present(
             stack=self.stack_id,
             group=spec.group,
@@ -274,20 +275,22 @@ class LedgerClient:
         draft = self._new_draft(spec.id, "job")
         try:
             record = await self.values.pack(draft, spec.model_dump_json(), [spec.prompt, spec.context])
-            started = await self._histories.pack_event(draft, Started(prompt=spec.prompt))
+            started = await self._histories.pack_event(draft, Started(prompt=spec.prompt, images=spec.images))
+            history = await self.values.pack(draft, history)
         except ToolcellError:
             await self._drop_draft(draft.id)
             raise
         summary, _ = await self._submit_draft(
             "submit_job",
             record,
-            draft=draft.id if MARK in record + started else None,
+            draft=draft.id if MARK in record + started + history else None,
             job=spec.id,
             after=spec.after,
             fields=fields,
             manifest=manifest,
             bundles=[owned(self.tenant, toolset.source.bundle) for toolset in spec.agent.toolsets],
             event=started,
+            history=history or None,
         )
         return JobSummary.model_validate_json(summary)
 

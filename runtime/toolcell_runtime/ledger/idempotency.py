@@ -84,6 +84,8 @@ def check_same_request(earlier: JobSpec, repeat: JobSpec) -> None:
 def _request_of(job: JobSpec) -> dict[str, Any]:
     return {
         **job.model_dump(mode="json", include={"prompt", "context", "group", "after"}),
+        "images": job.prompt_parts,
+        "history": job.history_digest,
         **job.agent.model_dump(mode="json", exclude={"toolsets"}),
         "tools": sorted(tool.name for toolset in job.agent.toolsets for tool in toolset.tools),
         "sessions": sorted(filter(None, (toolset.session_id for toolset in job.agent.toolsets))),

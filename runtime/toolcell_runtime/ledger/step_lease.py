@@ -31,6 +31,10 @@ class JobRecord:
     finished: bool
     usage: Usage = field(default_factory=Usage)
     """Of the job's own requests. Unlike the events' total, it has those that failed since."""
+    summary: bytes | None = None
+    """It stands for all that came before `messages`."""
+    progress: bytes | None = None
+    """How far this step has come with a new summary."""
 
 
 class StepLease(Lease):
@@ -65,6 +69,12 @@ class StepLease(Lease):
         self.delayed = True
         encoded = list(map(self._pack_event, events))
         self._run("postpone", seconds=seconds, reason=reason, events=encoded, pause_model=pause_model)
+
+    def save_summary(self, event: Event, progress: bytes, summary: bytes | None = None) -> bool:
+        """Record a summary, or progress towards one, and keep the step. False if the step is over."""
+        self.failures = 0
+        parts = {"progress": self._pack(progress), "summary": summary and self._pack(summary)}
+        return bool(self._run("save_summary", event=self._entry(event), **parts))
 
     def commit(
         self, events: Sequence[Event] = (), messages: Sequence[bytes] = (), calls: Sequence[Call] = ()
@@ -102,12 +112,15 @@ class StepLease(Lease):
         self._prompt = spec.prompt
         if step.finished:
             return JobRecord(spec, (), (), (), finished=True)
+        context = await histories.read_context(self.id, step.messages)
         return JobRecord(
             spec,
-            await histories.read_messages(self.id, step.messages),
+            context.messages,
             await histories.parse_events(await self._read_turn(step), "0-0"),
             await histories.read_events(*step.inherited) if spec.after and step.inherited else (),
             finished=False,
+            summary=context.summary,
+            progress=context.progress,
             usage=Usage.model_validate_json(step.usage),
         )
 

@@ -292,6 +292,7 @@ function ops.submit_job(options, spec)
   options.fields.retention = retention
   local job = create_job(options, spec)
   if earlier then inherit(job, earlier) end
+  if options.history then add_message(job.id, options.history) end
   r('HSET', key('workspaces'), job.tenant .. '/' .. job.id, options.manifest or '')
   join_group(job)
   return cjson.encode(describe_job(job))

@@ -150,7 +150,7 @@ ops.read_step = leased_step(function(_, job)
   local skipped = r('LRANGE', key('job', job.id, 'skipped'), 0, -1)
   local turn = r('XRANGE', key('job', job.id, 'events'), cursor, skipped[1] or '+', 'COUNT', PAGE)
   local usage = r('HGET', key('job', job.id), 'usage') or '{}'
-  return {spec, 0, read_messages(job.id, 0), turn, not job.cursor and inherited_turn(job.id), usage, skipped}
+  return {spec, 0, read_context(job.id), turn, not job.cursor and inherited_turn(job.id), usage, skipped}
 end)
 
 ops.begin_request = leased_step(function(work, job, options)
@@ -182,6 +182,12 @@ local function append_event(job, event)
   if event.usage then record_usage(job, event.usage) end
   return add_event(job.id, event.json)
 end
+
+-- Records a summary, or progress towards one. The step goes on.
+ops.save_summary = leased_step(function(_, job, options)
+  if job.finished then return 0 end
+  if save_summary(job.id, options.progress, options.summary) then append_event(job, options.event) end
+end)
 
 -- Records a step and what follows it. The step that finishes a job keeps its lease until the trace is exported.
 ops.commit = leased_step(function(work, job, options)
