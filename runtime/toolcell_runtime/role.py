@@ -21,6 +21,8 @@ from toolcell_runtime.ledger.replies import Ticket
 from toolcell_runtime.ledger.script import UnreachableError
 from toolcell_runtime.ledger.status import RoleStatus
 from toolcell_runtime.ledger.values import Values
+from toolcell_runtime.local_roles import register_local_role
+from toolcell_runtime.probes import Vitals, serve_probes
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store.objects import FileStore
 
@@ -33,6 +35,7 @@ SAVING_SECONDS = 120
 
 _DISCARD_SECONDS = 2
 _COUNT_SECONDS = 0.5
+_PING_SECONDS = 2
 _WARNING_SECONDS = 600
 _HOLDING_SECONDS = 0.05
 _STOP_SECONDS = 5  # For stopped tasks to end their tools and record what they can.
@@ -50,6 +53,7 @@ class RoleOptions:
     stack_id: str = ""
     on_ready: Callable[[], None] | None = None
     json_logs: bool = False
+    probe_address: tuple[str, int] | None = None
 
 
 class Role:
@@ -65,13 +69,16 @@ class Role:
             id=self.id, name=name, host=socket.gethostname(), queues=queues, slots=slots
         )
         self._settings = settings
-        self._on_ready = options.on_ready
+        self._on_ready, self._probe_address = options.on_ready, options.probe_address
         self._connection = BlockingConnection(url, patience_seconds=math.inf)  # Work outlasts any outage.
         self._values = Values(self._connection, _store_for_values(settings, url, self.ledger_id), math.inf)
         self.membership = Membership(self._connection, settings, options.stack_id)
         # Leases must be renewed while other exchanges wait, for their turn or for a replica.
         self._own_connection = BlockingConnection(url, waits_for_replicas=False)
         self._heartbeats = Membership(self._own_connection, settings, options.stack_id)
+        # A heartbeat to a frozen Redis may wait out the socket's timeout twice, and that is no stall.
+        socket_seconds = self._own_connection.endpoint.options["socket_timeout"]
+        self._vitals = Vitals(3 * max(settings.lease_seconds, _PING_SECONDS) + 2 * socket_seconds)
         self._tasks: dict[str, Callable[[Any], str | None]] = {
             "ping": self._answer_ping,
             "relay": lambda name: run_now(self._values.relay(name)),
@@ -160,6 +167,9 @@ class Role:
         consumer.obey(self._revoke, self._drain)
         # Two threads a slot, as a stopped task may still be ending; one for a borrowed slot; one for pings.
         consuming = consumer.start(self._tasks, 2 * self._status.slots + 2, lambda: bool(self._deadline))
+        if self._probe_address:
+            serve_probes(*self._probe_address, self._vitals, lambda: self._heartbeats.status(0).queues)
+            self.every(_PING_SECONDS, lambda: self._heartbeats.ping_self(self.id))
         gc.freeze()  # Or each full collection would pause a call to look through all that is imported.
         try:
             self._beat_until_drained(report, let_go, consuming, consumer.message_template())
@@ -176,7 +186,8 @@ class Role:
             self._leaving.wait(_WARNING_SECONDS)
 
     def _answer_ping(self, id: str) -> None:
-        if not self.outage:
+        self._vitals.note_ping()
+        if id != self.id and not self.outage:
             self.membership.answer_ping(id)
 
     def _revoke(self, task_id: str) -> bool:
@@ -221,6 +232,7 @@ class Role:
                 if not cut_off:
                     log.warning("%s", error)
                 cut_off = True
+                self._vitals.note_redis_away()
                 if draining and not self._leases:
                     return
                 self._wake.wait(self.membership.beat_seconds / 2)
@@ -228,6 +240,7 @@ class Role:
             if cut_off:
                 log.info("Redis answers again.")
             cut_off = False
+            self._vitals.note_beat("It is draining." if draining else outage and f"It waits for {outage}.")
             self.membership.shortfall = beat.shortfall
             for fault in beat.faults:
                 log.error("The ledger has a damaged record. Was a key evicted or deleted? %s", fault)
@@ -236,6 +249,7 @@ class Role:
                     lease.stop()
             if not announced:
                 announced = True
+                register_local_role(self._settings, self.ledger_id, self.id)
                 log.info("%s serves %s.", self.id, ", ".join(self._status.queues))
                 if self._on_ready:
                     self._on_ready()

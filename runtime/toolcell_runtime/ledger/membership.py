@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pydantic_core import to_json
@@ -88,8 +89,12 @@ class Membership:
     def answer_ping(self, id: str) -> None:
         self._connection.execute(operation("answer_ping", id=id))  # A full Redis refuses a plain write.
 
-    def status(self) -> StackStatus:
-        return parse(StatusReply, self._connection.execute(operation("status"))).summarise()
+    def ping_self(self, role_id: str) -> None:
+        with suppress(UnavailableError):  # The heartbeat says so.
+            self._connection.execute(operation("ping", role=role_id, id=role_id), patience_seconds=0)
+
+    def status(self, patience_seconds: float | None = None) -> StackStatus:
+        return parse(StatusReply, self._connection.execute(operation("status"), patience_seconds)).summarise()
 
     def fetch_bundle(self, tenant: str, digest: str) -> bytes:
         name = key("bundle", owned(tenant, digest))
