@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -28,6 +28,9 @@ from toolcell_runtime.trust import check_trusted
 
 FOLDER_FILE = Path("toolcell.toml")
 MAX_FILE_BYTES = 1 * MB
+
+TokenScope = Literal["read", "submit", "approve"]
+SCOPES: tuple[TokenScope, ...] = get_args(TokenScope)
 
 _DEFAULT_GRANTS = ("network", "packages", "filesystem", "scope:*")
 _PREFIX = "TOOLCELL_"
@@ -67,6 +70,18 @@ def _check_engine_memory(size_bytes: int) -> int:
     return size_bytes
 
 
+def _check_token_name(name: str) -> str:
+    if not (0 < len(name) <= 100 and name.isprintable()):
+        raise ValueError("A token's name is 1 to 100 printable characters")
+    return name
+
+
+def _check_scopes(scopes: tuple[TokenScope, ...]) -> tuple[TokenScope, ...]:
+    if not scopes:
+        raise ValueError(f"Give at least one of {', '.join(SCOPES)}")
+    return scopes
+
+
 def _absolute(path: Path) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path raises for an unknown ~user)
 
@@ -103,6 +118,13 @@ class Ceiling(_Section):
     daily_tokens: int | None = Field(default=None, ge=0, le=10**13)
     models: CommaSeparated = ("*",)
     """Patterns of the models that its agents may name."""
+
+
+class NamedToken(_Section):
+    token: SecretStr
+    scopes: Annotated[tuple[TokenScope, ...], BeforeValidator(_split_commas), AfterValidator(_check_scopes)]
+    tenant: str | None = None
+    """Unset, it is the server's own."""
 
 
 class Settings(_Section):
@@ -152,7 +174,10 @@ class Settings(_Section):
     tenants: dict[str, Ceiling] = Field(default_factory=dict)
 
     api_tokens: dict[str, SecretStr] = Field(default_factory=dict)
-    """The HTTP API's token for each tenant."""
+    """The HTTP API's token for each tenant, which has every scope."""
+    named_tokens: dict[Annotated[str, AfterValidator(_check_token_name)], NamedToken] = Field(
+        default_factory=dict
+    )
     jaeger_url: str | None = None
 
     redis_image: str = "redis:8-alpine"
@@ -191,6 +216,9 @@ class Settings(_Section):
                 f"{path} cannot be used ({error.strerror}). Set TOOLCELL_HOME to a folder that you can write."
             ) from None
         return path
+
+
+_TABLES: dict[str, type[BaseModel]] = {"prices": Price, "named_tokens": NamedToken}
 
 
 def load_settings() -> Settings:
@@ -258,7 +286,8 @@ def parse_file(path: Path, content: bytes) -> dict[str, Any]:
 
 def _decode(variable: str, keys: tuple[str, ...], text: str) -> object:
     """A variable can hold a whole table as JSON, which also allows keys that a variable's name cannot."""
-    if (keys[0] == "api_tokens" and keys[1:]) or not text.startswith("{"):
+    is_token = (keys[0] == "api_tokens" and keys[1:]) or (keys[0] == "named_tokens" and keys[2:])
+    if is_token or not text.startswith("{"):
         return text
     try:
         return from_json(text)
@@ -277,6 +306,8 @@ def _merge(table: dict[str, Any], keys: tuple[str, ...], value: object) -> None:
 def _describe(fault: ErrorDetails, origins: Mapping[tuple[str, ...], str], path: Path) -> str:
     """Name the setting as it was written, and never its value, which may be a secret."""
     keys = tuple(map(str, fault["loc"]))
+    if fault["type"] == "missing":
+        return f"`{'.'.join(keys)}` is not set. Its variable is {_PREFIX}{'__'.join(keys).upper()}."
     variable = next(
         (name for given, name in reversed(list(origins.items())) if given[: len(keys)] == keys[: len(given)]),
         None,
@@ -287,7 +318,7 @@ def _describe(fault: ErrorDetails, origins: Mapping[tuple[str, ...], str], path:
         return f"{place} is invalid. {fault['msg'].removeprefix('Value error, ').rstrip('.')}."
     from difflib import get_close_matches
 
-    known = list((Settings if not keys[1:] else Price if keys[0] == "prices" else Ceiling).model_fields)
+    known = list((_TABLES.get(keys[0], Ceiling) if keys[1:] else Settings).model_fields)
     if close := get_close_matches(keys[-1], known, n=1):
         meant = _PREFIX + "__".join((*keys[:-1], *close)).upper() if whole else f"`{close[0]}`"
         return f"{place} is not a setting. Did you mean {meant}?"

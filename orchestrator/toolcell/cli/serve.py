@@ -19,7 +19,8 @@ def serve(
 ) -> None:
     """Serve the HTTP API, and the page for jobs and approvals.
 
-    Tokens come from TOOLCELL_API_TOKENS__<TENANT>. With none set, one is made and kept in TOOLCELL_HOME.
+    Tokens come from TOOLCELL_API_TOKENS__<TENANT>, and from `named_tokens`, which have scopes.
+    With none set, one is made and kept in TOOLCELL_HOME.
     Each --tools is loaded first, and its id is printed for requests to use.
 
     \b
@@ -49,8 +50,10 @@ def serve(
         # Never the token itself, because this output often goes to a log.
         if token_file:
             console.show(f"Sign in with the token that this prints: cat {shlex.quote(str(token_file))}")
-        else:
+        if settings.api_tokens:
             console.show(f"Sign in with the token of a tenant: {', '.join(settings.api_tokens)}")
+        if settings.named_tokens:
+            console.show(f"Sign in with a named token: {', '.join(settings.named_tokens)}")
 
     configure_logging("server", json)
     serving.serve(settings, tokens, host, port, announce)

@@ -1,4 +1,4 @@
-"""Middleware that checks each request's token, limits a tenant's open requests, and adds security headers.
+"""Middleware that checks a request's token and scopes, limits a tenant's requests, and adds security headers.
 
 The token is checked here and not in the routes, so that a new route is closed unless it is listed below,
 and a stranger's upload is never read. Only a header carries it. With no cookie, and no CORS, another
@@ -7,16 +7,21 @@ site can make a browser send requests but never authorised ones.
 
 from collections import Counter
 
-from anyio import BrokenResourceError
+from anyio import BrokenResourceError, CancelScope
+from fastapi import HTTPException
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolcell.server.limits import MAX_OPEN_REQUESTS
-from toolcell.server.problems import problem
+from toolcell.server.problems import problem, refuse_scope
+from toolcell.server.scopes import Caller, ScopeError, current_caller, needed_for
 from toolcell.server.tokens import Tokens
+from toolcell.server.views import ProblemEvent
 
 PAGE_PREFIX = "/page/"
 
+_CHALLENGE = {"WWW-Authenticate": "Bearer"}
+_REVOKED = "The token has been revoked, or its scopes have changed."
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -50,21 +55,58 @@ class AccessControl:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        tenant = self._tokens.tenant_of(token.strip()) if scheme.lower() == "bearer" else None
-        if tenant is None:
+        caller = self._tokens.find(token.strip()) if scheme.lower() == "bearer" else None
+        if caller is None:
             detail = "Send a known token, as `Authorization: Bearer TOKEN`."
-            await problem(401, detail, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
-        elif self._open[tenant] >= MAX_OPEN_REQUESTS:
+            return await problem(401, detail, _CHALLENGE)(scope, receive, send)
+        try:
+            caller.require(needed_for(scope["method"], scope["path"]), "this request")
+        except ScopeError as error:
+            return await refuse_scope(error)(scope, receive, send)
+        if self._open[caller.tenant] >= MAX_OPEN_REQUESTS:
             detail = f"A tenant may have {MAX_OPEN_REQUESTS} requests open. Close some event streams."
-            await problem(429, detail)(scope, receive, send)
-        else:
-            self._open[tenant] += 1
-            try:
-                await self._app({**scope, "tenant": tenant}, receive, send)
-            except* BrokenResourceError:
-                pass  # FastAPI raises this if a reader disconnects while an event is on its way to it.
-            finally:
-                self._open[tenant] -= 1
+            return await problem(429, detail)(scope, receive, send)
+        self._open[caller.tenant] += 1
+        previous = current_caller.set(caller)
+        try:
+            await _until_revoked(caller, self._app, {**scope, "tenant": caller.tenant}, receive, send)
+        except* BrokenResourceError:
+            pass  # FastAPI raises this if a reader disconnects while an event is on its way to it.
+        finally:
+            current_caller.reset(previous)
+            self._open[caller.tenant] -= 1
+
+
+async def _until_revoked(caller: Caller, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """A revoked token can neither go on reading an event stream, nor complete a body that it has begun."""
+    stream, is_open = CancelScope(), False
+
+    async def receiving() -> Message:
+        message = await receive()
+        if caller.is_revoked and message["type"] == "http.request" and not is_open:
+            raise HTTPException(401, _REVOKED, _CHALLENGE)
+        return message
+
+    async def sending(message: Message) -> None:
+        nonlocal is_open
+        await send(message)
+        if message["type"] != "http.response.start":
+            is_open = is_open and message.get("more_body", False)
+            return
+        is_open = True
+        if Headers(raw=message["headers"]).get("content-type", "").startswith("text/event-stream"):
+            caller.streams.add(stream.cancel)
+            if caller.is_revoked:
+                stream.cancel()
+
+    try:
+        with stream:
+            await app(scope, receiving, sending)
+    finally:
+        caller.streams.discard(stream.cancel)
+    if stream.cancel_called and is_open:
+        last = ProblemEvent(status=401, detail=_REVOKED).model_dump_json()
+        await send({"type": "http.response.body", "body": f"data: {last}\n\n".encode()})
 
 
 def _with_headers(send: Send, policy: str) -> Send:

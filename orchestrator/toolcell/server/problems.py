@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from toolcell.client.session_files import NotSavedError
+from toolcell.server.scopes import ScopeError
 from toolcell_proto.errors import (
     BusyError,
     KeyClashError,
@@ -25,7 +26,7 @@ _SHOWN_FAULTS = 5
 _MEANINGS = {
     400: "The request cannot work, for the reason given.",
     401: "The token is missing or unknown.",
-    403: "The tenant has used up a quota, such as its bytes held or its tokens for the day.",
+    403: "The token lacks the `missing_scopes`, or the tenant has used up a quota, such as its bytes held.",
     404: "The tenant has no such job, session, toolset, workspace or file.",
     409: "The Idempotency-Key has been used for a different request, or a session's files cannot be stored.",
     422: "A parameter or the body does not fit the schema.",
@@ -57,6 +58,10 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) 
     return JSONResponse({"detail": detail}, status, {**retry, **(headers or {})})
 
 
+def refuse_scope(error: ScopeError) -> JSONResponse:
+    return JSONResponse({"detail": str(error), "missing_scopes": error.missing}, 403)
+
+
 def is_operator(request: Request) -> bool:
     """Only the server's own tenant is told the names, addresses and paths of the machines behind it."""
     return bool(request.scope["tenant"] == request.app.state.client.services.settings.tenant)
@@ -77,7 +82,7 @@ def describe_error(request: Request, error: ToolcellError) -> tuple[int, str]:
 
 
 async def explain_error(request: Request, error: ToolcellError) -> JSONResponse:
-    return problem(*describe_error(request, error))
+    return refuse_scope(error) if isinstance(error, ScopeError) else problem(*describe_error(request, error))
 
 
 async def explain_invalid_request(_: Request, error: RequestValidationError) -> JSONResponse:

@@ -11,7 +11,7 @@ import uvicorn
 from toolcell.client.client import AsyncClient
 from toolcell.client.services import Services
 from toolcell.server.app import create_app
-from toolcell.server.tokens import Tokens
+from toolcell.server.tokens import Tokens, keep_current
 from toolcell_proto.errors import ToolcellError, UsageError
 from toolcell_runtime.descriptors import allow_many_connections
 from toolcell_runtime.ledger.stacks import adopt_jobs
@@ -50,11 +50,14 @@ async def _serve(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         on_ready(listener.getsockname()[1])
-        carrying_on = asyncio.create_task(_carry_on_jobs(client.services))
+        chores = [
+            asyncio.create_task(each) for each in (_carry_on_jobs(client.services), keep_current(tokens))
+        ]
         try:
             await server.serve([listener])
         finally:
-            carrying_on.cancel()
+            for chore in chores:
+                chore.cancel()
 
 
 async def _carry_on_jobs(services: Services) -> None:

@@ -26,11 +26,11 @@ def test_a_weak_or_shared_token_is_refused_without_being_shown(tokens, reason):
 def test_the_generated_token_lasts_and_may_be_edited(tmp_path):
     settings = Settings(home=tmp_path / "my home")
     _, path = load_tokens(settings)
-    assert load_tokens(settings)[0].tenant_of(path.read_text().strip()) == "default"
+    assert load_tokens(settings)[0].find(path.read_text().strip()).tenant == "default"
     assert list(path.parent.iterdir()) == [path]
 
     path.write_bytes(b"\xef\xbb\xbfa-token-of-my-own-choice\r\n\r\n")
-    assert load_tokens(settings)[0].tenant_of("a-token-of-my-own-choice") == "default"
+    assert load_tokens(settings)[0].find("a-token-of-my-own-choice").tenant == "default"
     path.write_text("")
     with pytest.raises(UsageError, match="delete"):
         load_tokens(settings)
@@ -52,7 +52,7 @@ def test_a_tenant_with_too_many_open_requests_does_not_keep_out_another(monkeypa
 
     async def together(*tenants):
         headers = ([(b"authorization", b"Bearer " + tenant * 16)] for tenant in tenants)
-        scopes = ({"type": "http", "path": "/v1/jobs", "headers": each} for each in headers)
+        scopes = ({"type": "http", "method": "GET", "path": "/v1/jobs", "headers": each} for each in headers)
         await asyncio.gather(*(guarded(scope, None, send) for scope in scopes))
 
     asyncio.run(together(b"a", b"a", b"a", b"b"))
@@ -65,7 +65,12 @@ def test_a_reader_that_leaves_an_event_stream_is_no_error_but_other_faults_are()
         async def app(scope, receive, send):
             raise ExceptionGroup("FastAPI's task group", [error])
 
-        scope = {"type": "http", "path": "/v1/jobs", "headers": [(b"authorization", b"Bearer " + b"a" * 16)]}
+        scope = {
+            "type": "http",
+            "method": "GET",
+            "path": "/v1/jobs",
+            "headers": [(b"authorization", b"Bearer " + b"a" * 16)],
+        }
         asyncio.run(access.AccessControl(app, Tokens({"a": "a" * 16}))(scope, None, None))
 
     request(BrokenResourceError())
