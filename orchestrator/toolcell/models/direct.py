@@ -215,7 +215,8 @@ def _ending(response: ai.ModelResponse) -> tuple[Ending, str]:
     reason = str(details.get("block_reason") or details.get("finish_reason") or response.finish_reason or "")
     if response.state == "suspended":
         return Ending.PAUSED, reason
-    if response.state != "complete":
+    # pydantic-ai takes a Bedrock stream for complete even if it had no `messageStop`.
+    if response.state != "complete" or (response.provider_name == "bedrock" and not reason):
         raise ModelAPIError(response.model_name or "", "The reply's stream ended early.")
     if "malformed_call" in details or reason in _MALFORMED:
         return Ending.MALFORMED, str(details.get("malformed_call", reason))
