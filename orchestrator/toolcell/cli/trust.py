@@ -23,6 +23,7 @@ _WARNINGS = {
     "ceiling": "This is the most that callers can grant.",
     "tenants": "This is the most that these tenants can grant.",
     "api_tokens": "Whoever has these can use `toolcell serve`.",
+    "named_tokens": "Whoever has these can use `toolcell serve`, within their scopes.",
     "redis_image": "This image is run, and holds all your jobs.",
     "jaeger_image": "This image is run, and gets your traces.",
 }
@@ -64,4 +65,6 @@ def trust(
 def _without_secrets(name: str, value: object) -> object:
     if name == "api_tokens" and isinstance(value, dict):
         return dict.fromkeys(value, "***")
+    if name == "named_tokens" and isinstance(value, dict):
+        return {owner: named | {"token": "***"} for owner, named in value.items()}
     return _CREDENTIALS.sub("***", value) if isinstance(value, str) else value

@@ -1,7 +1,7 @@
 """What requests hold. No field names a host's path, a key or an endpoint, and unknown fields are refused."""
 
 from base64 import b64decode
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from fastapi import UploadFile
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
@@ -10,6 +10,7 @@ from toolcell import coding
 from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
 from toolcell.models.script import MAX_PARTS, ScriptedModel
 from toolcell.server.limits import MAX_SCRIPT_STEPS
+from toolcell.server.scopes import check_body
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ApprovalRule
 from toolcell_proto.limits import MAX_DEPENDENCIES, MB
@@ -32,6 +33,11 @@ class _Body(BaseModel):
         if isinstance(data, dict) and len(data) > _MAX_FIELDS:
             raise ValueError("it has too many fields")
         return data
+
+    @model_validator(mode="after")
+    def _check_scopes(self) -> Self:
+        check_body(self)
+        return self
 
 
 class NewToolset(_Body):

@@ -13,6 +13,7 @@ from toolcell.client.job import AsyncJob
 from toolcell.server.bodies import Denial, NewJob, Script
 from toolcell.server.limits import MAX_JOBS_PER_PAGE
 from toolcell.server.routing import Client, IdempotencyKey, Job, find_workspace, new_router
+from toolcell.server.scopes import caller
 from toolcell.server.views import JobPage, JobView
 from toolcell.trace import trace_url
 from toolcell_proto.errors import UsageError
@@ -99,14 +100,14 @@ async def cancel_job(job: Job, client: Client) -> JobView:
 
 @router.post("/jobs/{job_id}/calls/{call_id}/approve")
 async def approve_call(job: Job, call_id: str, client: Client) -> JobView:
-    await job.approve(call_id, by=_decider(client))
+    await job.approve(call_id, by=caller().label)
     await job.resume()
     return await _view(job, client)
 
 
 @router.post("/jobs/{job_id}/calls/{call_id}/deny")
 async def deny_call(job: Job, call_id: str, client: Client, body: Denial | None = None) -> JobView:
-    await job.deny(call_id, body.reason if body else None, by=_decider(client))
+    await job.deny(call_id, body.reason if body else None, by=caller().label)
     await job.resume()
     return await _view(job, client)
 
@@ -143,8 +144,3 @@ async def _view(job: AsyncJob, client: AsyncClient, messages: bool = False) -> J
         result=result if messages or not result else result.model_copy(update={"messages": ()}),
         trace_url=trace_url(client.services.stack.jaeger_url, job.trace_id),
     )
-
-
-def _decider(client: AsyncClient) -> str:
-    """Who decided, for the record. A token identifies a tenant, not a person."""
-    return f"tenant {client.services.ledger.tenant!r} over HTTP"

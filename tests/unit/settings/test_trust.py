@@ -74,6 +74,7 @@ def test_trust_shows_what_the_file_grants_and_none_of_its_secrets():
     FILE.write_text(
         'redis_url = "redis://:hunter2@db.example:1/0?a=@b&password=hunter2"\n'
         'private_hosts = ["db:5432"]\nmodel = "\\u001b[2J"\n[api_tokens]\nacme = "hunter2"'
+        '\n[named_tokens.alice]\ntoken = "hunter2"\nscopes = ["read"]'
     )
     trusted = run_cli("trust", "--json")
     assert 'private_hosts = ["db:5432"]\n  Tools can reach these hosts' in trusted.stderr
