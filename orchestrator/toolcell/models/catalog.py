@@ -64,9 +64,7 @@ _BEDROCK = replace(
     otel_name="aws.bedrock",
     needs_key=False,
 )
-_PLAIN = (
-    "cerebras crusoe deepseek fireworks github meta moonshotai nebius openrouter otari ovhcloud sambanova"
-)
+_PLAIN = "cerebras crusoe deepseek fireworks meta moonshotai nebius openrouter otari ovhcloud sambanova"
 
 PROVIDERS = {
     "google": _GOOGLE,
@@ -119,6 +117,7 @@ PROVIDERS |= {
 # pydantic-ai knows these too.
 WITHHELD = {
     "claude-agent": "it runs a program on the orchestrator, outside any sandbox",
+    "github": "GitHub has retired the service",
     "openai-chatgpt": "it would use a person's login on the orchestrator's machine",
     "openai-codex": "it would use a person's login on the orchestrator's machine",
 }

@@ -4,7 +4,8 @@ Each SDK is handed its key and its endpoint: left to find them itself, it may ta
 """
 
 import inspect
-from functools import cache
+from functools import cache, partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from toolcell.models.catalog import PROVIDERS, variable
@@ -13,6 +14,7 @@ from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ModelSpec
 
 if TYPE_CHECKING:
+    from httpx2 import Request
     from pydantic_ai.models import Model
     from pydantic_ai.providers import Provider
 
@@ -72,6 +74,8 @@ def _shared_provider(name: str, key: str | None, url: str | None, **options: Any
     provider: Provider[Any]
     if PROVIDERS[name].extra == "openai":
         key = key or "none"  # Given no key at all, the SDK would send OpenAI's to this other server.
+    if name == "bedrock" and not key and import_module("boto3").Session().get_credentials() is None:
+        raise _unset("credentials", "AWS_BEARER_TOKEN_BEDROCK", "AWS_PROFILE", "AWS_ACCESS_KEY_ID")
     if name.startswith("gateway/"):
         from pydantic_ai.providers.gateway import gateway_provider
 
@@ -85,22 +89,34 @@ def _shared_provider(name: str, key: str | None, url: str | None, **options: Any
     else:
         provider_type = infer_provider_class(name)
         offered = dict.fromkeys(_URL_PARAMETERS, url) | {"api_key": key, "token": key}
-        taken = inspect.signature(provider_type).parameters
+        taken = inspect.signature(provider_type.__init__).parameters
+        if url and taken.keys().isdisjoint(_URL_PARAMETERS):  # The request would go to its usual host.
+            raise UsageError(f"This provider's SDK takes no endpoint. Unset {PROVIDERS[name].url_variable}.")
         provider = provider_type(**{part: offered[part] for part in offered if part in taken}, **options)
-    _restrict(provider.client, name)
+    _restrict(provider.client, name, key)
     return provider
 
 
-def _restrict(client: Any, name: str) -> None:
+def _restrict(client: Any, name: str, key: str | None) -> None:
     """Turn off what an SDK does unasked, where no setting of a request can."""
     if name.removeprefix("gateway/") == "bedrock":
         client.meta.events.unregister("needs-retry.bedrock-runtime", unique_id="retry-config-bedrock-runtime")
-    elif hasattr(client, "admin_api_key") and PROVIDERS[name].url_variable != "OPENAI_BASE_URL":
-        # OpenAI's SDK, which has read these from the variables of the operator's account at OpenAI.
-        client.organization = client.project = client.admin_api_key = None
-        lines = (variable("OPENAI_CUSTOM_HEADERS") or "").splitlines()
-        for header in (line.partition(":")[0].strip() for line in lines):
-            client._custom_headers.pop(header, None)
+    elif PROVIDERS[name].extra == "openai" and PROVIDERS[name].url_variable != "OPENAI_BASE_URL":
+        # Each copy of an OpenAI client reads the variables again, but all share this HTTP client.
+        http = client if name == "cloudflare" else client._client
+        http.event_hooks["request"].append(partial(_drop_openai_headers, key))
+
+
+async def _drop_openai_headers(key: str | None, request: "Request") -> None:
+    """OpenAI's SDK sends any server the headers that the operator has set for the account at OpenAI."""
+    custom = [line.partition(":") for line in (variable("OPENAI_CUSTOM_HEADERS") or "").splitlines()]
+    for name, _, value in custom:
+        if request.headers.get(name := name.strip()) == value.strip():
+            del request.headers[name]
+            if name.lower() == "authorization":
+                request.headers[name] = f"Bearer {key}"
+    for name in ("OpenAI-Organization", "OpenAI-Project"):
+        request.headers.pop(name, None)
 
 
 def _with_checked_streams(model: "Model", provider: "Provider[Any]") -> "Model":

@@ -26,6 +26,7 @@ def provider(provider_server):
 def agent_stack(start_lasting_stack, provider_server):
     env = {
         "TOOLCELL_RATE_LIMITS": '{"*:limited": 300}',
+        "TOOLCELL_PRICES": '{"*:priced": {"input": 1, "output": 2}}',
         "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "SPAN_ONLY",
     }
     return start_lasting_stack(env=provider_server.env | env)

@@ -228,6 +228,18 @@ def test_tokens_are_counted_by_the_conventions_and_only_if_the_provider_counts_t
         }
 
 
+def test_cost_and_cached_and_thinking_tokens_have_counters(receiver):
+    telemetry, request = Telemetry("orchestrator"), ChatRequest(ModelSpec(name="azure:gpt-5"))
+    reply = Reply(usage=Usage(requests=1, cached_tokens=7, thinking_tokens=3, cost=0.25))
+    for _ in range(2):
+        telemetry.record_tokens(chat_span(TraceContext.new(), request, reply, 1, {}, repeated=False))
+    telemetry.close()
+
+    assert receiver.points("toolcell.model.cost")[-1].as_double == 0.5
+    assert receiver.points("toolcell.model.tokens", gen_ai__token__type="cached")[-1].as_int == 14
+    assert receiver.points("toolcell.model.tokens", gen_ai__token__type="thinking")[-1].as_int == 6
+
+
 def test_with_no_collector_nothing_is_imported_or_said(default_port):
     program = f"""
 import sys
