@@ -6,9 +6,10 @@ Prices are those that came with the installed genai-prices, or the operator's ow
 import re
 from contextlib import suppress
 from decimal import Decimal
+from typing import Any
 
 from genai_prices import calc_price
-from genai_prices.types import ModelPrice
+from genai_prices.types import ModelPrice, PriceCalculation
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import StreamedResponse
 from pydantic_ai.usage import RequestUsage
@@ -61,7 +62,7 @@ def _cost(response: ModelResponse, model: ModelSpec, price: Price | None) -> Dec
 def _listed_cost(response: ModelResponse, model: ModelSpec) -> Decimal | None:
     provider, asked = provider_of(model), model_name(model)
     url = provider.url
-    sellers: list[dict[str, str]] = [{"provider_api_url": url}] if url else []
+    sellers: list[dict[str, Any]] = [{"provider_api_url": url}] if url else []
     if provider.priced_as and not (url and provider_name(model) in _IMITATED and _OPEN_WEIGHTS.search(asked)):
         sellers.append({"provider_id": provider.priced_as})
     elif not url and provider.url_variable == "OPENAI_BASE_URL":
@@ -70,12 +71,12 @@ def _listed_cost(response: ModelResponse, model: ModelSpec) -> Decimal | None:
     for name in filter(None, (response.model_name, asked)):
         for seller in sellers:
             with suppress(LookupError, ValueError):
-                return calc_price(
+                price: PriceCalculation = calc_price(
                     response.usage,
                     name,
-                    provider_id=seller.get("provider_id"),
-                    provider_api_url=seller.get("provider_api_url"),
                     genai_request_timestamp=response.timestamp,
                     price_context=response.provider_details,
-                ).total_price
+                    **seller,
+                )
+                return price.total_price
     return None
