@@ -162,6 +162,8 @@ class NewJob(_Body):
     """Adds the tools with which the model runs code."""
     max_steps: int = Field(20, ge=1, le=10**6)
     max_tokens: int | None = Field(None, ge=1, le=10**15)
+    max_cost: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """In US dollars."""
     tool_choice: str = "auto"
     approval: dict[str, ApprovalRule] = Field({}, fail_fast=True)
     output_schema: dict[str, Any] | None = None

@@ -127,6 +127,7 @@ async def _agent(body: NewJob, client: AsyncClient) -> Agent:
         tools=tools,
         max_steps=body.max_steps,
         max_tokens=body.max_tokens,
+        max_cost=body.max_cost,
         tool_choice=body.tool_choice,
         approval=body.approval,
         output_type=body.output_schema,
