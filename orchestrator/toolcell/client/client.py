@@ -1,14 +1,15 @@
 """The client: where toolsets are loaded, sessions are opened and jobs are submitted."""
 
 import os
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
-from toolcell.client.checks import check_context, check_id, check_label, check_prompt
+from toolcell.client.checks import Prompt, check_context, check_id, check_label, check_prompt
 from toolcell.client.group import AsyncGroup, newest_groups
+from toolcell.client.history_import import ImportedHistory, import_history
 from toolcell.client.job import AsyncJob, OnApproval
 from toolcell.client.loading import Loading
 from toolcell.client.opening import opening
@@ -265,8 +266,9 @@ class AsyncClient:
     async def submit(
         self,
         agent: Submittable,
-        prompt: str,
+        prompt: Prompt,
         *,
+        history: Sequence[Any] | str | bytes | None = None,
         files: FilesOrWorkspace = (),
         context: Mapping[str, Any] | None = None,
         after: HasId | JobResult | str | None = None,
@@ -277,6 +279,7 @@ class AsyncClient:
     ) -> AsyncJob:
         """Queue a job. Once this returns, the job is safe in the ledger.
 
+        `prompt` is a text, or a list of texts and `Image`s. `history` is earlier messages from elsewhere.
         `after` continues a finished job's messages and workspace. The same request with the same `key`
         gives the first job, and a different one raises KeyClashError. With `key_scope="group"`, each group
         has keys of its own.
@@ -284,18 +287,26 @@ class AsyncClient:
         group = None if group is None else check_label("group", group)
         id = await self._job_id_for(key, key_scope, group)
         earlier = None if after is None else await self._ledger.read_spec(check_id("job", _job_id(after)))
-        check_prompt(prompt)
+        text, parts = check_prompt(prompt)
+        if history and earlier:
+            raise UsageError("A job continues a history= or another job, and not both. Leave one out.")
         if self.services.runs_jobs:
             await self.services.start_roles("orchestrator", "worker")
         agent_spec, archives = await agent.resolve(self)
         check_fields("agent", agent_spec)
         _check_files_are_seen(agent_spec, files)
+        imported = ImportedHistory()
+        if history is not None:
+            imported = await self.services.offload(import_history, history, agent_spec.instructions)
         given = await store_files(self.services, files)
         spec = JobSpec(
             id=id,
             tenant=self._ledger.tenant,
             agent=agent_spec,
-            prompt=prompt,
+            prompt=text,
+            prompt_parts=parts,
+            history_length=imported.length,
+            history_digest=imported.digest,
             context=check_context(context),
             group=group,
             key=key,
@@ -306,7 +317,8 @@ class AsyncClient:
         )
         inherited = await self._final_files(earlier.id) if earlier else None
         manifest = await overlay_files(self.services, given, inherited)
-        summary = await self.services.with_bundles(archives, partial(self._ledger.submit_job, spec, manifest))
+        submit = partial(self._ledger.submit_job, spec, manifest, imported.text)
+        summary = await self.services.with_bundles(archives, submit)
         if key is not None:
             check_same_request(await self._ledger.read_spec(id), spec)
         return AsyncJob(self.services, summary, agent.output_type, on_approval or agent.on_approval)

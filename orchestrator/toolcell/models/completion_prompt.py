@@ -28,7 +28,8 @@ def chat_messages(instructions: str, history: Sequence[ai.ModelMessage]) -> Iter
             continue
         for part in message.parts:
             if isinstance(part, ai.UserPromptPart):
-                yield {"role": "user", "content": part.content}
+                text = part.content if isinstance(part.content, str) else "\n\n".join(map(str, part.content))
+                yield {"role": "user", "content": text}
             elif isinstance(part, ai.ToolReturnPart):
                 yield {
                     "role": "tool",

@@ -28,6 +28,7 @@ from toolcell.models.exchange import ChatRequest, Delta, Ending, Fault, Reply, R
 from toolcell.models.faults import classify, may_be_about_images
 from toolcell.models.history import History
 from toolcell.models.images import images_of
+from toolcell.models.overflow import WINDOW_FILLED
 from toolcell.models.specs import LOOP_SETTINGS, MAX_REQUEST_SECONDS, provider_of
 from toolcell.models.usage import usage_of, usage_so_far
 from toolcell.schemas.names import ToolNames
@@ -102,6 +103,7 @@ class Exchange:
             else response.finish_reason or "stop",
             model=response.model_name,
             id=response.provider_response_id,
+            overflow=detail == WINDOW_FILLED,
         )
 
     def content(self) -> dict[str, object]:
@@ -122,8 +124,11 @@ class Exchange:
         Only the provider can tell that an image's pixels are damaged, or that its model cannot see.
         """
         sees_images = self._request.settings.get("images", model.profile.get("supports_image_input", True))
+        binds_thinking = bool(model.profile.get("anthropic_binds_thinking_blocks"))
         while True:
-            messages = self._history.for_provider(model.system, self._request.model.name, sees_images)
+            messages = self._history.for_provider(
+                model.system, self._request.model.name, sees_images, binds_thinking
+            )
             try:
                 return await self._stream(model, messages)
             except ModelHTTPError as error:

@@ -61,6 +61,8 @@ class Reply:
     """In the words of the OpenTelemetry conventions."""
     model: str | None = None
     id: str | None = None
+    overflow: bool = False
+    """It was cut off because it filled the model's context window."""
 
 
 @dataclass(frozen=True)
@@ -72,5 +74,7 @@ class Fault:
     transient: bool = False
     rate_limited: bool = False
     retry_after_seconds: float | None = None
+    overflow: bool = False
+    """The request was more than the model can take."""
     usage: Usage = field(default_factory=Usage)
     """What the provider had counted before it failed."""

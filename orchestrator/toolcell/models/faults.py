@@ -7,6 +7,7 @@ from pydantic_ai import exceptions
 
 from toolcell.models.catalog import SECRET_VARIABLES
 from toolcell.models.exchange import ChatRequest, Ending, Fault, Reply
+from toolcell.models.overflow import is_overflow
 from toolcell_proto.errors import ToolcellError
 
 MAX_MESSAGE_CHARS = 2000
@@ -23,10 +24,12 @@ def classify(error: Exception, request: ChatRequest) -> Fault | Reply:
     if isinstance(error, exceptions.ModelHTTPError) and _field(error.body, "code") == "tool_use_failed":
         # Groq checks arguments itself, and reports the model's mistake as if it were ours.
         return Reply(Ending.MALFORMED, detail=_printable(str(_field(error.body, "message"))))
+    overflow = is_overflow(error) or _status(error) == 413
     return Fault(
         kind=type(error).__name__,
         message=_printable(f"{request.model.name}: {_describe(error, request)}"),
-        transient=_is_transient(error),
+        transient=not overflow and _is_transient(error),
+        overflow=overflow,
         rate_limited=isinstance(error, exceptions.ModelRateLimitError) or _status(error) == 429,
         retry_after_seconds=getattr(error, "retry_after", None),
     )
@@ -34,7 +37,7 @@ def classify(error: Exception, request: ChatRequest) -> Fault | Reply:
 
 def may_be_about_images(error: exceptions.ModelHTTPError) -> bool:
     """Providers word this in many ways. llama.cpp and Ollama answer 500 if the model cannot see."""
-    if error.in_stream or _field(error.body, "code") == "tool_use_failed":
+    if error.in_stream or is_overflow(error) or _field(error.body, "code") == "tool_use_failed":
         return False
     return error.status_code in (400, 413, 415, 422) or (
         error.status_code == 500 and "image" in str(error.body).lower()
@@ -42,8 +45,7 @@ def may_be_about_images(error: exceptions.ModelHTTPError) -> bool:
 
 
 def _is_transient(error: Exception) -> bool:
-    # OpenAI answers 429 to one request that is over a whole minute's tokens, which no wait can cure.
-    if isinstance(error, _PERMANENT) or (_status(error) == 429 and "Request too large" in str(error)):
+    if isinstance(error, _PERMANENT):
         return False
     if isinstance(error, exceptions.ModelHTTPError) and not error.in_stream:
         return error.status_code in _TRANSIENT_STATUSES or error.status_code >= 500

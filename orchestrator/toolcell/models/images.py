@@ -6,7 +6,7 @@ The whole history goes with every request, so one image that a provider refuses 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pydantic_ai.messages import BinaryContent, ModelMessage, ModelRequest, ToolReturnPart
+from pydantic_ai.messages import BinaryContent, ModelMessage, ModelRequest, ToolReturnPart, UserPromptPart
 
 from toolcell.models.image_headers import MEDIA_TYPES, read_header
 
@@ -53,8 +53,7 @@ class _Image:
 
 
 def images_of(message: ModelMessage) -> list[BinaryContent]:
-    files = (file for part in message.parts if isinstance(part, ToolReturnPart) for file in part.files)
-    return [file for file in files if isinstance(file, BinaryContent)]
+    return [image for part in message.parts for image in _images_in(part)]
 
 
 def withhold_images(message: ModelMessage, reason: str) -> ModelMessage:
@@ -82,6 +81,12 @@ def fit_images(messages: Sequence[ModelMessage], provider: str) -> list[ModelMes
             del older[:half]
         older += new
     return list(map(_rewrite, messages, images))
+
+
+def _images_in(part: object) -> list[BinaryContent]:
+    if not isinstance(part, ToolReturnPart | UserPromptPart) or not isinstance(part.content, list):
+        return []
+    return [item for item in part.content if isinstance(item, BinaryContent)]
 
 
 def _inspect(content: BinaryContent, limits: ImageLimits) -> _Image:
@@ -116,13 +121,27 @@ def _rewrite(message: ModelMessage, images: Sequence[_Image]) -> ModelMessage:
     if not images or not isinstance(message, ModelRequest):
         return message
     remaining = iter(images)
-    parts = [
-        _rewrite_result(part, [next(remaining) for _ in part.files])
-        if isinstance(part, ToolReturnPart) and part.files
-        else part
-        for part in message.parts
-    ]
+    parts = list(message.parts)
+    for index, part in enumerate(parts):
+        own = [next(remaining) for _ in _images_in(part)]
+        if own and isinstance(part, ToolReturnPart):
+            parts[index] = _rewrite_result(part, own)
+        elif own and isinstance(part, UserPromptPart):
+            parts[index] = _rewrite_prompt(part, own)
     return replace(message, parts=parts)
+
+
+def _rewrite_prompt(part: UserPromptPart, images: Sequence[_Image]) -> UserPromptPart:
+    """Each image, or its note, keeps its place among the texts."""
+    shown = (
+        f"[Image {number} is not shown: {image.withheld_because}.]"
+        if image.withheld_because
+        else image.content
+        for number, image in enumerate(images, 1)
+    )
+    content = [next(shown) if isinstance(item, BinaryContent) else item for item in part.content]
+    texts = [item for item in content if isinstance(item, str)]
+    return replace(part, content="\n\n".join(texts) if len(texts) == len(content) else content)
 
 
 def _rewrite_result(part: ToolReturnPart, images: Sequence[_Image]) -> ToolReturnPart:

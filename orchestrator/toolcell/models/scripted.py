@@ -48,7 +48,8 @@ def _pieces(
     step: list[dict[str, Any]], messages: list[ModelMessage], by_word: bool
 ) -> Iterator[str | DeltaToolCalls]:
     parts = [part for message in messages for part in message.parts]
-    prompt = next(str(part.content) for part in reversed(parts) if isinstance(part, UserPromptPart))
+    said = next(part.content for part in reversed(parts) if isinstance(part, UserPromptPart))
+    prompt = said if isinstance(said, str) else "\n\n".join(item for item in said if isinstance(item, str))
     results = [str(part.content_items()[0]) for part in parts if isinstance(part, ToolReturnPart)]
     if json.dumps(step).count("{{") * max(map(len, [prompt, *results])) > MAX_QUOTED_CHARS:
         raise UsageError(f"A scripted step may quote at most {MAX_QUOTED_CHARS:,} characters.")

@@ -7,10 +7,12 @@ from fastapi import UploadFile
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from toolcell import coding
+from toolcell.client.checks import MAX_PROMPT_PARTS, Prompt
 from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
 from toolcell.models.script import MAX_PARTS, ScriptedModel
 from toolcell.server.limits import MAX_SCRIPT_STEPS
 from toolcell.server.scopes import check_body
+from toolcell_proto.calls import Image
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ApprovalRule
 from toolcell_proto.limits import MAX_DEPENDENCIES, MB
@@ -142,14 +144,24 @@ class NewCommand(_Body):
             return arguments
         if self.stdin is not None:
             raise UsageError("Give stdin or stdin_base64, and not both.")
-        try:
-            return arguments | {"stdin": b64decode(self.stdin_base64, altchars="-_", validate=True)}
-        except ValueError as error:
-            raise UsageError(f"stdin_base64 is not base64: {error}.") from None
+        return arguments | {"stdin": _decode("stdin_base64", self.stdin_base64)}
+
+
+class PromptImage(_Body):
+    data: str
+    """A PNG, JPEG, GIF or WebP file, in base64."""
+    media_type: str | None = Field(None, max_length=100)
+    """The file's own header decides."""
 
 
 class NewJob(_Body):
-    prompt: str = Field(min_length=1)
+    prompt: (
+        Annotated[str, Field(min_length=1)]
+        | Annotated[list[str | PromptImage], Field(max_length=MAX_PROMPT_PARTS, fail_fast=True)]
+    )
+    """A text, or texts and images in order."""
+    history: list[Any] | None = None
+    """Earlier messages: those of a job's result, or each with a `role` and `content`."""
     model: str | Script | None = Field(None, examples=["google:gemini-3.8-flash"])
     """Left out, it is the server's TOOLCELL_MODEL."""
     name: str = Field("agent", max_length=100)
@@ -176,7 +188,22 @@ class NewJob(_Body):
     """A finished job, whose messages and files this one continues."""
     group: str | None = None
 
+    def as_prompt(self) -> Prompt:
+        if isinstance(self.prompt, str):
+            return self.prompt
+        return [
+            part if isinstance(part, str) else Image(data=_decode("An image's data", part.data))
+            for part in self.prompt
+        ]
+
 
 class Denial(_Body):
     reason: str | None = Field(None, max_length=2000)
     """The model is told this."""
+
+
+def _decode(subject: str, text: str) -> bytes:
+    try:
+        return b64decode(text, altchars="-_", validate=True)
+    except ValueError as error:
+        raise UsageError(f"{subject} is not base64: {error}.") from None

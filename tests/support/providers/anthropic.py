@@ -15,6 +15,8 @@ from tests.support.providers.protocol import (
 
 ENDINGS = {"stop": "end_turn", "length": "max_tokens", "blocked": "refusal"}
 
+_FIRST_SEEN_AFTER = {}
+
 
 def check(path, body, sent):
     check_images(body, request_mb=32, count=100, each_mb=5, side=8000, side_past_20=2000)
@@ -49,7 +51,22 @@ def check(path, body, sent):
     for blocks in _turns(body)[:-1]:
         hosted = {block["id"] for block in blocks if block["type"] == "server_tool_use"}
         require(hosted <= {block.get("tool_use_id") for block in blocks}, "A server_tool_use has no result.")
+    if re.search(r"(opus|sonnet)-5-[56]", body["model"]):
+        body = _unmoved_turns(body)
     require_signatures(body, sent, r'"(toolu_\w+)"', r'"signature": ?"([^"]+)"')
+
+
+def _unmoved_turns(body):
+    """These models tie their thinking to all that came before it. A turn that has moved must come without."""
+    turns, unmoved = _turns(body), []
+    for position, blocks in enumerate(turns):
+        before = [{**block, "cache_control": None} for turn in turns[:position] for block in turn]
+        ids = [block["id"] for block in blocks if block["type"] == "tool_use"]
+        if all(_FIRST_SEEN_AFTER.setdefault(id, before) == before for id in ids):
+            unmoved += [block for block in blocks if block["type"] != "tool_result"]
+        else:
+            require(all(block["type"] != "thinking" for block in blocks), "A thinking block is stale.")
+    return unmoved
 
 
 def results(body):

@@ -1,0 +1,34 @@
+"""Recognises a provider's word that a request is more than its model can take."""
+
+import re
+
+from pydantic_ai import exceptions
+
+WINDOW_FILLED = "model_context_window_exceeded"  # How a reply ends at Anthropic, Bedrock and Z.ai.
+
+# pydantic-ai knows some of these, but only from the provider's own API, and not through a gateway.
+_WORDINGS = re.compile(
+    "|".join(
+        [
+            r"context[_ ]length[_ ]exceeded|exceeds? the context window",  # OpenAI, Azure
+            r"input tokens exceed|request too large",  # OpenAI, Groq: also past a whole minute's tokens
+            r"(prompt|input) is too long|exceed context limit",  # Anthropic, Bedrock
+            r"input token count.{0,40} exceeds",  # Gemini
+            r"maximum (context|prompt|model) length",  # vLLM, OpenRouter, Mistral, DeepSeek, xAI
+            r"exceeds the available context size|context size has been exceeded",  # llama.cpp
+            r"(longer|greater) than the (model's )?context length",  # SGLang, LM Studio
+            r"exceed(s|ed) (the|max) context length",  # Ollama
+            r"reduce the length of the messages",  # Groq, Cerebras
+            r"context window exceeds limit|exceeded model token limit",  # MiniMax, Moonshot
+        ]
+    ),
+    re.IGNORECASE,
+)
+
+
+def is_overflow(error: Exception) -> bool:
+    if isinstance(error, exceptions.ModelContextWindowExceededError):
+        return True
+    # An error may quote the model's own text, as Groq's `failed_generation` does.
+    words = str(error).partition("failed_generation")[0]
+    return isinstance(error, exceptions.ModelAPIError) and bool(_WORDINGS.search(words))
