@@ -44,7 +44,7 @@ def check_context(context: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def check_prompt(prompt: Prompt) -> tuple[str, tuple[str | Image, ...]]:
     """The prompt's text and, if it has images, all its parts."""
-    given = prompt if isinstance(prompt, list | tuple) else [prompt]
+    given: Sequence[Any] = prompt if isinstance(prompt, list | tuple) else [prompt]
     if len(given) > MAX_PROMPT_PARTS:
         raise UsageError(f"A prompt may have at most {MAX_PROMPT_PARTS} texts and images.")
     if any(isinstance(part, Mapping) and ("role" in part or "parts" in part) for part in given):

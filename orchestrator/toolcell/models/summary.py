@@ -70,13 +70,14 @@ def transcribe(messages: Sequence[ai.ModelMessage], max_chars: int) -> str:
     )
 
 
-def shorten(message: ai.ModelMessage, max_chars: int) -> Any:
+def shorten(message: ai.ModelMessage, max_chars: int) -> ai.ModelMessage:
     """Cut a reply's or its results' long texts. The user's words are never cut."""
     if is_prompt(message):
         return message
     if max_chars < IMAGE_CHARS:
         message = withhold_images(message, _NO_ROOM)
-    return replace(message, parts=[_shorten_part(part, max_chars) for part in message.parts])
+    parts: Any = [_shorten_part(part, max_chars) for part in message.parts]
+    return replace(message, parts=parts)
 
 
 def cut(text: str, max_chars: int) -> str:

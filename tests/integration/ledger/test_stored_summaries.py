@@ -1,0 +1,50 @@
+"""A step reads back to the last summary. A result has every message, and no summary."""
+
+from contextlib import closing
+
+import pytest
+from pydantic_core import to_json
+
+from tests.support.ledger import HandLedger, commit_answer
+from toolcell_proto.events import StepFinished, Summarised
+
+EVENT = Summarised(step=1, text="Notes.", messages=1)
+
+
+@pytest.fixture
+def ledger(redis_server, tmp_path):
+    with closing(HandLedger(redis_server, store=str(tmp_path / "store"))) as ledger:
+        yield ledger
+
+
+@pytest.mark.parametrize("padding", [0, 100_000], ids=["in Redis", "archived"])
+@pytest.mark.parametrize("since", [1, 200], ids=["one page", "two pages"])
+def test_a_later_job_reads_only_the_last_summary_and_what_follows_it(ledger, padding, since):
+    orchestrator, job = ledger.orchestrator(), ledger.submit_job()
+    for number, count in ((1, 1), (2, since)):
+        [step] = orchestrator.take()
+        step.save_summary(EVENT, b'"progress"', to_json([number, "x" * padding]))
+        step.commit(
+            [StepFinished(step=number)], [to_json({"step": number, "a": "x" * (padding // 100)})] * count
+        )
+    commit_answer(*orchestrator.take())
+    ledger.submit_job(after=job)
+
+    record = orchestrator.take()[0].read()
+
+    messages = b",".join(record.messages)
+    assert (record.summary, record.progress) == (to_json([2, "x" * padding]), None)
+    assert (messages.count(b'"step":1'), messages.count(b'"step":2')) == (0, since)
+    assert len(ledger.client().read_result(job).messages) == since + 2
+
+
+def test_a_save_counts_once_and_outlasts_its_attempt(ledger):
+    orchestrator, job = ledger.orchestrator(), ledger.submit_job()
+    [step] = orchestrator.take()
+    assert step.save_summary(EVENT, b'"half"') and step.save_summary(EVENT, b'"half"')
+    step.postpone(0, "a fault")
+
+    assert not step.save_summary(EVENT, b'"late"')
+    orchestrator.beat()
+    assert orchestrator.take()[0].read().progress == b'"half"'
+    assert [event.type for event in ledger.events(job)].count("summary") == 1
