@@ -12,6 +12,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from toolcell.agent.toolsets import gather_toolsets
 from toolcell.client.blocking import Client, Job, Toolset
+from toolcell.client.checks import Prompt
 from toolcell.client.client import AsyncClient
 from toolcell.client.job import OnApproval
 from toolcell.client.services import Archive
@@ -104,11 +105,11 @@ class Agent:
             ) from None
         check_fields("agent", self._spec)
 
-    def run(self, prompt: str, **options: Any) -> JobResult:
+    def run(self, prompt: Prompt, **options: Any) -> JobResult:
         """Run a job to its end. `options` are those of `client.submit`. Ctrl-C cancels the job."""
         return self.stream(prompt, **options).result()
 
-    def stream(self, prompt: str, **options: Any) -> "Run":
+    def stream(self, prompt: Prompt, **options: Any) -> "Run":
         """Start a job, to iterate over its events. Leaving the loop early cancels it."""
         return Run(self, self.client.submit(self, prompt, **options))
 
@@ -176,10 +177,10 @@ class Conversation:
         self.job: Job | None = None
         """The latest job."""
 
-    def run(self, prompt: str, **options: Any) -> JobResult:
+    def run(self, prompt: Prompt, **options: Any) -> JobResult:
         return self.stream(prompt, **options).result()
 
-    def stream(self, prompt: str, **options: Any) -> Run:
+    def stream(self, prompt: Prompt, **options: Any) -> Run:
         run = self._agent.stream(prompt, **{"after": self.job, **options})
         self.job = run.job
         return run

@@ -28,7 +28,8 @@ async def submit_job(body: NewJob, client: Client, key: IdempotencyKey = None) -
     """Queue a job. Once this answers, the job is safe in the ledger."""
     job = await client.submit(
         await _agent(body, client),
-        body.prompt,
+        body.as_prompt(),
+        history=body.history,
         files=() if body.workspace is None else await find_workspace(body.workspace, client),
         context=body.context,
         after=body.after,
