@@ -1,6 +1,8 @@
 """Commands that run the long-lived roles, and check on them."""
 
+import signal
 import socket
+import sys
 from typing import Annotated
 
 from typer import Exit, Option
@@ -11,6 +13,10 @@ from toolcell.cli.options import Json
 
 Concurrency = Annotated[int | None, Option(min=1, max=1024, metavar="N", help="How many tasks at once.")]
 JsonLogs = Annotated[bool, Option("--json", help="Log JSON, as happens anyway away from a terminal.")]
+ProbePort = Annotated[
+    int | None, Option(min=1, max=65535, metavar="P", help="Serve /live, /ready and /queues over HTTP.")
+]
+ProbeHost = Annotated[str, Option(metavar="ADDRESS", help="For --probe-port. No token is asked for.")]
 
 
 def worker(
@@ -18,6 +24,8 @@ def worker(
     queues: Annotated[
         str, Option(metavar="A,B", help="Of plain, secrets, network and network-secrets. The default is all.")
     ] = "",
+    probe_port: ProbePort = None,
+    probe_host: ProbeHost = "127.0.0.1",
     json: JsonLogs = False,
 ) -> None:
     """Run tool calls in sandboxes. SIGTERM lets running calls finish first.
@@ -26,17 +34,23 @@ def worker(
     Example:
       TOOLCELL_REDIS_URL=redis://:PASSWORD@HOST:6379 toolcell worker --concurrency 8
     """
-    _run_role("worker", concurrency, tuple(name.strip() for name in queues.split(",") if name.strip()), json)
+    names = tuple(name.strip() for name in queues.split(",") if name.strip())
+    _run_role("worker", concurrency, names, (probe_host, probe_port) if probe_port else None, json)
 
 
-def orchestrator(concurrency: Concurrency = None, json: JsonLogs = False) -> None:
+def orchestrator(
+    concurrency: Concurrency = None,
+    probe_port: ProbePort = None,
+    probe_host: ProbeHost = "127.0.0.1",
+    json: JsonLogs = False,
+) -> None:
     """Run the model loop of queued jobs. It needs the providers' keys, and no Docker.
 
     \b
     Example:
       TOOLCELL_REDIS_URL=redis://:PASSWORD@HOST:6379 toolcell orchestrator
     """
-    _run_role("orchestrator", concurrency, (), json)
+    _run_role("orchestrator", concurrency, (), (probe_host, probe_port) if probe_port else None, json)
 
 
 def health(
@@ -49,11 +63,14 @@ def health(
     Example:
       toolcell health
     """
-    from toolcell_runtime.ledger.connection import run_now
+    from toolcell_runtime.ledger.connection import identify, run_now
+    from toolcell_runtime.local_roles import list_local_roles
 
     with open_client() as client:
-        local = [role.id for role in client.status().roles if role.host == socket.gethostname()]
-        answered = {id: run_now(client.services.ledger.ping(id, timeout)) for id in local}
+        services = client.services
+        local = {role.id for role in client.status().roles if role.host == socket.gethostname()}
+        local.update(list_local_roles(services.settings, identify(services.stack.redis_url)))
+        answered = {id: run_now(services.ledger.ping(id, timeout)) for id in sorted(local)}
     healthy = bool(answered) and all(answered.values())
     lines = [f"{id}: {'healthy' if ok else 'not taking tasks'}" for id, ok in answered.items()]
     text = "\n".join(lines) or "No worker or orchestrator is running on this host."
@@ -61,9 +78,14 @@ def health(
     raise Exit(0 if healthy else 1)
 
 
-def _run_role(name: str, concurrency: int | None, queues: tuple[str, ...], json: bool) -> None:
+def _run_role(
+    name: str, concurrency: int | None, queues: tuple[str, ...], probes: tuple[str, int] | None, json: bool
+) -> None:
+    # Until the role has a handler of its own. A container's first process ignores a signal that has none.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
     from toolcell.stack.launch import run_role
     from toolcell_runtime.role import RoleOptions
     from toolcell_runtime.settings import load_settings
 
-    run_role(name, load_settings(), RoleOptions(concurrency, queues, json_logs=json))
+    run_role(name, load_settings(), RoleOptions(concurrency, queues, json_logs=json, probe_address=probes))
