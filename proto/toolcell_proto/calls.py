@@ -8,11 +8,30 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from toolcell_proto.message import Message
-from toolcell_proto.sessions import OVERLAPS, Lost, Overlap
+from toolcell_proto.sessions import CELL_TOOL, OVERLAPS, Lost, Overlap
 from toolcell_proto.spans import TraceContext
-from toolcell_proto.tools import ToolsetSource, ToolSpec
+from toolcell_proto.tools import ToolsetSource, ToolsetSpec, ToolSpec
+
+MAX_CALLS_PER_CELL = 1000
 
 Target = Literal["sandbox", "caller", "agent"]
+
+
+class Callee(Message):
+    """A tool that code can call."""
+
+    tool: ToolSpec
+    toolset: int
+    """Its place in `Callees.toolsets`."""
+    rule: Literal["allow", "ask", "deny"]
+    reason: str = ""
+
+
+class Callees(Message):
+    tools: dict[str, Callee]
+    toolsets: tuple[ToolsetSpec, ...]
+    """Each without its tools, and with the session that its calls run in."""
+    approval_seconds: float
 
 
 class Call(Message):
@@ -37,7 +56,32 @@ class Call(Message):
     """The call that made this one. It ends with its parent, and its effects count as its parent's."""
     target: Target = "sandbox"
     """Who gives the result. For any but a sandbox, the call holds no slot and waits to be answered."""
+    callees: Callees | None = Field(default=None, exclude_if=lambda value: value is None)
+    """What the cells of its toolset can call."""
     trace: TraceContext
+
+    @property
+    def is_parent(self) -> bool:
+        """Whether it can make calls."""
+        return self.callees is not None and self.tool.name == CELL_TOOL
+
+    def child(self, id: str, callee: Callee, arguments: str) -> "Call":
+        assert self.callees
+        toolset, has_files = self.callees.toolsets[callee.toolset], callee.tool.permissions.filesystem
+        return Call(
+            id=id,
+            tenant=self.tenant,
+            job_id=self.job_id,
+            toolset=toolset.source,
+            tool=callee.tool,
+            arguments=arguments,
+            grants=toolset.grants,
+            context=self.context,
+            workspace_id=(toolset.workspace_id or self.workspace_id) if has_files else None,
+            session_id=toolset.session_id,
+            parent_id=self.id,
+            trace=self.trace.child(id),
+        )
 
     @property
     def overlap(self) -> Overlap | None:
@@ -48,7 +92,9 @@ class Call(Message):
         """Whether running it twice could change nothing."""
         permissions = self.tool.permissions
         writes = self.workspace_id and permissions.filesystem is True
-        return not (permissions.network or permissions.destructive or writes or self.session_id)
+        return not (
+            permissions.network or permissions.destructive or writes or self.session_id or self.is_parent
+        )
 
 
 class Load(Message):

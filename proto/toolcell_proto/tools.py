@@ -14,6 +14,8 @@ from toolcell_proto.wire.messages import Lifetime
 
 Isolation = Literal["process", "container"]
 
+APPROVAL_SECONDS = 600
+
 NPM_PROGRAM = "npm:"
 """As the first word of a server's command, it stands for the program of the npm package that comes next."""
 
@@ -35,6 +37,8 @@ class ToolSpec(Message):
     prints_are_output: bool = Field(default=False, exclude_if=lambda value: not value)
     original_name: str | None = Field(default=None, exclude_if=lambda value: value is None)
     """What its MCP server calls it, if it was renamed because another server has a tool of that name."""
+    returns: dict[str, Any] | None = Field(default=None, exclude_if=lambda value: value is None)
+    """The JSON Schema of its output, if that is known. It is only shown, and never checked."""
 
 
 class McpServer(Message):
@@ -112,3 +116,9 @@ class ToolsetSpec(Message):
     """A caller's session, in which every call runs. If it has a workspace, that has the same id."""
     workspace_id: str | None = Field(default=None, exclude_if=lambda value: value is None)
     """An MCP server's own files. Its calls work on these, and not on their job's or their caller's."""
+    calls: "tuple[ToolsetSpec, ...]" = Field(default=(), exclude_if=lambda value: not value)
+    """Of the code tools: the toolsets that `run_python` can call."""
+    approval_seconds: float = Field(
+        default=APPROVAL_SECONDS, gt=0, exclude_if=lambda value: value == APPROVAL_SECONDS
+    )
+    """How long one of those calls waits for a person."""

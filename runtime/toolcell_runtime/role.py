@@ -165,8 +165,11 @@ class Role:
         self.every(_COUNT_SECONDS, self._count_replicas)
         consumer = Consumer(self._own_connection, self.id, remote_control=remote_control)
         consumer.obey(self._revoke, self._drain)
-        # Two threads a slot, as a stopped task may still be ending; one for a borrowed slot; one for pings.
-        consuming = consumer.start(self._tasks, 2 * self._status.slots + 2, lambda: bool(self._deadline))
+        # A slot, even a borrowed one, may hold a cell and a call that it has made. Each gets two threads,
+        # as a stopped task may still be ending. One more is for pings.
+        consuming = consumer.start(
+            self._tasks, 4 * (self._status.slots + 1) + 1, lambda: bool(self._deadline)
+        )
         if self._probe_address:
             serve_probes(*self._probe_address, self._vitals, lambda: self._heartbeats.status(0).queues)
             self.every(_PING_SECONDS, lambda: self._heartbeats.ping_self(self.id))

@@ -60,7 +60,7 @@ class Attempt:
         self._had_effect = False
         self.has_begun = False
         """The call has been given to a sandbox."""
-        self.pause_clock: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.pause_clock: Callable[..., AbstractContextManager[object]] = nullcontext
         """While the tool runs, this keeps a wait from counting against its timeout."""
         self._reporter: ThreadPoolExecutor | None = None
         self._reported_chars = {"stdout": 0, "stderr": 0}

@@ -25,6 +25,7 @@ from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.containers import Containers
 from toolcell_workers.engine.images import Images
 from toolcell_workers.engine.options import ContainerSpec
+from toolcell_workers.nested import NestedCalls
 from toolcell_workers.network import Gate
 from toolcell_workers.sandbox import results
 from toolcell_workers.sandbox.builder import Builder
@@ -55,6 +56,7 @@ class Outcome(NamedTuple):
     """Its session's sandbox ended during the call, and with it all that the call did there."""
     is_lasting: bool = False
     """It is `unavailable` for a reason that waiting will not change."""
+    child_had_effect: bool = False
 
 
 class Executor:
@@ -73,10 +75,15 @@ class Executor:
         self.sessions = Sessions(settings, store, self.sandboxes, keeper)
 
     def run(
-        self, call: Call, attempt: Attempt, services: ServiceTable = NO_SERVICES, visit: Visit | None = None
+        self,
+        call: Call,
+        attempt: Attempt,
+        services: ServiceTable = NO_SERVICES,
+        visit: Visit | None = None,
+        nested: NestedCalls | None = None,
     ) -> Outcome:
-        """`services` are what the tool's code may ask the worker for while it runs."""
-        tool = call.tool
+        """`services` are what the tool's code may ask the worker for. `nested` adds its own."""
+        tool, services = call.tool, {**services, **nested.services} if nested else services
         try:
             secrets = Secrets(tool.permissions.secrets, self._settings.secret_hosts)
         except UsageError as error:
@@ -93,7 +100,7 @@ class Executor:
         is_lasting = False
         try:
             if visit:
-                order = Order(call, attempt, _invocation(call, attempt, secrets), secrets, services)
+                order = Order(call, attempt, _invocation(call, attempt, secrets), secrets, services, nested)
                 execution = self.sessions.run(visit, key, order)
             else:
                 use = partial(self._run, call, attempt, secrets, services)
@@ -104,6 +111,8 @@ class Executor:
             failure = CallError(kind=ErrorKind.UNAVAILABLE, message=str(error), code=code)
             execution = Execution(CallResult(error=failure), cold_start=True)
         finally:
+            if nested:
+                nested.end()
             attempt.flush_prints()
         result = policy.explain_total(execution.result, spec)
         if attempt.stopped and not result.ok:
@@ -112,15 +121,17 @@ class Executor:
         # What a cell or a command did before it was stopped stays done.
         was_stopped = result.error is not None and result.error.kind not in KINDS_FROM_SANDBOX
         is_half_done = call.toolset.has_kernel and attempt.has_begun and was_stopped
+        child_had_effect = nested is not None and nested.had_effect
         return Outcome(
             secrets.redact_result(result),
             spans,
             execution.manifest,
-            attempt.had_effect or is_half_done,
+            attempt.had_effect or is_half_done or child_had_effect,
             execution.cold_start,
             execution.inventory,
             lost_sandbox=bool(visit) and not execution.reusable,
             is_lasting=is_lasting,
+            child_had_effect=child_had_effect,
         )
 
     def describe(self, load: Load, attempt: Attempt) -> tuple[ToolSpec, ...]:

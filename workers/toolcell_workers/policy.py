@@ -133,6 +133,7 @@ def confine(tool: ToolSpec, server: McpServer) -> ToolSpec:
         name=tool.name,
         description=tool.description,
         parameters=tool.parameters,
+        returns=tool.returns,
         permissions=server.permissions.model_copy(update={"destructive": destructive}),
         timeout_seconds=server.timeout_seconds,
         memory_bytes=server.memory_bytes,

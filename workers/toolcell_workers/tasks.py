@@ -16,6 +16,7 @@ from toolcell_workers import policy, retries, unparsed
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.connection import engine_answers
 from toolcell_workers.executor import LASTING_ERRORS, TOOLSET_EXPIRED, Executor, Outcome
+from toolcell_workers.nested import NestedCalls
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,9 @@ class Tasks:
             if refusal:
                 outcome = Outcome(CallResult.failure(ErrorKind.DENIED, refusal))
             else:
-                outcome = self._executor.run(call, attempt, visit=visit)
+                outcome = self._executor.run(
+                    call, attempt, visit=visit, nested=self._nest(call, lease, attempt)
+                )
             result, spans = self._record(call, lease, attempt, outcome)
             if visit and not lease.stopped.is_set():
                 visit.untold = None
@@ -83,6 +86,12 @@ class Tasks:
         )
         self._telemetry.export(load.trace, [*attempt.end(load.trace, result.error), *attempt.spans, span])
 
+    def _nest(self, call: Call, lease: Lease, attempt: Attempt) -> NestedCalls | None:
+        if not call.is_parent:
+            return None
+        most_wait_seconds = self._settings.ceiling_for(call.tenant).timeout_seconds
+        return NestedCalls(call, lease.make_children(), attempt, most_wait_seconds)
+
     def _record(
         self, call: Call, lease: Lease, attempt: Attempt, outcome: Outcome
     ) -> tuple[CallResult, list[Span]]:
@@ -91,6 +100,10 @@ class Tasks:
         result = self._handle_outage(outcome, call.tenant, may_give_back=may_run_again)
         update: dict[str, object] = {"attempts": attempt.number, "trace_id": call.trace.trace_id}
         if error := result.error and retries.assess(result.error, had_effect=outcome.had_effect):
+            if (
+                outcome.child_had_effect
+            ):  # A tool can vouch that it did nothing itself, but not for its children.
+                error = error.model_copy(update={"retryable": False, "may_have_run": True})
             is_writer = call.tool.permissions.filesystem is True and not lease.session
             update["error"] = error
             update["prints_are_output"] = call.tool.prints_are_output and error.kind in _STOPPED_KINDS

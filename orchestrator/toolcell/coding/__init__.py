@@ -5,18 +5,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from toolcell.coding.checks import check_grants, check_seconds, check_size
+from toolcell.coding.stubs import Stubs
 from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
 from toolcell_proto.fields import check_fields
-from toolcell_proto.tools import ToolsetSource
+from toolcell_proto.tools import APPROVAL_SECONDS, ToolsetSource
 from toolcell_runtime.bundles import Options, pack_files
 from toolcell_runtime.bundles.environment import check_env
 from toolcell_runtime.bundles.metadata import parse_packages
 
 _ONLY_CLEAN = ("execution.py", "preloading.py", "programs.py", "script.py")
 _ONLY_SESSION = ("kernel/", "session/")
+_ONLY_CALLING = ("calls.py", "relay.py")
 _KERNEL_PACKAGES = ("cloudpickle<4,>=3", "ipython", "pip")
 _MODULES = {
     "beautifulsoup4": "bs4",
@@ -41,6 +43,10 @@ class CodeTools:
     memory_bytes: int
     disk_bytes: int
     is_session: bool = False
+    calls: tuple[Any, ...] = ()
+    """Toolsets and `@tool` functions. Loading replaces them with `stubs`."""
+    approval_seconds: float = APPROVAL_SECONDS
+    stubs: Stubs = Stubs()  # noqa: RUF009  (It is immutable.)
 
     def as_session(self) -> Self:
         """The form that a job or an MCP connection uses, in which state lasts between calls."""
@@ -64,6 +70,8 @@ def code_tools(
     *,
     allow: Iterable[str] = (),
     env: Mapping[str, str] | None = None,
+    calls: Iterable[Any] = (),
+    approval_timeout: float = APPROVAL_SECONDS,
     image: str | None = None,
     timeout: float = TIMEOUT_SECONDS,
     memory: int | str = MEMORY_BYTES,
@@ -78,6 +86,8 @@ def code_tools(
         allow: `network`, `network:HOST[:PORT]` or `packages`. Without these, the code reaches nothing.
             Also `secret:NAME`, if the operator has bound that secret to hosts.
         env: Environment variables. The model can read them, so they are not for secrets.
+        calls: Toolsets and `@tool` functions, which the code can call as Python functions.
+        approval_timeout: Seconds for which one of those calls waits for a person's approval.
         image: An image that has other programs, within the operator's list.
         timeout: Seconds for one call.
         memory: For a session, or for one clean call.
@@ -92,12 +102,22 @@ def code_tools(
         check_seconds(timeout),
         check_size("memory", memory),
         check_size("disk", disk),
+        calls=_list_callees(calls),
+        approval_seconds=check_seconds(approval_timeout, "approval_timeout"),
     )
+
+
+def _list_callees(calls: Any) -> tuple[Any, ...]:
+    """One alone needs no list, and the servers of an `mcpServers` file are several toolsets."""
+    items = calls if isinstance(calls, Iterable) and not isinstance(calls, str) else [calls]
+    return tuple(each for item in items for each in (item if hasattr(item, "write_back") else [item]))
 
 
 @lru_cache(maxsize=32)
 def _pack(tools: CodeTools, **options: Unpack[Options]) -> tuple[ToolsetSource, bytes]:
+    left_out: tuple[str, ...]
     folder, left_out = Path(__file__).with_name("toolset"), _ONLY_CLEAN if tools.is_session else _ONLY_SESSION
+    left_out += () if tools.stubs.text else _ONLY_CALLING
     files = {
         str(file.relative_to(folder)): file for end in ("py", "bash") for file in folder.rglob(f"*.{end}")
     }
@@ -126,6 +146,9 @@ def _write_files(tools: CodeTools) -> dict[str, str]:
         "DISK_BYTES": tools.disk_bytes,
         "PACKAGES": tools.packages,
         "ACCESS": {field: value for field, value in access.items() if value},
+        "STUBS": tools.stubs.text,
+        "FUNCTIONS": tools.stubs.functions,
+        "CLASSES": tools.stubs.classes,
     }
     return {
         "choices.py": "".join(f"{name} = {value!r}\n" for name, value in choices.items()),

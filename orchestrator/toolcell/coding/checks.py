@@ -22,9 +22,9 @@ def check_grants(allow: Iterable[str]) -> tuple[str, ...]:
     return parse_grants([*grants, "filesystem"]) if grants else ()
 
 
-def check_seconds(timeout: float) -> float:
+def check_seconds(timeout: float, option: str = "timeout") -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise UsageError(f"timeout is {timeout!r}. Give a number of seconds, above 0.")
+        raise UsageError(f"{option} is {timeout!r}. Give a number of seconds, above 0.")
     return float(timeout)
 
 

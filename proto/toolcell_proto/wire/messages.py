@@ -13,6 +13,8 @@ Lifetime = Literal["call", "session"]
 """How long a sandbox keeps its processes and files."""
 
 MAX_PENDING_REQUESTS = 64
+CALL_SERVICE = "call"
+"""Calls another tool. A request has its name, a line break and JSON arguments, and the reply a CallResult."""
 FIRST_KERNEL, LATER_KERNEL = "(first kernel)", "(later kernel)"
 """What a FORK says in place of a tool's name, for the child that will hold a session's state."""
 

@@ -15,6 +15,8 @@ from toolcell_proto.errors import BusyError, UnavailableError
 from toolcell_proto.events import Event
 from toolcell_proto.sessions import Inventory
 from toolcell_proto.spans import Span
+from toolcell_runtime.ledger.children import Children
+from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import BlockingConnection, run_now
 from toolcell_runtime.ledger.history import Histories
 from toolcell_runtime.ledger.hosting import Hosting
@@ -107,6 +109,10 @@ class Lease:
     def begin_effect(self, *, once: bool) -> bool:
         """Whether the lease still holds. With `once`, losing it from now on means `outcome_unknown`."""
         return bool(self._run("begin_effect", once=once))
+
+    def make_children(self) -> Children:
+        client = LedgerClient(self._connection, self._account.tenant, values=self._values)
+        return Children(client, self.id, self.token, bool(self.job_id), self._pack)
 
     def host_session(self) -> Hosting:
         assert self.session

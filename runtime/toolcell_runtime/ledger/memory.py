@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 from toolcell_proto.calls import Call, Load
 from toolcell_proto.limits import CODE_TOOLS_BYTES, MB
 from toolcell_proto.message import Message
-from toolcell_proto.tools import ToolSpec
+from toolcell_proto.tools import ToolsetSource, ToolSpec
 
 HEADROOM_BYTES = 128 * MB
 """For a sandbox's supervisor, its bundle, and what the kernel spends on it."""
@@ -37,22 +37,40 @@ class Footprint(NamedTuple):
     default_file_bytes: int
     needs_check: bool = False
     """It has chosen a limit, so it may hold back no other work until a worker has found it to be allowed."""
+    callees: tuple[tuple[int, int, int], ...] = ()
+    """The first three fields of each tool that its toolset's cells can call."""
+    is_parent: bool = False
 
     @classmethod
     def of(cls, work: Call | Load) -> Self:
         tool = work.tool if isinstance(work, Call) else PLAIN_TOOL
-        others = (CODE_TOOLS_BYTES,) if work.toolset.name == "code" else ()
         has_workspace = work.manifest if isinstance(work, Load) else tool.permissions.filesystem
+        own = cls._of_tool(tool, work.toolset, bool(has_workspace))
+        if not (isinstance(work, Call) and (callees := work.callees)):
+            return own
+        sizes = {
+            cls._of_tool(
+                each.tool, callees.toolsets[each.toolset].source, bool(each.tool.permissions.filesystem)
+            )[:3]
+            for each in callees.tools.values()
+        }
+        return own._replace(callees=tuple(sorted(sizes)), is_parent=work.is_parent)
+
+    @classmethod
+    def _of_tool(cls, tool: ToolSpec, toolset: ToolsetSource, has_workspace: bool) -> Self:
+        others = (CODE_TOOLS_BYTES,) if toolset.name == "code" else ()
         is_default_memory = tool.memory_bytes in (PLAIN_TOOL.memory_bytes, *others)
         is_default_disk = tool.disk_bytes in (PLAIN_TOOL.disk_bytes, *others)
         memory = tool.memory_bytes - LEAST_MEMORY_BYTES if is_default_memory else 0
-        files = _file_bytes(tool.disk_bytes if is_default_disk else 0, bool(has_workspace))
-        fixed = sandbox_bytes(tool.memory_bytes, tool.disk_bytes, bool(has_workspace)) - memory - files
+        files = _file_bytes(tool.disk_bytes if is_default_disk else 0, has_workspace)
+        fixed = sandbox_bytes(tool.memory_bytes, tool.disk_bytes, has_workspace) - memory - files
         needs_check = fixed > HEADROOM_BYTES + LEAST_MEMORY_BYTES
         return cls(fixed, memory, files, needs_check)
 
     def encode(self) -> str:
-        return " ".join(map(str, self[:3])) + (" unchecked" if self.needs_check else "")
+        callees = "".join(f" callee {fixed} {memory} {files}" for fixed, memory, files in self.callees)
+        flags = " unchecked" * self.needs_check + " parent" * self.is_parent
+        return " ".join(map(str, self[:3])) + flags + callees
 
 
 class Allotment(Message):

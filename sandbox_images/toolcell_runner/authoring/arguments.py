@@ -166,6 +166,21 @@ class Arguments:
         return (name,), f"There is no such argument. The tool takes: {known}"
 
 
+def return_schema(function: Callable[..., Any]) -> dict[str, Any] | None:
+    """That of the function's return hint. None if it has none that JSON Schema can express."""
+    try:
+        hint = _read_signature(function).return_annotation
+        holder = SimpleNamespace(__annotations__={"hint": hint})
+        adapter = TypeAdapter(
+            typing.get_type_hints(holder, globals_of(function), include_extras=True)["hint"]
+        )
+        schema = adapter.json_schema(mode="serialization", schema_generator=_PlainSchema)
+        # A result has a label in the place of each image.
+        return None if not schema or b'"media_type"' in to_json(schema) else schema
+    except Exception:
+        return None
+
+
 class _PlainSchema(GenerateJsonSchema):
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 

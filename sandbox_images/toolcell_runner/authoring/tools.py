@@ -19,7 +19,7 @@ from toolcell_proto.errors import LoadError
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.sizes import parse_size
 from toolcell_proto.tools import ToolSpec
-from toolcell_runner.authoring.arguments import Arguments, InvalidArguments
+from toolcell_runner.authoring.arguments import Arguments, InvalidArguments, return_schema
 from toolcell_runner.authoring.context import ToolContext, ToolFailure
 from toolcell_runner.authoring.docstrings import parse_docstring
 from toolcell_runner.authoring.origin import Origin, record_origin
@@ -119,7 +119,9 @@ class Tool:
                     raise LoadError(f"`{option}` is {value!r}. {error}.") from None
             if value is not None and option != "json_schema":
                 fields[_SPEC_FIELDS.get(option, option)] = value
-        return ToolSpec(**fields | {"name": self.name, "parameters": parameters})
+        return ToolSpec(
+            **fields | {"name": self.name, "parameters": parameters, "returns": return_schema(self.function)}
+        )
 
 
 @overload

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 from toolcell_proto.calls import CallResult, Image
+from toolcell_proto.json_schema import members
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.tools import ToolSpec
 from toolcell_runner.authoring import ToolFailure
@@ -36,6 +37,7 @@ def _read_tool(tool: Any) -> ToolSpec:
             name=tool.get("name", ""),
             description=tool.get("description") or tool.get("title") or "",
             parameters=tool.get("inputSchema") or {"type": "object"},
+            returns=_read_output_schema(tool.get("outputSchema")),
             permissions=_read_hints(hints if isinstance(hints, dict) else {}),
         )
     except ValidationError as invalid:
@@ -44,6 +46,16 @@ def _read_tool(tool: Any) -> ToolSpec:
             f"The MCP server's tool {str(tool.get('name'))[:200]!r} cannot be used. "
             f"In its {problem['loc'][0]}: {problem['msg']}."
         ) from None
+
+
+def _read_output_schema(schema: Any) -> dict[str, Any] | None:
+    """As `read_result` unwraps a value that is not an object, so this does its schema."""
+    if not isinstance(schema, dict):
+        return None
+    if (properties := members(schema, "properties", dict)).keys() != {"result"}:
+        return schema
+    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    return dict(members(properties, "result", dict)) | definitions or None
 
 
 def _read_hints(hints: Mapping[str, Any]) -> Permissions:

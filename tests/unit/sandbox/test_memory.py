@@ -15,7 +15,7 @@ def allot(engine_gb, toolset="tools", settings=Settings(), **limits):  # noqa: B
     """The tool with its limits as fitted, its total in MB, and how many such fit at once."""
     call = make_call("id", toolset=toolset, filesystem=toolset == "code")
     call = call.model_copy(update={"tool": call.tool.model_copy(update=limits)})
-    plan, (fixed, processes, files, _) = plan_memory("", engine_gb * 1024 * MB, settings), Footprint.of(call)
+    plan, (fixed, processes, files, *_) = plan_memory("", engine_gb * 1024 * MB, settings), Footprint.of(call)
     total = fixed + min(processes, plan.process_share_bytes) + min(files, plan.file_share_bytes)
     return Allotment(total_bytes=total).fit(call.tool), total // MB, plan.budget_bytes // total
 

@@ -1,4 +1,4 @@
-"""Keeps the time for which a tool waits on Redis or the store from counting against its timeout."""
+"""Keeps the time for which a tool waits on Redis, the store or a person from counting against its timeout."""
 
 import threading
 import time
@@ -15,6 +15,35 @@ GRACE_SECONDS = 3
 MOST_EXTRA_SECONDS = 120  # The tool's other threads run on meanwhile, so there has to be an end.
 
 
+class Allowance:
+    """The most that one kind of wait may add to a call's timeout. Waits that overlap count once."""
+
+    def __init__(self, most_seconds: float) -> None:
+        self._most_seconds = most_seconds
+        self._waits = 0
+        self._began_at = self._used_seconds = 0.0
+
+    @property
+    def seconds_left(self) -> float:
+        current_seconds = time.monotonic() - self._began_at if self._waits else 0
+        return self._most_seconds - self._used_seconds - current_seconds
+
+    @property
+    def extra_seconds(self) -> float:
+        """All of it is granted during a wait, and the unused part is taken back afterwards."""
+        return self._most_seconds if self._waits else min(self._used_seconds, self._most_seconds)
+
+    def begin_wait(self) -> None:
+        if not self._waits:
+            self._began_at = time.monotonic()
+        self._waits += 1
+
+    def end_wait(self) -> None:
+        self._waits -= 1
+        if not self._waits:
+            self._used_seconds += time.monotonic() - self._began_at
+
+
 class CallClock(Countdown):
     """How long the worker waits for an outcome. The supervisor keeps the timeout, and hears of pauses."""
 
@@ -22,42 +51,42 @@ class CallClock(Countdown):
         super().__init__(IMPORT_SECONDS + timeout_seconds + GRACE_SECONDS)
         self._send = send
         self._lock = threading.Lock()
-        self._pauses = 0
-        self._paused_at = self._paused_seconds = self._extra_seconds = 0.0
+        self._for_outages = Allowance(MOST_EXTRA_SECONDS)
+        self._allowances = {self._for_outages}
+        self._extra_seconds = 0.0
         self._is_closed = False
 
     @property
     def is_overdrawn(self) -> bool:
         """Whether the tool was kept waiting for longer than could be made up to it."""
-        return self._extra_seconds >= MOST_EXTRA_SECONDS
+        return self._for_outages.extra_seconds >= MOST_EXTRA_SECONDS
 
     def has_run_out(self) -> bool:
         return super().has_run_out() and self.seconds_left + self._extra_seconds < 0
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """From any number of threads. All the extra time is granted first, and the unused part taken back."""
+    def paused(self, allowance: Allowance | None = None) -> Iterator[None]:
+        """From any number of threads. With no allowance, the wait is for Redis or the store."""
+        allowance = allowance or self._for_outages
         with self._lock:
-            self._pauses += 1
-            if self._pauses == 1:
-                self._paused_at = time.monotonic()
-                self._grant(MOST_EXTRA_SECONDS)
+            self._allowances.add(allowance)
+            allowance.begin_wait()
+            self._grant()
         try:
             yield
         finally:
             with self._lock:
-                self._pauses -= 1
-                if not self._pauses:
-                    self._paused_seconds += time.monotonic() - self._paused_at
-                    self._grant(min(self._paused_seconds, MOST_EXTRA_SECONDS))
+                allowance.end_wait()
+                self._grant()
 
     def close(self) -> None:
         """Grant no more, since the sandbox's next call would get it."""
         with self._lock:
             self._is_closed = True
 
-    def _grant(self, seconds: float) -> None:
-        if not self._is_closed:
+    def _grant(self) -> None:
+        seconds = sum(each.extra_seconds for each in self._allowances)
+        if not self._is_closed and seconds != self._extra_seconds:
             self._extra_seconds = seconds
             with suppress(OSError):  # The call's thread notices that the sandbox is gone.
                 self._send(Kind.EXTRA_TIME, SECONDS.pack(seconds))

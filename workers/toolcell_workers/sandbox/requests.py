@@ -3,12 +3,12 @@
 import logging
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MAX_RESULT_BYTES, MB
 from toolcell_proto.wire.frames import FrameError
-from toolcell_proto.wire.messages import MAX_PENDING_REQUESTS, Reply, Request, pack_message
+from toolcell_proto.wire.messages import CALL_SERVICE, MAX_PENDING_REQUESTS, Reply, Request, pack_message
 from toolcell_workers.sandbox.call_clock import CallClock
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,8 @@ class RequestHandler:
     def _serve(self, request: Request) -> bytes:
         if request.service not in self._services:
             raise UsageError(f"The worker offers this call no service named {request.service[:100]!r}.")
-        with self._clock.paused():
+        # The time that other tools take is the cell's own.
+        with nullcontext() if request.service == CALL_SERVICE else self._clock.paused():
             body = self._services[request.service](request.body)
         if len(body) > MAX_RESULT_BYTES:
             raise UsageError(f"The reply is over the limit of {MAX_RESULT_BYTES // MB} MB.")

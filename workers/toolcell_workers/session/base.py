@@ -10,6 +10,7 @@ from toolcell_proto.wire.frames import FrameError, Kind
 from toolcell_proto.wire.messages import Invocation, Status
 from toolcell_runtime.ledger.replies import SavedSession
 from toolcell_workers.attempt import Attempt
+from toolcell_workers.nested import NestedCalls
 from toolcell_workers.network import Gate
 from toolcell_workers.sandbox import results
 from toolcell_workers.sandbox.call_reader import CallReader
@@ -40,6 +41,7 @@ class Order(NamedTuple):
     invocation: Invocation
     secrets: Secrets
     services: ServiceTable
+    nested: NestedCalls | None = None
 
 
 class Session(ABC):

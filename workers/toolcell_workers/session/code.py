@@ -31,6 +31,7 @@ from toolcell_workers.session.kernel import Kernel, KernelReport
 from toolcell_workers.session.precaution import Precaution
 from toolcell_workers.session.saves import Save, size_of
 from toolcell_workers.workspace import LiveMirror, SessionWorkspace
+from toolcell_workers.workspace.report import list_changes
 
 logger = logging.getLogger(__name__)
 
@@ -169,6 +170,7 @@ class CodeSession(Session):
         self._workspace.pull(order.attempt.manifest)
         if name == CHECKPOINT_TOOL:
             return Execution(self._checkpoint())
+        before = self._workspace.entries
         execution, status = self._run_cell(order) if name == CELL_TOOL else self._invoke(Kind.CALL, order)
         if not execution:
             return Execution(results.crashed("Python ended each time that it was started"))
@@ -177,7 +179,8 @@ class CodeSession(Session):
 
         update: dict[str, object] = {}
         notices: tuple[str, ...] = ()
-        if status.workspace_changed or self._workspace.is_behind:
+        has_shared_files = order.nested and order.nested.has_shared_files
+        if status.workspace_changed or self._workspace.is_behind or has_shared_files:
             with order.attempt.span(SpanName.WORKSPACE_SYNC):
                 try:
                     update["files"], notices, _ = self._workspace.commit()
@@ -187,6 +190,8 @@ class CodeSession(Session):
                 except UnavailableError as error:
                     logger.warning("%s", error)
                     notices = (_STORE_FAILED,)
+        if has_shared_files:
+            update["files"] = list_changes(before, self._workspace.entries)
         self.losses.add(losses.killed_for_memory(status.killed))
         if name not in SILENT_TOOLS:
             warning, self._warning = self._warning, ""
@@ -278,9 +283,15 @@ class CodeSession(Session):
             self._kernel.save_within(self._precaution.seconds_to_spare(is_for_model=bool(order.call.job_id)))
         self._precaution.note_wait(time.monotonic() - began)
         began = time.monotonic()
+        if order.nested:
+            order.nested.workspace = self._workspace
         try:
             return self._run_in_kernel(order)
         finally:
+            if (
+                order.nested
+            ):  # A child that is still writing would keep the cell's files from being committed.
+                order.nested.end()
             self._precaution.note_cell(time.monotonic() - began)
 
     def _run_in_kernel(self, order: Order) -> tuple[Execution | None, Status]:

@@ -47,8 +47,7 @@ class SessionWorkspace:
         Later, `commit` gives a notice instead, so that a call can still run and make room.
         """
         if not self._holds(head_hint):
-            with self._lock:
-                self._pull()
+            self.refresh()
 
     def commit(self, *, thorough: bool = False) -> Collected:
         """Store the session's changes. See `LiveMirror.collect` for `thorough`."""
@@ -62,6 +61,28 @@ class SessionWorkspace:
             except UsageError as error:
                 collected = Collected(notices=(f"{NOT_COMMITTED}. {error}",))
             return collected._replace(notices=collected.notices + self._pull_notices)
+
+    @property
+    def entries(self) -> Mapping[str, Entry]:
+        """Those of the stored workspace, as the session last saw it."""
+        return self._head.entries
+
+    def share(self) -> str | None:
+        """Commit while a cell runs. Returns "", or why that cannot be done, or None to be asked again."""
+        with self._lock:
+            self.is_behind = True
+            try:
+                if self._commit(thorough=False) is not None:
+                    return ""
+                self._pull()
+            except UsageError as error:
+                return f"{NOT_COMMITTED}. {error}"
+            return None
+
+    def refresh(self) -> None:
+        """Bring in what others have written, whatever that is."""
+        with self._lock:
+            self._pull()
 
     def restore_links(self, links: Mapping[str, Entry]) -> None:
         """Put back an earlier sandbox's `private_links`, wherever the workspace still has room for them."""

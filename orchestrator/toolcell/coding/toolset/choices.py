@@ -10,3 +10,7 @@ MEMORY_BYTES = DISK_BYTES = CODE_TOOLS_BYTES
 PACKAGES: tuple[str, ...] = ()
 ACCESS: dict[str, Any] = {}
 """The fields `network` and `packages` of `Permissions`, where they are asked for."""
+STUBS = ""
+FUNCTIONS = "[]"
+CLASSES: tuple[str, ...] = ()
+"""These three describe the tools that the code can call: see `Stubs`."""

@@ -10,6 +10,9 @@ import gc
 import os
 import sys
 
+RELAY_ADDRESS = "\0toolcell-calls"
+"""The abstract socket at which the tool's own process takes a script's calls of other tools."""
+
 _Module = type(sys)
 
 
@@ -18,6 +21,7 @@ def run_and_exit(path: str, workspace: str) -> None:
     try:
         main = sys.modules["__main__"] = _Module("__main__")
         main.__file__ = path
+        vars(main).update(_tool_functions())
         sys.argv, sys.dont_write_bytecode = [path], True
         sys.path[:] = [workspace, *(each for each in sys.path if each != __file__.rpartition("/")[0])]
         gc.freeze()  # So that the last collection skips the preloaded packages.
@@ -34,6 +38,30 @@ def run_and_exit(path: str, workspace: str) -> None:
         sys.stderr.flush()
     finally:
         os._exit(status)
+
+
+def _tool_functions() -> dict[str, object]:
+    """None, unless the toolset has `calls`. A new interpreter cannot import the toolset's modules."""
+    folder = __file__.rpartition("/")[0]
+    if not os.path.exists(f"{folder}/calls.py"):  # noqa: PTH110
+        return {}
+    calls = _Module("calls")
+    for name in ("choices", "calls"):
+        with open(f"{folder}/{name}.py", "rb") as file:  # noqa: PTH123
+            exec(compile(file.read(), file.name, "exec"), vars(calls))
+    return calls.define(calls.FUNCTIONS, calls.CLASSES, _send)  # type: ignore[no-any-return]
+
+
+def _send(request: bytes) -> bytes:
+    import socket
+
+    with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as incoming:
+        connection.connect(RELAY_ADDRESS)
+        connection.sendall(request)
+        connection.shutdown(socket.SHUT_WR)
+        if reply := incoming.read():
+            return reply
+    raise ConnectionError("The worker gave no result.")
 
 
 def _execute(path: str, variables: dict[str, object]) -> int:

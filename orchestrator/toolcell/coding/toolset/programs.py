@@ -8,9 +8,14 @@ import time
 
 from toolcell import tool
 
+from .choices import STUBS
+from .execution import RELAY_ADDRESS
 from .limits import LIMITS, PACKAGES, WHAT_LASTS, WRITES
 from .output import COMMAND_VARIABLE, PYTHON_SETTINGS, SHELL, SHELL_ARGV, Output, report_to_model
 from .script import become_script, saved_script
+
+if STUBS:  # Or the bundle has no such file.
+    from . import relay
 
 _LAST_SECONDS = 0.5
 
@@ -20,6 +25,7 @@ _LAST_SECONDS = 0.5
         f"Run a Python script and get its exit code and what it printed. {WHAT_LASTS} "
         f"You can import {', '.join(['the standard library', *PACKAGES])}. "
         "To show or see a chart, save it as a PNG file; read_file lets you look at it."
+        f"{STUBS}"
     ),
     permissions=WRITES,
     prints_are_output=True,
@@ -31,6 +37,7 @@ def run_python(code: str) -> dict[str, int | str]:
         code: The whole script. If it ends with an expression, that is printed.
     """
     stdout, stderr = Output(1), Output(2)
+    listener = relay.listen(RELAY_ADDRESS) if STUBS else None
     with saved_script(code) as script:
         # A fork, and not a new interpreter: the packages are imported already.
         if not (process := os.fork()):
@@ -38,6 +45,8 @@ def run_python(code: str) -> dict[str, int | str]:
             os.dup2(stdout.inlet, 1)
             os.dup2(stderr.inlet, 2)
             become_script(script)
+        if listener:
+            relay.relay(listener)
         return _await(process, stdout, stderr)
 
 

@@ -43,6 +43,7 @@ ops.commit_files = hosted(function(session, options)
   if r('HGET', key('workspaces'), session.workspace) == options.manifest then return end  -- It was sent twice.
   local front = read_work(r('LINDEX', key('line', session.workspace), 0) or '')
   if front and front.session ~= session.id then return 0 end
+  if r('EXISTS', key('line', children_line(session.workspace))) == 1 then return 0 end
   if r('HGET', key('workspaces'), session.workspace) ~= options.base then return 0 end
   r('HSET', key('workspaces'), session.workspace, options.manifest)
 end)

@@ -5,6 +5,9 @@
 -- holds back any other work that could delay it, so a stream of small calls cannot starve a large one.
 -- It holds back nothing while it is blocked: kept waiting by memory that is unlikely to be free soon.
 --
+-- A parent, which is a cell that can call tools, keeps its claim while it waits for them. So a parent starts only if
+-- the largest child of any parent on its engine would still fit beside them all, and no reservation holds a child back.
+--
 -- Keys, each after "toolcell:":
 --   engine:ID     set: the workers that use this Docker engine
 --   measured:ID   hash: the bytes that each of the worker's awake sessions holds
@@ -16,6 +19,8 @@ local URGENT_SHARE = 1.05  -- The same, once what is idle has grown this far pas
 local HOLD_MS = 5000  -- Running work that is younger than this is expected to end soon.
 local HOLD_SHARE = 0.25  -- So is work that is younger than this share of a reservation's wait.
 local WARN_MS = 60000
+local FAMILY_SHARE = 0.9  -- With default limits, two parents and a child fit in this share of the budget,
+local LEAST_PARENT_SHARE = 0.3  -- unless that would leave each parent less than this.
 
 local function decode_if_set(text)
   return text and cjson.decode(text) or nil
@@ -37,6 +42,26 @@ local function read_footprint(work)
   return tonumber(fixed) or 0, tonumber(memory) or 0, tonumber(files) or 0
 end
 
+local function allotted_bytes(memory, fixed, processes, files)
+  local defaults = math.min(processes, memory.process_share_bytes) + math.min(files, memory.file_share_bytes)
+  return math.max(fixed, math.min(fixed + defaults, memory.budget_bytes))
+end
+
+-- What the largest of the tools that the work's code can call would be allotted. Nothing if there are none.
+local function largest_child_bytes(memory, work)
+  local largest
+  for fixed, processes, files in string.gmatch(work.footprint or '', 'callee (%d+) (%d+) (%d+)') do
+    largest = math.max(largest or 0, allotted_bytes(memory, tonumber(fixed), tonumber(processes), tonumber(files)))
+  end
+  return largest
+end
+
+-- For a parent: the memory that must be left for its children.
+local function spare_bytes(role, work, total_bytes)
+  if not role.memory or not string.find(work.footprint or '', 'parent') then return nil end
+  return math.min(largest_child_bytes(role.memory, work), role.memory.budget_bytes - total_bytes)
+end
+
 local function largest_budget(queue)
   local largest = 0
   for _, id in ipairs(r('SMEMBERS', key('servers', queue))) do
@@ -53,8 +78,11 @@ local function allot(role, work, queue)
   if not memory or work.is_sent_for_check then return {total_bytes = 0} end
   local fixed, processes, files = read_footprint(work)
   if fixed <= memory.budget_bytes then
-    local defaults = math.min(processes, memory.process_share_bytes) + math.min(files, memory.file_share_bytes)
-    local total = math.min(fixed + defaults, memory.budget_bytes)
+    local total, child_bytes = allotted_bytes(memory, fixed, processes, files), largest_child_bytes(memory, work)
+    local share = child_bytes and math.floor((FAMILY_SHARE * memory.budget_bytes - child_bytes) / 2^21) * 2^20
+    if share and share >= math.max(fixed, LEAST_PARENT_SHARE * memory.budget_bytes) then
+      total = math.min(total, share)
+    end
     local is_whole_budget = total == memory.budget_bytes or nil
     return {total_bytes = total, is_restated = work.restated ~= nil, is_whole_budget = is_whole_budget}
   end
@@ -66,14 +94,16 @@ local function measured_bytes(role_id, session_id)
   return session_id and tonumber(r('HGET', key('measured', role_id), session_id)) or 0
 end
 
--- An entry of held:ID.
-local function write_holder(work, bytes)
-  return string.format('%.0f %.0f %s %s', now, bytes, bytes > 0 and work.session or '', work.lane)
+-- An entry of held:ID. A parent's also has its spare bytes.
+local function write_holder(role, work, bytes)
+  local spare = spare_bytes(role, work, bytes)
+  local claim = spare and string.format('%.0f+%.0f', bytes, spare) or string.format('%.0f', bytes)
+  return string.format('%.0f %s %s %s', now, claim, bytes > 0 and work.session or '', work.lane)
 end
 
 local function read_holder(holder)
-  local since, bytes, session, lane = string.match(holder, '^(%d+) (%d+) (%S*) (.*)')
-  return tonumber(since) or 0, lane, tonumber(bytes) or 0, session ~= '' and session or nil
+  local since, bytes, spare, session, lane = string.match(holder, '^(%d+) (%d+)%+?(%d*) (%S*) (.*)')
+  return tonumber(since) or 0, lane, tonumber(bytes) or 0, session ~= '' and session or nil, tonumber(spare)
 end
 
 -- The worker's reservation, unless its work has been started or withdrawn since.
@@ -98,7 +128,9 @@ local function new_reservation(role, work, allotment)
     budget = role.memory.budget_bytes,
     turn = turn,
     made = math.floor(turn / 1000),
-    rank = turn .. role.id,
+    rank = (work.parent and '0' or '') .. turn .. role.id,
+    is_child = work.parent ~= nil,
+    spare = spare_bytes(role, work, allotment.total_bytes),
   }
 end
 
@@ -124,8 +156,14 @@ local function spares_sessions(role, reserved)
   return false
 end
 
+-- Whether one more parent could leave a child with no memory.
+local function crowds_children(engine, bytes, spare, budget)
+  return spare and engine.parents + bytes + math.max(spare, engine.spare) > budget
+end
+
 -- The longer a reservation has waited, the older the running work that it waits out, so in the end it is met.
 local function is_blocked(role, engine, reserved)
+  if crowds_children(engine, reserved.bytes, reserved.spare, reserved.budget) then return true end
   local lasting, hold_ms = engine.stuck, math.max(HOLD_MS, HOLD_SHARE * (now - reserved.made))
   if engine.precious > lasting and spares_sessions(role, reserved) then
     lasting = math.max(lasting, engine.precious - measured_bytes(role.id, reserved.session))
@@ -141,7 +179,7 @@ end
 local function add_claims(engine, worker)
   if worker.slots and worker.free == worker.slots then return end  -- It is known to hold nothing.
   for _, holder in ipairs(r('HVALS', key('held', worker.id))) do
-    local since, _, bytes, session = read_holder(holder)
+    local since, _, bytes, session, spare = read_holder(holder)
     local claim = session and engine.sessions[session]  -- A session's overlapping calls share one sandbox.
     if claim then
       claim.since = math.min(claim.since, since)
@@ -151,6 +189,7 @@ local function add_claims(engine, worker)
       engine.busy, engine.idle = engine.busy + bytes, engine.idle - measured_bytes(worker.id, session)
       if session then engine.sessions[session] = claim end
     end
+    if spare then engine.parents, engine.spare = engine.parents + bytes, math.max(engine.spare, spare) end
   end
 end
 
@@ -158,10 +197,13 @@ end
 --   busy, idle   the bytes that running work claims, and that idle sandboxes and sessions hold
 --   precious     of the idle, those of sessions that would lose something, such as a process, if put away
 --   stuck        those of sessions that cannot be put away for now, because their save fails or is slow
+--   parents      of the busy, those of parents
+--   spare        the most that any of those parents needs for a child
 --   first        the oldest reservation that is not blocked
 local function survey_engine(role)
   if role.engine then return role.engine end
-  local engine, reservations = {busy = 0, idle = 0, precious = 0, stuck = 0, claims = {}, sessions = {}}, {}
+  local engine = {busy = 0, idle = 0, precious = 0, stuck = 0, parents = 0, spare = 0, claims = {}, sessions = {}}
+  local reservations = {}
   for _, id in ipairs(peers_of(role)) do
     local worker = id == role.id and role or read_worker(id)
     if worker.memory then
@@ -195,6 +237,9 @@ local function has_memory_for(role, work, allotment)
   if not allotment or allotment.total_bytes == 0 then return allotment ~= nil end
   local engine = survey_engine(role)
   local first, used, bytes = engine.first, engine.busy + engine.idle, 0
+  local spare = spare_bytes(role, work, allotment.total_bytes)
+  if crowds_children(engine, allotment.total_bytes, spare, role.memory.budget_bytes) then return false end
+  if work.parent and first and not first.is_child then first = nil end
   -- A call that joins its session's running calls takes no more memory, but does keep it for longer.
   if not engine.sessions[work.session] then
     bytes = allotment.total_bytes
@@ -216,7 +261,8 @@ local function shortfall_of(role)
     bytes = math.max(bytes, used - room)
     -- No session loses anything for work that will fit once some running work has ended.
     local is_overdue = now - first.made > URGENT_MS and not spares_sessions(role, first)
-    is_urgent = is_urgent or (is_overdue and (engine.precious > room or engine.busy == 0))
+    local staying = first.is_child and engine.parents or 0
+    is_urgent = is_urgent or (is_overdue and (engine.precious > room - staying or engine.busy == staying))
   end
   return {math.max(0, bytes), is_urgent and 1 or 0, first and first.session or ''}
 end

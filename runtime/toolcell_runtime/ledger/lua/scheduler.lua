@@ -2,9 +2,13 @@
 --
 -- Work waits in a lane: one tool, or one model, of one tenant. A free slot takes the tenants in rotation,
 -- and a tenant's lanes in rotation, so no backlog delays another by more than a round.
+--
+-- A parent, which is a cell that can call tools, holds a slot. Children, the calls that parents make, may use that slot
+-- as well, so a worker whose slots are all held by parents still runs them.
 
 local INLINE_BYTES = 16384  -- Only formats 1 and 2 stored larger payloads, which the worker fetches.
 local SUSPECT = ' suspect'  -- Ends the name of the lane for work that may be what kills its role.
+local NESTED = ' nested'  -- Ends the name of a lane of children.
 local LONG_MS = 1000  -- Work that has held its slot for this long lets a quick call borrow another.
 local WANTED_MS = 60000  -- How long a direct call waits for a slot after its caller last asked about it.
 
@@ -12,6 +16,7 @@ local WANTED_MS = 60000  -- How long a direct call waits for a slot after its ca
 local WORK_FIELDS = {
   'kind', 'queue', 'name', 'toolset', 'workspace', 'writes', 'session', 'overlap', 'target', 'parent',
   'tenant', 'stack', 'job',
+  'line',  -- Of a child that shares its parent's workspace: the line that it joins in place of the workspace's.
   'key', 'keep',  -- Of a direct call: its idempotency key, and the seconds for which its result is kept.
   'footprint', 'restated',  -- The memory that it needs, and whether a worker has changed that.
   'lane', 'rank',  -- Where it waits, and its place there.
@@ -52,12 +57,14 @@ local function queue_of(work)
 end
 
 local function read_role(id)
-  local values = r('HMGET', key('role', id), 'slots', 'fresh_until', 'lease', 'queues', 'memory', 'reserved', 'peers')
+  local values = r(
+    'HMGET', key('role', id), 'slots', 'fresh_until', 'lease', 'queues', 'memory', 'reserved', 'peers', 'hosts')
   local fresh = values[2] and tonumber(values[2]) >= now
   local slots = fresh and tonumber(values[1]) or 0
   return {
     id = id, slots = slots, free = slots - r('HLEN', key('held', id)), lease = values[3], queues = values[4],
     memory = decode_if_set(values[5]), reserved = decode_if_set(values[6]), peers = values[7],
+    is_draining = fresh and slots == 0 and values[8],
   }
 end
 
@@ -72,10 +79,30 @@ local function holds_suspect(role)
   end
 end
 
+local function is_nested(lane)
+  return string.sub(lane, -#NESTED) == NESTED
+end
+
+-- A draining worker takes children for as long as it holds parents, which could not end otherwise.
+local function free_for_children(role)
+  if role.slots == 0 and not role.is_draining then return 0 end
+  local parents, children = 0, 0
+  for _, holder in ipairs(r('HVALS', key('held', role.id))) do
+    local _, lane, _, _, spare = read_holder(holder)
+    parents, children = parents + (spare and 1 or 0), children + (lane and is_nested(lane) and 1 or 0)
+  end
+  return math.max(role.free + parents, parents - children)
+end
+
+local function free_for(role, lane)
+  return is_nested(lane) and free_for_children(role) or role.free
+end
+
 -- A role whose slots have all been held for long lends one more, to a lane that holds none of them.
 local function fits(role, lane)
   if is_suspect(lane) and holds_suspect(role) then return false end
-  if role.free ~= 0 or role.slots == 0 then return role.free > 0 end
+  if role.free > 0 or free_for(role, lane) > 0 then return true end
+  if role.free < 0 or role.slots == 0 then return false end
   for _, holder in ipairs(r('HVALS', key('held', role.id))) do
     local since, held_lane = read_holder(holder)
     if held_lane == lane or now - since < LONG_MS then return false end
@@ -114,7 +141,7 @@ local function assign(work, role)
   local name, attempt = key('work', work.id), (work.attempt or 0) + 1
   set_state(work, 'assigned', 'role', role.id, 'token', now_us, 'attempt', attempt, 'waiting', '')
   local allotment = allot(role, work, queue_of(work))
-  r('HSET', key('held', role.id), work.id, write_holder(work, allotment.total_bytes))
+  r('HSET', key('held', role.id), work.id, write_holder(role, work, allotment.total_bytes))
   r('ZADD', key('leases'), now + role.lease, work.id)
   if work.toolset then r('SADD', key('warm', role.id), work.toolset) end
   role.free, role.engine = role.free - 1, nil
@@ -141,18 +168,19 @@ local function assign(work, role)
 end
 
 -- Of the roles with room, one that has the toolset warm, and then the least busy.
--- If none has the memory, one that has a slot reserves it.
+-- If none has the memory, one that has a slot reserves it. A child may take over other work's reservation.
 local function best_role(work)
   local best, best_score, reserver, wanted
   for _, id in ipairs(r('SMEMBERS', key('servers', queue_of(work)))) do
     local role = read_role(id)
     if fits(role, work.lane) then
-      local warm = role.free > 0 and work.toolset and r('SISMEMBER', key('warm', id), work.toolset) or 0
-      local score = warm + role.free / (role.slots + 1)
+      local free = role.slots > 0 and free_for(role, work.lane) or -1
+      local warm = free > 0 and work.toolset and r('SISMEMBER', key('warm', id), work.toolset) or 0
+      local score = warm + free / (role.slots + 1)
       local allotment = (not best or score > best_score) and allot(role, work, queue_of(work)) or nil
       if has_memory_for(role, work, allotment) then
         best, best_score = role, score
-      elseif allotment and not role.reserved then
+      elseif allotment and (not role.reserved or (work.parent and not role.reserved.is_child)) then
         reserver, wanted = role, allotment
       end
     end
@@ -187,9 +215,10 @@ local function leave_lane(work)
   if r('ZREM', key('lane', queue, work.lane), work.id) == 1 then close_if_empty(queue, work.tenant, work.lane) end
 end
 
--- A direct call that has to wait is dropped unless its caller keeps asking about it.
+-- A direct call that has to wait is dropped unless its caller keeps asking about it. A child ends with its parent.
 local function expect_caller(work)
-  if work.keep then r('ZADD', key('wanted'), now + math.min(WANTED_MS, work.keep * 1000), work.id) end
+  if not work.keep or work.parent then return end
+  r('ZADD', key('wanted'), now + math.min(WANTED_MS, work.keep * 1000), work.id)
 end
 
 local function holds_call_of(role_id, session_id)
@@ -284,6 +313,10 @@ local function could_start_soon(role, work)
   return allotment and not is_blocked(role, survey_engine(role), new_reservation(role, work, allotment))
 end
 
+local function is_child_with_slot(role, work)
+  return work.parent and could_start_soon(role, work)
+end
+
 -- Work that passes a test, while the role's reservation waits. Nobody's turn moves.
 local function next_out_of_turn(role, queues, test)
   local looks = 0
@@ -304,11 +337,15 @@ local function send_to_back(list, member)
 end
 
 -- Returns other work for the role to take, if there is any. Otherwise a blocked reservation goes to work that can
--- use it, since idle memory is freed only for a reservation.
+-- use it, since idle memory is freed only for a reservation. One that may be waiting for a parent goes to a child.
 local function pass_reservation(role, queues)
   local work = next_out_of_turn(role, queues, can_start)
-  if work or not is_blocked(role, survey_engine(role), role.reserved) then return work end
-  work = next_out_of_turn(role, queues, could_start_soon)
+  if work then return work end
+  if is_blocked(role, survey_engine(role), role.reserved) then
+    work = next_out_of_turn(role, queues, could_start_soon)
+  elseif role.engine.parents > 0 and not role.reserved.is_child then
+    work = next_out_of_turn(role, queues, is_child_with_slot)
+  end
   if work and not reserve_memory(role, work, allot(role, work, queue_of(work))) then return work end
 end
 
@@ -329,9 +366,9 @@ end
 
 -- Returns whether any work has left its lane.
 local function fill_role(role)
-  local has_moved, queues = false, role.slots > 0 and cjson.decode(role.queues)
-  -- No lane has the empty name, so this asks whether there is room for any lane at all.
-  while queues and fits(role, '') do
+  local has_moved, queues = false, (role.slots > 0 or free_for_children(role) > 0) and cjson.decode(role.queues)
+  -- No lane has this name, and children fit wherever others do. So this asks whether there is room for any lane.
+  while queues and fits(role, NESTED) do
     local work = next_for(role, queues)
     if not work then break end
     leave_lane(work)

@@ -3,6 +3,7 @@
 -- Calls use a workspace in the order in which they were submitted. Each joins the workspace's line. At the front
 -- it is given the current version, and keeps that through every wait and retry. A reader then leaves the line.
 -- A writer stays at the front until it has its result. A session's calls all stay, and those at the front share it.
+-- The children of a cell at the front take their turns within the cell's, in a line of their own.
 
 -- Lines that lost a call in this operation. They move on after the work that waits for a slot has had its chance,
 -- or a long line of writers would keep one slot to itself.
@@ -15,7 +16,11 @@ local RELEASE_BATCH = 200
 local MAX_SHARING = 16  -- How many of a session's calls can be at the front together.
 
 local function line_of(work)
-  return work.workspace or work.session
+  return work.line or work.workspace or work.session
+end
+
+local function children_line(workspace)
+  return workspace .. '/children'
 end
 
 -- Recorded beside the workspaces' own manifests, which keeps its files from being collected.
@@ -45,6 +50,10 @@ end
 -- No earlier call holds the work back any more.
 local function start_work(work)
   if work.workspace then pin_version(work) end
+  if work.parent then
+    work.lane = work.lane .. NESTED
+    r('HSET', key('work', work.id), 'lane', work.lane)
+  end
   if work.target then
     set_state(work, 'external', 'since', now_us, 'waiting', 'the ' .. work.target)
     if work.kind == 'upload' then notify(work.id) end

@@ -36,8 +36,9 @@ _PACKAGES_WITH_THREADS = ("toolcell_runner", "IPython", "tqdm", "joblib", "multi
 class Kernel:
     """It takes over the process: `__main__`, the builtins, the import system and the environment."""
 
-    def __init__(self, shell: Shell) -> None:
-        self._shell, self._namespace = shell, shell.user_ns
+    def __init__(self, shell: Shell, given: dict[str, Any]) -> None:
+        """`given` has names that every cell can use. They are no variables, until a cell assigns to them."""
+        self._shell, self._namespace, self._given = shell, shell.user_ns, given
         self._cwd = str(Path.cwd())
         self._chunks = Chunks()
         self._reported_keys = set(self._namespace)
@@ -56,6 +57,8 @@ class Kernel:
     def serving(self) -> Iterator[Self]:
         """The runner resets the working directory before each call."""
         interrupts.listen()
+        for name, value in self._given.items():
+            self._namespace.setdefault(name, value)
         try:
             os.chdir(self._cwd)
         except OSError:
@@ -116,7 +119,9 @@ class Kernel:
         return {
             name: value
             for name, value in self._namespace.copy().items()
-            if isinstance(name, str) and name not in self._hidden_names
+            if isinstance(name, str)
+            and name not in self._hidden_names
+            and self._given.get(name, self) is not value
         }
 
     def _attempt(self, step: Callable[..., None], *arguments: str) -> bool:

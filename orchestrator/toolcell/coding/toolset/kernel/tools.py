@@ -5,6 +5,7 @@ from typing import Any
 
 from toolcell import tool
 
+from ..choices import CLASSES, FUNCTIONS, STUBS
 from ..limits import LIMITS, PACKAGES, WHAT_LASTS, WRITES
 from .kernel import Kernel
 from .shell import Shell
@@ -15,7 +16,11 @@ _shell = Shell.instance()  # At import, so that a new session's first cell need 
 @cache
 def _kernel() -> Kernel:
     """Not at import, because the processes of the other tools are forked from the same one."""
-    return Kernel(_shell)
+    if not STUBS:
+        return Kernel(_shell, {})
+    from .. import calls, relay  # Only then does the bundle have them.
+
+    return Kernel(_shell, calls.define(FUNCTIONS, CLASSES, relay.send))
 
 
 @tool(
@@ -23,7 +28,7 @@ def _kernel() -> Kernel:
         "Run a cell of Python, as in Jupyter, and get its exit code and what it printed. Top-level await, "
         "display(), !command and %magics work. Matplotlib figures come back as images, and are closed when "
         f"the cell ends, so call savefig in the same cell. {WHAT_LASTS} "
-        f"You can import {', '.join(['the standard library', *PACKAGES])}."
+        f"You can import {', '.join(['the standard library', *PACKAGES])}.{STUBS}"
     ),
     permissions=WRITES,
     prints_are_output=True,

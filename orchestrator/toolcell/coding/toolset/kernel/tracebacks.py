@@ -14,7 +14,14 @@ from typing import Any
 import IPython
 from IPython.core.error import UsageError
 
-_HIDDEN = (f"{Path(__file__).parent}/", f"{Path(IPython.__file__).parent}/", "<frozen importlib")
+_TOOLSET = Path(__file__).parent.parent
+_HIDDEN = (
+    f"{_TOOLSET}/kernel/",
+    f"{_TOOLSET}/calls.py",
+    f"{_TOOLSET}/relay.py",
+    f"{Path(IPython.__file__).parent}/",
+    "<frozen importlib",
+)
 _LOOP = f"{Path(asyncio.__file__).parent}/"
 
 

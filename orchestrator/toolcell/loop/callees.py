@@ -1,0 +1,42 @@
+"""What a cell may call, and under which rules. The cell's worker goes by this alone."""
+
+from collections.abc import Callable, Mapping
+
+from toolcell.loop.rules import Ruling, rule_on
+from toolcell_proto.calls import Callee, Callees
+from toolcell_proto.jobs import ApprovalRule
+from toolcell_proto.tools import ToolsetSpec, ToolSpec
+
+_NOBODY_TO_ASK = (
+    "This tool needs a person's approval, and there is no way to ask for it here. "
+    "That takes a job, on_approval=, or an MCP client that has elicitation."
+)
+
+
+def callees_of(
+    toolset: ToolsetSpec,
+    rules: Mapping[str, ApprovalRule],
+    session_of: Callable[[ToolsetSpec], str | None] = lambda each: each.session_id,
+    *,
+    can_ask: bool = True,
+) -> Callees | None:
+    if not toolset.calls:
+        return None
+
+    def describe(tool: ToolSpec, place: int) -> Callee:
+        ruling = rule_on(tool, rules)
+        rule, reason = Ruling("deny", _NOBODY_TO_ASK) if ruling.rule == "ask" and not can_ask else ruling
+        return Callee(tool=tool, toolset=place, rule=rule, reason=reason)
+
+    return Callees(
+        tools={
+            tool.name: describe(tool, place)
+            for place, each in enumerate(toolset.calls)
+            for tool in each.tools
+        },
+        toolsets=tuple(
+            each.model_copy(update={"tools": (), "origin": None, "session_id": session_of(each)})
+            for each in toolset.calls
+        ),
+        approval_seconds=toolset.approval_seconds,
+    )
