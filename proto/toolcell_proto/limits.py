@@ -28,6 +28,7 @@ MAX_FIELD_BYTES = {
     "tools": 32 * MB,  # Those of one toolset's.
     "description": 1 * MB,
     "parameters": 4 * MB,
+    "returns": 4 * MB,
     "command": 1 * MB,  # An MCP server's.
     "reason": 1 * MB,  # For a denial.
 }

@@ -17,6 +17,7 @@ from toolcell.client.client import AsyncClient
 from toolcell.client.job import OnApproval
 from toolcell.client.services import Archive
 from toolcell.client.toolset import AsyncToolset
+from toolcell.coding import CodeTools
 from toolcell.loop.checks import check_agent
 from toolcell.models.specs import HasSpec, check_hosted_tools, to_model_spec
 from toolcell_proto.errors import UsageError
@@ -119,7 +120,8 @@ class Agent:
     @property
     def client(self) -> Client:
         """Where `run` submits: to the client that loaded the agent's toolsets, or else to one of its own."""
-        if loaded := next((item for item in self._tools if isinstance(item, Toolset)), None):
+        callees = [each for item in self._tools if isinstance(item, CodeTools) for each in item.calls]
+        if loaded := next((item for item in (*self._tools, *callees) if isinstance(item, Toolset)), None):
             return Client.over(loaded.inner.services)
         with self._starting:
             if self._own_client is None:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
+from toolcell.client.callees import load_with_callees
 from toolcell.client.checks import Prompt, check_context, check_id, check_label, check_prompt
 from toolcell.client.group import AsyncGroup, newest_groups
 from toolcell.client.history_import import ImportedHistory, import_history
@@ -34,7 +35,7 @@ from toolcell_proto.grants import parse_grants
 from toolcell_proto.jobs import AgentSpec, JobResult, JobSpec, JobStatus
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.sessions import job_session_id
-from toolcell_proto.tools import Isolation, Origin, ToolsetSource
+from toolcell_proto.tools import APPROVAL_SECONDS, Isolation, Origin, ToolsetSource
 from toolcell_runtime.bundles import Options, pack
 from toolcell_runtime.ledger.changes import Change, follow_changes
 from toolcell_runtime.ledger.client import LedgerClient
@@ -227,6 +228,8 @@ class AsyncClient:
         files: FilesOrWorkspace = (),
         allow: Iterable[str] = (),
         env: Mapping[str, str] | None = None,
+        calls: Iterable[Any] = (),
+        approval_timeout: float = APPROVAL_SECONDS,
         image: str | None = None,
         timeout: float = TIMEOUT_SECONDS,
         memory: int | str = MEMORY_BYTES,
@@ -239,7 +242,15 @@ class AsyncClient:
         It ends with this client, unless `keep` is set. With an `id` alone, finds a session that is open.
         """
         tools = code_tools(
-            packages, allow=allow, env=env, image=image, timeout=timeout, memory=memory, disk=disk
+            packages,
+            allow=allow,
+            env=env,
+            calls=calls,
+            approval_timeout=approval_timeout,
+            image=image,
+            timeout=timeout,
+            memory=memory,
+            disk=disk,
         )
         if id is not None:
             if files or tools != code_tools():
@@ -378,6 +389,10 @@ class AsyncClient:
     async def _load_code_tools(
         self, tools: CodeTools, grants: Iterable[str], options: Options
     ) -> AsyncToolset:
+        if tools.calls:
+            load_code = partial(self._load_code_tools, grants=grants, options=options)
+            load_file = partial(self.load, allow=[*grants, *tools.grants])
+            return await load_with_callees(self.services, tools, load_code, load_file)
         tools = tools.granted(grants)
         source, archive = await self.services.offload(tools.pack, **options)
         grants = parse_grants([*grants, *tools.grants])

@@ -1,20 +1,24 @@
-"""Hands a running call's prints to its caller."""
+"""Hands a running call's prints to its caller, and its code's requests for approval."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from toolcell_proto.calls import CallResult
-from toolcell_proto.events import ToolOutput
+from toolcell_proto.events import ApprovalDecided, ApprovalRequested, ToolOutput
+from toolcell_proto.fields import check_fields
+from toolcell_runtime.ledger.children import decide_child
 from toolcell_runtime.ledger.client import LedgerClient
 
 OnOutput = Callable[[ToolOutput], object]
+OnApproval = Callable[[ApprovalRequested], bool | str | Awaitable[bool | str]]
+"""Returns True to approve. False denies, and so does a string, which is the reason."""
 
 
 class Follower:
     """What a worker reports of each stream is the start of what the result will hold."""
 
-    def __init__(self, on_output: OnOutput) -> None:
-        self._on_output = on_output
+    def __init__(self, on_output: OnOutput | None, on_approval: OnApproval | None = None) -> None:
+        self._on_output, self._on_approval = on_output, on_approval
         self.count = 0
         self._seen = {"stdout": "", "stderr": ""}
 
@@ -23,7 +27,10 @@ class Follower:
         pieces = await ledger.read_output(id, self.count)
         for piece in pieces:
             self.count += 1
-            await self._deliver(piece)
+            if isinstance(piece, ToolOutput):
+                await self._deliver(piece)
+            elif isinstance(piece, ApprovalRequested):
+                await self._decide(ledger, piece)
         return bool(pieces)
 
     async def finish(self, id: str, result: CallResult) -> None:
@@ -34,5 +41,24 @@ class Follower:
 
     async def _deliver(self, piece: ToolOutput) -> None:
         self._seen[piece.stream] += piece.text
-        if inspect.isawaitable(reply := self._on_output(piece)):
+        if self._on_output and inspect.isawaitable(reply := self._on_output(piece)):
             await reply
+
+    async def _decide(self, ledger: LedgerClient, request: ApprovalRequested) -> None:
+        status = await ledger.inspect_work(request.call_id)
+        if not (self._on_approval and status and status.state == "external"):
+            return
+        answer = self._on_approval(request)
+        if inspect.isawaitable(answer):
+            answer = await answer
+        reason = answer if isinstance(answer, str) else None
+        check_fields("decision", [("reason", reason)])
+        decision = ApprovalDecided(
+            call_id=request.call_id,
+            name=request.name,
+            arguments=None,
+            approved=answer is True,
+            by="",
+            reason=reason,
+        )
+        await decide_child(ledger, request.call_id, None if decision.approved else decision.denial)

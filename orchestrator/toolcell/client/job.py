@@ -5,13 +5,14 @@ import inspect
 import math
 import re
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
+from toolcell.client.following import OnApproval as OnApproval
 from toolcell.client.services import Services
 from toolcell.client.workspace import AsyncWorkspace
 from toolcell_proto.errors import UsageError
@@ -20,9 +21,6 @@ from toolcell_proto.fields import check_fields
 from toolcell_proto.jobs import FinishReason, JobResult, JobSpec, JobStatus
 from toolcell_runtime.ledger.mailbox import Outcome, Watch
 from toolcell_runtime.ledger.status import JobState, JobSummary, Waiting
-
-OnApproval = Callable[[ApprovalRequested], bool | str | Awaitable[bool | str]]
-"""Returns True to approve. False denies, and so does a string, which is the reason."""
 
 _START = "0-0"
 _BLOCK_SECONDS = 0.25

@@ -38,6 +38,7 @@ def check_agent(agent: AgentSpec) -> None:
         raise UsageError(
             f"An agent may have {MAX_RULES} approval rules, of up to {MAX_NAME_LENGTH} characters each."
         )
+    names.update(tool.name for code in agent.toolsets for toolset in code.calls for tool in toolset.tools)
     for pattern in agent.approval:
         # A misspelt rule would leave the tool that it was meant for unguarded.
         if pattern in agent.hosted_tools and pattern not in names:

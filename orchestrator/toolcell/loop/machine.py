@@ -7,8 +7,10 @@ has not been started, and is free to start unless it was denied.
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
+from toolcell.loop.callees import callees_of
 from toolcell.loop.output import OUTPUT_INSTRUCTION, output_tool
 from toolcell.loop.turn import Turn
 from toolcell.models.exchange import ChatRequest, OfferedTool
@@ -118,6 +120,7 @@ def _unblocked(job: JobSpec, calls: Sequence[ToolCalled]) -> Iterator[Call]:
                 context=job.context,
                 workspace_id=(toolset.workspace_id or toolset.session_id or job.id) if filesystem else None,
                 session_id=session_id,
+                callees=callees_of(toolset, job.agent.approval, partial(_session_of, job)),
                 trace=job.trace.child(call.call_id),
             )
         after_writer |= filesystem is True or bool(filesystem and waits)

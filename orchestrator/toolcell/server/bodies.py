@@ -6,8 +6,8 @@ from typing import Annotated, Any, Self
 from fastapi import UploadFile
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
-from toolcell import coding
 from toolcell.client.checks import MAX_PROMPT_PARTS, Prompt
+from toolcell.client.client import AsyncClient
 from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
 from toolcell.models.script import MAX_PARTS, ScriptedModel
 from toolcell.server.limits import MAX_SCRIPT_STEPS
@@ -16,7 +16,7 @@ from toolcell_proto.calls import Image
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ApprovalRule
 from toolcell_proto.limits import MAX_DEPENDENCIES, MB
-from toolcell_proto.tools import Isolation
+from toolcell_proto.tools import APPROVAL_SECONDS, Isolation
 
 _MAX_FIELDS = 100
 
@@ -102,6 +102,10 @@ class CodeTools(_Body):
     """The code can read these, so they are not for secrets."""
     image: str | None = Field(None, max_length=512)
     """One of the images that the operator allows."""
+    calls: list[str] = Field([], max_length=100)
+    """The ids of toolsets, whose tools the code can call as Python functions."""
+    approval_timeout: _Seconds = APPROVAL_SECONDS
+    """Seconds for which one of those calls waits for approval. Outside a job, it is denied at once."""
     timeout: _Seconds = TIMEOUT_SECONDS
     """Seconds for one call."""
     memory: StrictInt | str = MEMORY_BYTES
@@ -109,8 +113,10 @@ class CodeTools(_Body):
     disk: StrictInt | str = DISK_BYTES
     """The most that the workspace may hold."""
 
-    def as_tools(self) -> coding.CodeTools:
-        return coding.code_tools(**self.model_dump(include=set(CodeTools.model_fields)))
+    async def as_options(self, client: AsyncClient) -> dict[str, Any]:
+        """Those of `code_tools`."""
+        toolsets = [await client.toolset(id) for id in self.calls]
+        return self.model_dump(include=set(CodeTools.model_fields)) | {"calls": toolsets}
 
 
 class NewSession(CodeTools):

@@ -10,6 +10,7 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from toolcell.agent import Agent, hosted_tool
 from toolcell.client.client import AsyncClient
 from toolcell.client.job import AsyncJob
+from toolcell.coding import code_tools
 from toolcell.server.bodies import Denial, NewJob, Script
 from toolcell.server.limits import MAX_JOBS_PER_PAGE
 from toolcell.server.routing import Client, IdempotencyKey, Job, find_workspace, new_router
@@ -120,7 +121,7 @@ async def _agent(body: NewJob, client: AsyncClient) -> Agent:
     tools: list[Any] = [await client.toolset(id) for id in body.toolsets]
     tools += map(hosted_tool, body.hosted_tools)
     if body.code_tools:
-        tools.append(body.code_tools.as_tools())
+        tools.append(code_tools(**await body.code_tools.as_options(client)))
     return Agent(
         model,
         name=body.name,

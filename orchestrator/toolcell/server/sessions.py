@@ -86,7 +86,7 @@ async def stream_shell(request: Request, session: Session, body: NewCommand) -> 
 
 async def _open(body: NewSession, client: AsyncClient) -> AsyncSession:
     files = () if body.workspace is None else await find_workspace(body.workspace, client)
-    return await client.session(**body.model_dump(exclude={"workspace"}), files=files, keep=True)
+    return await client.session(**await body.as_options(client), files=files, keep=True)
 
 
 async def _run(

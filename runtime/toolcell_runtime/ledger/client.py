@@ -21,7 +21,6 @@ from toolcell_proto.events import (
     Finished,
     Request,
     Started,
-    ToolOutput,
     ToolRequested,
     event_adapter,
 )
@@ -224,10 +223,10 @@ class LedgerClient:
         record = await self.values.pack(account, result.model_dump_json(exclude_defaults=True))
         return bool(await self._run("answer_work", record, id=id, token=os.urandom(10).hex()))
 
-    async def read_output(self, id: str, start: int) -> list[ToolOutput]:
-        """What a call with `streams` has printed, from the piece with this number on."""
+    async def read_output(self, id: str, start: int) -> list[Event]:
+        """From this piece on: what a call with `streams` has printed, and its code's requests."""
         pieces = await self.connection.send(("LRANGE", key("output", id), start, -1))
-        return [ToolOutput.model_validate_json(piece) for piece in pieces]
+        return [event_adapter().validate_json(piece) for piece in await self.values.unpack(pieces)]
 
     async def cancel_work(self, *ids: str, spares_running: bool = False) -> None:
         """For a caller on its way out, who cannot wait for Redis. Once begun, this cannot be cancelled."""
@@ -288,7 +287,11 @@ class LedgerClient:
             after=spec.after,
             fields=fields,
             manifest=manifest,
-            bundles=[owned(self.tenant, toolset.source.bundle) for toolset in spec.agent.toolsets],
+            bundles=[
+                owned(self.tenant, each.source.bundle)
+                for toolset in spec.agent.toolsets
+                for each in (toolset, *toolset.calls)
+            ],
             event=started,
             history=history or None,
         )

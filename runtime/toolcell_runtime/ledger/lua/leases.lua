@@ -100,7 +100,7 @@ ops.emit = leased(function(work, options)
     if work.job then add_event(work.job, event) else r('RPUSH', key('output', work.id), event) end
   end
   if work.job then return end
-  r('EXPIRE', key('output', work.id), OUTPUT_SECONDS)
+  extend_expiry(key('output', work.id), OUTPUT_SECONDS)
   notify(work.id)
 end)
 

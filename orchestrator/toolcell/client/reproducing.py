@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from toolcell.agent.source_hints import Hints, read_hints
+from toolcell.client.source_hints import Hints, read_hints
 from toolcell.client.toolset import AsyncToolset
 from toolcell_proto.calls import ErrorKind
 from toolcell_proto.errors import LoadError, UnavailableError
