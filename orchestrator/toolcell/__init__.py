@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from toolcell.client.blocking import Job as Job
     from toolcell.client.blocking import Session as Session
     from toolcell.client.blocking import Toolset as Toolset
+    from toolcell.client.caller_tools import caller_tool as caller_tool
     from toolcell.client.client import AsyncClient as AsyncClient
     from toolcell.client.job import AsyncJob as AsyncJob
     from toolcell.client.session import AsyncSession as AsyncSession
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "toolcell.agent": ("Agent", "hosted_tool"),
     "toolcell.client.blocking": ("Client", "Job", "Session", "Toolset"),
+    "toolcell.client.caller_tools": ("caller_tool",),
     "toolcell.client.client": ("AsyncClient",),
     "toolcell.client.job": ("AsyncJob",),
     "toolcell.client.session": ("AsyncSession",),

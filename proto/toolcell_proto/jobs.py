@@ -1,14 +1,15 @@
 """A job: an agent, a prompt, and how it ended."""
 
+from collections.abc import Iterator
 from enum import StrEnum
 from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from toolcell_proto.calls import Image
+from toolcell_proto.calls import CallError, CallResult, ErrorKind, Image
 from toolcell_proto.message import Message
 from toolcell_proto.spans import TraceContext
-from toolcell_proto.tools import ToolsetSpec
+from toolcell_proto.tools import ToolsetSpec, ToolSpec
 
 ApprovalRule = Literal["allow", "ask", "deny"]
 
@@ -37,6 +38,32 @@ class AgentSpec(Message):
     approval: dict[str, ApprovalRule] = Field(default_factory=dict)
     output_schema: dict[str, Any] | None = None
     settings: dict[str, Any] = Field(default_factory=dict)
+    caller_tools: tuple[ToolSpec, ...] = ()
+    """These run in no sandbox. The caller gives their results."""
+    agents: tuple["SubAgent", ...] = ()
+
+    def walk(self, path: str = "") -> Iterator[tuple[str, "AgentSpec"]]:
+        """This agent and each beneath it, with the tool names that lead there, each followed by a slash."""
+        yield path, self
+        for each in self.agents:
+            yield from each.agent.walk(f"{path}{each.name}/")
+
+    @property
+    def all_toolsets(self) -> list[ToolsetSpec]:
+        """With those of its sub-agents."""
+        return [toolset for _, agent in self.walk() for toolset in agent.toolsets]
+
+
+class SubAgent(Message):
+    name: str
+    """The name of the tool that starts it."""
+    description: str
+    agent: AgentSpec
+
+
+class Budget(Message):
+    max_tokens: int | None
+    max_cost: float | None
 
 
 class JobSpec(Message):
@@ -61,11 +88,30 @@ class JobSpec(Message):
     """The id of the first job in that chain."""
     parent_id: str | None = None
     """The job that this one is a sub-agent of."""
+    agent_path: str | None = None
+    """Of a sub-agent: the tool names that lead to it, with slashes between them."""
+    workspace_id: str | None = None
+    """Of a sub-agent: the workspace of the job at the top, which it shares."""
+    budgets_above: tuple[Budget, ...] = ()
+    """Those of the jobs above it, nearest first."""
     trace: TraceContext
+
+    @property
+    def budgets(self) -> tuple[Budget, ...]:
+        """All that it must keep to, its own first."""
+        return Budget(max_tokens=self.agent.max_tokens, max_cost=self.agent.max_cost), *self.budgets_above
 
     @property
     def images(self) -> int:
         return sum(isinstance(part, Image) for part in self.prompt_parts)
+
+
+class OutsideCall(Message):
+    """A call that takes no sandbox. Its result comes from its `job`, or without one from the caller."""
+
+    id: str
+    name: str
+    job: JobSpec | None = None
 
 
 def job_id_of(call_id: str) -> str:
@@ -133,3 +179,10 @@ class JobResult(Message):
     @property
     def ok(self) -> bool:
         return self.finish_reason is FinishReason.STOP
+
+    def as_call_result(self, *, is_structured: bool) -> CallResult:
+        """What the parent of a sub-agent gets."""
+        if self.ok:
+            return CallResult(output=self.output if is_structured else self.text)
+        message = f"The sub-agent gave no answer, and what it did is not undone. {self.error}"
+        return CallResult(error=CallError(kind=ErrorKind.FAILED, code=self.finish_reason, message=message))

@@ -3,9 +3,10 @@
 import itertools
 import json
 
+from toolcell.loop.outside import hand_over
 from toolcell_proto.calls import Call, CallResult
 from toolcell_proto.events import ApprovalDecided, ApprovalRequested, Finished, StepFinished, ToolCalled
-from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec, ModelSpec
+from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec, ModelSpec, SubAgent
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.routing import CALL_QUEUES, STEP_QUEUE
 from toolcell_proto.spans import TraceContext
@@ -181,6 +182,20 @@ def commit_calls(lease, step, count, *, ask=False, **options):
     return lease.commit(events, [b'{"step":%d}' % step], calls) and ids
 
 
+def commit_outside(lease, step, *kinds):
+    """Record a reply whose calls each go to the "caller" or to an "agent". Returns the calls."""
+    job = lease.read().spec
+    sub_agent = SubAgent(name="agent", description="", agent=job.agent)
+    job = job.model_copy(update={"agent": job.agent.model_copy(update={"agents": (sub_agent,)})})
+    called = [
+        ToolCalled(call_id=f"{lease.id}.{step}.{position}", name=kind, arguments={"prompt": "Go."})
+        for position, kind in enumerate(kinds)
+    ]
+    events, calls = zip(*(hand_over(job, call) for call in called), strict=True)
+    lease.begin_request(step)
+    return lease.commit([StepFinished(step=step), *called, *events], [b'{"step":%d}' % step], calls) and calls
+
+
 def nest_call(lease, *, ask=False, **options):
     """Make a call from the code of a job's running call. With `ask`, it is held for approval."""
     number = next(_nested_numbers)
@@ -205,6 +220,7 @@ def decision(call_id, approved=True, reason=None):
 
 def commit_answer(lease, text="Done."):
     finished = Finished(result=JobResult(finish_reason=FinishReason.STOP, text=text))
+    lease.read()
     lease.begin_request(99)
     recorded = lease.commit([StepFinished(step=99, text=text), finished], [b'{"answer":true}'])
     lease.release()

@@ -10,23 +10,28 @@ from typing import Any, Self
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from toolcell.agent.deadline import Deadline
 from toolcell.agent.toolsets import gather_toolsets
 from toolcell.client.blocking import Client, Job, Toolset
+from toolcell.client.caller_tools import Callbacks, CallerTool
 from toolcell.client.checks import Prompt
 from toolcell.client.client import AsyncClient
-from toolcell.client.job import OnApproval
+from toolcell.client.job import JobTimeoutError, OnApproval
 from toolcell.client.services import Archive
 from toolcell.client.toolset import AsyncToolset
 from toolcell.coding import CodeTools
-from toolcell.loop.checks import check_agent
+from toolcell.loop.checks import check_agent, check_tree
 from toolcell.models.specs import HasSpec, check_hosted_tools, to_model_spec
 from toolcell_proto.errors import UsageError
-from toolcell_proto.events import ApprovalRequested, Event
+from toolcell_proto.events import ApprovalRequested, Event, ToolRequested
 from toolcell_proto.fields import check_fields
 from toolcell_proto.grants import describe_missing, parse_grants
-from toolcell_proto.jobs import AgentSpec, ApprovalRule, JobResult, ModelSpec
+from toolcell_proto.jobs import AgentSpec, ApprovalRule, JobResult, JobStatus, ModelSpec, SubAgent
+from toolcell_proto.tools import ToolSpec
 
 log = logging.getLogger(__name__)
+
+DEFAULT_NAME = "agent"
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,25 @@ def hosted_tool(name: str) -> HostedTool:
     return HostedTool(name)
 
 
+@dataclass(frozen=True)
+class AgentTool:
+    """What `agent.as_tool` makes."""
+
+    agent: "Agent"
+    name: str
+    description: str
+
+    @property
+    def callbacks(self) -> Callbacks:
+        return self.agent.callbacks.beneath(self.name, self.agent.on_approval)
+
+    def as_spec(self, agent: AgentSpec) -> SubAgent:
+        named = agent.model_copy(update={"name": self.name}) if agent.name == DEFAULT_NAME else agent
+        return SubAgent(name=self.name, description=self.description, agent=named)
+
+
 class Agent:
-    """`tools` are toolsets, decorated functions, `hosted_tool(...)` and `code_tools(...)`.
+    """`tools` are toolsets, `@tool` functions, sub-agents, `code_tools`, `hosted_tool` and `caller_tool`.
 
     `allow` grants permissions to the functions among them; a toolset has the grants that it was loaded with.
     The code tools have an `allow` of their own, and take only `packages` from this one.
@@ -63,13 +85,15 @@ class Agent:
         on_approval: OnApproval | None = None,
         output_type: Any = None,
         settings: Mapping[str, Any] | None = None,
-        name: str = "agent",
+        name: str = DEFAULT_NAME,
     ) -> None:
         tools = () if tools is None else tools
         tools = list(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else [tools]
         # The servers of an `mcpServers` file are several toolsets.
         tools = [each for item in tools for each in (item if hasattr(item, "write_back") else [item])]
-        self._tools = [item for item in tools if not isinstance(item, HostedTool)]
+        self._tools = [item for item in tools if not isinstance(item, HostedTool | CallerTool | AgentTool)]
+        self._given_tools = tools
+        self._agents = [item for item in tools if isinstance(item, AgentTool)]
         self._allow = parse_grants(allow)
         if self._allow and all(isinstance(item, Toolset | AsyncToolset) for item in self._tools):
             raise UsageError(
@@ -90,6 +114,7 @@ class Agent:
                 name=name,
                 instructions=instructions,
                 hosted_tools=tuple(item.name for item in tools if isinstance(item, HostedTool)),
+                caller_tools=tuple(item.spec for item in tools if isinstance(item, CallerTool)),
                 max_steps=max_steps,
                 max_tokens=max_tokens,
                 max_cost=max_cost,
@@ -105,23 +130,46 @@ class Agent:
                 f"The agent's {where} cannot be {fault['input']!r:.200}. {fault['msg']}."
             ) from None
         check_fields("agent", self._spec)
+        outlines = tuple(each.as_spec(each.agent._spec) for each in self._agents)
+        self._spec = self._spec.model_copy(update={"agents": outlines})
 
-    def run(self, prompt: Prompt, **options: Any) -> JobResult:
-        """Run a job to its end. `options` are those of `client.submit`. Ctrl-C cancels the job."""
-        return self.stream(prompt, **options).result()
+    def run(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> JobResult:
+        """Run a job to its end. `options` are those of `client.submit`. Ctrl-C cancels the job.
 
-    def stream(self, prompt: Prompt, **options: Any) -> "Run":
+        So does the end of `timeout` seconds, which raises TimeoutError.
+        """
+        return self.stream(prompt, timeout=timeout, **options).result()
+
+    def stream(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> "Run":
         """Start a job, to iterate over its events. Leaving the loop early cancels it."""
-        return Run(self, self.client.submit(self, prompt, **options))
+        deadline = Deadline(timeout)
+        with deadline.while_submitting(self.client) as client:
+            return Run(self, client.submit(self, prompt, **options), deadline)
 
     def conversation(self) -> "Conversation":
         return Conversation(self)
 
+    def as_tool(self, name: str | None = None, description: str | None = None) -> AgentTool:
+        """This agent as a tool of another. Each call is a job of its own, which is given only a `prompt`."""
+        name = self._spec.name if name is None else name
+        description = f"Hand a task to the agent {name}." if description is None else description
+        try:
+            check_fields("sub-agent", ToolSpec(name=name, description=description))
+        except ValidationError:
+            raise UsageError(
+                f"A sub-agent cannot have the name {name!r:.200} and that description. A name is up to 128 "
+                "letters, digits, '_' and '-', and a description is a text."
+            ) from None
+        return AgentTool(self, name, description)
+
+    @property
+    def callbacks(self) -> Callbacks:
+        return Callbacks.of(self._given_tools)
+
     @property
     def client(self) -> Client:
         """Where `run` submits: to the client that loaded the agent's toolsets, or else to one of its own."""
-        callees = [each for item in self._tools if isinstance(item, CodeTools) for each in item.calls]
-        if loaded := next((item for item in (*self._tools, *callees) if isinstance(item, Toolset)), None):
+        if loaded := next((item for item in self._all_tools() if isinstance(item, Toolset)), None):
             return Client.over(loaded.inner.services)
         with self._starting:
             if self._own_client is None:
@@ -131,21 +179,40 @@ class Agent:
 
     async def resolve(self, client: AsyncClient) -> tuple[AgentSpec, list[Archive]]:
         """The agent as the ledger stores it, and the code that it needs. Raises if it could not run."""
+        spec, archives = await self._load(client)
+        await client.services.offload(check_agent, spec)  # Checking a schema can be slow.
+        return spec, archives
+
+    async def _load(self, client: AsyncClient) -> tuple[AgentSpec, list[Archive]]:
+        check_tree(self._spec)
         toolsets = await gather_toolsets(client, self._tools, self._allow)
         for toolset in toolsets:
             for tool in toolset.tools:
                 if refusal := describe_missing(tool, toolset.spec.grants):
                     raise UsageError(refusal)
-        spec = self._spec.model_copy(update={"toolsets": tuple(toolset.spec for toolset in toolsets)})
-        await client.services.offload(check_agent, spec)  # Checking an output schema can be slow.
-        return spec, [toolset.archive for toolset in toolsets if toolset.archive]
+        agents, archives = [], [toolset.archive for toolset in toolsets if toolset.archive]
+        for each in self._agents:
+            spec, its_archives = await each.agent._load(client)
+            agents.append(each.as_spec(spec))
+            archives += its_archives
+        parts = {"toolsets": tuple(toolset.spec for toolset in toolsets), "agents": tuple(agents)}
+        return self._spec.model_copy(update=parts), archives
+
+    def _all_tools(self) -> Iterator[Any]:
+        """With those of its sub-agents."""
+        check_tree(self._spec)
+        for item in self._tools:
+            yield from item.calls if isinstance(item, CodeTools) else [item]
+        for each in self._agents:
+            yield from each.agent._all_tools()
 
 
 class Run(AbstractContextManager["Run"]):
     """A job that someone is following, and that is cancelled if they stop."""
 
-    def __init__(self, agent: Agent, job: Job) -> None:
+    def __init__(self, agent: Agent, job: Job, deadline: Deadline) -> None:
         self._agent = agent  # Kept alive, because its client and embedded stack end with it.
+        self._deadline = deadline
         self.job = job
 
     def __enter__(self) -> Self:
@@ -155,16 +222,28 @@ class Run(AbstractContextManager["Run"]):
         self.cancel()
 
     def __iter__(self) -> Iterator[Event]:
+        last = None
         try:
-            yield from self.job.events()
+            for last in self.job.events(timeout=self._deadline.seconds_left):
+                yield last
+        except JobTimeoutError as error:
+            self.cancel()
+            if self.job.status is JobStatus.CANCELLED:
+                raise self._deadline.missed(f"Job {self.job.id} was cancelled", error.activity) from None
+            yield from self.job.events(after=last)  # It ended just in time.
         except BaseException:
             self.cancel()
             raise
 
     def result(self) -> JobResult:
+        job = self.job
         for event in self:
-            if isinstance(event, ApprovalRequested) and not self.job.inner.on_approval and self.job.pending:
+            if isinstance(event, ApprovalRequested) and not job.inner.approver_of(event) and job.pending:
                 log.warning("%s waits for on_approval= or `toolcell approve %s`.", event.name, event.call_id)
+            if isinstance(event, ToolRequested) and event.full_name not in job.inner.callbacks.functions:
+                log.warning(
+                    "%s has no function, and waits for job.answer(%r, ...).", event.name, event.call_id
+                )
         return self.job.result()
 
     def cancel(self) -> None:
@@ -180,6 +259,7 @@ class Conversation:
         """The latest job."""
 
     def run(self, prompt: Prompt, **options: Any) -> JobResult:
+        """`options` are those of `Agent.run`."""
         return self.stream(prompt, **options).result()
 
     def stream(self, prompt: Prompt, **options: Any) -> Run:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from toolcell.client.blocking import Toolset
+from toolcell.client.caller_tools import PLAIN_FUNCTION_REMEDY
 from toolcell.client.client import AsyncClient
 from toolcell.client.functions import load_functions
 from toolcell.client.toolset import AsyncToolset
@@ -25,6 +26,10 @@ async def gather_toolsets(
         elif tool_of(item):
             functions.append(item)
         else:
-            remedy = "Decorate it with @tool" if callable(item) else "Load a path with client.load(path)"
+            remedy = "Load a path with client.load(path)"
+            if callable(item):
+                remedy = PLAIN_FUNCTION_REMEDY
+            elif hasattr(item, "as_tool"):
+                remedy = "Pass agent.as_tool(name=, description=)"
             raise UsageError(f"{item!r} is not a tool or a toolset. {remedy}.")
     return toolsets + await load_functions(client.services, functions, partial(client.load, allow=allow))

@@ -12,7 +12,7 @@ from toolcell.client.session import AsyncSession
 from toolcell.client.toolset import AsyncToolset
 from toolcell.client.workspace import Workspace
 from toolcell.client.wrappers import BlockingWrapper, blocking, blocking_as, iterating
-from toolcell_proto.events import ApprovalRequested
+from toolcell_proto.events import ApprovalRequested, ToolRequested
 from toolcell_proto.jobs import JobStatus
 from toolcell_proto.tools import ToolSpec
 from toolcell_runtime.ledger.connection import BlockingConnection, run_now
@@ -109,6 +109,7 @@ class Job(BlockingWrapper[AsyncJob]):
     result = blocking(AsyncJob.result)
     approve = blocking(AsyncJob.approve)
     deny = blocking(AsyncJob.deny)
+    answer = blocking(AsyncJob.answer)
     cancel = blocking(AsyncJob.cancel)
     resume = blocking(AsyncJob.resume)
 
@@ -135,6 +136,10 @@ class Job(BlockingWrapper[AsyncJob]):
     @property
     def pending(self) -> list[ApprovalRequested]:
         return run_now(self.inner.pending())
+
+    @property
+    def requests(self) -> list[ToolRequested]:
+        return run_now(self.inner.requests())
 
     @property
     def files(self) -> Workspace:

@@ -5,18 +5,28 @@ import inspect
 import math
 import re
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
+from toolcell.client import answering
+from toolcell.client.caller_tools import Callbacks, answer_of
 from toolcell.client.following import OnApproval as OnApproval
 from toolcell.client.services import Services
 from toolcell.client.workspace import AsyncWorkspace
+from toolcell_proto.calls import Image
 from toolcell_proto.errors import UsageError
-from toolcell_proto.events import EVENT_ID_PATTERN, ApprovalDecided, ApprovalRequested, Event, Finished
+from toolcell_proto.events import (
+    EVENT_ID_PATTERN,
+    ApprovalDecided,
+    ApprovalRequested,
+    Event,
+    Finished,
+    ToolRequested,
+)
 from toolcell_proto.fields import check_fields
 from toolcell_proto.jobs import FinishReason, JobResult, JobSpec, JobStatus
 from toolcell_runtime.ledger.mailbox import Outcome, Watch
@@ -26,6 +36,11 @@ _START = "0-0"
 _BLOCK_SECONDS = 0.25
 
 
+class JobTimeoutError(TimeoutError):
+    activity = ""
+    """What the job was doing."""
+
+
 class AsyncJob:
     def __init__(
         self,
@@ -33,6 +48,7 @@ class AsyncJob:
         summary: JobSummary,
         output_type: Any = None,
         on_approval: OnApproval | None = None,
+        callbacks: Callbacks | None = None,
     ) -> None:
         self.services = services
         self._ledger = services.ledger
@@ -43,16 +59,19 @@ class AsyncJob:
         self.trace_id = summary.trace_id
         self.summary = summary
         """The job as it was when last read."""
+        self.callbacks = callbacks or Callbacks()
+        self._serve()
 
     def __repr__(self) -> str:
         return f"<Job {self.id}>"
 
     @property
     def files(self) -> AsyncWorkspace:
-        return AsyncWorkspace(self.services, self.id)
+        """A sub-agent shares those of the job at the top."""
+        return AsyncWorkspace(self.services, (self.id, *self.summary.ancestor_ids)[-1])
 
     async def state(self) -> JobState:
-        """The status, the wait and the pending approvals, read in one operation."""
+        """The status, the wait and the open requests, read in one operation."""
         state = await self._ledger.read_job(self.id)
         self.summary = state.summary
         return state
@@ -67,6 +86,10 @@ class AsyncJob:
     async def pending(self) -> list[ApprovalRequested]:
         """The calls that wait for a decision, in call order."""
         return list((await self.state()).pending)
+
+    async def requests(self) -> list[ToolRequested]:
+        """The calls of the caller's tools that have no answer yet, in call order."""
+        return list((await self.state()).requests)
 
     async def spec(self) -> JobSpec:
         return await self._ledger.read_spec(self.id)
@@ -83,6 +106,7 @@ class AsyncJob:
     ) -> AsyncGenerator[Event, None]:
         """Each event as it happens, to the last. `after` is an event, or its id, to resume from."""
         cursor, deadline, outcome = _cursor(after), _deadline(timeout), None
+        self._serve()
         while True:
             with self._direct(deadline) as seconds:
                 events = await self._read_events(cursor, 0 if outcome is Outcome.OVER else seconds)
@@ -106,11 +130,12 @@ class AsyncJob:
     async def result(self, timeout: float | None = None) -> JobResult:
         """Wait for the end. After `timeout` seconds this raises TimeoutError, and the job goes on."""
         deadline, outcome = _deadline(timeout), None
+        self._serve()
         with self._direct(deadline) as seconds:
             result = await self._ledger.read_result(self.id, seconds)
         while not result:
             watch = Watch("finish", self._ledger.tenant, self.id)
-            if self.on_approval:
+            if self.on_approval or self.callbacks.approvers:
                 state = await self.state()
                 watch = Watch("request", self._ledger.tenant, self.id, state.request_count)
                 for request in state.pending:
@@ -126,8 +151,25 @@ class AsyncJob:
         """The model gets the reason as the call's result."""
         await self._decide(call_id, approved=False, reason=reason, by=by)
 
+    async def answer(
+        self,
+        call_id: str,
+        output: Any = None,
+        *,
+        error: str | BaseException | None = None,
+        images: Iterable[Image] = (),
+    ) -> None:
+        """Give its result to a call of one of the caller's tools. `output` is whatever a tool may return."""
+        result = await self.services.offload(answer_of, output, error, images)
+        is_open = any(request.call_id == call_id for request in await self.requests())
+        if not (is_open and await self._ledger.answer_work(call_id, result)):
+            raise UsageError(
+                f"Call {call_id!r:.80} is not waiting for an answer. It may have one already. "
+                "The job's `requests` are those that wait."
+            )
+
     async def cancel(self) -> None:
-        """End the job and its running tools. A job that has finished stays as it is."""
+        """End the job, its running tools and its sub-agents. A job that has finished stays as it is."""
         await self._ledger.cancel_job(self.id)
 
     async def resume(self) -> None:
@@ -139,6 +181,15 @@ class AsyncJob:
             self._is_elsewhere = not await self._ledger.adopt_job(self.id)
             if not self._is_elsewhere:
                 await self.services.start_roles("orchestrator", "worker")
+
+    def approver_of(self, request: ApprovalRequested) -> OnApproval | None:
+        """The job's own, or else that of the highest sub-agent on the way to the request."""
+        return self.on_approval or self.callbacks.approver_of(request)
+
+    def _serve(self) -> None:
+        """Asked again at each wait, since the event loop that it was first asked on may have ended."""
+        if self.callbacks.functions and not self.summary.status.finished:
+            answering.serve(self.services, self.id, self.callbacks.functions)
 
     async def _read_events(self, after: str, wait_seconds: float = 0) -> list[Event]:
         events = await self._ledger.read_events(self.id, after, wait_seconds)
@@ -162,7 +213,10 @@ class AsyncJob:
         return outcome
 
     async def _timed_out(self) -> TimeoutError:
-        return TimeoutError(f"Job {self.id} is {await self.waiting() or 'still running'}.")
+        activity = (await self.state()).activity
+        error = JobTimeoutError(f"Job {self.id} is {activity}.")
+        error.activity = activity
+        return error
 
     async def _check_progress(self) -> None:
         """When no event comes: report why, and take the job over if its embedded stack has ended."""
@@ -171,16 +225,16 @@ class AsyncJob:
             return
         if self.services.on_waiting:
             self.services.on_waiting(str(state.waiting or ""))
-        if state.has_work or not state.pending:
+        if state.has_work or not (state.pending or state.requests):
             was_elsewhere = self._is_elsewhere
             await self.resume()
             if was_elsewhere and not self._is_elsewhere:  # Its stack's other jobs are orphans too.
                 self._ledger.mailbox.check_all()
 
     async def _ask_callback(self, request: ApprovalRequested) -> None:
-        if not (self.on_approval and await self._find_pending(request.call_id)):
+        if not ((approver := self.approver_of(request)) and await self._find_pending(request.call_id)):
             return
-        answer = self.on_approval(request)
+        answer = approver(request)
         if inspect.isawaitable(answer):
             answer = await answer
         # Someone else may have decided while the callback ran.

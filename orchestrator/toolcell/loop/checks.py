@@ -1,35 +1,78 @@
 """Mistakes in an agent that can be found before any model is asked. It imports no SDK."""
 
 from collections import Counter
+from itertools import islice
+
+from pydantic_core import to_json
 
 from toolcell.loop.output import OUTPUT_TOOL, check_output_schema
+from toolcell.loop.outside import outside_tools, schema_subject
 from toolcell.loop.rules import is_pattern
+from toolcell.loop.validation import check_schema
 from toolcell.models.specs import MAX_NAME_LENGTH, check_hosted_tools, check_settings, provider_of
 from toolcell.schemas.names import suggest
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import AgentSpec
+from toolcell_proto.limits import MB
 
 MAX_RULES = 1000
+MAX_AGENT_DEPTH = 4  # Levels of sub-agents beneath the agent that is submitted.
+MAX_AGENTS = 200
+MAX_SCHEMAS_BYTES = 2 * MB
 
 
 def check_agent(agent: AgentSpec) -> None:
+    """With its sub-agents."""
+    check_tree(agent)
+    for _, each in agent.walk():
+        _check_one(each)
+
+
+def check_tree(agent: AgentSpec) -> None:
+    """The limits on an agent and all beneath it, which keep the other checks quick."""
+    agents = [each for _, each in islice(agent.walk(), MAX_AGENTS + 2)]
+    check_agent_count(len(agents) - 1)
+    if len(to_json([(each.caller_tools, each.output_schema) for each in agents])) > MAX_SCHEMAS_BYTES:
+        raise UsageError(
+            f"The caller's tools and output schemas of an agent and its sub-agents cannot be over "
+            f"{MAX_SCHEMAS_BYTES // MB} MB together. Simplify them."
+        )
+    if _depth(agent) > MAX_AGENT_DEPTH:
+        raise UsageError(
+            f"The depth of sub-agents is limited to {MAX_AGENT_DEPTH} levels. "
+            "Give the deepest agents' tools to one above them."
+        )
+
+
+def check_agent_count(sub_agents: int) -> None:
+    if sub_agents > MAX_AGENTS:
+        raise UsageError(f"An agent may have {MAX_AGENTS} sub-agents, counting theirs. Give it fewer.")
+
+
+def _depth(agent: AgentSpec) -> int:
+    return max((1 + _depth(each.agent) for each in agent.agents), default=0)
+
+
+def _check_one(agent: AgentSpec) -> None:
+    for tool in agent.caller_tools:
+        check_schema(tool.parameters, schema_subject(tool))
     provider_of(agent.model)
     check_settings(agent.settings)
     check_hosted_tools(agent.hosted_tools)
     names = Counter(tool.name for toolset in agent.toolsets for tool in toolset.tools)
+    names.update(tool.name for tool in outside_tools(agent))
     for name, count in names.items():
         if count > 1:
             raise UsageError(
-                f"The agent has {count} tools named {name!r}. Leave one out, with without({name!r})."
+                f"The agent has {count} tools named {name!r}. Leave one out, with without({name!r}), "
+                "or rename it."
             )
     if agent.output_schema is not None:
         check_output_schema(agent.output_schema)
         if OUTPUT_TOOL in names:
             raise UsageError(f"output_type needs the tool name {OUTPUT_TOOL!r} for itself. Rename your tool.")
     if agent.tool_choice == "required" and not names:
-        raise UsageError(
-            'tool_choice="required" needs a tool that runs in a sandbox, and the agent has none.'
-        )
+        raise UsageError('tool_choice="required" needs a tool that is not hosted, and the agent has none.')
     if agent.tool_choice not in (choices := ["auto", "required", "none", *names]):
         raise UsageError(
             f"tool_choice cannot be {agent.tool_choice!r}. {suggest(agent.tool_choice, choices)}"

@@ -12,13 +12,16 @@ from typing import NamedTuple
 
 from toolcell.loop.callees import callees_of
 from toolcell.loop.output import OUTPUT_INSTRUCTION, output_tool
+from toolcell.loop.outside import hand_over, outside_tools
 from toolcell.loop.turn import Turn
 from toolcell.models.exchange import ChatRequest, OfferedTool
 from toolcell_proto.calls import Call, CallResult, ErrorKind
 from toolcell_proto.events import Event, Finished, ToolCalled, ToolFinished
-from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec
+from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec, OutsideCall
 from toolcell_proto.sessions import job_session_id
 from toolcell_proto.tools import ToolsetSpec, ToolSpec
+
+MAX_PARALLEL_AGENTS = 16  # Of one job. Cancelling ends them all in one operation of the ledger.
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Record:
     """Write these events and start these calls, as one."""
 
     events: Sequence[Event] = ()
-    calls: Sequence[Call] = ()
+    calls: Sequence[Call | OutsideCall] = ()
 
     @property
     def finishes(self) -> bool:
@@ -43,11 +46,13 @@ class Ask:
 
 class LoadedTool(NamedTuple):
     spec: ToolSpec
-    toolset: ToolsetSpec
+    toolset: ToolsetSpec | None
+    """None for a tool of the caller's, or a sub-agent."""
 
 
 def tools_of(agent: AgentSpec) -> dict[str, LoadedTool]:
-    return {tool.name: LoadedTool(tool, toolset) for toolset in agent.toolsets for tool in toolset.tools}
+    tools = {tool.name: LoadedTool(tool, toolset) for toolset in agent.toolsets for tool in toolset.tools}
+    return tools | {tool.name: LoadedTool(tool, None) for tool in outside_tools(agent)}
 
 
 def next_action(job: JobSpec, turn: Turn) -> Record | Ask | Finished:
@@ -58,10 +63,8 @@ def next_action(job: JobSpec, turn: Turn) -> Record | Ask | Finished:
         return finish(
             turn, FinishReason.MAX_STEPS, f"There was no answer in {last.step} steps. Raise max_steps."
         )
-    if agent.max_tokens and (used := last.usage.total_tokens) >= agent.max_tokens:
-        return finish(
-            turn, FinishReason.MAX_TOKENS, f"There was no answer in {used} tokens. Raise max_tokens."
-        )
+    if finished := _finish_if_spent(job, turn):
+        return finished
     return Ask(_request(agent, turn), job.prompt if last.step == 0 else last.correction)
 
 
@@ -73,7 +76,16 @@ def start_ready_calls(job: JobSpec, turn: Turn) -> Record:
             denials.append(refuse(call, ErrorKind.DENIED, decision.denial))
         else:
             allowed.append(call)
-    return Record(denials, list(_unblocked(job, allowed)))
+    events: list[Event] = [*denials]
+    calls: list[Call | OutsideCall] = []
+    for call, (tool, toolset) in _unblocked(job, allowed):
+        if toolset:
+            calls.append(_sandbox_call(job, call, tool, toolset))
+        else:
+            event, outside = hand_over(job, call)
+            events.append(event)
+            calls.append(outside)
+    return Record(events, calls)
 
 
 def tool_choice(agent: AgentSpec, turn: Turn) -> str:
@@ -93,40 +105,66 @@ def finish(turn: Turn, reason: FinishReason, error: str | None = None, output: o
     )
 
 
-def _unblocked(job: JobSpec, calls: Sequence[ToolCalled]) -> Iterator[Call]:
+def _finish_if_spent(job: JobSpec, turn: Turn) -> Finished | None:
+    """A job keeps to its own budget and to those above it. Each counts the sub-agents beneath its job."""
+    for height, (budget, used) in enumerate(zip(job.budgets, turn.totals or [turn.usage], strict=False)):
+        whose = " of the job that delegated this" if height else ""
+        if budget.max_tokens and used.total_tokens >= budget.max_tokens:
+            error = f"There was no answer in {used.total_tokens} tokens. Raise max_tokens{whose}."
+            return finish(turn, FinishReason.MAX_TOKENS, error)
+        if budget.max_cost and used.cost and used.cost >= budget.max_cost:
+            error = f"There was no answer for ${used.cost:.6g}. Raise max_cost{whose}."
+            return finish(turn, FinishReason.MAX_COST, error)
+    return None
+
+
+def _unblocked(job: JobSpec, calls: Sequence[ToolCalled]) -> Iterator[tuple[ToolCalled, LoadedTool]]:
     """Workspace users wait for earlier writers. Destructive calls keep their order, as do a session's.
 
     A started reader has its own copy of the files, so a writer waits only for readers that have not started.
     The ledger orders started calls too, but cannot know of a call that is held back here.
+    Sub-agents do not wait for each other, since the ledger has their calls take turns at the files.
     """
-    tools = tools_of(job.agent)
-    after_writer = after_destructive = False
+    tools, agents = tools_of(job.agent), {each.name for each in job.agent.agents}
+    after_writer = after_agent = after_destructive = False
     busy_sessions: set[str] = set()
+    started_agents = 0
     for call in calls:
         tool, toolset = tools[call.name]
         filesystem, destructive = tool.permissions.filesystem, tool.permissions.destructive
+        is_agent = call.name in agents
         waits = (filesystem and after_writer) or (destructive and after_destructive)
-        session_id = _session_of(job, toolset)
+        waits = waits or (started_agents == MAX_PARALLEL_AGENTS if is_agent else filesystem and after_agent)
+        session_id = toolset and _session_of(job, toolset)
         if not waits and session_id not in busy_sessions:
-            yield Call(
-                id=call.call_id,
-                tenant=job.tenant,
-                job_id=job.id,
-                toolset=toolset.source,
-                tool=tool,
-                # From the event, not the model's text, so that what runs is exactly what was approved.
-                arguments=json.dumps(call.arguments, ensure_ascii=False, separators=(",", ":")),
-                grants=toolset.grants,
-                context=job.context,
-                workspace_id=(toolset.workspace_id or toolset.session_id or job.id) if filesystem else None,
-                session_id=session_id,
-                callees=callees_of(toolset, job.agent.approval, partial(_session_of, job)),
-                trace=job.trace.child(call.call_id),
-            )
-        after_writer |= filesystem is True or bool(filesystem and waits)
+            yield call, tools[call.name]
+            started_agents += is_agent
+        if is_agent:
+            after_agent |= bool(filesystem)
+        else:
+            after_writer |= filesystem is True or bool(filesystem and waits)
         after_destructive |= destructive
         if session_id:
             busy_sessions.add(session_id)
+
+
+def _sandbox_call(job: JobSpec, call: ToolCalled, tool: ToolSpec, toolset: ToolsetSpec) -> Call:
+    workspace_id = toolset.workspace_id or toolset.session_id or job.workspace_id or job.id
+    return Call(
+        id=call.call_id,
+        tenant=job.tenant,
+        job_id=job.id,
+        toolset=toolset.source,
+        tool=tool,
+        # From the event, not the model's text, so that what runs is exactly what was approved.
+        arguments=json.dumps(call.arguments, ensure_ascii=False, separators=(",", ":")),
+        grants=toolset.grants,
+        context=job.context,
+        workspace_id=workspace_id if tool.permissions.filesystem else None,
+        session_id=_session_of(job, toolset),
+        callees=callees_of(toolset, job.agent.approval, partial(_session_of, job)),
+        trace=job.trace.child(call.call_id),
+    )
 
 
 def _session_of(job: JobSpec, toolset: ToolsetSpec) -> str | None:

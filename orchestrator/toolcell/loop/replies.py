@@ -1,21 +1,26 @@
 """Decides what to record after a model's reply, and whether to retry a failed request. Pure."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from toolcell.loop.machine import Record, finish, refuse, start_ready_calls, tool_choice, tools_of
 from toolcell.loop.output import OUTPUT_TOOL, output_from_call, output_from_text
+from toolcell.loop.outside import schema_subject
 from toolcell.loop.rules import rule_on
 from toolcell.loop.turn import Turn
+from toolcell.loop.validation import find_flaws
 from toolcell.loop.values import parse_arguments
 from toolcell.models.exchange import Ending, Fault, Reply, RequestedCall
 from toolcell.schemas.names import suggest
 from toolcell_proto.calls import ErrorKind
+from toolcell_proto.errors import UsageError
 from toolcell_proto.events import ApprovalRequested, Event, StepFinished, ToolCalled, ToolFinished
 from toolcell_proto.jobs import FinishReason, JobSpec
 from toolcell_proto.limits import MAX_CALLS_PER_STEP, MAX_REPLY_BYTES, MAX_TEXT_BYTES, MB
 from toolcell_proto.spans import Span
+from toolcell_proto.tools import ToolSpec
 from toolcell_runtime.backoff import backoff
 
 MAX_CORRECTIONS = 3
@@ -23,6 +28,7 @@ MAX_ATTEMPTS = 6
 MAX_RATE_LIMITED_ATTEMPTS = 12
 MAX_BACKOFF_SECONDS = 60
 MAX_STATED_WAIT_SECONDS = 3600
+MAX_CHECKING_SECONDS = 20  # For the arguments of one reply's calls.
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,7 @@ class _Review:
         self._corrections = turn.last.corrections
         self._choice = tool_choice(job.agent, turn)
         self._tools = tools_of(job.agent)
+        self._checking_deadline = time.monotonic() + MAX_CHECKING_SECONDS
 
     def record(self) -> ReplyRecord:
         reply, step = self._reply, self._step
@@ -142,7 +149,8 @@ class _Review:
         events: list[Event] = [self._step, *announced, *obstacles]
         if any(isinstance(event, ApprovalRequested) for event in obstacles):
             return ReplyRecord(events)
-        return ReplyRecord(events, start_ready_calls(self._job, Turn.of(events)).calls)
+        start = start_ready_calls(self._job, Turn.of(events))
+        return ReplyRecord([*events, *start.events], start.calls)
 
     def _check_call(
         self, call_id: str, requested: RequestedCall
@@ -161,11 +169,11 @@ class _Review:
         if call.name not in self._tools:
             message = f"There is no tool {call.name[:128]!r}. {suggest(call.name[:128], self._tools)}"
             return call, refuse(call, ErrorKind.UNKNOWN_TOOL, message)
-        tool = self._tools[call.name].spec
+        tool, toolset = self._tools[call.name]
         rule, reason = rule_on(tool, self._job.agent.approval)
         if rule == "deny":
             return call, refuse(call, ErrorKind.DENIED, reason)
-        if flaw:
+        if flaw := flaw or (None if toolset else self._flaw_in(arguments, tool)):
             return call, refuse(call, ErrorKind.INVALID_ARGUMENTS, flaw)
         if rule == "ask":
             return call, ApprovalRequested(
@@ -174,8 +182,19 @@ class _Review:
                 arguments=arguments,
                 reason=reason,
                 permissions=tool.permissions,
+                agent=self._job.agent_path,
             )
         return call, None
+
+    def _flaw_in(self, arguments: Any, tool: ToolSpec) -> str | None:
+        """For a call that no sandbox will check."""
+        if time.monotonic() > self._checking_deadline:
+            return "Nothing ran: these calls took too long to check. Make fewer or smaller ones."
+        try:
+            flaws = find_flaws(tool.parameters, arguments, schema_subject(tool))
+        except UsageError as error:
+            return f"Nothing ran: the arguments could not be checked. {error}"
+        return f"Nothing ran: the arguments are not as the schema asks. {'; '.join(flaws)}" if flaws else None
 
     def _is_output(self, call: RequestedCall) -> bool:
         return call.name == OUTPUT_TOOL and self._job.agent.output_schema is not None

@@ -1,6 +1,6 @@
 """Where a job stands, read from its events since the model's last reply."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -27,6 +27,8 @@ class Turn:
     results: dict[str, CallResult] = field(default_factory=dict)
     shown: list[Text | Thinking] = field(default_factory=list)
     """What earlier attempts at the next step have streamed."""
+    totals: Sequence[Usage] = ()
+    """What the job has spent with its sub-agents, and then the same for each job above it."""
 
     @classmethod
     def of(cls, events: Iterable[Event]) -> Self:

@@ -32,7 +32,7 @@ from toolcell_runtime.ledger.history import PAGE, Histories
 from toolcell_runtime.ledger.idempotency import KeyUse
 from toolcell_runtime.ledger.intake import OnBusy, admit
 from toolcell_runtime.ledger.mailbox import Mailbox, OnCheck, Outcome, Watch, mailbox_of
-from toolcell_runtime.ledger.records import owned, work_fields
+from toolcell_runtime.ledger.records import job_fields, owned, work_fields
 from toolcell_runtime.ledger.replies import JobReply, MessagePage, StatusReply, parse
 from toolcell_runtime.ledger.script import (
     DAMAGED,
@@ -44,13 +44,11 @@ from toolcell_runtime.ledger.script import (
     operation,
     present,
 )
-from toolcell_runtime.ledger.states import WorkState
 from toolcell_runtime.ledger.status import JobState, JobSummary, StackStatus, Waiting, WorkStatus, moment
 from toolcell_runtime.ledger.values import MARK, Account, Values
 
 _TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # It becomes part of keys.
 _CHUNK_BYTES = MB  # Redis serves nobody else while it moves a value.
-_TITLE_LENGTH = 200
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -264,13 +262,7 @@ class LedgerClient:
     @_waits_for_room
     async def submit_job(self, spec: JobSpec, manifest: str | None, history: bytes = b"") -> JobSummary:
         """`history` is the messages that the job starts from, as JSON objects with commas between them."""
-        fields = present(
-            stack=self.stack_id,
-            group=spec.group,
-            model=spec.agent.model.name,
-            title=spec.prompt[:_TITLE_LENGTH],
-            trace_id=spec.trace.trace_id,
-        )
+        fields = present(stack=self.stack_id, group=spec.group, **job_fields(spec))
         draft = self._new_draft(spec.id, "job")
         try:
             record = await self.values.pack(draft, spec.model_dump_json(), [spec.prompt, spec.context])
@@ -289,7 +281,7 @@ class LedgerClient:
             manifest=manifest,
             bundles=[
                 owned(self.tenant, each.source.bundle)
-                for toolset in spec.agent.toolsets
+                for toolset in spec.agent.all_toolsets
                 for each in (toolset, *toolset.calls)
             ],
             event=started,
@@ -317,7 +309,7 @@ class LedgerClient:
             pending=pending,
             requests=requests,
             request_count=job.request_count,
-            has_work=any(work.state is not WorkState.EXTERNAL for work in job.work),
+            work=tuple(job.work),
             last_event_id=job.last_event_id,
         )
 

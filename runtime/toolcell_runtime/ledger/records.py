@@ -3,9 +3,12 @@
 from typing import Literal, NamedTuple
 
 from toolcell_proto.calls import Call, Load, Target
+from toolcell_proto.jobs import JobSpec, OutsideCall
 from toolcell_proto.routing import LOAD_QUEUE, queue_for
 from toolcell_proto.sessions import Overlap
 from toolcell_runtime.ledger.memory import Footprint
+
+_TITLE_LENGTH = 200
 
 
 class WorkFields(NamedTuple):
@@ -44,6 +47,20 @@ def work_fields(work: Call | Load) -> WorkFields:
         parent=work.parent_id,
         target=None if work.target == "sandbox" else work.target,
     )
+
+
+def outside_fields(call: OutsideCall) -> dict[str, str]:
+    """It waits in no queue, and has no payload."""
+    return {"kind": "call", "queue": "", "name": call.name, "target": "agent" if call.job else "caller"}
+
+
+def job_fields(spec: JobSpec) -> dict[str, str]:
+    """What the ledger shows of a job without reading its spec."""
+    return {
+        "model": spec.agent.model.name,
+        "title": spec.prompt[:_TITLE_LENGTH],
+        "trace_id": spec.trace.trace_id,
+    }
 
 
 def owned(tenant: str, name: str) -> str:

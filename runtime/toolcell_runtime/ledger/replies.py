@@ -110,6 +110,8 @@ class StepReply(NamedTuple):
     usage: bytes = b"{}"
     skipped: Sequence[str] = ()
     """Pairs of ids, between which the turn has nothing that the loop reads."""
+    totals: Sequence[bytes] = ()
+    agents_usage: bytes = b"{}"
 
 
 class StatusReply(NamedTuple):

@@ -103,9 +103,23 @@ class JobState(Message):
     """The calls of the caller's tools that have no answer yet."""
     request_count: int = 0
     """How many of these and of approvals the job has ever had."""
-    has_work: bool = False
-    """Whether a role has anything to do for it."""
+    work: tuple[WorkStatus, ...] = ()
+    """Its step or its started calls. A sub-agent's stand in the place of the call that started it."""
     last_event_id: str
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a role has anything to do for it."""
+        return any(work.state is not WorkState.EXTERNAL for work in self.work)
+
+    @property
+    def activity(self) -> str:
+        """Completes "the job is ..."."""
+        names = dict.fromkeys(
+            f"the {'model' if w.queue == STEP_QUEUE else 'tool'} {w.name}" for w in self.work
+        )
+        running = f"still running, and waiting for {' and '.join(names)}" if names else "still running"
+        return str(self.waiting or running)
 
 
 class MemoryStatus(Message):

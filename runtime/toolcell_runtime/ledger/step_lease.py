@@ -7,14 +7,15 @@ from typing import Any
 
 from toolcell_proto.calls import Call
 from toolcell_proto.errors import UnavailableError
-from toolcell_proto.events import Event, Finished, StepFinished, StepStarted, Summarised
-from toolcell_proto.jobs import FinishReason, JobSpec, JobStatus, Usage
+from toolcell_proto.events import Event, Finished, Started, StepFinished, StepStarted, Summarised
+from toolcell_proto.jobs import FinishReason, JobResult, JobSpec, JobStatus, OutsideCall, Usage
 from toolcell_runtime.ledger.connection import run_now
 from toolcell_runtime.ledger.history import PAGE, Histories
 from toolcell_runtime.ledger.lease import Lease
-from toolcell_runtime.ledger.records import work_fields
+from toolcell_runtime.ledger.records import job_fields, outside_fields, work_fields
 from toolcell_runtime.ledger.replies import StepReply, StreamEntry, parse
 from toolcell_runtime.ledger.script import key, present
+from toolcell_runtime.ledger.values import Account
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ class JobRecord:
     finished: bool
     usage: Usage = field(default_factory=Usage)
     """Of the job's own requests. Unlike the events' total, it has those that failed since."""
+    totals: Sequence[Usage] = ()
+    """What the job has spent with its sub-agents, and then the same for each job above it."""
     summary: bytes | None = None
     """It stands for all that came before `messages`."""
     progress: bytes | None = None
@@ -38,7 +41,8 @@ class JobRecord:
 
 
 class StepLease(Lease):
-    _prompt = ""
+    _spec: JobSpec | None = None
+    _agents_usage = Usage()
 
     def read(self) -> JobRecord | None:
         """None if the lease is lost or the job cannot be read. Of a finished job, only the spec is read."""
@@ -77,7 +81,10 @@ class StepLease(Lease):
         return bool(self._run("save_summary", event=self._entry(event), **parts))
 
     def commit(
-        self, events: Sequence[Event] = (), messages: Sequence[bytes] = (), calls: Sequence[Call] = ()
+        self,
+        events: Sequence[Event] = (),
+        messages: Sequence[bytes] = (),
+        calls: Sequence[Call | OutsideCall] = (),
     ) -> bool:
         """Record the step, all or nothing. False if the lease was lost.
 
@@ -85,12 +92,11 @@ class StepLease(Lease):
         when every `ApprovalRequested` is decided, or else when all `calls` have results, or else at once.
         """
         # The history repeats the prompt and the reply's text, which the store then holds once.
-        texts = [self._prompt, *(event.text for event in events if isinstance(event, StepFinished))]
-        payloads = map(self._pack_call, calls)
-        work = [
-            {"id": call.id, "work": present(**work_fields(call)._asdict(), payload=payload)}
-            for call, payload in zip(calls, payloads, strict=True)
+        texts = [
+            self._spec and self._spec.prompt,
+            *(event.text for event in events if isinstance(event, StepFinished)),
         ]
+        work = list(map(self._work, calls))
         packed = [self._pack(message, *texts) for message in messages]
         return bool(self._run("commit", events=list(map(self._entry, events)), messages=packed, calls=work))
 
@@ -109,7 +115,7 @@ class StepLease(Lease):
             return None
         step, histories = parse(StepReply, reply), Histories(self._values)
         spec = JobSpec.model_validate_json((await self._values.unpack([step.spec]))[0])
-        self._prompt = spec.prompt
+        self._spec, self._agents_usage = spec, Usage.model_validate_json(step.agents_usage)
         if step.finished:
             return JobRecord(spec, (), (), (), finished=True)
         context = await histories.read_context(self.id, step.messages)
@@ -122,6 +128,7 @@ class StepLease(Lease):
             summary=context.summary,
             progress=context.progress,
             usage=Usage.model_validate_json(step.usage),
+            totals=list(map(Usage.model_validate_json, step.totals)),
         )
 
     async def _read_turn(self, step: StepReply) -> list[StreamEntry]:
@@ -134,15 +141,49 @@ class StepLease(Lease):
                 entries += page
         return entries
 
+    def _work(self, call: Call | OutsideCall) -> dict[str, Any]:
+        if isinstance(call, Call):
+            return {
+                "id": call.id,
+                "work": present(**work_fields(call)._asdict(), payload=self._pack_call(call)),
+            }
+        return present(id=call.id, work=outside_fields(call), agent=call.job and self._sub_agent(call.job))
+
+    def _sub_agent(self, job: JobSpec) -> dict[str, Any]:
+        started = Started(prompt=job.prompt).model_dump_json(exclude={"id"})
+        return {
+            "job": job.id,
+            "fields": job_fields(job),
+            "spec": self._pack_for(job.id, job.model_dump_json(), job.prompt, job.context),
+            "event": self._pack_for(job.id, started, job.prompt),
+        }
+
+    def _answer(self, result: JobResult) -> bytes | None:
+        """For the job's parent, if it has one."""
+        if not (self._spec and self._spec.parent_id):
+            return None
+        answer = result.as_call_result(is_structured=self._spec.agent.output_schema is not None)
+        return self._pack_for(self._spec.parent_id, answer.model_dump_json(exclude_defaults=True))
+
+    def _pack_for(self, job_id: str, record: str, *shared: Any) -> bytes:
+        account = Account(job_id, self._account.tenant)
+        return self._wait_for_room(lambda: self._values.pack(account, record, shared))
+
     def _entry(self, event: Event) -> dict[str, Any]:
         """An event, with the few fields that the script acts on."""
+        if isinstance(event, Finished):
+            result = event.result.model_copy(update={"usage": event.result.usage + self._agents_usage})
+            return present(
+                json=self._pack_event(Finished(result=result)),
+                status=_final_status(result.finish_reason),
+                answer=self._answer(result),
+            )
         return present(
             json=self._pack_event(event),
             type=event.type,
             call_id=getattr(event, "call_id", None),
             name=getattr(event, "name", None),
             usage=event.usage.model_dump_json() if isinstance(event, StepFinished | Summarised) else None,
-            status=_final_status(event.result.finish_reason) if isinstance(event, Finished) else None,
         )
 
 

@@ -14,10 +14,19 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.support.ledger import HandLedger, commit_answer, commit_calls, decision, make_call, nest_call
+from tests.support.ledger import (
+    HandLedger,
+    commit_answer,
+    commit_calls,
+    commit_outside,
+    decision,
+    make_call,
+    nest_call,
+)
 from toolcell import NotFoundError
 from toolcell.loop.turn import Turn
 from toolcell_proto.calls import CallError, CallResult, ErrorKind
+from toolcell_proto.jobs import job_id_of
 from toolcell_runtime.ledger.script import key
 from toolcell_runtime.ledger.states import JOB_MOVES, WORK_MOVES
 from toolcell_runtime.settings import Ceiling
@@ -35,7 +44,7 @@ class Histories(RuleBasedStateMachine):
         self.ledger = HandLedger(server, max_lost_workers=3)
         self.client = self.ledger.client()
         self.roles = [self.ledger.worker(2), self.ledger.worker(1), self.ledger.orchestrator(2)]
-        self.jobs, self.direct = [], []
+        self.jobs, self.direct, self.agents, self.requests = [], [], [], []
         self.client.create_workspace("files", "start")
         self.access, self.written = (
             {},
@@ -102,7 +111,25 @@ class Histories(RuleBasedStateMachine):
         if not keep:
             self.steps.remove(lease)
 
-    def step(self, lease, calls=0, ask=False):
+    @precondition(lambda self: self.steps)
+    @rule(choice=choices, kinds=st.lists(st.sampled_from(["caller", "agent"]), min_size=1, max_size=2))
+    def delegate(self, choice, kinds):
+        self.step(self.steps.pop(choice % len(self.steps)), outside=kinds)
+
+    @precondition(lambda self: self.requests)
+    @rule(choice=choices, answers=st.booleans())
+    def run_a_callers_function(self, choice, answers):
+        id = pick(self.requests, choice)
+        self.effects[id] += self.client.claim_work(id)
+        self.accepted[id] += answers and self.client.answer_work(id, CallResult())
+
+    @precondition(lambda self: self.requests)
+    @rule(choice=choices)
+    def lose_a_caller(self, choice):
+        self.ledger.make_due("wanted", pick(self.requests, choice))
+        self.roles[0].beat()
+
+    def step(self, lease, calls=0, ask=False, outside=()):
         if not (record := lease.read()):
             return
         called = [event.call_id for event in Turn.of(record.turn).calls]
@@ -111,6 +138,10 @@ class Histories(RuleBasedStateMachine):
             lease.release()
         elif unanswered := [id for id in called if id not in answered]:
             lease.commit(calls=[make_call(id, job_id=lease.id) for id in unanswered])
+        elif outside:
+            self.step_numbers[lease.id] += 1
+            for call in commit_outside(lease, self.step_numbers[lease.id], *outside) or ():
+                self.agents.append(call.job.id) if call.job else self.requests.append(call.id)
         elif calls:
             self.step_numbers[lease.id] += 1
             commit_calls(lease, self.step_numbers[lease.id], calls, ask=ask)
@@ -163,7 +194,7 @@ class Histories(RuleBasedStateMachine):
     @precondition(lambda self: self.jobs)
     @rule(choice=choices)
     def cancel(self, choice):
-        self.client.cancel_job(pick(self.jobs, choice))
+        self.client.cancel_job(pick(self.jobs + self.agents, choice))
 
     @precondition(lambda self: self.jobs)
     @rule(choice=choices)
@@ -202,6 +233,20 @@ class Histories(RuleBasedStateMachine):
         assert max(self.effects.values(), default=0) <= 1
         assert max(self.accepted.values(), default=0) <= 1
 
+    @precondition(lambda self: self.agents)
+    @rule()
+    def a_job_waits_while_it_or_a_job_beneath_it_has_a_request(self):
+        states = {id: self.client.read_job(id) for id in self.jobs + self.agents}
+        opened = {
+            id: {each.call_id for each in state.pending + state.requests} for id, state in states.items()
+        }
+        for id, state in states.items():
+            assert (state.summary.status == "waiting") == bool(opened[id])
+            assert all(call_id in opened[job_id_of(call_id)] for call_id in opened[id])
+            if parent := state.summary.parent_id:
+                assert opened[id] <= opened[parent]
+                assert state.summary.finished or not states[parent].summary.finished
+
     @invariant()
     def no_slot_is_idle_while_work_waits(self):
         status = self.client.status()
@@ -221,8 +266,9 @@ class Histories(RuleBasedStateMachine):
     def teardown(self):
         try:
             self.finish_everything()
-            for job in self.jobs:
+            for job in self.jobs + self.agents:
                 events = self.ledger.events(job)
+                events = [event for event in events if job_id_of(getattr(event, "call_id", job)) == job]
                 assert [event.type for event in events].index("finish") == len(events) - 1
                 called = [event.call_id for event in events if event.type == "tool_call"]
                 assert sorted(event.call_id for event in events if event.type == "tool_result") == sorted(
@@ -246,8 +292,9 @@ class Histories(RuleBasedStateMachine):
             ):
                 assert self.ledger.redis.keys(key(pattern)) == []
             self.ledger.redis.delete("none", *(key("result", id) for id in self.direct))
-            self.ledger.make_due("expires")
-            self.roles[0].beat()
+            while self.ledger.redis.zcard(key("expires")):  # Sub-agents expire after their parents.
+                self.ledger.make_due("expires")
+                self.roles[0].beat()
             assert self.ledger.redis.keys(key("job*")) == []
             assert set(self.ledger.redis.hvals(key("usage", "default"))) <= {b"0"}
         finally:
@@ -260,6 +307,8 @@ class Histories(RuleBasedStateMachine):
             self.roles[0].beat()
             for job in self.jobs:
                 self.approve(self.client.read_job(job).pending)
+            for id in self.requests:
+                self.accepted[id] += self.client.answer_work(id, CallResult())
             self.receive()
             if not (self.steps or self.calls):
                 return

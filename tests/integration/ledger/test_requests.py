@@ -2,10 +2,12 @@
 
 import pytest
 
-from tests.support.ledger import commit_calls, decision, nest_call
-from toolcell import UsageError
+from tests.support.ledger import commit_answer, commit_calls, commit_outside, decision, nest_call
+from toolcell import NotFoundError, UsageError
 from toolcell.loop.turn import Turn
 from toolcell_proto.calls import CallResult
+from toolcell_runtime.ledger.script import key
+from toolcell_runtime.settings import Ceiling
 
 
 @pytest.fixture
@@ -72,3 +74,60 @@ def test_a_step_does_not_read_the_events_of_nested_calls(ledger, roles):
     events = orchestrator.take()[0].read().turn
     assert len(events) < 10
     assert [result.output for result in Turn.of(events).answers] == ids
+
+
+def test_a_function_is_claimed_once_and_is_unknown_if_its_process_falls_silent(ledger, roles):
+    client, job = ledger.client(), ledger.submit_job()
+    claimed, unclaimed = (call.id for call in commit_outside(roles[1].take()[0], 1, "caller", "caller"))
+    claims = [ledger.client(tenant).claim_work(claimed) for tenant in ("stranger", "default", "default")]
+    assert claims == [False, True, False]
+    with pytest.raises(UsageError, match="not waiting for a decision"):
+        client.decide(decision(unclaimed))
+
+    ledger.make_due("wanted")
+    roles[0].beat()
+    error = ledger.events(job)[-1].result.error
+    assert (error.kind, error.may_have_run, client.claim_work(claimed)) == ("outcome_unknown", True, False)
+    assert [request.call_id for request in client.read_job(job).requests] == [unclaimed]
+
+
+def test_a_sub_agent_is_in_no_list_and_needs_no_room_under_the_limit_on_jobs(ledger):
+    orchestrator, client = ledger.orchestrator(ceiling=Ceiling(jobs=1)), ledger.client()
+    job = ledger.submit_job(group="all")
+    [call] = commit_outside(orchestrator.take()[0], 1, "agent")
+    assert [each.id for each in client.list_jobs(None, None, None, 9)] == [job]
+    assert sum(client.count_jobs("all").values()) == 1
+    with pytest.raises(NotFoundError):
+        ledger.client("stranger").read_job(call.job.id)
+
+    commit_answer(orchestrator.take()[0], "Found.")
+    assert ledger.events(job)[-1].result.output == "Found."
+
+
+def test_sub_agents_move_with_their_parent_to_another_stack_and_expire_with_it(ledger):
+    first, client = ledger.orchestrator(stack_id="first"), ledger.client(stack_id="second")
+    job = ledger.submit_job(stack_id="first")
+    [call] = commit_outside(first.take()[0], 1, "agent")
+    first.membership.leave(first.id)
+    second = ledger.orchestrator(stack_id="second")
+    assert client.adopt_job(job)
+    commit_answer(second.take()[0])
+
+    ledger.make_due("expires")
+    second.beat()
+    assert client.read_job(call.job.id).summary.status == "succeeded"
+    commit_answer(second.take()[0])
+    for _ in range(2):
+        ledger.make_due("expires")
+        second.beat()
+    assert ledger.redis.keys(key("job*")) == []
+
+
+def test_a_sub_agent_whose_record_is_lost_does_not_leave_its_parent_waiting(ledger, roles):
+    job = ledger.submit_job()
+    [call] = commit_outside(roles[1].take()[0], 1, "agent")
+    ledger.redis.delete(key("job", call.job.id))
+    assert roles[1].take()[0].read() is None
+
+    assert ledger.events(job)[-1].result.error.kind == "outcome_unknown"
+    assert [lease.id for lease in roles[1].take()] == [job]

@@ -20,6 +20,7 @@ local JOB_FIELDS = {
   'format', 'tenant', 'stack', 'group', 'model', 'status', 'created', 'finished', 'retention',
   'cursor',  -- The id of the event that begins the current turn.
   'ancestors', 'call',  -- Of a sub-agent: the jobs above it, nearest first, and its parent's call.
+  'rank',  -- Of a sub-agent: when the job at the top was created. It takes that job's place in a lane.
 }
 
 local function read_job(id)
@@ -73,7 +74,7 @@ end
 
 -- Older jobs go first in a lane, so that a backlog finishes jobs and does not half-finish them all.
 local function assign_to_job(job, work)
-  work.tenant, work.stack, work.job, work.rank = job.tenant, job.stack, job.id, job.created
+  work.tenant, work.stack, work.job, work.rank = job.tenant, job.stack, job.id, job.rank or job.created
   work.lane = job.tenant .. ' ' .. (job.group and 'bulk ' or 'job ') .. (work.toolset or '') .. work.name
   if job.finished then work.lane = job.tenant .. ' closing' end  -- Or new jobs would wait behind cancelled ones.
   if work.session and string.find(work.session, job.id .. '.', 1, true) then add_job_session(job, work.session) end
@@ -220,8 +221,8 @@ local function stop_job(job, status, result)
   local step = read_work(job.id)
   if step then remove_work(step) end
   result.usage = job_usage(job.id)
-  local answer = result.error and failed_result({once = true}, 'failed', 'The sub-agent failed. ' .. result.error)
-    or failed_result({once = true}, 'cancelled', 'The sub-agent was cancelled.')
+  local answer = failed_result({}, status, 'The sub-agent gave no answer, and what it did is not undone. ' ..
+    (result.error or 'It was cancelled.'))
   finish_job(job, status, cjson.encode({type = 'finish', result = result}), answer)
   queue_step(job)
 end
@@ -298,6 +299,7 @@ local function start_agent(parent, call_id, agent)
   local fields = agent.fields
   fields.stack, fields.group, fields.retention, fields.call = parent.stack, parent.group, parent.retention, call_id
   fields.ancestors = parent.id .. (parent.ancestors and ' ' .. parent.ancestors or '')
+  fields.rank = parent.rank or parent.created
   agent.tenant, agent.bundles = parent.tenant, {}
   create_job(agent, agent.spec)
   r('HSET', key('account', agent.job), 'call', call_id)

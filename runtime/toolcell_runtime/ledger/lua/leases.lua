@@ -150,7 +150,11 @@ ops.read_step = leased_step(function(_, job)
   local skipped = r('LRANGE', key('job', job.id, 'skipped'), 0, -1)
   local turn = r('XRANGE', key('job', job.id, 'events'), cursor, skipped[1] or '+', 'COUNT', PAGE)
   local usage = r('HGET', key('job', job.id), 'usage') or '{}'
-  return {spec, 0, read_context(job.id), turn, not job.cursor and inherited_turn(job.id), usage, skipped}
+  local totals = {}
+  for i, each in ipairs(lineage_of(job)) do totals[i] = cjson.encode(job_usage(each.id)) end
+  local inherited = not job.cursor and inherited_turn(job.id)
+  local agents_usage = r('HGET', key('job', job.id), 'agents_usage') or '{}'
+  return {spec, 0, read_context(job.id), turn, inherited, usage, skipped, totals, agents_usage}
 end)
 
 ops.begin_request = leased_step(function(work, job, options)

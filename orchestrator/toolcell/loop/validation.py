@@ -1,0 +1,100 @@
+"""Checks a value against a caller's JSON Schema.
+
+This happens outside any sandbox, so the schema may neither fetch a reference nor take long.
+"""
+
+import time
+from collections.abc import Callable, Hashable, Iterator
+from itertools import islice
+from typing import Any
+
+from pydantic_core import SchemaError, SchemaValidator, core_schema, to_json
+
+from toolcell_proto.errors import UsageError
+from toolcell_proto.json_schema import objects_in
+
+MAX_SCHEMA_BYTES = 256 * 1024
+MAX_VALIDATION_SECONDS = 2
+
+# The deadline is checked only between keywords, and each of these can take hours. Each has a substitute.
+_UNBOUNDED = {
+    "patternProperties": "propertyNames",
+    "unevaluatedProperties": "additionalProperties",
+    "unevaluatedItems": "items",
+}
+
+
+def check_schema(schema: dict[str, Any], subject: str) -> None:
+    """`subject` names the schema, as the first words of an error."""
+    from jsonschema import Draft202012Validator as Dialect
+
+    if len(to_json(schema)) > MAX_SCHEMA_BYTES:
+        raise UsageError(f"{subject} is over {MAX_SCHEMA_BYTES // 1024} KB. Simplify it.")
+    if flaws := find_flaws(Dialect.META_SCHEMA, schema, subject, format_checker=Dialect.FORMAT_CHECKER):
+        raise UsageError(f"{subject} is not valid at {flaws[0]}")
+    for part in objects_in(schema):
+        for reference in (part.get("$ref"), part.get("$dynamicRef")):
+            if isinstance(reference, str) and not reference.startswith("#"):
+                raise UsageError(f"{subject} refers to {reference!r}. Put that schema in its $defs.")
+        for keyword in _UNBOUNDED.keys() & part.keys():
+            raise UsageError(f"{subject} cannot use {keyword}. Use {_UNBOUNDED[keyword]} instead.")
+
+
+def find_flaws(schema: Any, value: Any, subject: str, **options: Any) -> list[str]:
+    import attrs
+    from jsonschema import Draft202012Validator, validators
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    deadline = time.monotonic() + MAX_VALIDATION_SECONDS
+    linear: dict[str, Callable[..., Any]] = {"pattern": _linear_pattern, "uniqueItems": _linear_unique}
+    keywords = Draft202012Validator.VALIDATORS | linear
+    timed = {name: _before(deadline, keyword, subject) for name, keyword in keywords.items()}
+    limited = validators.extend(Draft202012Validator, timed)  # type: ignore[no-untyped-call]
+    # At a nested `$schema`, jsonschema's own `evolve` would switch to a validator without these limits.
+    limited.evolve = attrs.evolve
+    try:
+        found = limited(schema, registry=Registry(), **options).iter_errors(value)
+        return [f"{flaw.json_path}: {flaw.message[:300]}" for flaw in islice(found, 10)]
+    except Unresolvable as error:
+        raise UsageError(f"{subject} refers to {error.ref!r}, which it does not define.") from None
+    except RecursionError:
+        raise UsageError(f"{subject} goes too deep to be checked. Simplify it.") from None
+
+
+def _before(deadline: float, keyword: Callable[..., Any], subject: str) -> Callable[..., Any]:
+    def timed(*arguments: Any) -> Any:
+        if time.monotonic() > deadline:
+            raise UsageError(f"{subject} took over {MAX_VALIDATION_SECONDS} s to check. Simplify it.")
+        return keyword(*arguments)
+
+    return timed
+
+
+def _linear_pattern(_validator: Any, pattern: str, value: Any, _schema: Any) -> Iterator[Any]:
+    """Python's `re` can backtrack for years, holding the GIL. Look-arounds need it, so they go unchecked."""
+    from jsonschema import ValidationError
+
+    try:
+        matcher = SchemaValidator(core_schema.str_schema(pattern=pattern))
+    except SchemaError:
+        return
+    if isinstance(value, str) and not matcher.isinstance_python(value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _linear_unique(_validator: Any, unique: bool, value: Any, _schema: Any) -> Iterator[Any]:
+    """jsonschema's own check takes quadratic time."""
+    from jsonschema import ValidationError
+
+    if unique and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+        yield ValidationError("has repeated items")
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(child)) for key, child in value.items())
+    if isinstance(value, list):
+        return tuple(map(_hashable, value))
+    # As text, because `True == 1`, and because numbers can be chosen so that their hashes collide.
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
