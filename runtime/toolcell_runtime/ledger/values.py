@@ -129,6 +129,8 @@ class Values:
             is_repeat and await self.send(("HEXISTS", key("value", name), 0))
         ):
             await self._write_to_redis(name, data)
+        if not account.kind:
+            await self.send(operation("confirm_value", account=account.id, value=name))
         return MARK + name.encode() + MARK
 
     async def read(self, names: Sequence[str]) -> list[bytes]:
@@ -165,12 +167,13 @@ class Values:
 
     async def delete_discarded(self) -> None:
         """Delete from the store the values of jobs and calls that are gone."""
-        if not (self._store and (store_id := self.probe())):
+        if not (self._store and (store_id := await self._connection.offload(self.probe))):
             return
         discarded = key("discarded", store_id)
         while names := await self.send(("SRANDMEMBER", discarded, _DELETIONS)):
-            self._store.check_present()
-            if not (deleted := self._store.delete({name.decode() for name in names})):
+            await self._connection.offload(self._store.check_present)
+            delete = partial(self._store.delete, {name.decode() for name in names})
+            if not (deleted := await self._connection.offload(delete)):
                 raise UnavailableError(f"Cannot delete values from the file store at {self._store}.")
             await self.send(("SREM", discarded, *deleted))
 

@@ -11,6 +11,7 @@ local UNCLAIMED_SECONDS = 3600  -- How long a role's value is kept if the record
 local RELAY_SECONDS = 60
 local RELAY_FREELY = 0.7  -- In a Redis that is fuller, values are relayed one at a time.
 local ASK_AGAIN_SECONDS = 10
+local SETTLING_MS = 130000  -- By then, a deleted job's briefly kept results and late writes are gone too.
 
 local function has_reference(text)
   return string.find(text, MARK, 1, true) ~= nil
@@ -33,19 +34,41 @@ local function admit_record(options, account, bytes)
   charge(account, bytes)
 end
 
+local function expire_now(kind, name)
+  r('ZADD', key('expires'), now, kind .. ' ' .. name)
+end
+
+-- Keeps the account `id` until the account `holder` closes.
+local function keep_with(holder, id)
+  r('HSET', key('account', holder), 'keeps ' .. id, 1)
+end
+
+-- Redis's log holds what was deleted until it is rewritten. deletion.py sees to that.
+local function note_deletion()
+  r('SET', key('last_deletion'), now)
+end
+
+function ops.note_log_rewritten(options)
+  local last = tonumber(r('GET', key('last_deletion')) or 0)
+  if last + SETTLING_MS <= options.began_ms then r('DEL', key('last_deletion')) end
+end
+
 -- Only the roles can delete from the store, so they are left a list.
+local function discard_value(name)
+  if place_of(name) == IN_REDIS then return r('UNLINK', key('value', name)) end
+  r('SADD', key('discarded', place_of(name)), string.match(name, '[^/]*$'))
+end
+
 local function close_account(id)
   local tenant, in_redis, stored = unpack(r('HMGET', key('account', id), 'tenant', 'redis', 'stored'))
   if tenant then
     r('HINCRBY', key('usage', tenant), 'redis', 0 - (in_redis or 0))
     r('HINCRBY', key('usage', tenant), 'stored', 0 - (stored or 0))
   end
-  for _, name in ipairs(r('HVALS', key('values', id))) do
-    if place_of(name) == IN_REDIS then
-      r('UNLINK', key('value', name))
-    else
-      r('SADD', key('discarded', place_of(name)), string.match(name, '[^/]*$'))
-    end
+  for _, name in ipairs(r('HVALS', key('values', id))) do discard_value(name) end
+  for _, field in ipairs(r('HKEYS', key('account', id))) do
+    local kept = string.match(field, '^keeps (.*)')
+    if kept then expire_now('account', kept) end
   end
   r('UNLINK', key('account', id), key('values', id))
   r('ZREM', key('expires'), 'account ' .. id)
@@ -103,9 +126,17 @@ end
 
 -- What a role stores belongs to work that has been accepted, so no limit of its tenant's applies.
 function ops.reserve_value(options)
-  return reserve_value(options, UNCLAIMED_SECONDS, function(bytes)
+  local is_deleted = r('EXISTS', key('deleted', options.account)) == 1
+  return reserve_value(options, is_deleted and 0 or UNCLAIMED_SECONDS, function(bytes)
     if bytes > 0 and is_fuller_than(LARGE_VALUES) then refuse('busy') end
   end)
+end
+
+-- A job can be deleted while one of its values is being written, which nothing would then delete.
+function ops.confirm_value(options)
+  local name = options.value
+  local listed = r('HGET', key('values', options.account), place_of(name) .. string.match(name, '%x+$'))
+  if not listed or string.match(listed, '[^/]*$') ~= name then discard_value(name) end
 end
 
 -- A draft is named OWNER/NONCE. The limits are checked before its values are written, unless it repeats a submission.
