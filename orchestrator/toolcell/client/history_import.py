@@ -6,6 +6,7 @@ It writes pydantic-ai's JSON by hand, since importing that library would take a 
 import hashlib
 import json
 from base64 import urlsafe_b64encode
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -64,7 +65,7 @@ def _as_json(history: object) -> list[Any]:
             raise UsageError(
                 f"The history cannot be over {MAX_IMPORTED_BYTES // MB} MB. Leave out its oldest messages."
             )
-        messages = from_json(text)
+        messages = from_json(text.removeprefix(BOM_UTF8))
     except (PydanticSerializationError, ValueError) as error:
         raise UsageError(f"The history must be a list of messages that JSON can hold: {error}") from None
     if not isinstance(messages, list):

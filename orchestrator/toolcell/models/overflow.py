@@ -11,7 +11,7 @@ _WORDINGS = re.compile(
     "|".join(
         [
             r"context[_ ]length[_ ]exceeded|exceeds? the context window",  # OpenAI, Azure
-            r"input tokens exceed|request too large",  # OpenAI, Groq: also past a whole minute's tokens
+            r"input tokens exceed",  # OpenAI, Bedrock
             r"(prompt|input) is too long|exceed context limit",  # Anthropic, Bedrock
             r"input token count.{0,40} exceeds",  # Gemini
             r"maximum (context|prompt|model) length",  # vLLM, OpenRouter, Mistral, DeepSeek, xAI
@@ -29,6 +29,10 @@ _WORDINGS = re.compile(
 def is_overflow(error: Exception) -> bool:
     if isinstance(error, exceptions.ModelContextWindowExceededError):
         return True
+    if "Request too large" in str(error):  # OpenAI and Groq: it is over a whole minute's tokens.
+        return isinstance(error, exceptions.ModelAPIError)
+    if isinstance(error, exceptions.ModelHTTPError) and error.status_code == 429:
+        return False
     # An error may quote the model's own text, as Groq's `failed_generation` does.
     words = str(error).partition("failed_generation")[0]
     return isinstance(error, exceptions.ModelAPIError) and bool(_WORDINGS.search(words))

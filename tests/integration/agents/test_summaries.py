@@ -2,7 +2,7 @@
 
 import json
 import re
-from itertools import count
+from itertools import count, cycle
 
 import pytest
 
@@ -71,14 +71,9 @@ def test_a_conversation_of_100_turns_goes_on_through_each_overflow(name, provide
     refusals = [
         each for model, each in OVERFLOWS.values() if (model if model in MODELS[:3] else "chat") == protocol
     ]
-    requests = count()
-
-    def answer(_):
-        turn, is_answered = divmod(next(requests), 2)
-        calls = [("sum_numbers", {"a": turn, "b": 1}), ("text_shout", {"text": "a"})]
-        return Say("Done.") if is_answered else Say(calls=calls, thinking="Two calls.")
-
-    model = Window(16_000, refusals[0], answer)
+    calls = [("sum_numbers", {"a": 1, "b": 1}), ("text_shout", {"text": "a"})]
+    replies = cycle([Say(calls=calls, thinking="Two calls."), *[Say("Done.")] * 4])
+    model = Window(11_000, refusals[0], lambda _: next(replies))
     provider.expect(*model.replies)
     job, summarising_jobs = None, 0
     for turn in range(100):
@@ -89,10 +84,11 @@ def test_a_conversation_of_100_turns_goes_on_through_each_overflow(name, provide
 
     assert len(refusals) <= summarising_jobs <= 30
     assert facts(model.summaries + model.answered[-1:]) == set(range(100))
-    assert len(prompts(job.result)) == 100 and len(job.result.messages) == 400
+    assert len(prompts(job.result)) == 100 and len(job.result.messages) == 250
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_a_long_job_keeps_its_prompt_and_its_calls_paired(name, window, run):
     steps = count(1)
 

@@ -6,7 +6,14 @@ import pytest
 from pydantic_core import to_json
 
 from tests.support.ledger import HandLedger, commit_answer
+from toolcell import ScriptedModel
+from toolcell.client.history_import import import_history
+from toolcell.loop.step import run_step
 from toolcell_proto.events import StepFinished, Summarised
+from toolcell_proto.jobs import AgentSpec, JobSpec
+from toolcell_proto.spans import TraceContext
+from toolcell_runtime.settings import Settings
+from toolcell_runtime.telemetry import Telemetry
 
 EVENT = Summarised(step=1, text="Notes.", messages=1)
 
@@ -48,3 +55,19 @@ def test_a_save_counts_once_and_outlasts_its_attempt(ledger):
     orchestrator.beat()
     assert orchestrator.take()[0].read().progress == b'"half"'
     assert [event.type for event in ledger.events(job)].count("summary") == 1
+
+
+def test_a_conversation_that_no_model_refuses_is_summarised_at_the_limit(ledger, monkeypatch):
+    monkeypatch.setattr("toolcell.loop.step.MAX_HISTORY_BYTES", 10_000)
+    orchestrator, trace = ledger.orchestrator(), TraceContext.new()
+    agent = AgentSpec(model=ScriptedModel("Said.").spec)
+    spec = JobSpec(id="a" * 20, tenant="default", agent=agent, prompt="Go.", conversation_id="a", trace=trace)
+    history = import_history([{"role": "user", "content": "x" * 1000}] * 12, None)
+    ledger.client().submit_job(spec, None, history.text)
+
+    with closing(Telemetry("orchestrator")) as telemetry:
+        run_step(*orchestrator.take(), Settings(), telemetry)
+
+    result = ledger.client().read_result(spec.id)
+    assert result.ok and len(result.messages) == 14
+    assert "summary" in [event.type for event in ledger.events(spec.id)]

@@ -2,6 +2,7 @@ import base64
 import json
 import subprocess
 import sys
+from codecs import BOM_UTF8
 from contextlib import suppress
 
 import pytest
@@ -100,7 +101,7 @@ def test_pydantic_ais_own_messages_are_read_as_objects_and_as_json(send):
 
     run = agent.run_sync(["Weather?", BinaryContent(png(5), media_type="image/png")])
 
-    for history in (run.all_messages(), run.all_messages_json()):
+    for history in (run.all_messages(), run.all_messages_json(), BOM_UTF8 + run.all_messages_json()):
         sent = send(history, instructions="Be brief. Be kind.")
         assert "Once more." in sent.results[0] and json.loads(sent.results[1]) == {"sky": "clear"}
         assert images_in(sent.body) == [("image/png", png(5))]
@@ -124,6 +125,21 @@ def test_pydantic_ais_own_messages_are_read_as_objects_and_as_json(send):
 def test_what_cannot_be_imported_is_refused_by_its_position(message, words):
     with pytest.raises(UsageError, match=rf"^history\[1\] .*{words}"):
         import_history([user("Hello."), message], "Be brief.")
+
+
+@pytest.mark.parametrize(
+    ("history", "words"),
+    [
+        (lambda: "chat.json", "a list of messages"),
+        (lambda: user("Hello."), "a list of messages"),
+        (lambda: [user("\ud800")], "JSON can hold"),
+        (lambda: b" " * (64 * 2**20 + 1), "^The history cannot be over 64 MB"),
+        (lambda: [{"role": "assistant", "content": ""}] * 100_001, "100,000 parts"),
+    ],
+)
+def test_a_history_of_the_wrong_shape_or_size_is_refused(history, words):
+    with pytest.raises(UsageError, match=words):
+        import_history(history(), None)
 
 
 def test_nothing_that_names_a_providers_own_data_is_kept():
@@ -182,6 +198,7 @@ def test_any_history_is_refused_or_can_be_read_and_imported_again(history):
         assert import_history(b"[%b]" % text, None).text == text
 
 
+@pytest.mark.slow
 def test_importing_a_history_needs_no_pydantic_ai():
     code = "import sys, toolcell.client.client; sys.exit('pydantic_ai' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
