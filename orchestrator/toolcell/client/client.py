@@ -7,7 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
+from toolcell.client.answering import stop_serving
 from toolcell.client.callees import load_with_callees
+from toolcell.client.caller_tools import Callbacks
 from toolcell.client.checks import Prompt, check_context, check_id, check_label, check_prompt
 from toolcell.client.group import AsyncGroup, newest_groups
 from toolcell.client.history_import import ImportedHistory, import_history
@@ -60,6 +62,9 @@ class Submittable(Protocol):
     output_type: Any
     on_approval: OnApproval | None
 
+    @property
+    def callbacks(self) -> Callbacks: ...
+
     async def resolve(self, client: "AsyncClient") -> tuple[AgentSpec, list[Archive]]: ...
 
 
@@ -96,6 +101,7 @@ class AsyncClient:
         The embedded stack's roles end; its unfinished jobs are kept for the next client.
         """
         try:
+            await stop_serving(self._ledger.connection)
             await self.services.tidy_up()
             await self.services.sessions.close(self._ledger.connection)
         finally:
@@ -332,11 +338,25 @@ class AsyncClient:
         summary = await self.services.with_bundles(archives, submit)
         if key is not None:
             check_same_request(await self._ledger.read_spec(id), spec)
-        return AsyncJob(self.services, summary, agent.output_type, on_approval or agent.on_approval)
+        return AsyncJob(
+            self.services, summary, agent.output_type, on_approval or agent.on_approval, agent.callbacks
+        )
 
-    async def job(self, id: str, *, on_approval: OnApproval | None = None) -> AsyncJob:
-        state = await self._ledger.read_job(check_id("job", id))
-        return AsyncJob(self.services, state.summary, on_approval=on_approval)
+    async def job(
+        self,
+        id: str,
+        *,
+        agent: Submittable | None = None,
+        tools: Iterable[Any] = (),
+        on_approval: OnApproval | None = None,
+    ) -> AsyncJob:
+        """A job from any process. This one then runs the caller's tools in `tools`, or of its `agent`."""
+        summary = (await self._ledger.read_job(check_id("job", id))).summary
+        callbacks = Callbacks.of([agent, *tools])
+        if callbacks.functions:
+            callbacks.check_against(await self._ledger.read_spec(id))
+        on_approval = on_approval or (agent.on_approval if agent else None)
+        return AsyncJob(self.services, summary, agent and agent.output_type, on_approval, callbacks)
 
     async def jobs(
         self,
@@ -409,7 +429,10 @@ class AsyncClient:
 
     async def _final_files(self, job_id: str) -> str | None:
         """A job's session commits its files, and is saved, a moment after the job has finished."""
-        if not (await self._ledger.read_job(job_id)).summary.status.finished:
+        summary = (await self._ledger.read_job(job_id)).summary
+        if summary.parent_id:
+            raise UsageError(f"Job {job_id} is a sub-agent's. Continue {summary.ancestor_ids[-1]} instead.")
+        if not summary.status.finished:
             raise UsageError(f"Job {job_id} has not finished. Wait for its result before continuing it.")
         await self._ledger.wait_until_released(job_session_id(job_id))
         return await self._ledger.workspace_head(job_id)
@@ -428,7 +451,7 @@ class AsyncClient:
 
 def _check_files_are_seen(agent: AgentSpec, files: FilesOrWorkspace) -> None:
     """A session's tools, and a server that has files of its own, do not work on the job's."""
-    users = [each for each in agent.toolsets if any(tool.permissions.filesystem for tool in each.tools)]
+    users = [each for each in agent.all_toolsets if any(tool.permissions.filesystem for tool in each.tools)]
     places = {each.workspace_id or each.session_id for each in users}
     if files and places and None not in places and getattr(files, "id", None) not in places:
         if all(each.workspace_id for each in users):

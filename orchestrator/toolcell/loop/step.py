@@ -15,7 +15,7 @@ from toolcell.loop import summarising
 from toolcell.loop.chat_span import chat_span
 from toolcell.loop.checks import check_agent
 from toolcell.loop.machine import Ask, Record, finish, next_action
-from toolcell.loop.pricing import check_cost_is_known, stated_price
+from toolcell.loop.pricing import check_costs_are_known, stated_price
 from toolcell.loop.replies import pauses_other_jobs, retry_delay, review_reply
 from toolcell.loop.rules import check_model_allowed, requests_per_minute
 from toolcell.loop.spending import UsageReporter
@@ -84,6 +84,7 @@ class _Step:
         self._progress = Progress.model_validate_json(record.progress or "{}")
         self._turn = Turn.of(record.turn)
         self._turn.last = self._turn.last.model_copy(update={"usage": record.usage})
+        self._turn.totals = record.totals
 
     def run(self) -> _End:
         try:
@@ -111,8 +112,7 @@ class _Step:
         job, model = self._job, ask.request.model
         check_model_allowed(model.name, job.tenant, self._settings.ceiling_for(job.tenant).models)
         request = replace(ask.request, price=stated_price(model, self._settings.prices))
-        if job.agent.max_cost:
-            check_cost_is_known(model, request.price, self._turn.last.usage)
+        check_costs_are_known(job, self._turn, self._settings.prices)
         history = self._prompted_history(ask)
         if self._progress.is_due:
             return self._summarise(request, history)

@@ -9,13 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 from toolcell.client.checks import MAX_PROMPT_PARTS, Prompt
 from toolcell.client.client import AsyncClient
 from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
+from toolcell.loop.checks import MAX_AGENTS
 from toolcell.models.script import MAX_PARTS, ScriptedModel
 from toolcell.server.limits import MAX_SCRIPT_STEPS
 from toolcell.server.scopes import check_body
 from toolcell_proto.calls import Image
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ApprovalRule
-from toolcell_proto.limits import MAX_DEPENDENCIES, MB
+from toolcell_proto.limits import MAX_DEPENDENCIES, MAX_TOOLS, MB
 from toolcell_proto.tools import APPROVAL_SECONDS, Isolation
 
 _MAX_FIELDS = 100
@@ -159,15 +160,20 @@ class PromptImage(_Body):
     media_type: str | None = Field(None, max_length=100)
     """The file's own header decides."""
 
+    def as_image(self) -> Image:
+        return Image(data=_decode("An image's data", self.data))
 
-class NewJob(_Body):
-    prompt: (
-        Annotated[str, Field(min_length=1)]
-        | Annotated[list[str | PromptImage], Field(max_length=MAX_PROMPT_PARTS, fail_fast=True)]
-    )
-    """A text, or texts and images in order."""
-    history: list[Any] | None = None
-    """Earlier messages: those of a job's result, or each with a `role` and `content`."""
+
+class CallerTool(_Body):
+    """Each call waits until it is answered."""
+
+    name: str
+    description: str = ""
+    json_schema: dict[str, Any] | None = None
+    """Of its arguments. Left out, it has none."""
+
+
+class AgentFields(_Body):
     model: str | Script | None = Field(None, examples=["google:gemini-3.8-flash"])
     """Left out, it is the server's TOOLCELL_MODEL."""
     name: str = Field("agent", max_length=100)
@@ -187,6 +193,29 @@ class NewJob(_Body):
     output_schema: dict[str, Any] | None = None
     settings: dict[str, Any] = {}
     """For the model, such as `temperature`."""
+    caller_tools: list[CallerTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    agents: list["SubAgent"] = Field([], max_length=MAX_AGENTS, fail_fast=True)
+    """Sub-agents, each of which the model sees as a tool."""
+
+    @property
+    def size(self) -> int:
+        return 1 + sum(each.size for each in self.agents)
+
+
+class SubAgent(AgentFields):
+    name: str = Field(max_length=100)
+    """The tool's name."""
+    description: str | None = None
+
+
+class NewJob(AgentFields):
+    prompt: (
+        Annotated[str, Field(min_length=1)]
+        | Annotated[list[str | PromptImage], Field(max_length=MAX_PROMPT_PARTS, fail_fast=True)]
+    )
+    """A text, or texts and images in order."""
+    history: list[Any] | None = None
+    """Earlier messages: those of a job's result, or each with a `role` and `content`."""
     workspace: str | None = None
     """The id of a workspace. The job starts with a copy of its files."""
     context: dict[str, Any] = {}
@@ -197,10 +226,14 @@ class NewJob(_Body):
     def as_prompt(self) -> Prompt:
         if isinstance(self.prompt, str):
             return self.prompt
-        return [
-            part if isinstance(part, str) else Image(data=_decode("An image's data", part.data))
-            for part in self.prompt
-        ]
+        return [part if isinstance(part, str) else part.as_image() for part in self.prompt]
+
+
+class Answer(_Body):
+    output: Any = None
+    error: str | None = None
+    """In place of an output: why there is none, for the model."""
+    images: list[PromptImage] = Field([], max_length=100, fail_fast=True)
 
 
 class Denial(_Body):

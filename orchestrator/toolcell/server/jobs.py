@@ -8,10 +8,12 @@ from fastapi import Depends, Header, HTTPException, Query
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from toolcell.agent import Agent, hosted_tool
+from toolcell.client.caller_tools import caller_tool
 from toolcell.client.client import AsyncClient
 from toolcell.client.job import AsyncJob
 from toolcell.coding import code_tools
-from toolcell.server.bodies import Denial, NewJob, Script
+from toolcell.loop.checks import check_agent_count
+from toolcell.server.bodies import AgentFields, Answer, Denial, NewJob, Script
 from toolcell.server.limits import MAX_JOBS_PER_PAGE
 from toolcell.server.routing import Client, IdempotencyKey, Job, find_workspace, new_router
 from toolcell.server.scopes import caller
@@ -114,7 +116,17 @@ async def deny_call(job: Job, call_id: str, client: Client, body: Denial | None 
     return await _view(job, client)
 
 
-async def _agent(body: NewJob, client: AsyncClient) -> Agent:
+@router.post("/jobs/{job_id}/calls/{call_id}/answer")
+async def answer_call(job: Job, call_id: str, client: Client, body: Answer) -> JobView:
+    """Give its result to one of the job's `requests`."""
+    images = [image.as_image() for image in body.images]
+    await job.answer(call_id, body.output, error=body.error, images=images)
+    await job.resume()
+    return await _view(job, client)
+
+
+async def _agent(body: AgentFields, client: AsyncClient) -> Agent:
+    check_agent_count(body.size - 1)
     model = body.model.as_model() if isinstance(body.model, Script) else body.model
     if not (model := model or client.services.settings.model):
         raise UsageError('Name a model, such as "google:gemini-3.8-flash". The server has no TOOLCELL_MODEL.')
@@ -122,6 +134,8 @@ async def _agent(body: NewJob, client: AsyncClient) -> Agent:
     tools += map(hosted_tool, body.hosted_tools)
     if body.code_tools:
         tools.append(code_tools(**await body.code_tools.as_options(client)))
+    tools += await client.services.offload(list, (caller_tool(**dict(each)) for each in body.caller_tools))
+    tools += [(await _agent(each, client)).as_tool(each.name, each.description) for each in body.agents]
     return Agent(
         model,
         name=body.name,
@@ -144,6 +158,7 @@ async def _view(job: AsyncJob, client: AsyncClient, messages: bool = False) -> J
         **dict(state.summary),
         waiting=state.waiting,
         pending=state.pending,
+        requests=state.requests,
         result=result if messages or not result else result.model_copy(update={"messages": ()}),
         trace_url=trace_url(client.services.stack.jaeger_url, job.trace_id),
     )

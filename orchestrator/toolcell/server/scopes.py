@@ -21,6 +21,7 @@ NEEDS: dict[str, tuple[TokenScope, ...]] = {
     "POST /v1/jobs/{job_id}/cancel": ("read", "submit"),  # It answers with the job, whoever submitted that.
     "POST /v1/jobs/{job_id}/calls/{call_id}/approve": ("approve",),
     "POST /v1/jobs/{job_id}/calls/{call_id}/deny": ("approve",),
+    "POST /v1/jobs/{job_id}/calls/{call_id}/answer": ("read", "submit"),
     # Whoever writes a tool chooses its secrets, and whether it asks for approval at all.
     "POST /v1/toolsets": ("submit", "approve"),
     "POST /v1/toolsets/{toolset_id}/calls": ("submit",),

@@ -8,7 +8,7 @@ from toolcell.client.session import AsyncSession
 from toolcell.client.toolset import AsyncToolset
 from toolcell.client.workspace import AsyncWorkspace
 from toolcell_proto.calls import CallResult
-from toolcell_proto.events import ApprovalRequested, ToolOutput
+from toolcell_proto.events import ApprovalRequested, ToolOutput, ToolRequested
 from toolcell_proto.jobs import JobResult
 from toolcell_proto.message import Message
 from toolcell_proto.tools import ToolSpec
@@ -95,6 +95,8 @@ class JobView(JobSummary):
     waiting: Waiting | None
     pending: tuple[ApprovalRequested, ...]
     """The calls that wait for a decision, in call order."""
+    requests: tuple[ToolRequested, ...]
+    """The calls of the caller's tools that wait for an answer."""
     result: JobResult | None
     trace_url: str
 

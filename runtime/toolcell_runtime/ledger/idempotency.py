@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from toolcell_proto.calls import Call
 from toolcell_proto.errors import KeyClashError
-from toolcell_proto.jobs import JobSpec
+from toolcell_proto.jobs import AgentSpec, JobSpec
 from toolcell_proto.tools import McpServer, Origin, ToolsetSpec
 
 _THIS_PROGRAM = os.urandom(10).hex()
@@ -73,7 +73,9 @@ def check_same_request(earlier: JobSpec, repeat: JobSpec) -> None:
     parts = [part for part in before if before[part] != now[part]]
     if earlier.files_digest is not None:  # Format 1 recorded neither the files nor where toolsets came from.
         parts += ["files"] * (earlier.files_digest != repeat.files_digest)
-        parts += ["toolsets"] * any(not _has_a_version(repeat, toolset) for toolset in earlier.agent.toolsets)
+        parts += ["toolsets"] * any(
+            not _has_a_version(repeat, toolset) for toolset in earlier.agent.all_toolsets
+        )
     if parts:
         raise KeyClashError(
             f"The key {repeat.key!r} has been used for job {earlier.id}, which differs in its "
@@ -86,9 +88,16 @@ def _request_of(job: JobSpec) -> dict[str, Any]:
         **job.model_dump(mode="json", include={"prompt", "context", "group", "after"}),
         "images": job.prompt_parts,
         "history": job.history_digest,
-        **job.agent.model_dump(mode="json", exclude={"toolsets"}),
-        "tools": sorted(tool.name for toolset in job.agent.toolsets for tool in toolset.tools),
-        "sessions": sorted(filter(None, (toolset.session_id for toolset in job.agent.toolsets))),
+        **_parts_of(job.agent),
+    }
+
+
+def _parts_of(agent: AgentSpec) -> dict[str, Any]:
+    return {
+        **agent.model_dump(mode="json", exclude={"toolsets", "agents"}),
+        "tools": sorted(tool.name for toolset in agent.toolsets for tool in toolset.tools),
+        "sessions": sorted(filter(None, (toolset.session_id for toolset in agent.toolsets))),
+        "sub-agents": {each.name: (each.description, _parts_of(each.agent)) for each in agent.agents},
     }
 
 
@@ -97,7 +106,7 @@ def _has_a_version(job: JobSpec, toolset: ToolsetSpec) -> bool:
     return any(
         _code_digest(other) == _code_digest(toolset)
         or (other.origin and toolset.origin and other.origin.path == toolset.origin.path)
-        for other in job.agent.toolsets
+        for other in job.agent.all_toolsets
     )
 
 

@@ -98,3 +98,20 @@ def test_conversation(example):
     replies = call("multiply", a=6, b=7), quote, call("multiply", a=42, b=2), quote
 
     assert example("conversation", *replies) == "42\n42 | 84\n"
+
+
+def test_caller_tool(example):
+    calls = [("add_to_basket", {"item": item}) for item in ("milk", "eggs")]
+
+    assert example("caller_tool", Say(calls=calls), Say("Done.")) == "['eggs', 'milk']\n"
+
+
+def test_sub_agent(example):
+    replies = (
+        call("counter", prompt="Count."),
+        call("count_letter", word="strawberry", letter="r"),
+        quote,
+        quote,
+    )
+
+    assert example("sub_agent", *replies) == "3 (4 requests)\n"

@@ -3,7 +3,7 @@ import json
 import pytest
 from pydantic import BaseModel, TypeAdapter
 
-from toolcell.loop import output
+from toolcell.loop import validation
 from toolcell.loop.output import check_output_schema, output_from_call, output_from_text, output_tool
 from toolcell_proto.errors import UsageError
 
@@ -61,7 +61,7 @@ def test_a_pattern_that_backtracks_is_answered_at_once():
 
 
 def test_a_schema_that_doubles_at_each_level_is_stopped(monkeypatch):
-    monkeypatch.setattr(output, "MAX_VALIDATION_SECONDS", 0.05)
+    monkeypatch.setattr(validation, "MAX_VALIDATION_SECONDS", 0.05)
     levels = {str(level): {"allOf": [{"$ref": f"#/$defs/{level + 1}"}] * 2} for level in range(40)}
 
     with pytest.raises(UsageError, match="Simplify"):
@@ -69,7 +69,7 @@ def test_a_schema_that_doubles_at_each_level_is_stopped(monkeypatch):
 
 
 def test_checking_the_schema_itself_is_stopped_too(monkeypatch):
-    monkeypatch.setattr(output, "MAX_VALIDATION_SECONDS", 0.05)
+    monkeypatch.setattr(validation, "MAX_VALIDATION_SECONDS", 0.05)
 
     with pytest.raises(UsageError, match="Simplify"):
         check_output_schema({"allOf": [{}] * 80_000})

@@ -28,7 +28,8 @@ end
 
 -- Jobs that have begun go on when Redis is nearly full, since that is what frees its memory.
 local function lacks_room(step)
-  return is_fuller_than(STARTING) and r('HGET', key('job', step.job), 'status') == 'queued'
+  local job = is_fuller_than(STARTING) and read_job(step.job)
+  return job and job.status == 'queued' and not job.ancestors
 end
 
 local function hold_back(step, reason, interval_ms)
