@@ -199,14 +199,15 @@ class _Step:
         start_ns = time.time_ns()
         exchange = Exchange(request, history)
         last_deltas = self._stream(exchange, shown)
-        if self._lease.stopped.is_set():
-            return None
-        outcome = exchange.outcome()
+        if stopped := self._lease.stopped.is_set():
+            outcome: Reply | Fault = Fault("cancelled", "", usage=exchange.usage_so_far())
+        else:
+            outcome = exchange.outcome()
         content = exchange.content() if self._telemetry.captures_content else {}
         span = chat_span(self._job.trace, request, outcome, start_ns, content, repeated=self._lease.lost > 0)
         if outcome.usage.requests:
             self._telemetry.record_tokens(span)
-        return _Asked(outcome, span, last_deltas)
+        return None if stopped else _Asked(outcome, span, last_deltas)
 
     def _stream(self, exchange: Exchange, shown: Deduplicator | None) -> list[Event]:
         """Stream the reply. Its last events are returned, so that the step's one write can include them."""
