@@ -20,6 +20,7 @@ class SpanName(StrEnum):
 
     LOAD = "load toolset"
     APPROVAL_WAIT = "approval wait"
+    ANSWER_WAIT = "answer wait"
     QUEUE_WAIT = "queue wait"
     RETRY_WAIT = "retry wait"
     ATTEMPT = "attempt"

@@ -54,7 +54,8 @@ class Tasks:
             result, spans = self._record(call, lease, attempt, outcome)
             if visit and not lease.stopped.is_set():
                 visit.untold = None
-        self._telemetry.export(call.trace, spans)
+        if not lease.has_left_spans:
+            self._telemetry.export(call.trace, spans)
         seconds = (time.time_ns() - attempt.start_ns) / 1e9
         self._telemetry.record_call(call, result, seconds, not outcome.cold_start)
         return result.error.kind.value if result.error else "ok"

@@ -117,7 +117,7 @@ def _play(client: "CommandClient", tools: "Toolset", scene: _Scene, model: str |
     finally:
         job.cancel()
     with suppress(typer.Exit):
-        report_and_exit(client, job, None)
+        report_and_exit(job, None)
     return job.result()
 
 

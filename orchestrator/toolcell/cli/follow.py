@@ -1,15 +1,14 @@
 """Showing a job as it runs, and asking for its approvals."""
 
 import sys
+import time
 from pathlib import Path
 
 import typer
 
 from toolcell.cli import console
-from toolcell.cli.client import CommandClient
 from toolcell.client.blocking import Job
 from toolcell.client.job import OnApproval
-from toolcell.trace import trace_url
 from toolcell_proto import events
 from toolcell_proto.grants import needed_grants
 from toolcell_proto.jobs import JobResult
@@ -49,7 +48,7 @@ def describe_request(request: events.ApprovalRequested) -> str:
     return f"Approval needed: {call}\n  {request.reason}" + (f" It can use: {grants}." if grants else "")
 
 
-def report_and_exit(client: CommandClient, job: Job, out: Path | None, *, json: bool = False) -> None:
+def report_and_exit(job: Job, out: Path | None, *, json: bool = False) -> None:
     """Save the workspace, say how the job ended, and exit accordingly."""
     result = job.result()
     if out:
@@ -58,10 +57,20 @@ def report_and_exit(client: CommandClient, job: Job, out: Path | None, *, json: 
         console.show_json(result_record(result))
     if not result.ok:
         console.note(f"The job ended with {result.finish_reason}. {result.error or ''}".strip(), color="red")
-    jaeger = client.stack.jaeger_url
-    trace = trace_url(jaeger, job.trace_id) if jaeger else job.trace_id
-    console.note(f"job {job.id}, {result.usage.total_tokens} tokens, trace {trace}", dim=True)
+    console.note(f"job {job.id}, {result.usage.total_tokens} tokens, trace {_trace_of(job)}", dim=True)
     raise typer.Exit(0 if result.ok else 1)
+
+
+def _trace_of(job: Job) -> str:
+    """Its link, or else its id. A short job's spans may be a moment away."""
+    deadline = time.monotonic() + 1
+    while (
+        (link := job.trace_link()).absent
+        and link.absent.reason == "not_exported"
+        and time.monotonic() < deadline
+    ):
+        time.sleep(0.05)
+    return link.url or job.trace_id
 
 
 def result_record(result: JobResult) -> dict[str, object]:

@@ -47,7 +47,7 @@ def run(
             console.note(f"Cancelled job {job.id}.")
             raise
         if finished:
-            report_and_exit(client, job, out, json=json)
+            report_and_exit(job, out, json=json)
         if json:
             console.show_json({"ok": False, "job_id": job.id, "status": job.status, "pending": job.pending})
         console.note(f"The job is kept. After deciding, continue with: toolcell watch {job.id}")
@@ -125,4 +125,4 @@ def watch(
             follow(found, after=after, json=json)
             if out:
                 save_servers_of(client, found, out)
-            report_and_exit(client, found, out)
+            report_and_exit(found, out)

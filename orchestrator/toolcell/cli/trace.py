@@ -12,18 +12,19 @@ def trace(job_id: JobId, json: Json = False) -> None:
     """
     from rich.console import Console
 
-    from toolcell.trace import trace_url
     from toolcell.trace.spans import whole_trace
     from toolcell.trace.waterfall import waterfall
 
     with open_client() as client:
         job = client.job(job_id)
         spans = whole_trace(job.spec(), job.history())
-        url = trace_url(client.stack.jaeger_url, job.trace_id)
+        url, absent = job.trace_link()
     if json:
-        console.show_json({"job_id": job.id, "trace_id": job.trace_id, "url": url, "spans": spans})
+        console.show_json(
+            {"job_id": job.id, "trace_id": job.trace_id, "url": url, "absent": absent, "spans": spans}
+        )
         return
     screen = Console()
     for line in waterfall(spans, screen.width):
         screen.print(line, soft_wrap=True)
-    console.show(f"\nIn Jaeger{'' if job.summary.finished else ', once the job has finished'}: {url}")
+    console.show(f"\n{absent.detail}" if absent else f"\nIn Jaeger: {url}")

@@ -17,6 +17,7 @@ from toolcell.client.caller_tools import Callbacks, answer_of
 from toolcell.client.following import OnApproval as OnApproval
 from toolcell.client.services import Services
 from toolcell.client.workspace import AsyncWorkspace
+from toolcell.trace.link import TraceLink, trace_link
 from toolcell_proto.calls import Image
 from toolcell_proto.errors import UsageError
 from toolcell_proto.events import (
@@ -93,6 +94,10 @@ class AsyncJob:
 
     async def spec(self) -> JobSpec:
         return await self._ledger.read_spec(self.id)
+
+    async def trace_link(self) -> TraceLink:
+        """The `url` of its trace in Jaeger or, if that would not work, why it is `absent`."""
+        return await trace_link(self._ledger, self.services.stack.jaeger_url, self.id, self.trace_id)
 
     async def history(self) -> list[Event]:
         """The events so far."""

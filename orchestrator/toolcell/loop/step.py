@@ -27,7 +27,6 @@ from toolcell.models.exchange import ChatRequest, Fault, Reply
 from toolcell.models.faults import MAX_MESSAGE_CHARS
 from toolcell.models.history import History
 from toolcell.models.specs import model_name
-from toolcell.trace.spans import job_spans
 from toolcell_proto.errors import UsageError
 from toolcell_proto.events import Event, Finished, StepRetried, Summarised
 from toolcell_proto.jobs import FinishReason, Usage
@@ -65,12 +64,6 @@ def run_step(lease: StepLease, settings: Settings, telemetry: Telemetry) -> None
             end = _End.JOB_FINISHED if record.finished else _Step(lease, record, settings, telemetry).run()
             record = lease.read() if end is _End.GOES_ON else None
         if end is _End.JOB_FINISHED:
-            # Release the lease only after the export: if this process dies first, another one exports.
-            if telemetry.collects:
-                if (events := lease.all_events()) is None:
-                    return
-                telemetry.export(job.trace, job_spans(job, events, telemetry.captures_content))
-                telemetry.flush()
             lease.release()
 
 

@@ -18,7 +18,6 @@ from toolcell.server.limits import MAX_JOBS_PER_PAGE
 from toolcell.server.routing import Client, IdempotencyKey, Job, find_workspace, new_router
 from toolcell.server.scopes import caller
 from toolcell.server.views import JobPage, JobView
-from toolcell.trace import trace_url
 from toolcell_proto.errors import UsageError
 from toolcell_proto.events import EVENT_ID_PATTERN
 from toolcell_proto.jobs import JobStatus
@@ -39,7 +38,7 @@ async def submit_job(body: NewJob, client: Client, key: IdempotencyKey = None) -
         key=key,
         group=body.group,
     )
-    return await _view(job, client)
+    return await _view(job)
 
 
 @router.get("/jobs")
@@ -60,10 +59,9 @@ async def list_jobs(
 @router.get("/jobs/{job_id}")
 async def read_job(
     job: Job,
-    client: Client,
     messages: Annotated[bool, Query(description="Whether the result holds the whole conversation.")] = False,
 ) -> JobView:
-    return await _view(job, client, messages)
+    return await _view(job, messages)
 
 
 async def _resume_point(
@@ -96,24 +94,24 @@ async def stream_events(
 
 
 @router.post("/jobs/{job_id}/cancel")
-async def cancel_job(job: Job, client: Client) -> JobView:
+async def cancel_job(job: Job) -> JobView:
     """End the job and its running tools. A job that has finished stays as it is."""
     await job.cancel()
-    return await _view(job, client)
+    return await _view(job)
 
 
 @router.post("/jobs/{job_id}/calls/{call_id}/approve")
-async def approve_call(job: Job, call_id: str, client: Client) -> JobView:
+async def approve_call(job: Job, call_id: str) -> JobView:
     await job.approve(call_id, by=caller().label)
     await job.resume()
-    return await _view(job, client)
+    return await _view(job)
 
 
 @router.post("/jobs/{job_id}/calls/{call_id}/deny")
-async def deny_call(job: Job, call_id: str, client: Client, body: Denial | None = None) -> JobView:
+async def deny_call(job: Job, call_id: str, body: Denial | None = None) -> JobView:
     await job.deny(call_id, body.reason if body else None, by=caller().label)
     await job.resume()
-    return await _view(job, client)
+    return await _view(job)
 
 
 @router.post("/jobs/{job_id}/calls/{call_id}/answer")
@@ -151,14 +149,16 @@ async def _agent(body: AgentFields, client: AsyncClient) -> Agent:
     )
 
 
-async def _view(job: AsyncJob, client: AsyncClient, messages: bool = False) -> JobView:
+async def _view(job: AsyncJob, messages: bool = False) -> JobView:
     state = await job.state()
     result = await job.result() if state.summary.status.finished else None
+    link = await job.trace_link()
     return JobView(
         **dict(state.summary),
         waiting=state.waiting,
         pending=state.pending,
         requests=state.requests,
         result=result if messages or not result else result.model_copy(update={"messages": ()}),
-        trace_url=trace_url(client.services.stack.jaeger_url, job.trace_id),
+        trace_url=link.url,
+        trace_absent=link.absent,
     )

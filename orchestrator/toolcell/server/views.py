@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 from toolcell.client.session import AsyncSession
 from toolcell.client.toolset import AsyncToolset
 from toolcell.client.workspace import AsyncWorkspace
+from toolcell.trace.link import TraceAbsent
 from toolcell_proto.calls import CallResult
 from toolcell_proto.events import ApprovalRequested, ToolOutput, ToolRequested
 from toolcell_proto.jobs import JobResult
@@ -98,7 +99,9 @@ class JobView(JobSummary):
     requests: tuple[ToolRequested, ...]
     """The calls of the caller's tools that wait for an answer."""
     result: JobResult | None
-    trace_url: str
+    trace_url: str | None
+    trace_absent: TraceAbsent | None
+    """Why there is no `trace_url`."""
 
 
 class JobPage(_View):

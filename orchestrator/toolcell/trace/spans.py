@@ -1,26 +1,31 @@
-"""From a job's events to its spans.
+"""From a job's timeline to its spans.
 
 No process holds a job's span open, since any of them may die and a job may wait for days. The spans are
 worked out from the ledger instead, with ids that depend only on the job, so any process gets the same.
+A span that has ended never changes, whatever events follow.
 """
 
 import time
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 from toolcell.models.specs import model_name
-from toolcell_proto.calls import ErrorKind
+from toolcell.timeline.entries import Phase, PhaseKind, State
+from toolcell.timeline.timeline import Timeline, order_of
+from toolcell.timeline.track import Track
+from toolcell_proto.calls import CallResult, ErrorKind
 from toolcell_proto.events import (
-    ApprovalDecided,
-    ApprovalRequested,
     Event,
     Finished,
-    Started,
     StepFinished,
     StepRetried,
     StepStarted,
+    Summarised,
+    Text,
+    Thinking,
     ToolCalled,
     ToolFinished,
+    ToolOutput,
     ToolRetried,
 )
 from toolcell_proto.jobs import JobSpec
@@ -32,33 +37,202 @@ RUNNING = "toolcell.running"
 REPEATED = "toolcell.repeated"
 """The attribute of a request that was made again, because the orchestrator that first made it was lost."""
 
-_GAP_NS = 250_000_000
-
-Kind = TypeVar("Kind", bound=Event)
-
-
-def job_spans(spec: JobSpec, events: Sequence[Event], with_content: bool) -> list[Span]:
-    """The spans that an orchestrator exports, the root first. Workers export the attempts beneath them."""
-    job = _SpanBuilder(spec, events, with_content)
-    parts = [*job.steps(), *job.calls(), *job.approvals(), *job.retries()]
-    return [job.root(parts), *parts]
+_MS = 1_000_000
+_GAP_NS = 250 * _MS
+_WAITS: dict[PhaseKind, str] = {
+    "backoff": SpanName.RETRY_WAIT,
+    "approval": SpanName.APPROVAL_WAIT,
+    "answer": SpanName.ANSWER_WAIT,
+}
 
 
 def whole_trace(spec: JobSpec, events: Sequence[Event]) -> list[Span]:
-    """The job's spans and its attempts', without content, as far as the job has come."""
-    attempts = (event.spans for event in events if isinstance(event, ToolRetried | ToolFinished))
-    return job_spans(spec, events, with_content=False) + [span for spans in attempts for span in spans]
+    """All the job's spans, the root first, without content, as far as the job has come."""
+    job = _SpanBuilder(spec, with_content=False)
+    job.add(events)
+    return [*job.own(), *job.workers]
+
+
+def spans_since(
+    spec: JobSpec, events: Sequence[Event], cursor: str | None, with_content: bool
+) -> tuple[list[Span], list[Span]]:
+    """The spans that have ended since the event `cursor`: the orchestrators', and the workers'.
+
+    Unless the job has finished, the events may begin at any `StepFinished` up to the cursor.
+    """
+    job = _SpanBuilder(spec, with_content)
+    seen = sum(order_of(event.id) <= order_of(cursor) for event in events) if cursor else 0
+    job.add(events[:seen])
+    sent, workers_sent = {span.id for span in job.own() if RUNNING not in span.attributes}, len(job.workers)
+    job.add(events[seen:])
+    own = [span for span in job.own() if RUNNING not in span.attributes and span.id not in sent]
+    return own, job.workers[workers_sent:]
 
 
 class _SpanBuilder:
-    def __init__(self, spec: JobSpec, events: Sequence[Event], with_content: bool) -> None:
-        self._spec = spec
-        self._events = events
-        self._with_content = with_content
-        self._finish = next(self._each(Finished), None)
-        self._end_ns = self._finish.time_ns if self._finish else time.time_ns()
+    """The timeline says what happened when, and how it ended. Events add the spans that roles measured."""
 
-    def root(self, parts: Sequence[Span]) -> Span:
+    def __init__(self, spec: JobSpec, with_content: bool) -> None:
+        self.workers: list[Span] = []
+        self._spec = spec
+        self._with_content = with_content
+        self._timeline = Timeline(spec.id, max_chars=1)
+        self._places: dict[str, TraceContext] = {}
+        """Where each call's span is, by the id of its track."""
+        self._calls: dict[str, ToolCalled] = {}
+        self._results: dict[str, CallResult] = {}
+        self._steps: dict[str, None] = {}
+        self._measured: defaultdict[str, list[Span]] = defaultdict(list)
+        """The spans that a track's own events hold."""
+        self._requests: list[Span] = []
+        self._ends: dict[tuple[str, int], str | None] = {}
+        """The attempts and requests that an event has ended, by track and phase. A lost one has an error."""
+        self._finish: Finished | None = None
+        self._start_ns = self._end_ns = self._last_ns = 0
+
+    def add(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self._start_ns, self._last_ns = self._start_ns or event.time_ns, event.time_ns
+            if not isinstance(event, Text | Thinking | ToolOutput):
+                self._timeline.add(event)
+                self._note(event)
+
+    def own(self) -> list[Span]:
+        """All but the workers' spans, the root first."""
+        self._end_ns = self._finish.time_ns if self._finish else time.time_ns()
+        tracks = [track for id in (*self._steps, *self._calls) if (track := self._timeline.track(id))]
+        parts = [*self._requests, *(span for track in tracks for span in self._spans_of(track))]
+        if not self._finish and self._last_ns and all(track.outcome for track in tracks):
+            # No event tells of a step until an orchestrator has taken it.
+            wait = Phase(kind="queued", start_ms=self._last_ns // _MS, end_ms=None)
+            parts.append(self._span(SpanName.QUEUE_WAIT, self._spec.trace, "next", wait))
+        return [self._root(parts), *parts]
+
+    def _note(self, event: Event) -> None:
+        match event:
+            case StepStarted():
+                self._steps[f"step-{event.step}"] = None
+            case StepRetried() | StepFinished():
+                self._steps[id := f"step-{event.step}"] = None
+                self._requests += event.spans
+                self._note_end(id, event.spans, None)
+            case Summarised():
+                self._requests += event.spans
+            case ToolCalled():
+                self._calls[event.call_id] = event
+                above = self._places.get(event.parent_id or "", self._spec.trace)
+                self._places[event.call_id] = above.child(event.call_id)
+            # The results of a sub-agent's requests are repeated here. Its own job has their spans.
+            case ToolRetried() | ToolFinished() if event.call_id.startswith(f"{self._spec.id}."):
+                self.workers += event.spans
+                error = event.error if isinstance(event, ToolRetried) else event.result.error
+                # The worker of a cancelled call lives, and exports the attempt itself.
+                is_lost = not event.spans and error and error.kind is not ErrorKind.CANCELLED
+                self._note_end(event.call_id, event.spans, "worker_lost" if is_lost else None)
+                if isinstance(event, ToolFinished):
+                    self._results[event.call_id] = event.result
+            case Finished():
+                self._finish = event
+
+    def _note_end(self, id: str, spans: Sequence[Span], error: str | None) -> None:
+        self._measured[id] += spans
+        if track := self._timeline.track(id):
+            self._ends[id, len(track.phases) - 1] = error
+
+    def _spans_of(self, track: Track) -> Iterator[Span]:
+        place = self._places.get(track.id, self._spec.trace)
+        for number, phase in enumerate([*track.phases, *self._open_phases(track)]):
+            mark = f"{track.id} {number}"
+            if phase.kind == "approval":
+                yield self._approval_wait(track, place, phase)
+            elif phase.kind in _WAITS:
+                yield self._span(_WAITS[phase.kind], place, mark, phase)
+            elif phase.kind == "queued" and track.kind == "step":  # A worker measures a call's.
+                yield self._span(SpanName.QUEUE_WAIT, place, mark, phase)
+            elif phase.kind == "attempt" and (error := self._ends.get((track.id, number))):
+                yield self._span(SpanName.ATTEMPT, place, mark, phase, error=error)
+            elif phase.kind == "model":
+                yield from self._unanswered_request(track, number, phase)
+        if track.kind == "call":
+            if track.decision and all(phase.kind != "approval" for phase in track.phases):
+                at_ms = order_of(track.first_event_id)[0]  # It was too quick for the timeline to show.
+                yield self._approval_wait(track, place, Phase(kind="approval", start_ms=at_ms, end_ms=at_ms))
+            yield self._call(track, place)
+
+    def _open_phases(self, track: Track) -> Iterator[Phase]:
+        if track.outcome:
+            return
+        if track.wait:
+            yield Phase(kind=track.wait, start_ms=track.reached_ms, end_ms=None)
+        elif track.backoff_until_ms * _MS > self._end_ns:
+            yield Phase(kind="backoff", start_ms=track.reached_ms, end_ms=None)
+        elif track.kind == "step":
+            yield Phase(kind="model", start_ms=max(track.reached_ms, track.backoff_until_ms), end_ms=None)
+
+    def _call(self, track: Track, place: TraceContext) -> Span:
+        call, outcome = self._calls[track.id], track.outcome
+        end_ns = order_of(track.last_event_id)[0] * _MS if outcome else self._end_ns
+        result = self._results.get(track.id)
+        if track.decision and not track.decision.approved:  # It has ended before it gets its result.
+            result = CallResult.failure(
+                ErrorKind.DENIED, track.decision.reason or "A person denied this call."
+            )
+        end_ns = max(call.time_ns, end_ns, *(span.end_ns for span in self._measured[track.id]))
+        span = tool_span(
+            place, call.name, call.call_id, call.arguments, result, call.time_ns, end_ns, self._with_content
+        )
+        if not outcome:
+            return span.model_copy(update={"attributes": span.attributes | {RUNNING: True}})
+        return span.model_copy(update={"error": _error_of(track)})
+
+    def _approval_wait(self, track: Track, place: TraceContext, phase: Phase) -> Span:
+        attributes: Attributes = {}
+        if decision := track.decision:
+            attributes = {"toolcell.approved": decision.approved, "toolcell.decided_by": decision.by}
+        error = None if decision and decision.approved else _error_of(track)
+        return self._span(SpanName.APPROVAL_WAIT, place, "", phase, attributes, error)
+
+    def _unanswered_request(self, track: Track, number: int, phase: Phase) -> Iterator[Span]:
+        """A request that left no span: it is under way, its job has ended, or its orchestrator was lost."""
+        attributes: Attributes = {
+            "gen_ai.operation.name": SpanName.CHAT.value,
+            "gen_ai.request.model": self._model,
+        }
+        name, mark = f"{SpanName.CHAT} {self._model}", f"{track.id} {number}"
+        span = self._span(name, self._spec.trace, mark, phase, attributes, _error_of(track))
+        if (track.id, number) not in self._ends:
+            yield span
+            return
+        within = (each for each in self._measured[track.id] if span.start_ns <= each.start_ns <= span.end_ns)
+        # With no gap, the orchestrator was lost before it had asked anything.
+        if (
+            (first := next(within, None))
+            and REPEATED in first.attributes
+            and first.start_ns - span.start_ns > _GAP_NS
+        ):
+            yield span.model_copy(update={"end_ns": first.start_ns, "error": "interrupted"})
+
+    def _span(
+        self,
+        name: str,
+        parent: TraceContext,
+        mark: str,
+        phase: Phase,
+        attributes: Attributes | None = None,
+        error: str | None = None,
+    ) -> Span:
+        start_ns = phase.start_ms * _MS
+        return Span(
+            name=name,
+            id=parent.child(f"{name} {mark}").span_id,
+            parent_id=parent.span_id,
+            start_ns=start_ns,
+            end_ns=max(start_ns, self._end_ns) if phase.end_ms is None else phase.end_ms * _MS,
+            attributes=(attributes or {}) | ({RUNNING: True} if phase.end_ms is None else {}),
+            error=error,
+        )
+
+    def _root(self, parts: Sequence[Span]) -> Span:
         spec, result = self._spec, self._finish.result if self._finish else None
         attributes: Attributes = {
             "gen_ai.operation.name": SpanName.AGENT.value,
@@ -80,7 +254,7 @@ class _SpanBuilder:
         if self._with_content:
             attributes |= self._content()
         # Events are timed by Redis, in milliseconds, so a child span may start earlier or end later.
-        start_ns = self._events[0].time_ns if self._events else self._end_ns
+        start_ns = self._start_ns or self._end_ns
         return Span(
             name=f"{SpanName.AGENT} {spec.agent.name}",
             id=spec.trace.span_id,
@@ -90,116 +264,6 @@ class _SpanBuilder:
             attributes=attributes,
             error=result.finish_reason.value if result and not result.ok else None,
         )
-
-    def steps(self) -> Iterator[Span]:
-        """Each step's wait for an orchestrator, and its requests to the model."""
-        due: Event | None = None  # The event after which the next step could start.
-        begun: Event | None = None  # The start of a request that has not ended.
-        unanswered: set[str] = set()
-        for event in self._events:
-            if isinstance(event, StepStarted):
-                if due:
-                    yield self._between(SpanName.QUEUE_WAIT, self._spec.trace, due, event)
-                due, begun = None, event
-            elif isinstance(event, StepRetried | StepFinished):
-                for span in event.spans:
-                    # With no gap, the orchestrator was lost before it had asked anything.
-                    if begun and REPEATED in span.attributes and span.start_ns - begun.time_ns > _GAP_NS:
-                        lost = self._chat(begun, event, error="interrupted")
-                        yield lost.model_copy(update={"end_ns": span.start_ns})
-                    yield span
-                due, begun = (None, event) if isinstance(event, StepRetried) else (event, None)
-            elif isinstance(event, ToolCalled):
-                unanswered.add(event.call_id)
-                due = None
-            elif isinstance(event, ToolFinished):
-                unanswered.discard(event.call_id)
-                due = None if unanswered else event
-            elif isinstance(event, Started):
-                due = event
-        if begun:
-            yield self._chat(begun, None)
-        elif due and not self._finish:
-            yield self._between(SpanName.QUEUE_WAIT, self._spec.trace, due, None)
-
-    def calls(self) -> Iterator[Span]:
-        answers = {event.call_id: event for event in self._each(ToolFinished)}
-        for call in self._each(ToolCalled):
-            answer = answers.get(call.call_id)
-            ends = [answer.time_ns, *(span.end_ns for span in answer.spans)] if answer else [self._end_ns]
-            span = tool_span(
-                self._spec.trace.child(call.call_id),
-                call.name,
-                call.call_id,
-                call.arguments,
-                answer.result if answer else None,
-                call.time_ns,
-                max(call.time_ns, *ends),
-                self._with_content,
-            )
-            yield span if answer else self._unfinished(span)
-
-    def approvals(self) -> Iterator[Span]:
-        decisions = {event.call_id: event for event in self._each(ApprovalDecided)}
-        for request in self._each(ApprovalRequested):
-            decision = decisions.get(request.call_id)
-            attributes: Attributes = {}
-            if decision:
-                attributes = {"toolcell.approved": decision.approved, "toolcell.decided_by": decision.by}
-            error = ErrorKind.DENIED.value if decision and not decision.approved else None
-            call = self._spec.trace.child(request.call_id)
-            yield self._between(SpanName.APPROVAL_WAIT, call, request, decision, attributes, error)
-
-    def retries(self) -> Iterator[Span]:
-        """Spans that no worker can report: the waits between attempts, and an attempt whose worker died."""
-        latest: dict[str, Event] = {}
-        for event in self._events:
-            if isinstance(event, ToolRetried):
-                call = self._spec.trace.child(event.call_id)
-                if not event.spans:
-                    start = latest.get(event.call_id, event)
-                    yield self._between(SpanName.ATTEMPT, call, start, event, error="worker_lost")
-                if event.delay_seconds:
-                    wait = self._between(SpanName.RETRY_WAIT, call, event, event)
-                    due_ns = event.time_ns + round(event.delay_seconds * 1e9)
-                    yield wait.model_copy(update={"end_ns": min(due_ns, max(self._end_ns, wait.start_ns))})
-            if isinstance(event, ToolCalled | ApprovalDecided | ToolRetried):
-                latest[event.call_id] = event
-
-    def _chat(self, start: Event, end: Event | None, error: str | None = None) -> Span:
-        """A request that left no span of its own, as it is under way or its orchestrator was lost."""
-        attributes: Attributes = {
-            "gen_ai.operation.name": SpanName.CHAT.value,
-            "gen_ai.request.model": self._model,
-        }
-        return self._between(
-            f"{SpanName.CHAT} {self._model}", self._spec.trace, start, end, attributes, error
-        )
-
-    def _between(
-        self,
-        name: str,
-        parent: TraceContext,
-        start: Event,
-        end: Event | None,
-        attributes: Attributes | None = None,
-        error: str | None = None,
-    ) -> Span:
-        span = Span(
-            name=name,
-            id=parent.child(f"{name} {start.id}").span_id,
-            parent_id=parent.span_id,
-            start_ns=start.time_ns,
-            end_ns=end.time_ns if end else max(start.time_ns, self._end_ns),
-            attributes=attributes or {},
-            error=error,
-        )
-        return span if end else self._unfinished(span)
-
-    def _unfinished(self, span: Span) -> Span:
-        if self._finish:
-            return span.model_copy(update={"error": self._finish.result.finish_reason.value})
-        return span.model_copy(update={"attributes": span.attributes | {RUNNING: True}})
 
     def _content(self) -> Attributes:
         def parts(text: str) -> list[dict[str, str]]:
@@ -221,5 +285,8 @@ class _SpanBuilder:
     def _model(self) -> str:
         return model_name(self._spec.agent.model)
 
-    def _each(self, kind: type[Kind]) -> Iterator[Kind]:
-        return (event for event in self._events if isinstance(event, kind))
+
+def _error_of(track: Track) -> str | None:
+    if not track.outcome or track.outcome.state is State.SUCCEEDED:
+        return None
+    return track.outcome.error or track.outcome.state.value

@@ -10,7 +10,7 @@ from toolcell.trace.spans import RUNNING
 from toolcell_proto.spans import Span, SpanName
 from toolcell_runtime.terminal import escape_controls
 
-_WAITS = (SpanName.QUEUE_WAIT, SpanName.APPROVAL_WAIT, SpanName.RETRY_WAIT)
+_WAITS = (SpanName.QUEUE_WAIT, SpanName.APPROVAL_WAIT, SpanName.ANSWER_WAIT, SpanName.RETRY_WAIT)
 _COLOURS = {SpanName.AGENT.value: "blue", SpanName.CHAT.value: "magenta", SpanName.TOOL.value: "cyan"}
 _DURATION_WIDTH = 9
 

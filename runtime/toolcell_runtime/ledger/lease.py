@@ -71,6 +71,8 @@ class Lease:
         self.large_arguments: bytes | memoryview = b""
         """Read with the payload, which then has none of its own."""
         self.stopped = threading.Event()
+        self.has_left_spans = False
+        """Whether the attempt's spans are among its job's events, from which an orchestrator exports them."""
         self.delayed = False
         """The work was put off, so the role's next heartbeat may be due sooner."""
 
@@ -149,6 +151,7 @@ class Lease:
             failed=not result.ok,
             had_no_effect=error and (error.retryable or error.kind is ErrorKind.INVALID_ARGUMENTS),
         )
+        self.has_left_spans = bool(reply and self.job_id)
         return bool(reply)
 
     def retry(
@@ -156,7 +159,7 @@ class Lease:
     ) -> None:
         """`count` is the field of later tickets that this adds to. `failures` use up the tool's `retries`."""
         self.delayed = True
-        self._run(
+        reply = self._run(
             "retry",
             error=self._pack(error.model_dump_json()) if self.job_id else None,
             seconds=round(seconds, 3),
@@ -164,6 +167,7 @@ class Lease:
             spans=self._pack(_encode_spans(spans)) if self.job_id else None,
             reason=f"backoff after attempt {self.attempt} ({error.kind})",
         )
+        self.has_left_spans = bool(reply and self.job_id)
 
     def give_back(self, max_lost: int | None = None, outage: str | None = None) -> None:
         """Leave the work to other roles.

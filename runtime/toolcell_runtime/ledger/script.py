@@ -24,7 +24,7 @@ from toolcell_runtime.ledger.redis_errors import describe, is_passing
 _PARTS = """
     base room memory scheduler values work idempotency sessions history changes
     usage jobs rate_limits leases damage hosting
-    roles clients nested progress mailboxes replicas upgrade main
+    roles clients nested progress mailboxes traces replicas upgrade main
 """.split()  # noqa: SIM905
 
 _DECLARATION = re.compile(r"^local (function )?(?P<names>\w+(, \w+)*)(?P<definition>\(| =)?", re.MULTILINE)

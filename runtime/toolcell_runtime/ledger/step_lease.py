@@ -48,9 +48,6 @@ class StepLease(Lease):
         """None if the lease is lost or the job cannot be read. Of a finished job, only the spec is read."""
         return self._try_reading(self._read())
 
-    def all_events(self) -> list[Event] | None:
-        return self._try_reading(Histories(self._values).read_events(key("job", self.id, "events")))
-
     def begin_request(self, step: int, requests_per_minute: float | None = None) -> bool:
         """Whether the model may be asked now. If not, the step is over, and comes again when it may.
 

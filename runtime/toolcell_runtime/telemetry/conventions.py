@@ -1,12 +1,21 @@
 """Spans by the OpenTelemetry GenAI conventions, where more than one role makes them."""
 
 import json
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from toolcell_proto.calls import CallResult
 from toolcell_proto.spans import Attributes, Span, SpanName, TraceContext
 
 MAX_CONTENT_LENGTH = 32_000  # Collectors drop a whole batch that is too large.
 MAX_NAME_LENGTH = 128  # A model can call a tool by any name.
+
+
+class JobSpans(NamedTuple):
+    trace: TraceContext
+    own: Sequence[Span]
+    workers: Sequence[Span]
+    """Those that workers have left in the ledger."""
 
 
 def as_content(value: object) -> str:

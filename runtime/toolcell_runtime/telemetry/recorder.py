@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from toolcell_proto.calls import Call, CallResult
 from toolcell_proto.spans import Span, TraceContext
+from toolcell_runtime.telemetry.conventions import JobSpans
 from toolcell_runtime.telemetry.environment import Destination, captures_content, destinations
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 PROBE_SECONDS = 1
-FLUSH_SECONDS = 5
 CLOSE_SECONDS = 3
 
 
@@ -29,17 +29,26 @@ class Telemetry:
         self._senders: list[SpanSender] = []
         self._meters: list[Meters] = []
         self._queue_readers: list[Callable[[], Sequence[QueueStatus]]] = []
-        self._unconnected = [*destinations("traces"), *destinations("metrics")]
+        self._collectors = destinations("traces")
+        self._unconnected = [*self._collectors, *destinations("metrics")]
         self._connecting = threading.Lock()
         self._started = threading.Event()  # Waited for, so that a role's first spans are not lost.
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="toolcell-telemetry", daemon=True).start()
 
     @property
-    def collects(self) -> bool:
-        """Whether spans would go anywhere now. This may try a connection, so keep it off a call's path."""
+    def has_collector(self) -> bool:
+        """Whether spans have anywhere to go. This may try a connection, so keep it off a call's path."""
+        return any(destination.is_open() for destination in self._collectors)
+
+    def samples(self, trace: TraceContext) -> bool:
         self._connect()
-        return any(sender.destination.is_open() for sender in self._senders)
+        return all(sender.is_sampled(trace) for sender in self._senders)
+
+    def deliver(self, jobs: Sequence[JobSpans], *, is_repeat: bool = False) -> list[bool]:
+        """Send now, and say of each job whether a collector took its spans."""
+        answers = [sender.deliver(jobs, is_repeat=is_repeat) for sender in self._senders]
+        return [any(taken[position] for taken in answers) for position in range(len(jobs))]
 
     def export(self, trace: TraceContext, spans: Iterable[Span]) -> None:
         self._started.wait()
@@ -62,12 +71,6 @@ class Telemetry:
     def observe_queues(self, read: "Callable[[], Sequence[QueueStatus]]") -> None:
         """Have `read` called, from another thread, each time that metrics are collected."""
         self._queue_readers.append(read)
-
-    def flush(self) -> None:
-        """Wait a few seconds at most for the spans so far to leave, unless their collector is failing."""
-        for sender in self._senders:
-            if not sender.failing and not _finish_within(FLUSH_SECONDS, [sender.processor.force_flush]):
-                sender.failing = True
 
     def close(self) -> None:
         self._closed.set()
@@ -108,7 +111,7 @@ class Telemetry:
 
 
 def _finish_within(seconds: float, actions: Iterable[Callable[[], object]]) -> bool:
-    """The SDK's flush and shutdown can overrun their timeouts, so each runs in a thread that is abandoned."""
+    """The SDK's shutdown can overrun its timeout, so each runs in a thread that is abandoned."""
     deadline = time.monotonic() + seconds
     threads = [threading.Thread(target=action, daemon=True) for action in actions]
     for thread in threads:

@@ -7,6 +7,7 @@ another process. So finished spans are built directly, which also costs less.
 import logging
 from collections.abc import Iterator, Sequence
 
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.sdk.trace.sampling import Decision
@@ -23,8 +24,9 @@ from opentelemetry.trace import (
 
 from toolcell_proto.limits import MB
 from toolcell_proto.spans import Span, SpanName, TraceContext
+from toolcell_runtime.telemetry.conventions import JobSpans
 from toolcell_runtime.telemetry.environment import Destination, positive_integer
-from toolcell_runtime.telemetry.resource import role_resource
+from toolcell_runtime.telemetry.resource import role_resource, shared_resource
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +39,16 @@ _OUTGOING = (SpanName.CHAT, SpanName.CONNECT)
 
 
 class SpanSender(SpanExporter):
-    """Feeds a batch processor, and stands between it and the exporter to see how the collector is doing."""
+    """Sends spans, through a batch processor or at once, in requests of a size that collectors take."""
 
     def __init__(self, role: str, destination: Destination) -> None:
         self.destination = destination
-        self.failing = False
         self._exporter: SpanExporter = destination.load()
         self._resource = role_resource(role)
+        self._job_resources = [shared_resource(name) for name in ("orchestrator", "worker")]
         self._sampler = TracerProvider(resource=self._resource, shutdown_on_exit=False).sampler
         self._max_length = SpanLimits().max_span_attribute_length
-        # A job's spans come all at once, and can be more than the SDK's default queue holds.
+        # A burst of calls can make more spans than the SDK's default queue holds.
         capacity = positive_integer("OTEL_BSP_MAX_QUEUE_SIZE", 100_000)
         self.processor = BatchSpanProcessor(
             self,
@@ -56,14 +58,32 @@ class SpanSender(SpanExporter):
         )
 
     def send(self, trace: TraceContext, spans: Sequence[Span]) -> None:
-        if self._is_sampled(trace):
+        if self.is_sampled(trace):
             for span in spans:
-                self.processor.on_end(self._convert(int(trace.trace_id, 16), span))
+                self.processor.on_end(self._convert(trace, span, self._resource))
+
+    def deliver(self, jobs: Sequence[JobSpans], *, is_repeat: bool) -> list[bool]:
+        """In a repeat, one of a job's requests is enough, since the collector may never take the others."""
+        converted = [
+            [
+                self._convert(job.trace, span, resource)
+                for spans, resource in zip((job.own, job.workers), self._job_resources, strict=True)
+                for span in spans
+            ]
+            for job in jobs
+        ]
+        taken: set[int] = set()
+        for resource in self._job_resources:  # Zipkin's exporter gives a whole request one service.
+            for batch in _batches(
+                [span for spans in converted for span in spans if span.resource is resource]
+            ):
+                if batch and self.destination.is_open() and self._export_batch(batch):
+                    taken.update(map(id, batch))
+        return [(any if is_repeat else all)(id(span) in taken for span in spans) for spans in converted]
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         """The processor counts spans and not bytes, so its batch may take several requests."""
         taken = [self._export_batch(batch) for batch in _batches(spans)]
-        self.failing = not any(taken)
         return SpanExportResult.SUCCESS if all(taken) else SpanExportResult.FAILURE
 
     def shutdown(self) -> None:
@@ -76,7 +96,7 @@ class SpanSender(SpanExporter):
             log.warning("Cannot export %d spans: %s", len(batch), error)
             return False
 
-    def _is_sampled(self, trace: TraceContext) -> bool:
+    def is_sampled(self, trace: TraceContext) -> bool:
         """Decided from the trace's id and the caller's choice alone, so that every process agrees."""
         trace_id = int(trace.trace_id, 16)
         parent = None
@@ -85,7 +105,8 @@ class SpanSender(SpanExporter):
             parent = set_span_in_context(NonRecordingSpan(caller))
         return self._sampler.should_sample(parent, trace_id, "").decision is Decision.RECORD_AND_SAMPLE
 
-    def _convert(self, trace_id: int, span: Span) -> ReadableSpan:
+    def _convert(self, trace: TraceContext, span: Span, resource: Resource) -> ReadableSpan:
+        trace_id = int(trace.trace_id, 16)
         attributes = span.attributes | {"error.type": span.error} if span.error else span.attributes
         if self._max_length is not None:
             attributes = {
@@ -98,7 +119,7 @@ class SpanSender(SpanExporter):
             parent=SpanContext(trace_id, int(span.parent_id, 16), False, _SAMPLED)
             if span.parent_id
             else None,
-            resource=self._resource,
+            resource=resource,
             attributes=attributes,
             kind=SpanKind.CLIENT if span.name.partition(" ")[0] in _OUTGOING else SpanKind.INTERNAL,
             status=Status(StatusCode.ERROR, span.error) if span.error else _NO_STATUS,

@@ -57,8 +57,7 @@ def test_a_person_signs_in_watches_a_job_approves_a_call_and_sees_the_answer(pag
     expect(main.locator(".facts .pill")).to_have_text("succeeded")
     expect(main.locator(".timeline > div > :first-child")).to_have_text(["model", "refund", "model"])
     expect(main.get_by_role("button", name="Approve")).to_have_count(0)
-    trace_id = bakery.send("GET", f"/jobs/{job}")["trace_id"]
-    assert main.get_by_role("link", name="Open trace").get_attribute("href").endswith(f"/trace/{trace_id}")
+    expect(main).to_contain_text(bakery.send("GET", f"/jobs/{job}")["trace_absent"]["detail"])
     assert all(url.startswith(server.url) and TOKENS["bakery"] not in url for url in requested)
 
 

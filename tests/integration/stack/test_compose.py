@@ -173,9 +173,10 @@ def test_compose_runs_a_job_on_scaled_workers_and_jaeger_has_its_trace(engine, c
         job = run_job(api)
         assert job["result"]["text"] == "It has 17."
         assert api.get(f"/v1/jobs/{job['id']}/files/length.txt").text == "17"
+        link = eventually(lambda: api.get(f"/v1/jobs/{job['id']}").json()["trace_url"])
 
     jaeger = Jaeger(f"http://127.0.0.1:{deployment['JAEGER_PORT']}", {})
-    assert job["trace_url"].startswith(jaeger.url)
+    assert link.startswith(jaeger.url)
     trace = jaeger.trace(job["trace_id"], until=lambda trace: trace.roots and trace.named("attempt"))
     assert trace.root.named("execute_tool measure")[0].named("attempt")
 

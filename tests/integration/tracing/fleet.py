@@ -3,6 +3,7 @@
 # ///
 """The tools of the traced job."""
 
+import time
 import urllib.request
 from pathlib import Path
 
@@ -35,3 +36,10 @@ def chatter(count: int) -> None:
     for _ in range(count):
         with tracer.start_as_current_span("chatter"):
             pass
+
+
+@tool(idempotent=True)
+def drift() -> None:
+    """Take longer than any test."""
+    print("Adrift.", flush=True)
+    time.sleep(600)

@@ -1,5 +1,8 @@
 import json
+import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -38,6 +41,11 @@ def test_a_job_with_a_retry_an_approval_and_a_killed_orchestrator_is_one_trace(j
     )
     (request,) = eventually(lambda: job.pending)
 
+    # The job waits for a person, and all that has ended is there already.
+    early = jaeger.trace(job.trace_id, until=lambda trace: len(trace.named("chat")) == 2)
+    assert len(early.named("execute_tool fetch")[0].named("attempt")) == 2
+    assert not early.roots
+    eventually(lambda: stack.cli("trace", job.id).stdout.count("In Jaeger"))
     running = stack.cli("trace", job.id).stdout
     assert "attempt ✗ failed" in running
     assert "approval wait (running)" in running
@@ -70,6 +78,53 @@ def test_a_job_with_a_retry_an_approval_and_a_killed_orchestrator_is_one_trace(j
     assert names(retire.children) == ["approval wait", "queue wait", "attempt"]
     assert (trace.root.service, retried.service) == ("toolcell-orchestrator", "toolcell-worker")
     assert not any(word in str(span.tags) for span in trace.spans for word in ("Secret plan", "Argo"))
+
+
+@pytest.mark.slow
+def test_spans_come_once_as_they_end_although_every_role_is_killed(jaeger, start_stack):
+    # A worker that exported its own spans would still hold them when it is killed.
+    stack = start_stack(env=jaeger.env | {"TOOLCELL_LEASE_SECONDS": "3", "OTEL_BSP_SCHEDULE_DELAY": "600000"})
+    client = stack.client()
+    batch = [("chatter", {"count": 2}), ("drift", {}), ("retire", {"ship": "Argo"}), ("sink", {})]
+    tools = client.load(FLEET, allow=["network", "filesystem"])
+    job = client.submit(Agent(ScriptedModel(batch, "Done."), tools=[tools]), "Go.")
+    (request,) = eventually(lambda: job.pending)
+    job.deny(request.call_id)
+
+    def ended(trace):
+        return {span.name.split()[1]: span.tags.get("error.type") for span in trace.named("execute_tool")}
+
+    early = jaeger.trace(job.trace_id, until=lambda trace: len(ended(trace)) == 3 and trace.named("chatter"))
+    assert ended(early) == {"chatter": None, "retire": "denied", "sink": "unknown_tool"}
+    eventually(lambda: any(event.type == "tool_output" for event in job.history()))
+    eventually(lambda: not stack.redis.connection.zcard("toolcell:untraced:"))
+    for role in (*stack.workers, *stack.orchestrators):
+        role.kill()
+    stack.start_role("orchestrator")
+    jaeger.trace(job.trace_id, until=lambda trace: "worker_lost" in str([span.tags for span in trace.spans]))
+
+    stack.orchestrators[0].kill()
+    job.cancel()
+    stack.start_role("orchestrator")
+    drawn = json.loads(stack.cli("trace", job.id, "--json").stdout)["spans"]
+    trace = jaeger.trace(job.trace_id, until=lambda trace: len(trace.spans) >= len(drawn))
+    assert sorted(span.id for span in trace.spans) == sorted(span["id"] for span in drawn)
+    assert (ended(trace)["drift"], trace.root.tags["error.type"]) == ("cancelled", "cancelled")
+    assert len(trace.named("chatter")) == 2
+    assert not trace.orphans
+
+
+@pytest.mark.slow
+def test_an_embedded_stack_exports_its_last_spans_before_it_ends(jaeger, tmp_path):
+    program = (
+        "from toolcell import Agent, Client, ScriptedModel\n"
+        "with Client() as client:\n"
+        "    print(client.submit(Agent(ScriptedModel('Hi.')), 'Go.').result().trace_id)"
+    )
+    env = os.environ | jaeger.env | {"TOOLCELL_HOME": str(tmp_path), "TOOLCELL_REDIS_URL": ""}
+    ran = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert jaeger.trace(ran.stdout.strip()).root.named("chat")
 
 
 def test_roles_export_spans_content_and_metrics_over_otlp(receiver, start_stack):

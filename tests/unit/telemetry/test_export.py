@@ -20,6 +20,7 @@ from toolcell_proto.calls import CallResult, ErrorKind
 from toolcell_proto.jobs import ModelSpec, Usage
 from toolcell_proto.spans import Span, TraceContext, new_span_id
 from toolcell_runtime.telemetry import Telemetry, caller_context, environment, recorder, tool_span
+from toolcell_runtime.telemetry.conventions import JobSpans
 from toolcell_runtime.telemetry.traces import SpanSender
 
 CALL = SimpleNamespace(tenant="acme", tool=SimpleNamespace(name="add"))
@@ -144,8 +145,8 @@ def test_a_call_joins_the_callers_trace(monkeypatch):
 
 def test_a_job_with_thousands_of_spans_loses_none(receiver):
     telemetry = Telemetry("orchestrator")
-    telemetry.export(TraceContext.new(), (span() for _ in range(5000)))
-    telemetry.flush()
+    assert telemetry.samples(trace := TraceContext.new())
+    assert telemetry.deliver([JobSpans(trace, [span() for _ in range(5000)], [])]) == [True]
     telemetry.close()
     assert len({got.span_id for got in receiver.spans}) == 5000
 
@@ -159,8 +160,8 @@ def spans_with_content(count):
 def test_spans_with_content_come_in_requests_that_a_collector_takes(receiver):
     receiver.accepts = lambda body: len(body) <= 4 * 1024 * 1024  # gRPC's default, the lowest in use.
     telemetry = Telemetry("orchestrator")
-    telemetry.export(TraceContext.new(), spans_with_content(512))
-    telemetry.flush()
+    assert telemetry.samples(trace := TraceContext.new())
+    assert telemetry.deliver([JobSpans(trace, spans_with_content(512), [])]) == [True]
     telemetry.close()
     assert eventually(lambda: len(receiver.spans) == 512, seconds=20)
 
@@ -176,7 +177,6 @@ def test_the_batches_after_one_that_fails_are_still_sent(monkeypatch, fault):
     batches = [call.args[0] for call in exporter.export.call_args_list]
     assert len(batches) > 1
     assert [got.name for batch in batches for got in batch] == [f"span {n}" for n in range(100)]
-    assert not sender.failing  # Or the next job's spans would not be waited for.
 
 
 def test_content_is_captured_only_on_request_and_is_bounded(receiver, monkeypatch):
@@ -251,7 +251,6 @@ configure_logging("worker")
 telemetry, place = Telemetry("worker"), caller_context()
 telemetry.export(place, [tool_span(place, "t", "1", "{{}}", None, 1, 2, False)])
 telemetry.record_tokens(None)
-telemetry.flush()
 telemetry.close()
 print([name for name in sys.modules if name.startswith("opentelemetry")])
 """
@@ -262,10 +261,10 @@ print([name for name in sys.modules if name.startswith("opentelemetry")])
 def test_a_collector_that_comes_up_later_is_used_quietly_even_if_it_takes_no_metrics(default_port, caplog):
     telemetry = Telemetry("worker")
     telemetry.export(TraceContext.new(), [span("before")])
-    telemetry.flush()
     with otlp_receiver(default_port) as receiver:
         receiver.refusals["/v1/metrics"] = 404
-        assert telemetry.collects
+        assert telemetry.has_collector
+        assert telemetry.samples(TraceContext.new())  # This connects at once.
         telemetry.export(TraceContext.new(), [span("after")])
         telemetry.record_call(CALL, CallResult(), 0.004, warm=True)
         telemetry.close()
@@ -279,11 +278,10 @@ def test_an_idle_role_finds_a_collector_and_is_quiet_when_it_goes(default_port, 
     monkeypatch.setattr(recorder, "PROBE_SECONDS", 0.02)
     telemetry = Telemetry("worker")
     telemetry.observe_queues(lambda: [SimpleNamespace(name="plain", depth=7, oldest_seconds=1.5)])
-    assert not telemetry.collects
+    assert not telemetry.has_collector
     with otlp_receiver(default_port) as receiver:
         eventually(lambda: receiver.points("toolcell.queue.depth"))
     telemetry.export(TraceContext.new(), [span()])
-    telemetry.flush()
     telemetry.close()
     assert not caplog.records
 
@@ -305,13 +303,11 @@ def stalled(monkeypatch):
     release.set()
 
 
-def test_a_stalled_collector_is_waited_for_once_and_its_backlog_is_bounded(stalled, monkeypatch, caplog):
+def test_a_stalled_collectors_backlog_is_bounded(stalled, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "20")
     monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "3")
     telemetry = Telemetry("worker")
     telemetry.export(TraceContext.new(), [span("first")])
-    for seconds in (0.2, 10_000):
-        monkeypatch.setattr(recorder, "FLUSH_SECONDS", seconds)
-        telemetry.flush()
     eventually(lambda: stalled.sent)
     telemetry.export(TraceContext.new(), [span() for _ in range(10)])
     stalled.release()

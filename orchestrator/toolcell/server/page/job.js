@@ -8,7 +8,9 @@ import { Timeline, legend } from "./timeline.js";
 const SHOWN_FILES = 500;
 
 function heading(job) {
-  const trace = Object.assign(link("a.button", job.trace_url, "Open trace"), { target: "_blank" });
+  const trace = job.trace_url
+    ? Object.assign(link("a.button", job.trace_url, "Open trace"), { target: "_blank" })
+    : job.trace_absent.detail;
   const tokens = job.result && job.result.usage.input_tokens + job.result.usage.output_tokens;
   const facts = [
     job.model,

@@ -25,6 +25,7 @@
 --   jobs:TENANT:STATUS:GROUP   sorted set: jobs by age. An empty status or group stands for all
 --   changes:TENANT             stream: the latest changes of the tenant's jobs, if anyone listens (changes.lua)
 --   groups:TENANT, group:TENANT:NAME  sorted set: groups by age; hash: what one has spent (usage.lua)
+--   tracing, untraced:STACK    sorted sets: the stacks that have a collector, and their jobs to export (traces.lua)
 --   stacks, stack:STACK           sets: the stacks that have open jobs, and those jobs
 --   paused:M, reserved:M       when model M may next be asked (rate_limits.lua)
 --   bundle:TENANT/DIGEST       hash: a toolset's code, in chunks
@@ -136,7 +137,22 @@ local function charge(account, bytes, place)
   r('HINCRBY', key('usage', tenant), place or 'redis', bytes)
 end
 
+local TRACING_MS = 24 * 3600 * 1000  -- How long jobs go on being queued for a stack's collector that is away.
+local STREAMED = {text = true, thinking = true, tool_output = true}  -- These events end no span.
+
+-- traces.lua takes it from here.
+local function queue_export(job_id)
+  if r('EXISTS', key('tracing')) == 0 then return end
+  local job = read_record('job', job_id, {'stack', 'trace_state'})
+  local seen = job and job.trace_state ~= 'not_sampled' and r('ZSCORE', key('tracing'), job.stack)
+  if not seen or now - seen > TRACING_MS then return end
+  r('HSET', key('job', job_id), 'untraced', 1)
+  r('ZADD', key('untraced', job.stack), 'NX', now, job_id)
+  r('PEXPIRE', key('untraced', job.stack), TRACING_MS)
+end
+
 local function add_event(job_id, event)
+  if not STREAMED[string.match(event, '^{"type":"([%a_]+)') or ''] then queue_export(job_id) end
   charge(job_id, #event)
   notify(job_id)
   return r('XADD', key('job', job_id, 'events'), '*', 'event', event)

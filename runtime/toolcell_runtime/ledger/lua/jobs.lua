@@ -216,7 +216,7 @@ local function finish_job(job, status, event, answer)
   keep_for(retention_seconds(job.stack, job.retention), 'job', job.id)
 end
 
--- Ends a job from outside its loop. One more step follows, which exports the job's trace.
+-- Ends a job from outside its loop. One more step follows, which may archive it.
 local function stop_job(job, status, result)
   local step = read_work(job.id)
   if step then remove_work(step) end

@@ -193,7 +193,7 @@ ops.save_summary = leased_step(function(_, job, options)
   if save_summary(job.id, options.progress, options.summary) then append_event(job, options.event) end
 end)
 
--- Records a step and what follows it. The step that finishes a job keeps its lease until the trace is exported.
+-- Records a step and what follows it. The step that finishes a job keeps its lease until `release`.
 ops.commit = leased_step(function(work, job, options)
   if job.finished then return end
   r('HDEL', key('job', job.id), 'aside')
@@ -222,5 +222,6 @@ end)
 ops.release = leased_step(function(_, job, options)
   if options.store and is_worth_archiving(job.id, options.store) then return 0 end
   if options.archive then archive(job.id, options.archive) end
+  queue_export(job.id)  -- In case its stack had no collector yet when it finished.
   close_job(job)
 end)
