@@ -115,12 +115,12 @@ async def deny_call(job: Job, call_id: str, body: Denial | None = None) -> JobVi
 
 
 @router.post("/jobs/{job_id}/calls/{call_id}/answer")
-async def answer_call(job: Job, call_id: str, client: Client, body: Answer) -> JobView:
+async def answer_call(job: Job, call_id: str, body: Answer) -> JobView:
     """Give its result to one of the job's `requests`."""
     images = [image.as_image() for image in body.images]
     await job.answer(call_id, body.output, error=body.error, images=images)
     await job.resume()
-    return await _view(job, client)
+    return await _view(job)
 
 
 async def _agent(body: AgentFields, client: AsyncClient) -> Agent:
