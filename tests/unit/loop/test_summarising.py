@@ -6,12 +6,14 @@ from hypothesis import strategies as st
 from pydantic_ai import messages as ai
 from pydantic_ai.exceptions import ModelHTTPError
 
+from tests.support.providers.limits import png
 from toolcell.loop import summarising
 from toolcell.models.exchange import ChatRequest, Reply
 from toolcell.models.faults import classify
 from toolcell.models.history import History
+from toolcell.models.images import images_of
 from toolcell.models.summary import size_of
-from toolcell_proto.calls import CallResult
+from toolcell_proto.calls import CallResult, Image
 from toolcell_proto.jobs import ModelSpec
 
 REQUEST = ChatRequest(ModelSpec(name="anthropic:claude"))
@@ -91,3 +93,16 @@ def test_other_limits_are_not_taken_for_an_overflow(status, words):
     fault = classify(ModelHTTPError(status, "claude", {"message": words}), REQUEST)
 
     assert not fault.overflow and fault.transient == (status == 429)
+
+
+def test_a_stored_summary_keeps_the_images_of_the_task_and_of_recent_results():
+    history = History([])
+    history.say(["Compare.", Image(data=png(1))], "job")
+    for width in (2, 3):
+        history.add_reply(ai.ModelResponse([ai.ToolCallPart("draw")]))
+        history.answer([CallResult(images=(Image(data=png(width)),))])
+    summary = History(history.dump_added()).summarised("Notes.", 3, "job", 10_000)
+
+    sent = History([], summary.model_dump_json().encode()).for_provider("anthropic", "claude", True)
+
+    assert [image.data for message in sent for image in images_of(message)] == [png(1), png(3)]
