@@ -11,13 +11,13 @@ from toolcell.client.exports import export_jobs
 from toolcell.client.group import Retried
 from toolcell.server.routing import Client, Job, new_router
 from toolcell_proto.jobs import JobStatus
-from toolcell_runtime.ledger.groups import Budget
+from toolcell_runtime.ledger.groups import GroupBudget
 from toolcell_runtime.ledger.status import JobSummary
 
 router = new_router("batches")
 
 
-class NewBudget(Budget):
+class NewBudget(GroupBudget):
     model_config = ConfigDict(extra="forbid")  # A misspelt limit would otherwise remove the budget.
 
 
@@ -49,7 +49,7 @@ async def retry_group(
 
 
 @router.put("/groups/{name:path}/budget")
-async def set_budget(name: str, body: NewBudget, client: Client) -> Budget:
+async def set_budget(name: str, body: NewBudget, client: Client) -> GroupBudget:
     """Replace the budget. It may be set before the group's first job."""
     await client.group(name).set_budget(max_cost=body.max_cost, max_tokens=body.max_tokens)
     return body

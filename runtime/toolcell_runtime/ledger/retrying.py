@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from toolcell_proto.events import Event, Finished, JobRetried, StepFinished, ToolCalled
-from toolcell_proto.jobs import FinishReason, JobResult, JobSpec
+from toolcell_proto.jobs import FinishReason, JobSpec
+from toolcell_proto.spans import TraceContext
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.history import Histories
 from toolcell_runtime.ledger.intake import admit
@@ -27,18 +28,20 @@ async def retry_job(ledger: LedgerClient, id: str) -> str | None:
         raise DamagedValueError(DAMAGED)
     if not isinstance(ending := events[-1], Finished):
         return None  # Another client came first.
-    record = b""
+    spec = await ledger.read_spec(id)
+    retried = _resumption(events, ending, spec.trace)
     if (reason := ending.result.finish_reason) in _OWN_LIMITS:
-        spec = _with_limit_renewed(await ledger.read_spec(id), reason)
-        record = await ledger.values.pack(account, spec.model_dump_json(), [spec.prompt, spec.context])
-    event = await histories.pack_event(account, resumption(events, ending.result))
+        spec = _with_limit_renewed(spec, reason)
+    text = spec.model_copy(update={"trace": retried.next_trace}).model_dump_json()
+    record = await ledger.values.pack(account, text, [spec.prompt, spec.context])
+    event = await histories.pack_event(account, retried)
     retry = partial(run, "retry_job", record, ending=ending.id, event=event)
     while not (reply := await admit(ledger.connection, (ledger.tenant, "retry"), retry, ledger.on_busy)):
         await ledger.connection.sleep(_SAVING_SECONDS)
     return None if reply == 1 else str(reply, "utf-8")
 
 
-def resumption(events: Sequence[Event], result: JobResult) -> JobRetried:
+def _resumption(events: Sequence[Event], ending: Finished, trace: TraceContext) -> JobRetried:
     """Where the next attempt begins. A job that has made no call starts over, from its prompt."""
     attempt, step, correction, has_called = 2, 0, None, False
     for event in events:
@@ -52,8 +55,11 @@ def resumption(events: Sequence[Event], result: JobResult) -> JobRetried:
                 correction, has_called = None, True
     return JobRetried(
         attempt=attempt,
-        finish_reason=result.finish_reason,
-        error=result.error,
+        finish_reason=ending.result.finish_reason,
+        error=ending.result.error,
+        usage=ending.result.usage,
+        ending_id=ending.id,
+        trace=trace,
         step=step if has_called else 0,
         correction=correction if has_called else None,
     )

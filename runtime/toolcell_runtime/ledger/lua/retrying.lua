@@ -27,7 +27,7 @@ function ops.find_obstacle_to_retry(options)
   return obstacle_to_retry(find_job(options))
 end
 
--- `options.ending` is the id of the `finish` event that the client has seen. With `spec`, the job has new limits.
+-- `options.ending` is the id of the `finish` event that the client has seen. `spec` replaces the job's.
 -- Returns 1 once it is retried, 0 while a worker is still saving one of its sessions, or else the obstacle.
 function ops.retry_job(options, spec)
   local job = find_job(options)
@@ -47,13 +47,10 @@ function ops.retry_job(options, spec)
 
   close_job(job)  -- Its last step may not have ended yet.
   for _, id in ipairs(sessions) do r('HDEL', key('session', id), 'ended', 'role', 'generation', 'awake') end
-  if spec ~= '' then
-    charge(job.id, #spec - r('HSTRLEN', name, 'spec'))
-    r('HSET', name, 'spec', spec)
-  end
+  charge(job.id, #spec - r('HSTRLEN', name, 'spec'))
   job.finished, job.stack = nil, options.stack
   r('HDEL', name, 'finished')
-  r('HSET', name, 'stack', job.stack)
+  r('HSET', name, 'stack', job.stack, 'spec', spec)
   r('SADD', key('stacks'), job.stack)
   r('SADD', key('stack', job.stack), job.id)
   r('DEL', key('job', job.id, 'over'))
