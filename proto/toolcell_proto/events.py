@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter
 
 from toolcell_proto.calls import CallError, CallResult
-from toolcell_proto.jobs import JobResult, Usage
+from toolcell_proto.jobs import FinishReason, JobResult, Usage
 from toolcell_proto.message import Message
 from toolcell_proto.permissions import Permissions
-from toolcell_proto.spans import Span
+from toolcell_proto.spans import Span, TraceContext
 
 EVENT_ID_PATTERN = r"^[0-9]{1,15}-[0-9]{1,15}$"
 
@@ -182,6 +182,29 @@ class ApprovalDecided(BaseEvent):
         return f"A person denied this call{f': {self.reason}' if self.reason else '.'}"
 
 
+class JobRetried(BaseEvent):
+    """The job had ended, and goes on. This stands in the place of its earlier `finish`."""
+
+    type: Literal["job_retry"] = "job_retry"
+    attempt: int
+    """The one that begins."""
+    finish_reason: FinishReason
+    error: str | None = None
+    usage: Usage
+    ending_id: str
+    """That of the `finish` event."""
+    trace: TraceContext
+    """Of the attempt that ended. The next one's spans go beneath it."""
+    step: int = 0
+    """The last step that counts. It is 0 if the job had made no call, and so starts over."""
+    correction: str | None = None
+    """What the model is told first, if anything."""
+
+    @property
+    def next_trace(self) -> TraceContext:
+        return self.trace.child("retry")
+
+
 class Finished(BaseEvent):
     type: Literal["finish"] = "finish"
     result: JobResult
@@ -204,6 +227,7 @@ Event = Annotated[
     | ToolFinished
     | ApprovalRequested
     | ApprovalDecided
+    | JobRetried
     | Finished,
     Field(discriminator="type"),
 ]

@@ -78,6 +78,10 @@ class JobSpec(Message):
     """How many of the job's messages were imported."""
     history_digest: str | None = None
     context: dict[str, Any] = Field(default_factory=dict)
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    """The caller's own fields, for exports. Neither the model nor a tool sees them."""
+    first_limits: dict[str, Any] = Field(default_factory=dict)
+    """Those of the agent's limits that a retry has raised, as they were submitted."""
     group: str | None = None
     key: str | None = None
     files_digest: str | None = None
@@ -136,6 +140,7 @@ class FinishReason(StrEnum):
     MAX_STEPS = "max_steps"
     MAX_TOKENS = "max_tokens"
     MAX_COST = "max_cost"
+    GROUP_BUDGET = "group_budget"
     TRUNCATED = "truncated"
     BLOCKED = "blocked"
     EMPTY = "empty"

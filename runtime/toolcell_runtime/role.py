@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from toolcell_proto.errors import BusyError, ToolcellError, UnavailableError
 from toolcell_runtime.ledger.connection import BlockingConnection, identify, run_now
+from toolcell_runtime.ledger.deletion import tend_log
 from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.ledger.membership import Membership
 from toolcell_runtime.ledger.replies import Ticket
@@ -162,6 +163,7 @@ class Role:
             )
         threading.Thread(target=self._values.probe, daemon=True).start()  # An object store may be slow.
         self.every(_DISCARD_SECONDS, lambda: run_now(self._values.delete_discarded()))
+        self.every(_DISCARD_SECONDS, lambda: tend_log(self._connection))
         self.every(_COUNT_SECONDS, self._count_replicas)
         consumer = Consumer(self._own_connection, self.id, remote_control=remote_control)
         consumer.obey(self._revoke, self._drain)

@@ -67,6 +67,7 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
         role.serve("load", Lease, memory.within_allotment(tasks.load_toolset, Load))
         role.every(TEND_SECONDS, memory.tend)
         role.every(_MAINTAIN_SECONDS, lambda: executor.maintain(live_workers))
+        role.every(_MAINTAIN_SECONDS, lambda: executor.sandboxes.drop_deleted(role.membership.has_files))
         role.on_message("tend", executor.sessions.keeper.nudge)
         role.every(_MAINTAIN_SECONDS, collect_files)
         if any(each.held is not None for each in (settings.ceiling, *settings.tenants.values())):

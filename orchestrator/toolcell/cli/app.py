@@ -11,6 +11,7 @@ _COMMANDS = {
     "tools": ("call", "tools"),
     "sessions": ("session", "sessions"),
     "jobs": ("jobs", "status", "approve", "deny", "cancel"),
+    "groups": ("groups", "retry", "delete"),
     "files": ("files",),
     "trace": ("trace",),
     "roles": ("worker", "orchestrator", "health"),

@@ -103,6 +103,8 @@ def _show_event(event: events.Event, printing: set[str]) -> None:
             console.note("The model's reply was cut off, and starts again.", color="yellow")
         case events.StepRetried():
             console.note(f"Asking again in {event.delay_seconds:.1f} s: {event.error}", color="yellow")
+        case events.JobRetried():
+            console.note(f"Retried after {event.finish_reason}. {event.error or ''}", color="yellow")
         case events.ToolCalled():
             console.note(console.one_line(f"> {event.name}({console.as_json(event.arguments)})", 200), "cyan")
         case events.ToolOutput():

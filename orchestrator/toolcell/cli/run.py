@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 
 from toolcell.cli import console
 from toolcell.cli.connect import open_client
+from toolcell.cli.groups import MaxCost, MaxTokens, change_budget
 from toolcell.cli.options import AgentOptions, AnyJob, Files, Group, Json, Out, ToolOptions
 from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MAX_PROMPT_BYTES
@@ -60,6 +61,8 @@ def submit(
     jsonl: Annotated[Path | None, Option(metavar="FILE", help="One job a line. Needs --group.")] = None,
     group: Group = None,
     key: Annotated[str | None, Option(help="Submit once: the same key again gives the first job.")] = None,
+    group_max_cost: MaxCost = None,
+    group_max_tokens: MaxTokens = None,
     options: AgentOptions,
     loading: ToolOptions,
     files: Files = None,
@@ -69,7 +72,8 @@ def submit(
     """Queue a job, or a file of them, and return at once.
 
     A line of the file is a JSON string, or an object with "prompt" and, if you like, "key", "context" and
-    "files". Submitting the file to the same group again adds only its new lines.
+    "files". Other fields go to the export, as "metadata". Submitting the file to the same group again adds
+    only its new lines.
 
     \b
     Examples:
@@ -87,6 +91,7 @@ def submit(
     with open_client(runs_jobs=False) as client:
         has_files = bool(files) or any(line.files for line in lines)
         agent = client.build_agent(options, loading, has_files=has_files)
+        change_budget(client, group, group_max_cost, group_max_tokens)
         if prompt is not None:
             job = client.submit(agent, prompt, files=files or (), after=after, key=key, group=group)
             console.show_either(json, job.summary, job.id)

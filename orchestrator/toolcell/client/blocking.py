@@ -78,6 +78,7 @@ class Session(BlockingWrapper[AsyncSession]):
     run_python = blocking(AsyncSession.run_python)
     run_shell = blocking(AsyncSession.run_shell)
     close = blocking(AsyncSession.close)
+    delete = blocking(AsyncSession.delete)
 
     def __enter__(self) -> Self:
         return self
@@ -112,6 +113,8 @@ class Job(BlockingWrapper[AsyncJob]):
     deny = blocking(AsyncJob.deny)
     answer = blocking(AsyncJob.answer)
     cancel = blocking(AsyncJob.cancel)
+    retry = blocking(AsyncJob.retry)
+    delete = blocking(AsyncJob.delete)
     resume = blocking(AsyncJob.resume)
 
     @property
@@ -192,6 +195,7 @@ class Client(BlockingWrapper[AsyncClient]):
     job = blocking_as(Job, AsyncClient.job)
     jobs = blocking_as(_jobs, AsyncClient.jobs)
     counts = blocking(AsyncClient.counts)
+    export = iterating(AsyncClient.export)
     changes = iterating(AsyncClient.changes)
     groups = blocking(AsyncClient.groups)
     status = blocking(AsyncClient.status)

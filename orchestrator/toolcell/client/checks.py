@@ -30,15 +30,15 @@ def check_label(noun: str, label: str) -> str:
     return label
 
 
-def check_context(context: Mapping[str, Any] | None) -> dict[str, Any]:
+def check_context(context: Mapping[str, Any] | None, noun: str = "context") -> dict[str, Any]:
     """The caller's values as a tool will see them."""
     if not context:
         return {}
     try:
         values: dict[str, Any] = from_json(to_json(dict(context)))
     except (PydanticSerializationError, TypeError, ValueError) as error:
-        raise UsageError(f"The context must be a mapping that JSON can hold: {error}") from None
-    check_fields("", [("context", values)])
+        raise UsageError(f"The {noun} must be a mapping that JSON can hold: {error}") from None
+    check_fields("", [(noun, values)])
     return values
 
 

@@ -11,6 +11,7 @@ from toolcell.client.answering import stop_serving
 from toolcell.client.callees import load_with_callees
 from toolcell.client.caller_tools import Callbacks
 from toolcell.client.checks import Prompt, check_context, check_id, check_label, check_prompt
+from toolcell.client.exports import export_jobs
 from toolcell.client.group import AsyncGroup, newest_groups
 from toolcell.client.history_import import ImportedHistory, import_history
 from toolcell.client.job import AsyncJob, OnApproval
@@ -288,6 +289,7 @@ class AsyncClient:
         history: Sequence[Any] | str | bytes | None = None,
         files: FilesOrWorkspace = (),
         context: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
         after: HasId | JobResult | str | None = None,
         key: str | None = None,
         key_scope: Literal["tenant", "group"] = "tenant",
@@ -325,6 +327,7 @@ class AsyncClient:
             history_length=imported.length,
             history_digest=imported.digest,
             context=check_context(context),
+            metadata=check_context(metadata, "metadata"),
             group=group,
             key=key,
             files_digest=key and await content_digest(self.services, given),
@@ -378,8 +381,19 @@ class AsyncClient:
                 break
         return jobs
 
+    def export(
+        self,
+        *,
+        group: str | None = None,
+        status: str | None = None,
+        limit: int | None = None,
+        brief: bool = False,
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """A record of each job, oldest first. `limit` keeps the newest. `brief` omits messages and calls."""
+        return export_jobs(self.services, group, status, limit=limit, brief=brief)
+
     def group(self, name: str) -> AsyncGroup:
-        return AsyncGroup(self._ledger, name)
+        return AsyncGroup(self.services, name)
 
     async def groups(self, *, limit: int | None = None, before: str | None = None) -> list[GroupSummary]:
         """Groups, newest first. For the next page, pass the last one's name as `before`."""

@@ -1,19 +1,46 @@
 """The jobs that were submitted with one `group`."""
 
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from pydantic import ValidationError
+
 from toolcell.client.checks import check_label
-from toolcell.client.wrappers import BlockingWrapper, blocking
+from toolcell.client.exports import export_jobs
+from toolcell.client.services import Services
+from toolcell.client.wrappers import BlockingWrapper, blocking, iterating
+from toolcell_proto.errors import NotFoundError, UsageError
 from toolcell_proto.jobs import JobStatus, Usage
+from toolcell_proto.message import Message
 from toolcell_runtime.ledger.client import LedgerClient
-from toolcell_runtime.ledger.groups import GroupSummary, list_groups, read_group
+from toolcell_runtime.ledger.deletion import delete_group
+from toolcell_runtime.ledger.groups import (
+    GroupBudget,
+    GroupSummary,
+    job_ids,
+    list_groups,
+    read_budget,
+    read_group,
+    write_budget,
+)
+from toolcell_runtime.ledger.retrying import retry_job
+from toolcell_runtime.ledger.script import DamagedValueError
 
 _PAGE = 200  # Redis serves nobody else while it describes a page.
+
+
+class Retried(Message):
+    retried: int
+    skipped: dict[str, str]
+    """Why each of the others was left as it is, by its id."""
 
 
 class AsyncGroup:
     """A group exists from its first job until its last expires. Otherwise reading raises NotFoundError."""
 
-    def __init__(self, ledger: LedgerClient, name: str) -> None:
-        self._ledger = ledger
+    def __init__(self, services: Services, name: str) -> None:
+        self._services = services
+        self._ledger = services.ledger
         self.name = check_label("group", name)
 
     def __repr__(self) -> str:
@@ -29,6 +56,52 @@ class AsyncGroup:
     async def usage(self) -> Usage:
         return (await self.summary()).usage
 
+    async def budget(self) -> GroupBudget:
+        return await read_budget(self._ledger, self.name)
+
+    async def set_budget(self, *, max_cost: float | None = None, max_tokens: int | None = None) -> None:
+        """Replace the budget, in US dollars and in tokens. It may be set before the first job."""
+        try:
+            budget = GroupBudget(max_cost=max_cost, max_tokens=max_tokens)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise UsageError(f"A group's {fault['loc'][0]}: {fault['msg'].lower()}.") from None
+        await write_budget(self._ledger, self.name, budget)
+
+    async def retry(self, *, cancelled: bool = False) -> Retried:
+        """Have each failed job go on from where it stopped, and with `cancelled` each cancelled one too."""
+        await self.summary()
+        retried, skipped = 0, {}
+        # In this order, or a cancelled job that fails at once would be retried twice.
+        for status in [JobStatus.FAILED, JobStatus.CANCELLED][: 1 + cancelled]:
+            async for id in job_ids(self._ledger, self.name, status):
+                try:
+                    obstacle = await retry_job(self._ledger, id)
+                except NotFoundError:
+                    continue
+                except DamagedValueError:
+                    obstacle = "its records are damaged"
+                if obstacle:
+                    skipped[id] = obstacle
+                    continue
+                retried += 1
+                if self._services.runs_jobs:  # At once, since the rest may have to wait for this one.
+                    await self._services.start_roles("orchestrator", "worker")
+        return Retried(retried=retried, skipped=skipped)
+
+    async def export(
+        self, *, status: JobStatus | None = None, brief: bool = False
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """A record of each job, in the order of submission. `brief` leaves out its messages and calls."""
+        await self.summary()
+        async for record in export_jobs(self._services, self.name, status, brief=brief):
+            yield record
+
+    async def delete(self) -> int:
+        """Cancel and delete all its jobs, and return how many. If this process dies, the roles finish it."""
+        await self.summary()
+        return await delete_group(self._ledger, self.name)
+
 
 class Group(BlockingWrapper[AsyncGroup]):
     __doc__ = AsyncGroup.__doc__
@@ -36,6 +109,11 @@ class Group(BlockingWrapper[AsyncGroup]):
     summary = blocking(AsyncGroup.summary)
     counts = blocking(AsyncGroup.counts)
     usage = blocking(AsyncGroup.usage)
+    budget = blocking(AsyncGroup.budget)
+    set_budget = blocking(AsyncGroup.set_budget)
+    retry = blocking(AsyncGroup.retry)
+    export = iterating(AsyncGroup.export)
+    delete = blocking(AsyncGroup.delete)
 
     @property
     def name(self) -> str:

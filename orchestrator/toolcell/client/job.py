@@ -30,7 +30,9 @@ from toolcell_proto.events import (
 )
 from toolcell_proto.fields import check_fields
 from toolcell_proto.jobs import FinishReason, JobResult, JobSpec, JobStatus
+from toolcell_runtime.ledger.deletion import delete_job
 from toolcell_runtime.ledger.mailbox import Outcome, Watch
+from toolcell_runtime.ledger.retrying import retry_job
 from toolcell_runtime.ledger.status import JobState, JobSummary, Waiting
 
 _START = "0-0"
@@ -78,7 +80,7 @@ class AsyncJob:
         return state
 
     async def status(self) -> JobStatus:
-        return self.summary.status if self.summary.status.finished else (await self.state()).summary.status
+        return (await self.state()).summary.status
 
     async def waiting(self) -> Waiting | None:
         """Why the job is not moving, and since when."""
@@ -176,6 +178,21 @@ class AsyncJob:
     async def cancel(self) -> None:
         """End the job, its running tools and its sub-agents. A job that has finished stays as it is."""
         await self._ledger.cancel_job(self.id)
+
+    async def retry(self) -> None:
+        """Have a failed or cancelled job go on from where it stopped. None of its calls is repeated."""
+        if obstacle := await retry_job(self._ledger, self.id):
+            raise UsageError(f"Job {self.id} cannot be retried: {obstacle}.")
+        await self.state()
+        if self.services.runs_jobs:
+            await self.services.start_roles("orchestrator", "worker")
+
+    async def delete(self) -> list[str]:
+        """Cancel the job, and delete it with its events, messages, files and sub-agents.
+
+        Returns the jobs that have continued it. They hold its conversation until they too are gone.
+        """
+        return await delete_job(self._ledger, self.id)
 
     async def resume(self) -> None:
         """Run the job on this client's embedded stack, if the one that it was submitted to has ended.

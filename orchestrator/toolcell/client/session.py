@@ -127,6 +127,11 @@ class AsyncSession:
                 f"The session is closed, and its last changes are lost. It had said: {reason}"
             )
 
+    async def delete(self) -> None:
+        """Close it, and delete its workspace too."""
+        await self._services.close_session(self.id)
+        await self.files.delete()
+
     async def start(self, keep: bool) -> Self:
         """For a session that has just been recorded. If it is refused, nothing is left of it."""
         ledger = self._services.ledger

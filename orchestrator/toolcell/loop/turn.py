@@ -8,6 +8,7 @@ from toolcell_proto.calls import CallResult
 from toolcell_proto.events import (
     ApprovalDecided,
     Event,
+    JobRetried,
     StepFinished,
     StepRestarted,
     Summarised,
@@ -47,6 +48,10 @@ class Turn:
                     turn.shown.append(event)
                 case Summarised():
                     turn.last = turn.last.model_copy(update={"usage": event.usage})
+                case JobRetried():
+                    turn.shown = turn.shown if event.step == turn.last.step else []
+                    resumed = {"step": event.step, "correction": event.correction, "corrections": 0}
+                    turn.last = turn.last.model_copy(update=resumed)
                 case StepRestarted():
                     turn.shown.clear()
         return turn

@@ -12,7 +12,18 @@ from fastapi.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from toolcell.client.client import AsyncClient
-from toolcell.server import changes, files, groups, identity, jobs, search, sessions, timelines, toolsets
+from toolcell.server import (
+    batches,
+    changes,
+    files,
+    groups,
+    identity,
+    jobs,
+    search,
+    sessions,
+    timelines,
+    toolsets,
+)
 from toolcell.server.access import PAGE_PREFIX, AccessControl
 from toolcell.server.limits import MAX_JSON_BYTES
 from toolcell.server.problems import Problem, explain_error, explain_invalid_request, is_operator, problem
@@ -80,6 +91,7 @@ def create_app(client: AsyncClient, tokens: Tokens) -> ASGIApp:
         timelines.router,
         search.router,
         groups.router,
+        batches.router,
         identity.router,
         changes.router,
         router,

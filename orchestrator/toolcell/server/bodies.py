@@ -219,6 +219,8 @@ class NewJob(AgentFields):
     workspace: str | None = None
     """The id of a workspace. The job starts with a copy of its files."""
     context: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
+    """Your own fields, for exports. Neither the model nor a tool sees them."""
     after: str | None = None
     """A finished job, whose messages and files this one continues."""
     group: str | None = None

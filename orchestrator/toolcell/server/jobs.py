@@ -34,6 +34,7 @@ async def submit_job(body: NewJob, client: Client, key: IdempotencyKey = None) -
         history=body.history,
         files=() if body.workspace is None else await find_workspace(body.workspace, client),
         context=body.context,
+        metadata=body.metadata,
         after=body.after,
         key=key,
         group=body.group,

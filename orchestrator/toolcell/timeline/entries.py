@@ -25,7 +25,7 @@ class State(StrEnum):
     UNKNOWN = "unknown"  # It was cut short, and may have had its effect.
 
 
-EntryKind = Literal["prompt", "step", "summary", "call", "output"]
+EntryKind = Literal["prompt", "step", "summary", "retry", "call", "output"]
 PhaseKind = Literal["held", "queued", "backoff", "approval", "answer", "agent", "model", "attempt"]
 PartKind = Literal["argument", "text", "thinking", "prints", "result", "error", "notice"]
 

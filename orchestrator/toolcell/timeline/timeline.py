@@ -30,6 +30,7 @@ class Timeline:
         self._open: dict[str, Track] = {}
         self._step = 0
         """The last that finished."""
+        self._attempt = 1
         self._due_ms = 0
         """When the next step could start."""
         self.last_event_id = START
@@ -42,6 +43,8 @@ class Timeline:
                 self._due_ms = self._now_ms
             case events.Summarised():
                 self._summarise(event)
+            case events.JobRetried():
+                self._retry(event)
             case events.Finished():
                 self._finish(event)
             case events.ToolCalled():
@@ -86,9 +89,9 @@ class Timeline:
             is_new = order_of(track.last_event_id) > order_of(seen)
             yield track.entry(step if track.kind == "step" else by_id.get(track.id), with_parts=is_new)
         if step and not self._open:  # No event tells of a step until an orchestrator has taken it.
-            yield Track(f"step-{self._step + 1}", len(self._tracks), "step", "model", self._due_ms).entry(
-                step
-            )
+            yield Track(
+                self._step_id(self._step + 1), len(self._tracks), "step", "model", self._due_ms
+            ).entry(step)
 
     @property
     def _now_ms(self) -> int:
@@ -118,8 +121,22 @@ class Timeline:
     def _summarise(self, event: events.Summarised) -> None:
         self._say("summary", f"Summary of {event.messages} earlier messages", event.text)
 
+    def _step_id(self, step: int) -> str:
+        return f"step-{step}" if self._attempt == 1 else f"step-{step}-{self._attempt}"
+
+    def _retry(self, event: events.JobRetried) -> None:
+        self._close_all(event.finish_reason)
+        ending = f"The job had ended as {event.finish_reason}. {event.error or ''}"
+        self._say("retry", f"Retried: attempt {event.attempt}", ending.strip())
+        self._attempt, self._step, self._due_ms = event.attempt, event.step, self._now_ms
+
     def _finish(self, event: events.Finished) -> None:
-        is_cancelled = event.result.finish_reason is FinishReason.CANCELLED
+        self._close_all(event.result.finish_reason)
+        if event.result.output is not None:
+            self._say("output", "output", event.result.output)
+
+    def _close_all(self, reason: FinishReason) -> None:
+        is_cancelled = reason is FinishReason.CANCELLED
         for id in list(self._open):
             track = self._touch(id)
             if track.wait:
@@ -127,8 +144,6 @@ class Timeline:
             track.wait_until(self._now_ms)
             state = State.CANCELLED if is_cancelled else State.FAILED
             self._close(track, Outcome(state, state.value))
-        if event.result.output is not None:
-            self._say("output", "output", event.result.output)
 
     def _add_to_step(
         self,
@@ -139,7 +154,7 @@ class Timeline:
         | events.StepRetried
         | events.StepFinished,
     ) -> None:
-        id, now_ms = f"step-{event.step}", self._now_ms
+        id, now_ms = self._step_id(event.step), self._now_ms
         step = (
             self._touch(id)
             if id in self._tracks

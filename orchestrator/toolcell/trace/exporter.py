@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from toolcell.trace.spans import spans_since
 from toolcell_proto.errors import UnavailableError
-from toolcell_proto.events import Finished, StepFinished
+from toolcell_proto.events import Finished, JobRetried, StepFinished
 from toolcell_runtime.ledger.connection import BlockingConnection
 from toolcell_runtime.ledger.script import DamagedValueError
 from toolcell_runtime.ledger.traces import CLAIMS, Claim, Exports
@@ -100,7 +100,8 @@ class TraceExporter:
             return _Export(claim, claim)
         if not self._telemetry.samples(spec.trace):
             return _Export(claim, claim.changed(state="not_sampled"))
-        if (is_over := isinstance(events[-1], Finished)) and claim.turn:
+        is_over = isinstance(events[-1], Finished)
+        if claim.turn and (is_over or any(isinstance(event, JobRetried) for event in events)):
             events = self._exports.read_events(claim.id)
         own, workers = spans_since(spec, events, claim.cursor, self._telemetry.captures_content)
         rest = 0 if is_over else _REST_FACTOR * (time.thread_time() - started)

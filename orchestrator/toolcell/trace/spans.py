@@ -17,6 +17,8 @@ from toolcell_proto.calls import CallResult, ErrorKind
 from toolcell_proto.events import (
     Event,
     Finished,
+    JobRetried,
+    Started,
     StepFinished,
     StepRetried,
     StepStarted,
@@ -28,7 +30,7 @@ from toolcell_proto.events import (
     ToolOutput,
     ToolRetried,
 )
-from toolcell_proto.jobs import JobSpec
+from toolcell_proto.jobs import JobResult, JobSpec
 from toolcell_proto.spans import Attributes, Span, SpanName, TraceContext
 from toolcell_runtime.telemetry import as_content, tool_span
 
@@ -48,9 +50,12 @@ _WAITS: dict[PhaseKind, str] = {
 
 def whole_trace(spec: JobSpec, events: Sequence[Event]) -> list[Span]:
     """All the job's spans, the root first, without content, as far as the job has come."""
-    job = _SpanBuilder(spec, with_content=False)
-    job.add(events)
-    return [*job.own(), *job.workers]
+    spans: list[Span] = []
+    for attempt, its_events in _attempts(spec, events):
+        job = _SpanBuilder(attempt, with_content=False)
+        job.add(its_events)
+        spans += [*job.own(), *job.workers]
+    return spans
 
 
 def spans_since(
@@ -60,6 +65,28 @@ def spans_since(
 
     Unless the job has finished, the events may begin at any `StepFinished` up to the cursor.
     """
+    found = [_spans_since(*attempt, cursor, with_content) for attempt in _attempts(spec, events)]
+    return [span for own, _ in found for span in own], [span for _, workers in found for span in workers]
+
+
+def _attempts(spec: JobSpec, events: Sequence[Event]) -> Iterator[tuple[JobSpec, list[Event]]]:
+    """Each attempt of a retried job, as if it were a job of its own."""
+    current: list[Event] = []
+    for event in events:
+        if isinstance(event, JobRetried):
+            result = JobResult(finish_reason=event.finish_reason, error=event.error, usage=event.usage)
+            current.append(Finished(id=event.ending_id, result=result))
+            yield spec.model_copy(update={"trace": event.trace}), current
+            spec = spec.model_copy(update={"trace": event.next_trace})
+            current = [Started(id=event.id, prompt=spec.prompt)]
+        else:
+            current.append(event)
+    yield spec, current
+
+
+def _spans_since(
+    spec: JobSpec, events: Sequence[Event], cursor: str | None, with_content: bool
+) -> tuple[list[Span], list[Span]]:
     job = _SpanBuilder(spec, with_content)
     seen = sum(order_of(event.id) <= order_of(cursor) for event in events) if cursor else 0
     job.add(events[:seen])

@@ -51,6 +51,14 @@ class Histories:
 
     async def parse_events(self, entries: Sequence[StreamEntry], after: str) -> list[Event]:
         """The events that the entries hold, with those after `after` that an archive holds in their place."""
+        found = await self._unarchive(entries, after)
+        texts = await self._values.unpack([text for _, text in found])
+        return [
+            event_adapter().validate_json(text).model_copy(update={"id": id.decode()})
+            for (id, _), text in zip(found, texts, strict=True)
+        ]
+
+    async def _unarchive(self, entries: Sequence[StreamEntry], after: str) -> list[tuple[bytes, bytes]]:
         found: list[tuple[bytes, bytes]] = []
         for id, (_, text, *archive) in entries:
             if archive:
@@ -61,11 +69,7 @@ class Histories:
                     (earlier_id, event) for earlier_id, _, event in lines if _position(earlier_id) > last
                 ]
             found.append((id, text))
-        texts = await self._values.unpack([text for _, text in found])
-        return [
-            event_adapter().validate_json(text).model_copy(update={"id": id.decode()})
-            for (id, _), text in zip(found, texts, strict=True)
-        ]
+        return found
 
     async def pack_event(self, job: Account, event: Event) -> bytes:
         result = getattr(event, "result", None)
@@ -78,7 +82,8 @@ class Histories:
         async def shrink(text: bytes) -> bytes:
             return text if len(text) <= _KEPT_BYTES else await self._values.refer_to(job, text)
 
-        *entries, (last_id, (_, last_event)) = await self._read_entries(key("job", job.id, "events"))
+        entries = await self._read_entries(key("job", job.id, "events"))
+        *earlier, (last_id, last_event) = await self._unarchive(entries, "0-0")  # A retried job may have one.
         messages: list[bytes] = []
         while page := await self._send(
             ("LRANGE", key("job", job.id, "messages"), len(messages), len(messages) + PAGE - 1)
@@ -87,8 +92,8 @@ class Histories:
         spec = await self._send(("HGET", key("job", job.id), "spec"))
         kept = {"last_event": await shrink(last_event), "spec": await shrink(spec)}
         items = [mark + await shrink(text) for mark, text in _around_last_summary(messages) if text]
-        held = [last_event, spec, *messages, *(text for _, (_, text) in entries)]
-        events = _SEPARATOR.join(id + b" " + text for id, (_, text) in entries)
+        held = [spec, *messages, *(fields[1] for _, fields in entries)]
+        events = _SEPARATOR.join(id + b" " + text for id, text in earlier)
         reference = await self._values.refer_to(job, events)
         await self._values.copy_to_store(job)
         return kept | {

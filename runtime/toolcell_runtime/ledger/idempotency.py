@@ -85,10 +85,11 @@ def check_same_request(earlier: JobSpec, repeat: JobSpec) -> None:
 
 def _request_of(job: JobSpec) -> dict[str, Any]:
     return {
-        **job.model_dump(mode="json", include={"prompt", "context", "group", "after"}),
+        **job.model_dump(mode="json", include={"prompt", "context", "metadata", "group", "after"}),
         "images": job.prompt_parts,
         "history": job.history_digest,
         **_parts_of(job.agent),
+        **job.first_limits,
     }
 
 

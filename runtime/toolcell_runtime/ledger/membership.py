@@ -111,6 +111,10 @@ class Membership:
         """The manifest of every workspace and saved session, and each that an unfinished call starts from."""
         return {head for _, head in self._scan_workspaces()}
 
+    def has_files(self, tenant: str, workspace_id: str) -> bool:
+        """False for a workspace that is gone, has been emptied by deletion, or has never had a file."""
+        return bool(self._connection.execute(("HGET", key("workspaces"), owned(tenant, workspace_id))))
+
     def heads_by_tenant(self) -> dict[str, set[str]]:
         """The manifests of each tenant's workspaces."""
         heads: dict[str, set[str]] = {}

@@ -23,11 +23,13 @@ from toolcell_runtime.ledger.redis_errors import describe, is_passing
 # Each part uses only those before it.
 _PARTS = """
     base room memory scheduler values work idempotency sessions history changes
-    usage jobs rate_limits leases damage hosting
-    roles clients nested progress mailboxes traces replicas upgrade main
+    usage jobs budgets rate_limits leases damage hosting
+    roles clients nested progress retrying deletion mailboxes traces replicas upgrade main
 """.split()  # noqa: SIM905
 
 _DECLARATION = re.compile(r"^local (function )?(?P<names>\w+(, \w+)*)(?P<definition>\(| =)?", re.MULTILINE)
+# A variable's name. The alternatives before it pass over comments, strings, fields and a table's keys.
+_WORD = re.compile(r"""--.*|'[^'\n]*'|"[^"\n]*"|\.\.|\.\w+|\w+ = |(?P<name>\w+)""")
 _INTAKE = {
     "submit_work",
     "submit_job",
@@ -65,6 +67,7 @@ BUNDLE_EXPIRED = "The toolset's code has expired from Redis. Load the toolset ag
 _BUSY = "Redis is near its memory limit, so new work has to wait. Let jobs finish, or raise its maxmemory."
 _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
     "behind_parent": (UsageError, "A call cannot wait for the workspace or session that its parent holds."),
+    "budget_spent": (UsageError, "{} Nothing more was retried. Raise the budget first."),
     "busy": (BusyError, _BUSY),
     "bytes_held": (
         QuotaError,
@@ -72,6 +75,10 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
         "the operator raise `held`.",
     ),
     "damaged": (DamagedValueError, DAMAGED),
+    "deleting": (
+        UsageError,
+        "The group {!r} is being deleted. Wait for that, or finish it with `toolcell delete --group`.",
+    ),
     "full": (
         UnavailableError,
         "Redis has no room for this, and nothing that would free some is under way. Raise its maxmemory, "
@@ -114,6 +121,7 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
     ),
     "no_workspace": (NotFoundError, "The workspace does not exist. It may have expired; make a new one."),
     "not_pending": (UsageError, "Call {} is not waiting for a decision. It may have been decided already."),
+    "sub_agent": (UsageError, "This is a sub-agent, which is a part of job {}. Delete that."),
     "tokens_spent": (
         QuotaError,
         "The tenant {} tokens for today, so nothing was submitted. The count starts anew at midnight UTC. "
@@ -132,14 +140,27 @@ def key(*parts: str) -> str:
 
 
 def source() -> str:
-    """The parts, each in a block of its own, since Lua allows only 200 local names at once."""
-    parts = _read_parts()
-    return "\n".join(_as_block(part, "\n".join(parts[number + 1 :])) for number, part in enumerate(parts))
+    """The parts, each in a block of its own, since Lua allows only 200 local names at once.
+
+    For the same reason, the functions that later parts use become fields of one table.
+    """
+    parts, blocks = _read_parts(), ["-- luacheck: max line length 160", "local shared = {}"]
+    functions: set[str] = set()
+
+    def qualify(word: re.Match[str]) -> str:
+        return f"shared.{word[0]}" if word["name"] in functions else word[0]
+
+    for number, part in enumerate(parts):
+        used = set(re.findall(r"\w+", "".join(parts[number + 1 :])))
+        functions |= used.intersection(re.findall(r"^local function (\w+)", part, re.MULTILINE))
+        qualified = _WORD.sub(qualify, part).replace("local function shared.", "function shared.")
+        blocks.append(_as_block(qualified, used))
+    return "\n".join(blocks)
 
 
-def _as_block(part: str, later_parts: str) -> str:
-    """The names that later parts use are declared ahead of the block."""
-    used, shared = set(re.findall(r"\w+", later_parts)), []
+def _as_block(part: str, used: set[str]) -> str:
+    """The variables that later parts use are declared ahead of the block."""
+    shared = []
 
     def hoist(declaration: re.Match[str]) -> str:
         if used.isdisjoint(declaration["names"].split(", ")):

@@ -36,6 +36,6 @@ JOB_MOVES: dict[State, set[State]] = {
     JobStatus.RUNNING: {JobStatus.WAITING, JobStatus.SUCCEEDED, JobStatus.FAILED, JobStatus.CANCELLED},
     JobStatus.WAITING: {JobStatus.RUNNING, JobStatus.FAILED, JobStatus.CANCELLED},
     JobStatus.SUCCEEDED: {None},
-    JobStatus.FAILED: {None},
-    JobStatus.CANCELLED: {None},
+    JobStatus.FAILED: {JobStatus.QUEUED, None},
+    JobStatus.CANCELLED: {JobStatus.QUEUED, None},
 }

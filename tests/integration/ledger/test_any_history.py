@@ -27,6 +27,9 @@ from toolcell import NotFoundError
 from toolcell.loop.turn import Turn
 from toolcell_proto.calls import CallError, CallResult, ErrorKind
 from toolcell_proto.jobs import job_id_of
+from toolcell_runtime.ledger.client import LedgerClient
+from toolcell_runtime.ledger.connection import run_now
+from toolcell_runtime.ledger.retrying import retry_job
 from toolcell_runtime.ledger.script import key
 from toolcell_runtime.ledger.states import JOB_MOVES, WORK_MOVES
 from toolcell_runtime.settings import Ceiling
@@ -207,6 +210,11 @@ class Histories(RuleBasedStateMachine):
         for request in self.client.read_job(pick(self.jobs, choice)).pending[:1]:
             self.client.decide(decision(request.call_id, approved=False))
 
+    @precondition(lambda self: self.jobs)
+    @rule(choice=choices)
+    def retry(self, choice):
+        run_now(retry_job(LedgerClient(self.ledger.connection, "default"), pick(self.jobs, choice)))
+
     def approve(self, requests):
         for request in requests:
             self.client.decide(decision(request.call_id))
@@ -349,6 +357,8 @@ def make_the_rare_moves(server):
     orchestrator.beat()
     for job in jobs:
         history.client.cancel_job(job)
+    history.retry(0)
+    history.client.cancel_job(jobs[0])
     assert history.client.finish_upload("upload", history.client.begin_upload("upload", "files"))
     history.roles[0].membership = ledger.worker(0, ceiling=Ceiling(calls=1)).membership
     history.jobs.append(ledger.submit_job())
@@ -377,6 +387,7 @@ def make_the_rare_moves(server):
     for lease in history.roles[2].take():
         lease.begin_request(1)
         lease.give_back(max_lost=1)
+    history.retry(1)
     history.teardown()
 
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.ledger import commit_answer
@@ -11,7 +13,7 @@ SPENT = Usage(requests=1, input_tokens=10, output_tokens=5, cached_tokens=4, thi
 
 
 def group(ledger, name, tenant="default"):
-    return Group(AsyncGroup(ledger.client(tenant)._client, name))
+    return Group(AsyncGroup(SimpleNamespace(ledger=ledger.client(tenant)._client), name))
 
 
 def names(ledger, before=None, limit=None, tenant="default"):

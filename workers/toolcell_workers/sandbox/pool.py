@@ -144,6 +144,16 @@ class Pool(Generic[Key, Member]):
                 self._make_room(before - size_bytes, keep, _SPARE_SECONDS)
             return before - self._idle_bytes
 
+    def evict_if(self, is_unwanted: Callable[[Key, Member], bool]) -> None:
+        """`is_unwanted` may be slow, so no lock is held while it is asked."""
+        with self._lock:
+            idle = list(self._idle_since.items())
+        for member, (since, key) in idle:
+            if is_unwanted(key, member):
+                with self._lock:
+                    if self._idle_since.get(member) == (since, key):
+                        self._evict(member)
+
     def reclaim(self, idle_seconds: float) -> None:
         with self._lock:
             for member, (since, _) in list(self._idle_since.items()):

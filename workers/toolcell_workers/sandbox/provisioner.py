@@ -98,6 +98,15 @@ class Provisioner:
             held[key.toolset_id] += count
         return dict(held)
 
+    def drop_deleted(self, has_files: Callable[[str, str], bool]) -> None:
+        """Remove the idle sandboxes that hold files of a workspace that has been deleted."""
+
+        def is_deleted(key: SandboxKey, sandbox: Sandbox) -> bool:
+            id = sandbox.workspace_id
+            return bool(id and sandbox.may_hold_files and not has_files(key.tenant, id))
+
+        self._pool.evict_if(is_deleted)
+
     def maintain(self) -> None:
         self._pool.reclaim(self._settings.idle_seconds)
         self._standby.maintain(self._settings.idle_seconds)

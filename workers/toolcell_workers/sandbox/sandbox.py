@@ -82,6 +82,10 @@ class Sandbox:
     def workspace_id(self) -> str | None:
         return self._mirror.workspace_id
 
+    @property
+    def may_hold_files(self) -> bool:
+        return self._mirror.may_hold_files
+
     def set_up(self, setup: Setup, bundle: bytes, seconds: float) -> None:
         with suppress(ConnectionError):  # It has died, and the reason is still to be read.
             self.stream.send(Kind.SETUP, setup.encode())

@@ -47,6 +47,10 @@ class WorkspaceMirror:
         """The last call may have written files that were not collected, and that must be undone."""
         self._found: Found = {}
 
+    @property
+    def may_hold_files(self) -> bool:
+        return bool(self._held) or self._uncollected
+
     def fill(self, call: Call, digest: str | None) -> None:
         """Make the sandbox hold exactly the files of the manifest with this digest."""
         writable = call.tool.permissions.filesystem is True

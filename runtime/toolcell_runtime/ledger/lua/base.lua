@@ -40,6 +40,8 @@
 --   account:ID                 hash: the bytes that a job, a direct call or a bundle holds (values.lua)
 --   values:ID, value:NAME      the account's large values; and one that is in Redis, in chunks
 --   discarded:STORE            set: the values that are to be deleted from a store
+--   deleted:ID                 for a while, in the place of a job that a user has deleted (deletion.lua)
+--   last_deletion              when a user last deleted something that Redis's own log may still hold
 --   incoming                   sorted set: the values that are about to be written to Redis
 --   last_store, relaying:NAME  the store that the roles last shared; a value that is on its way to a reader
 --   continuations:ID           set: the jobs that continue this one (history.lua)
@@ -60,6 +62,7 @@ local FORMAT = 3
 local DEFAULT_RETENTION_SECONDS = 7 * 24 * 3600
 
 local ops = {}
+local expirers = {}  -- By kind, for the entries of `expires` that parts after roles.lua deal with.
 
 -- main.lua sets these for each operation: `redis.call`, and the time in milliseconds and in microseconds.
 local r, now, now_us

@@ -220,6 +220,7 @@ function ops.delete_workspace(options)
   if r('EXISTS', key('line', workspace)) == 1 or (job and not job.finished) then refuse('in_use') end
   ops.end_session(options)
   close_account('workspace ' .. workspace)
+  note_deletion()
   if not job then return r('HDEL', key('workspaces'), workspace) end
   r('HSET', key('workspaces'), workspace, '')
   delete_session(code_session_of(job.id))
@@ -275,6 +276,7 @@ end
 
 -- Returns the job of that id, which an earlier submission of the same key may have made.
 function ops.submit_job(options, spec)
+  check_group_is_open(options.tenant, options.fields.group)
   if read_job(options.job) then return cjson.encode(describe_job(find_job(options))) end
   local retention = retention_seconds(options.stack, options.retention)
   check_never_accepted(options.first_sent_ms, retention)

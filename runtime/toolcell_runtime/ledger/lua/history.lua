@@ -105,7 +105,7 @@ end
 local function expire_account(id)
   -- A parent's events hold copies of its sub-agents' requests, which may refer to their values.
   local parent = string.match(r('HGET', key('account', id), 'call') or '', '^[^.]+')
-  if parent and r('EXISTS', key('account', parent)) == 1 then return keep_for(3600, 'account', id) end
+  if parent and r('EXISTS', key('account', parent)) == 1 then return keep_with(parent, id) end
   if r('EXISTS', key('work', string.match(id, '^[^/]*')), key('result', id)) > 0 then
     return keep_for(r('TTL', key('result', id)) + 60, 'account', id)
   end
@@ -118,7 +118,7 @@ local function expire_account(id)
     r('SREM', key('continuations', earlier), id)
     id = earlier
   end
-  keep_for(0, 'account', id)
+  expire_now('account', id)
 end
 
 local function is_worth_archiving(job_id, store)

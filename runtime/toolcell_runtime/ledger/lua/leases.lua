@@ -158,7 +158,7 @@ ops.read_step = leased_step(function(_, job)
 end)
 
 ops.begin_request = leased_step(function(work, job, options)
-  if job.finished or not admit(work, options.interval_ms) then return 0 end
+  if job.finished or stop_for_group(job) or not admit(work, options.interval_ms) then return 0 end
   set_status(job, 'running')
   if r('HSETNX', key('work', work.id), 'announced', 1) == 1 then
     add_event(work.job, options.event)

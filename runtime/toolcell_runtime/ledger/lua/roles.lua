@@ -51,6 +51,7 @@ end
 
 local function expire(entry)
   local kind, name = string.match(entry, '(%a+) (.*)')
+  if expirers[kind] then return expirers[kind](name) end
   if kind == 'session' then return expire_session(name) end
   if kind == 'line' then return advance_line(name) end
   if kind == 'approval' then return expire_approval(name) end

@@ -78,6 +78,7 @@ local function describe_group(options, name)
     created = string.format('%.6f', group_created(options.tenant, name) / 1e6),
     counts = counts,
     usage = read_usage(key('group', options.tenant, name), 'usage'),
+    budget = cjson.decode(r('HGET', key('group', options.tenant, name), 'budget') or '{}'),
   })
 end
 
