@@ -93,6 +93,7 @@ def test_a_token_that_only_submits_cannot_approve_its_own_calls(holders):
     calls = f"/toolsets/{robot.shop}/calls"
     for path, options in [
         ("/jobs", {"json": job | {"approval": {"*": "allow"}}}),
+        ("/jobs", {"json": job | {"agents": [{"name": "helper", "approval": {"refund": "allow"}}]}}),
         (calls, {"json": refund | {"approved": True}}),
         ("/toolsets", {"files": {"file": ("own.py", b"")}}),
     ]:

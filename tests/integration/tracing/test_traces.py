@@ -10,7 +10,7 @@ import pytest
 from tests.support.jaeger import running_jaeger
 from tests.support.otlp import attributes, otlp_receiver
 from tests.support.stack import eventually
-from toolcell import Agent, ScriptedModel
+from toolcell import Agent, ScriptedModel, caller_tool, code_tools
 
 FLEET = Path(__file__).with_name("fleet.py")
 
@@ -125,6 +125,32 @@ def test_an_embedded_stack_exports_its_last_spans_before_it_ends(jaeger, tmp_pat
     ran = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     assert jaeger.trace(ran.stdout.strip()).root.named("chat")
+
+
+@pytest.mark.slow
+def test_nested_calls_sub_agents_and_callers_tools_are_beneath_their_calls(jaeger, start_stack):
+    client = start_stack(env=jaeger.env).client()
+    tools = client.load(FLEET).only("chatter")
+    helper = Agent(ScriptedModel("Aye."), name="mate")
+    batch = [("run_python", {"code": "chatter(count=1)"}), ("mate", {"prompt": "Help."}), ("ask", {})]
+    offered = [code_tools(calls=[tools]), helper.as_tool(), caller_tool(name="ask")]
+    changes = client.changes(timeout=120)
+    next(changes)
+    job = client.submit(Agent(ScriptedModel(batch, "Done."), tools=offered), "Go.")
+    assert next(change for change in changes if change.type == "pending").job_id == job.id
+
+    early = jaeger.trace(job.trace_id, until=lambda trace: trace.named("invoke_agent mate"), seconds=120)
+    assert not early.named("execute_tool ask")
+    job.answer(job.state().requests[0].call_id, "North.")
+    assert job.result().ok
+
+    trace = jaeger.trace(job.trace_id, until=lambda trace: trace.roots and trace.named("chatter"))
+    assert not trace.orphans
+    assert len({span.id for span in trace.spans}) == len(trace.spans)
+    (cell,), (mate,), (ask,) = (trace.root.named(f"execute_tool {name}") for name, _ in batch)
+    assert cell.named("execute_tool chatter")[0].named("attempt")
+    assert mate.named("invoke_agent mate")[0].named("chat")
+    assert names(ask.children) == ["answer wait"]
 
 
 def test_roles_export_spans_content_and_metrics_over_otlp(receiver, start_stack):
