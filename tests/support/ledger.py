@@ -198,18 +198,19 @@ def commit_outside(lease, step, *kinds):
 
 def nest_call(lease, *, ask=False, **options):
     """Make a call from the code of a job's running call. With `ask`, it is held for approval."""
-    number = next(_nested_numbers)
-    call = make_call(f"{lease.id}.{number}", job_id=lease.job_id, parent_id=lease.id, **options)
+    call = make_call(
+        f"{lease.id}.{next(_nested_numbers)}", job_id=lease.job_id, parent_id=lease.id, **options
+    )
     named = {"call_id": call.id, "name": "work", "arguments": {}}
     approval = ApprovalRequested(**named, reason="Asked.", permissions=Permissions())
     entry = present(
         id=call.id,
-        number=number,
-        work=present(**work_fields(call)._asdict(), payload=call.model_dump_json()),
+        name="work",
+        work=present(**work_fields(call)._asdict()),
         called=ToolCalled(**named, parent_id=lease.id).model_dump_json(),
         approval={"event": approval.model_dump_json(), "seconds": 600} if ask else None,
     )
-    return lease._run("add_nested_call", call=entry) and call.id
+    return lease._run("submit_child", call.model_dump_json(), child=entry) and call.id
 
 
 def decision(call_id, approved=True, reason=None):

@@ -105,6 +105,7 @@ class Session(BlockingWrapper[AsyncSession]):
 class Job(BlockingWrapper[AsyncJob]):
     state = blocking(AsyncJob.state)
     spec = blocking(AsyncJob.spec)
+    spans = blocking(AsyncJob.spans)
     trace_link = blocking(AsyncJob.trace_link)
     history = blocking(AsyncJob.history)
     events = iterating(AsyncJob.events)

@@ -55,7 +55,9 @@ class CallerTool:
         if function:
             functools.update_wrapper(self, split_partial(function)[0], updated=())
         self.function, self._options = function, options
-        if function or "name" in options:  # With neither, it can still be a decorator.
+        is_method = inspect.isfunction(function) and function.__code__.co_varnames[:1] == ("self",)
+        # A method has yet to be bound, and with no function and no name this can only be a decorator.
+        if not is_method and (function or "name" in options):
             _ = self.spec
 
     def __repr__(self) -> str:

@@ -22,6 +22,7 @@ from toolcell_proto.calls import Image
 from toolcell_proto.errors import UsageError
 from toolcell_proto.events import (
     EVENT_ID_PATTERN,
+    AgentStarted,
     ApprovalDecided,
     ApprovalRequested,
     Event,
@@ -30,6 +31,7 @@ from toolcell_proto.events import (
 )
 from toolcell_proto.fields import check_fields
 from toolcell_proto.jobs import FinishReason, JobResult, JobSpec, JobStatus
+from toolcell_proto.spans import Span
 from toolcell_runtime.ledger.deletion import delete_job
 from toolcell_runtime.ledger.mailbox import Outcome, Watch
 from toolcell_runtime.ledger.retrying import retry_job
@@ -96,6 +98,18 @@ class AsyncJob:
 
     async def spec(self) -> JobSpec:
         return await self._ledger.read_spec(self.id)
+
+    async def spans(self) -> list[Span]:
+        """Its trace so far, from the ledger, with its sub-agents'. The first is its own span."""
+        from toolcell.trace.spans import whole_trace
+
+        events = await self.history()
+        spans = whole_trace(await self.spec(), events)
+        for event in events:
+            if isinstance(event, AgentStarted):
+                summary = (await self._ledger.read_job(event.job_id)).summary
+                spans += await AsyncJob(self.services, summary).spans()
+        return spans
 
     async def trace_link(self) -> TraceLink:
         """The `url` of its trace in Jaeger or, if that would not work, why it is `absent`."""

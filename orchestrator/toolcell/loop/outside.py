@@ -7,7 +7,7 @@ from toolcell_proto.tools import ToolSpec
 
 _PROMPT = {
     "type": "string",
-    "pattern": r"\S",
+    "minLength": 1,
     "description": "The task, with all that it needs. The agent sees nothing else of this conversation.",
 }
 _PARAMETERS = {

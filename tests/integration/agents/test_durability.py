@@ -6,7 +6,7 @@ from tests.support.jaeger import running_jaeger
 from tests.support.providers import MODELS, Say
 from tests.support.providers.ended import Ended
 from tests.support.stack import eventually
-from toolcell import Agent
+from toolcell import Agent, ScriptedModel, caller_tool
 
 GEMINI = MODELS[0]
 SUM = ("sum_numbers", {"a": 15, "b": 27})
@@ -120,3 +120,22 @@ def test_an_orchestrator_killed_at_each_step_loses_and_repeats_nothing(
     trace = jaeger.trace(job.trace_id)
     assert len(trace.roots) == 1 and not trace.orphans
     assert [chat.tags.get("error.type") for chat in trace.named("chat")] == ["interrupted", None] * 2
+
+
+@pytest.mark.slow
+def test_a_function_that_a_sub_agent_waits_for_outlasts_redis_and_the_orchestrators(stack, client):
+    ran = []
+
+    @caller_tool
+    def disrupt():
+        ran.append(True)
+        for role in stack.orchestrators:
+            role.kill()
+        stack.redis.restart()
+        stack.start_role("orchestrator")
+        return "Still here."
+
+    helper = Agent(ScriptedModel(("disrupt", {}), "{{result}}"), tools=[disrupt])
+    lead = Agent(ScriptedModel(("helper", {"prompt": "Go."}), "{{result}}"), tools=[helper.as_tool("helper")])
+
+    assert (client.submit(lead, "Go.").result(timeout=120).text, ran) == ("Still here.", [True])

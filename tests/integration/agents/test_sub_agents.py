@@ -37,7 +37,8 @@ def test_a_sub_agent_has_its_own_history_and_shares_its_parents_files_usage_and_
     assert (result.text, result.usage.requests, child.result().usage.requests) == ("first\nsecond\n", 4, 2)
     assert "secret" not in json.dumps(child.result().messages)
     assert (child.summary.parent_id, child.files.list()) == (job.id, ["log.txt"])
-    assert child.spec().trace.parent_id == job.spec().trace.child(f"{job.id}.1.1").span_id
+    spans = {span.name: span for span in job.spans()}
+    assert spans["invoke_agent writer"].parent_id == spans["execute_tool writer"].id
     with pytest.raises(UsageError, match=f"Continue {job.id} instead"):
         client.submit(lead, "More.", after=child)
 

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolcell.loop.machine import Ask, Record, next_action
+from toolcell.loop.machine import MAX_PARALLEL_AGENTS, Ask, Record, next_action
 from toolcell.loop.replies import MAX_ATTEMPTS, MAX_CORRECTIONS, pauses_other_jobs, retry_delay, review_reply
 from toolcell.loop.turn import Turn
 from toolcell.models.exchange import Ending, Fault, Reply, RequestedCall
 from toolcell_proto.calls import CallResult
 from toolcell_proto.events import ApprovalDecided, Finished, ToolFinished, event_adapter
-from toolcell_proto.jobs import AgentSpec, JobSpec, ModelSpec, Usage
+from toolcell_proto.jobs import AgentSpec, JobSpec, ModelSpec, SubAgent, Usage
 from toolcell_proto.limits import MAX_CALLS_PER_STEP, MB
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.spans import TraceContext
@@ -75,7 +75,9 @@ class Play:
             self.waves.append(record.calls)
         for call in reversed(record.calls):
             self.events.append(
-                ToolFinished(call_id=call.id, name=call.tool.name, result=CallResult(output=1))
+                ToolFinished(
+                    call_id=call.id, name=getattr(call, "tool", call).name, result=CallResult(output=1)
+                )
             )
 
 
@@ -255,3 +257,16 @@ def test_a_reply_past_its_limit_ends_the_job_and_is_not_recorded(field):
 def test_a_call_with_an_endless_name_is_not_recorded():
     play = Play([calling("x" * 5000)])
     assert (play.result.text, play.of("tool_call")) == ("Done.", [])
+
+
+def test_sub_agents_run_together_between_the_calls_that_use_their_files():
+    writer = AgentSpec(model=ModelSpec(name="google:any"), toolsets=(TOOLSET,))
+    names = ["write", *["agent"] * (MAX_PARALLEL_AGENTS + 1), "read", "plain"]
+    play = Play(
+        [calling(*names, arguments='{"prompt": "Go."}')],
+        agents=(SubAgent(name="agent", description="", agent=writer),),
+    )
+
+    waves = [[names[int(call.id.split(".")[2])] for call in wave] for wave in play.waves]
+    assert waves == [["write", "plain"], ["agent"] * MAX_PARALLEL_AGENTS, ["agent"], ["read"]]
+    assert len({event.job_id for event in play.of("agent_started")}) == MAX_PARALLEL_AGENTS + 1

@@ -135,14 +135,6 @@ ops.retry = leased(function(work, options)
   delay(work, now + options.seconds * 1000, options.reason)
 end)
 
--- `options.call` has the arguments of `add_nested_call`. Each has a higher number, so a repeat adds nothing.
-ops.add_nested_call = leased_step(function(work, job, options)
-  local call = options.call
-  if call.number <= tonumber(r('HGET', key('work', work.id), 'nested') or 0) then return end
-  r('HSET', key('work', work.id), 'nested', call.number)
-  add_nested_call(job, call.id, call.work, call.called, call.approval)
-end)
-
 -- Returns replies.py's `StepReply`.
 ops.read_step = leased_step(function(_, job)
   local spec, cursor = r('HGET', key('job', job.id), 'spec'), job.cursor or '-'
