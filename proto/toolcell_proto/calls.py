@@ -32,6 +32,8 @@ class Callees(Message):
     toolsets: tuple[ToolsetSpec, ...]
     """Each without its tools, and with the session that its calls run in."""
     approval_seconds: float
+    agent_path: str | None = None
+    """That of the cell's job, if it is a sub-agent's."""
 
 
 class Call(Message):

@@ -97,6 +97,7 @@ class NestedCalls:
                 arguments=called.arguments,
                 reason=callee.reason,
                 permissions=call.tool.permissions,
+                agent=self._callees.agent_path,
                 deadline=time.time() + seconds,
             )
         with self._attempt.pause_clock(self._waits) if approval else nullcontext():

@@ -11,6 +11,7 @@ _COMMANDS = {
     "tools": ("call", "tools"),
     "sessions": ("session", "sessions"),
     "jobs": ("jobs", "status", "approve", "deny", "cancel"),
+    "answer": ("answer",),
     "groups": ("groups", "retry", "delete"),
     "files": ("files",),
     "trace": ("trace",),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from toolcell.cli import console
+from toolcell.cli.answer import explain_requests
 from toolcell.cli.connect import open_client
 from toolcell.cli.options import AnyJob, Group, Json
 from toolcell_proto.errors import UsageError
@@ -153,18 +154,18 @@ def _show_job(client: "CommandClient", job: "Job", json: bool) -> None:
 
     state = job.state()
     if json:
-        console.show_json(
-            {**state.summary.model_dump(mode="json"), "waiting": state.waiting, "pending": state.pending}
-        )
+        waits = {"waiting": state.waiting, "pending": state.pending, "requests": state.requests}
+        console.show_json(state.summary.model_dump(mode="json") | waits)
         return
     console.show(f"{job.id}: {state.summary.status}")
     if state.waiting:
         console.show(f"{state.waiting}, for {_age(state.waiting.since)}")
-        if not (state.pending or client.status().roles):
+        if not (state.pending or state.requests or client.status().roles):
             client.note_if_nothing_runs(job.id)
     if state.summary.status.finished and not (result := job.result()).ok:
         console.show(f"{result.finish_reason}: {result.error or ''}")
     explain_approvals(list(state.pending))
+    explain_requests(list(state.requests))
 
 
 def _show_stack(client: "CommandClient", json: bool) -> None:

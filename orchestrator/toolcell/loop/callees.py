@@ -19,6 +19,7 @@ def callees_of(
     session_of: Callable[[ToolsetSpec], str | None] = lambda each: each.session_id,
     *,
     can_ask: bool = True,
+    agent_path: str | None = None,
 ) -> Callees | None:
     if not toolset.calls:
         return None
@@ -39,4 +40,5 @@ def callees_of(
             for each in toolset.calls
         ),
         approval_seconds=toolset.approval_seconds,
+        agent_path=agent_path,
     )

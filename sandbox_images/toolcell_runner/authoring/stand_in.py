@@ -31,10 +31,18 @@ class _Inert:
             raise AttributeError(name)
         raise HostOnlyError(f"{type(self).__name__}.{name} cannot be used inside a sandbox.")
 
+    def as_tool(self, *arguments: object, **options: object) -> "_Inert":
+        return self
+
     def __enter__(self, *_: object) -> NoReturn:
         raise HostOnlyError(f"{type(self).__name__} cannot be used inside a sandbox.")
 
     __exit__ = __aenter__ = __aexit__ = __iter__ = __enter__
+
+
+def _caller_tool(function: object = None, /, **options: object) -> object:
+    """It leaves a function as it is, which is no tool of the sandbox's."""
+    return function or _caller_tool
 
 
 class _InertModule(ModuleType):
@@ -61,6 +69,7 @@ class _Importer:
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update({name: getattr(authoring, name) for name in authoring.__all__})
         vars(module).update({name: value for name, value in vars(errors).items() if isinstance(value, type)})
+        vars(module).update(caller_tool=_caller_tool)
         for name in _USUAL_NAMES:
             getattr(module, name)
 

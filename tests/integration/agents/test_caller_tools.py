@@ -59,6 +59,17 @@ def test_a_function_gets_typed_arguments_and_the_context_of_its_job_and_of_its_s
     assert json.loads(job.result(timeout=60).text) == [0, 1, "Ritz", "ada", os.getpid()]
 
 
+def test_a_method_is_bound_to_its_instance(client):
+    class Shop:
+        count = 5
+
+        @caller_tool
+        async def stock(self):
+            return self.count
+
+    assert client.submit(agent_of(Shop().stock), "Go.").result(timeout=60).text == "5"
+
+
 def test_bad_arguments_are_explained_to_the_model_and_nobody_is_asked(client):
     job = client.submit(agent_of(ASK, {"city": 7}, {}, "[", approval={"ask": "ask"}), "Go.")
 
@@ -237,3 +248,37 @@ def test_mistakes_with_a_callers_tool_name_the_remedy(client):
         with pytest.raises(UsageError, match=words):
             mistake()
     job.cancel()
+
+
+@pytest.mark.slow
+def test_a_request_is_listed_and_answered_at_a_terminal(client, agent_stack):
+    job = client.submit(agent_of(ASK, {"city": "A"}), "Go.")
+    [request] = eventually(lambda: job.requests)
+
+    assert f"toolcell answer {request.call_id} OUTPUT" in agent_stack.cli("status", job.id).stderr
+    assert agent_stack.cli("answer", request.call_id, "-", input="Tromsø").returncode == 0
+    assert job.result(timeout=60).text == "Tromsø"
+
+
+def test_a_file_may_hold_both_sandboxed_tools_and_the_callers(client, tmp_path):
+    (tmp_path / "both.py").write_text(
+        "from toolcell import caller_tool, tool\n"
+        "@caller_tool(name='here')\ndef local(): ...\n"
+        "@tool\ndef there(): ...\n"
+    )
+
+    assert [each.name for each in client.load(tmp_path / "both.py").tools] == ["there"]
+
+
+@pytest.mark.slow
+def test_at_a_tenants_limit_functions_make_room_and_a_timeout_covers_the_wait_for_it(start_stack, tools_path):
+    client = start_stack(env={"TOOLCELL_CEILING__JOBS": "2"}).client()
+    agent = agent_of(caller_tool(lambda: 1, name="one"))
+    assert [job.result(timeout=60).text for job in [client.submit(agent, "Go.") for _ in range(8)]] == [
+        "1"
+    ] * 8
+
+    for _ in range(2):
+        client.submit(agent_of(ASK, {"city": "A"}), "Go.")
+    with pytest.raises(TimeoutError, match=r"No job had been submitted .* waiting for room"):
+        Agent(ScriptedModel("Hi."), tools=[client.load(tools_path)]).run("Go.", timeout=0.3)
