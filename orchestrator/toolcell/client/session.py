@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any, Self
 
-from toolcell.client.following import OnOutput
+from toolcell.client.following import OnApproval, OnOutput
 from toolcell.client.opening import opening
 from toolcell.client.session_files import AsyncSessionFiles, NotSavedError, is_small
 from toolcell.client.toolset import AsyncToolset
@@ -62,13 +62,21 @@ class AsyncSession:
             logger.warning("%s", error)  # Raising it would replace that failure, which may be a cancellation.
 
     async def run_python(
-        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        on_output: OnOutput | None = None,
+        on_approval: OnApproval | None = None,
     ) -> CallResult:
         """Run a cell. The output has `exit_code`, `stdout` and `stderr`, and figures are in `images`.
 
-        `on_output` is given what the cell prints, while it runs.
+        `on_output` is given what the cell prints, while it runs. `on_approval` decides on each call that the
+        cell makes of a tool that needs approval. Without it, such calls are denied.
         """
-        return await self._own_tools.call(CELL_TOOL, {"code": code}, timeout=timeout, on_output=on_output)
+        return await self._own_tools.call(
+            CELL_TOOL, {"code": code}, timeout=timeout, on_output=on_output, on_approval=on_approval
+        )
 
     async def run_shell(
         self,
@@ -161,7 +169,12 @@ def _as_own_tools(tools: AsyncToolset) -> AsyncToolset:
     first, specs = tools.tools[0], []
     for name in (*_WRITING_TOOLS, *_READING_TOOLS):
         permissions = first.permissions.model_copy(update={"filesystem": name in _WRITING_TOOLS or "read"})
-        fields = {"description": "", "parameters": {}, "prints_are_output": True}
+        fields: dict[str, Any] = {
+            "description": "",
+            "parameters": {},
+            "returns": None,
+            "prints_are_output": True,
+        }
         specs.append(first.model_copy(update={"name": name, "permissions": permissions, **fields}))
     return AsyncToolset(tools.services, tools.spec.model_copy(update={"tools": tuple(specs)}), tools.archive)
 

@@ -10,11 +10,12 @@ from typing import Any, Protocol, Self
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from toolcell.client.checks import check_context, check_label
-from toolcell.client.following import Follower, OnOutput
+from toolcell.client.following import Follower, OnApproval, OnOutput
 from toolcell.client.mapping import CALLS_AHEAD, Prepared, Window
 from toolcell.client.pending import Archive, PendingWork
 from toolcell.client.services import Services
 from toolcell.coding.checks import check_seconds
+from toolcell.loop.callees import callees_of
 from toolcell.schemas.names import ToolNames, suggest
 from toolcell_proto.calls import Call, CallResult, ErrorKind
 from toolcell_proto.errors import UsageError
@@ -67,17 +68,25 @@ class AsyncToolset:
         approved: bool = False,
         timeout: float | None = None,
         on_output: OnOutput | None = None,
+        on_approval: OnApproval | None = None,
     ) -> CallResult:
         """Run one tool in a sandbox. A failure is a result, not an exception.
 
         `arguments` is a mapping or a model's JSON text. The same call with the same `key` gives the first
         result, and a different one raises KeyClashError. `approved` says that a person has agreed, for a
         tool that asks for that. `timeout` is in seconds, and at most the tool's own. `on_output` is given
-        what the tool prints, while it runs.
+        what the tool prints, while it runs. `on_approval` decides on the calls that `run_python`'s code makes
+        and that need approval. Without it, they are denied.
         """
         if not (on_output is None or callable(on_output)):
             raise UsageError("on_output is a function, which is given each piece of output.")
-        call = self.prepare(name, arguments, key, workspace, context, approved, timeout, on_output)
+        if not (on_approval is None or callable(on_approval)):
+            raise UsageError(
+                "on_approval is a function, which is given each request and returns True to approve."
+            )
+        call = self.prepare(
+            name, arguments, key, workspace, context, approved, timeout, on_output, on_approval
+        )
         return call if isinstance(call, CallResult) else await call.perform()
 
     async def map(
@@ -131,6 +140,7 @@ class AsyncToolset:
         approved: bool,
         timeout: float | None = None,
         on_output: OnOutput | None = None,
+        on_approval: OnApproval | None = None,
     ) -> Prepared:
         """The call, ready to be submitted, or the result that refuses it."""
         workspace_id, session_id = self._workspace_id(workspace), self.spec.session_id
@@ -151,9 +161,10 @@ class AsyncToolset:
             workspace_id=workspace_id if tool.permissions.filesystem else None,
             session_id=session_id,
             streams=on_output is not None,
+            callees=callees_of(self.spec, {}, can_ask=on_approval is not None),
             trace=caller_context(),
         )
-        follower = Follower(on_output) if on_output else None
+        follower = Follower(on_output, on_approval) if on_output or (on_approval and call.is_parent) else None
         # Each load makes a server's own workspace anew, so that is no part of the request.
         request = call.model_copy(update={"workspace_id": None}) if self.spec.workspace_id else call
         key_use = None if key is None else KeyUse.of(key, request, self.spec)

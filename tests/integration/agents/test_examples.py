@@ -115,3 +115,13 @@ def test_sub_agent(example):
     )
 
     assert example("sub_agent", *replies) == "3 (4 requests)\n"
+
+
+@pytest.mark.slow
+def test_calls_from_code(example, provider):
+    code = "print(sum(order['total'] for order in map(get_order, range(1, 201)) if order['is_late']))"
+
+    assert '"stdout": "5000\\n"' in example("calls_from_code", call("run_python", code=code), quote)
+    first, second = provider.requests
+    assert "def get_order(number: int) -> Order:" in first.text and '"name": "get_order"' not in first.text
+    assert len(second.results) == 1

@@ -1,0 +1,101 @@
+"""What a model reads of the tools that its code can call, and the functions that it then has."""
+
+import ast
+import json
+import sys
+from types import ModuleType
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from toolcell.coding.stubs import write_stubs
+from toolcell.coding.toolset.calls import define
+from toolcell_proto.tools import ToolSpec
+
+ORDER = ToolSpec(
+    name="shop.order",
+    description="Place an order.",
+    parameters={
+        "type": "object",
+        "properties": {
+            "gift-note": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None},
+            "lines": {"type": "array", "items": {"$ref": "#/$defs/Line"}, "description": "What\nto send."},
+            "from": {"type": "string", "format": "date"},
+        },
+        "required": ["lines"],
+        "$defs": {
+            "Line": {
+                "properties": {
+                    "size": {"enum": ["small", "large"], "description": "Of the cup."},
+                    "extras": {"type": "array", "items": {"$ref": "#/$defs/Line"}},
+                },
+                "required": ["size"],
+            }
+        },
+    },
+    returns={"properties": {"order-id": {"type": "integer"}}, "required": ["order-id"]},
+)
+
+
+def code_of(stubs):
+    return stubs.text.partition("```python\n")[2].removesuffix("\n```")
+
+
+def functions_for(*tools):
+    """Each returns the request that it sent."""
+    stubs = write_stubs(tools)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "toolcell", ModuleType("toolcell"))
+        return define(stubs.functions, stubs.classes, lambda sent: json.dumps({"output": sent.decode()}))
+
+
+def test_a_tool_is_shown_as_a_typed_function():
+    assert (
+        code_of(write_stubs([ORDER]))
+        == '''\
+class Line(TypedDict):
+    size: Literal["small", "large"]  # Of the cup.
+    extras: NotRequired[list[Line]]
+
+ShopOrderResult = TypedDict("ShopOrderResult", {
+    "order-id": int,
+})
+
+def shop_order(lines: list[Line], gift_note: str | None = None, from_: str = ...) -> ShopOrderResult:
+    """Place an order.
+
+    Args:
+        lines: What to send.
+        from_: (format date)
+    """'''
+    )
+
+
+def test_a_function_sends_the_tools_own_names_and_leaves_defaults_to_it():
+    names = functions_for(ORDER, ToolSpec(name="shop_order"), ToolSpec(name="import"))
+
+    assert names["shop_order_2"]([names["Line"](size="small")], from_="today") == (
+        'shop.order\n{"lines": [{"size": "small"}], "from": "today"}'
+    )
+    assert names["shop_order_2"]([], **{"gift-note": "Hi"}) == 'shop.order\n{"lines": [], "gift-note": "Hi"}'
+    assert (names["shop_order"](), names["import_"](any=1)) == ("shop_order\n{}", 'import\n{"any": 1}')
+
+
+KEYS = st.sampled_from(
+    "type properties required items anyOf allOf enum const $ref $defs default title class a-b 1 é".split()  # noqa: SIM905
+)
+LEAVES = st.sampled_from([None, True, 3, "object", "array", "string", "#", "#/$defs/a-b", "class", "a\nb"])
+JSON = st.recursive(
+    LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4)
+)
+SCHEMAS = st.dictionaries(KEYS, JSON, max_size=4)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(SCHEMAS, SCHEMAS)
+def test_any_schema_gives_valid_python_and_a_function(properties, other):
+    tool = ToolSpec(name="tool", parameters=other | {"properties": properties}, returns=other)
+
+    ast.parse(code_of(write_stubs([tool])))
+    assert callable(functions_for(tool)["tool"])
