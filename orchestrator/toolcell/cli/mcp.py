@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from toolcell.cli import console
+from toolcell.cli.code_calls import CallFromCode, check_paths, load_code_with_calls
 from toolcell.cli.connect import open_client
 from toolcell.cli.options import TOOLS_HELP, Files, Out, ToolOptions, note_unused_files
 
@@ -12,6 +13,7 @@ from toolcell.cli.options import TOOLS_HELP, Files, Out, ToolOptions, note_unuse
 def mcp(
     tools: Annotated[list[str], Option(metavar="PATH", help=TOOLS_HELP, show_default=False)],
     loading: ToolOptions,
+    call_from_code: CallFromCode = False,
     files: Files = None,
     out: Out = None,
     json: Annotated[bool, Option("--json", help="Changes nothing here: the protocol is JSON.")] = False,
@@ -26,7 +28,10 @@ def mcp(
     from toolcell_runtime.ledger.connection import run_now
 
     def load() -> Loaded:
-        toolsets = [each.inner for each in client.load_tools(tools, loading, as_session=True, out=out)]
+        if call_from_code:
+            toolsets = [load_code_with_calls(client, tools, loading, out).inner]
+        else:
+            toolsets = [each.inner for each in client.load_tools(tools, loading, as_session=True, out=out)]
         specs = [tool for toolset in toolsets if not toolset.spec.workspace_id for tool in toolset.tools]
         if files or (out and not any(toolset.spec.workspace_id for toolset in toolsets)):
             note_unused_files(specs)
@@ -36,5 +41,7 @@ def mcp(
         id, version = (workspace.id, run_now(workspace.inner.version())) if workspace else (None, None)
         return Loaded(toolsets, id, version, client.server_files.deliver)
 
+    if call_from_code:
+        check_paths(tools)
     with open_client() as client:
         serve_toolsets(client.services, load, lambda: console.progress.message, out)

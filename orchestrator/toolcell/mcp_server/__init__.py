@@ -11,16 +11,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import anyio
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
+from toolcell.client.following import OnApproval
 from toolcell.client.services import Services
 from toolcell.client.toolset import AsyncToolset
 from toolcell.client.workspace import AsyncWorkspace
-from toolcell.mcp_server.approval import seek_approval
+from toolcell.mcp_server.approval import can_ask, seek_approval
 from toolcell.mcp_server.progress import with_progress
+from toolcell.mcp_server.running import RunningCall
 from toolcell.mcp_server.sessions import Sessions
 from toolcell.schemas.names import ToolNames, suggest
 from toolcell.schemas.portable import portable
@@ -120,6 +121,8 @@ class ToolServer:
         self._saving = asyncio.Lock()
         self._copied = loaded.workspace_version
         self._sessions = Sessions(loaded.workspace_id)
+        self._paused: dict[str, RunningCall] = {}
+        """The cells that wait for the client to bring an answer, by the id of the call that needs it."""
         owners: dict[str, AsyncToolset] = {}
         for toolset in toolsets:
             for tool in toolset.tools:
@@ -132,6 +135,8 @@ class ToolServer:
         self._tools = {names.to_wire(tool.name): (tool, each) for each in toolsets for tool in each.tools}
 
     async def close(self) -> None:
+        for running in self._paused.values():
+            await running.cancel()
         await self._sessions.close()
         await self._copy_out()  # A background process may have written since the last call.
 
@@ -141,6 +146,10 @@ class ToolServer:
     async def call(
         self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> types.CallToolResult | types.InputRequiredResult:
+        if params.request_state:  # Starting anew would repeat what the cell has done.
+            if not (paused := self._paused.pop(params.request_state, None)):
+                raise MCPError(types.INVALID_PARAMS, "No call is waiting for this answer.")
+            return await self._follow(paused, context, params)
         if params.name not in self._tools:
             name = params.name[:200]
             raise MCPError(types.INVALID_PARAMS, f"There is no tool {name!r}. {suggest(name, self._tools)}")
@@ -154,26 +163,33 @@ class ToolServer:
                 case str(refusal):
                     return _reply(CallResult.failure(ErrorKind.DENIED, refusal))
 
-        # A separate task, because anyio would also cancel the await that withdraws a cancelled call.
-        task = asyncio.create_task(self._run(toolset, tool, params.arguments))
-        try:
-            return _reply(await with_progress(context, task, lambda: f"{params.name} is running"))
-        finally:
-            task.cancel()
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([task])
+        asks = can_ask(context)
+        running = RunningCall(lambda ask: self._run(toolset, tool, params.arguments, ask if asks else None))
+        return await self._follow(running, context, params)
+
+    async def _follow(
+        self, running: RunningCall, context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        outcome = await running.follow(context, params)
+        if isinstance(outcome, CallResult):
+            return _reply(outcome)
+        self._paused[str(outcome.request_state)] = running
+        return outcome
 
     async def _run(
-        self, toolset: AsyncToolset, tool: ToolSpec, arguments: dict[str, Any] | None
+        self, toolset: AsyncToolset, tool: ToolSpec, arguments: dict[str, Any] | None, ask: OnApproval | None
     ) -> CallResult:
         try:
             result = await self._sessions.call(
                 toolset,
-                lambda each: each.call(tool.name, arguments, workspace=self._workspace, approved=True),
+                lambda each: each.call(
+                    tool.name, arguments, workspace=self._workspace, approved=True, on_approval=ask
+                ),
             )
         except ToolcellError as error:
             return CallResult.failure(ErrorKind.UNAVAILABLE, str(error))
-        if result.files or (result.ok and toolset.spec.workspace_id):  # A new folder is not among `files`.
+        has_own_files = any(each.workspace_id for each in (toolset.spec, *toolset.spec.calls))
+        if result.files or (result.ok and has_own_files):  # A new folder is not among `files`.
             try:
                 await self._copy_out()
             except ToolcellError as error:

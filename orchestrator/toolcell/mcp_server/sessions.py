@@ -7,6 +7,7 @@ from toolcell.client.toolset import AsyncToolset
 from toolcell_proto.calls import CallResult
 from toolcell_proto.errors import NotFoundError
 from toolcell_proto.sessions import Lost
+from toolcell_proto.tools import ToolsetSpec
 
 _RENEWED = Lost(
     message="The session was closed or had reached the end of its life, so this call ran in a new one. The "
@@ -21,6 +22,8 @@ class Sessions:
         self._workspace_id = workspace_id
         self._open: dict[AsyncToolset, AsyncToolset] = {}
         """For each toolset that has been called, the same toolset in its session."""
+        self._callees: list[AsyncToolset] = []
+        """The MCP servers that cells call, each in its session."""
         self._opening = asyncio.Lock()
 
     async def call(
@@ -37,7 +40,7 @@ class Sessions:
             return result.model_copy(update={"lost": _RENEWED})
 
     async def close(self) -> None:
-        for toolset in self._open.values():
+        for toolset in (*self._open.values(), *self._callees):
             services, id = toolset.services, str(toolset.spec.session_id)
             # The workspace is final only once its session's worker has let go.
             await (services.close_session if id == self._workspace_id else services.ledger.end_session)(id)
@@ -50,7 +53,16 @@ class Sessions:
                 if ended:  # Its record must be gone before its id is used again.
                     await ledger.wait_until_released(id)
                     await ledger.end_session(id)
-                bound = toolset.in_session(id)
+                calls = tuple([await self._bind_callee(toolset, each) for each in toolset.spec.calls])
+                bound = toolset.changed(session_id=id, calls=calls)
                 await ledger.create_session(id, bound.spec)
                 self._open[toolset] = bound
             return self._open[toolset]
+
+    async def _bind_callee(self, code: AsyncToolset, callee: ToolsetSpec) -> ToolsetSpec:
+        if callee.source.lifetime == "call":
+            return callee
+        bound = AsyncToolset(code.services, callee).in_session(id := code.services.new_id())
+        await code.services.ledger.create_session(id, bound.spec)
+        self._callees.append(bound)
+        return bound.spec
