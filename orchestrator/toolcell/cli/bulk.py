@@ -5,7 +5,7 @@ import json as jsonlib
 import shlex
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,13 +17,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from toolcell.agent import Agent
 from toolcell.cli import console
 from toolcell.cli.client import CommandClient
-from toolcell.cli.follow import explain_approvals, result_record
+from toolcell.cli.follow import explain_approvals
 from toolcell.cli.lines import numbered_lines, parse_line, progress_bar, show_wait
-from toolcell.client.blocking import Client, Job
+from toolcell.client.blocking import Client
 from toolcell.client.checks import check_context, check_label, check_prompt
 from toolcell_proto.errors import KeyClashError, UsageError
 from toolcell_proto.jobs import JobStatus
-from toolcell_runtime.ledger.script import DamagedValueError
 
 MAX_LINES = 1_000_000
 _REFRESH_SECONDS = 0.25
@@ -32,12 +31,16 @@ _MAX_EXPLAINED = 5  # Jobs of each status.
 
 
 class Line(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
 
     prompt: str
     key: str | None = None
     context: dict[str, Any] = Field(default_factory=dict)
     files: list[Path] = Field(default_factory=list)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.model_extra or {}
 
 
 def read_lines(path: Path, group: str) -> list[Line]:
@@ -79,6 +82,9 @@ def submit_lines(
     *,
     json: bool,
 ) -> None:
+    if others := list(dict.fromkeys(name for line in lines for name in line.metadata)):
+        names = console.one_line(", ".join(others), 200)
+        console.note(f'These fields go only to the export, under "metadata": {names}.', dim=True)
     before = sum(client.counts(group=group).values())
     clashes: list[str] = []
     with progress_bar() as bar:
@@ -89,6 +95,7 @@ def submit_lines(
             options: dict[str, Any] = {
                 "files": [*files, *line.files],
                 "context": line.context,
+                "metadata": line.metadata,
                 "key": line.key,
             }
             try:
@@ -134,37 +141,31 @@ def watch_group(client: CommandClient, group: str, *, json: bool) -> None:
     raise typer.Exit(0 if counts[JobStatus.SUCCEEDED] == total else 1)
 
 
-def export_results(jobs: Sequence[Job], path: Path, *, json: bool) -> None:
-    """One line a job, in the order of submission. A job that has not finished has no result yet."""
-    lines = (console.as_json(_export_record(job), ascii_only=True) for job in reversed(jobs))
+def export_results(records: Iterable[dict[str, Any]], path: Path, *, json: bool) -> None:
+    """One line a job. A job that has not finished has no result yet."""
+    counts = {"exported": 0, "unfinished": 0}
+
+    def as_line(record: dict[str, Any]) -> str:
+        counts["exported"] += 1
+        counts["unfinished"] += not JobStatus(record["status"]).finished
+        if "prompt" not in record:
+            console.note(f"Job {record['job_id']} cannot be read. {record['error']}", color="yellow")
+        return console.as_json(record, ascii_only=True)
+
     if str(path) == "-":
-        for line in lines:
-            console.show(line)
+        for record in records:
+            console.show(as_line(record))
         return
     try:
         with path.open("w", encoding="utf-8") as file:
-            file.writelines(f"{line}\n" for line in lines)
+            file.writelines(f"{as_line(record)}\n" for record in records)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
-    unfinished = sum(not job.summary.status.finished for job in jobs)
     if json:
-        console.show_json({"exported": len(jobs), "unfinished": unfinished})
+        console.show_json(counts)
     else:
-        console.note(
-            f"Wrote {len(jobs)} jobs to {path}, {unfinished or 'none'} of them unfinished.", dim=True
-        )
-
-
-def _export_record(job: Job) -> dict[str, object]:
-    status = job.summary.status
-    try:
-        spec, result = job.spec(), result_record(job.result()) if status.finished else {}
-    except DamagedValueError as error:
-        console.note(f"Job {job.id} cannot be read. {error}", color="yellow")
-        return {"job_id": job.id, "status": status, "ok": False, "error": str(error)}
-    record = {"job_id": job.id, "key": spec.key, "prompt": spec.prompt, "context": spec.context}
-    result.pop("messages", None)
-    return {**record, "status": status, **result}
+        unfinished = counts["unfinished"] or "none"
+        console.note(f"Wrote {counts['exported']} jobs to {path}, {unfinished} of them unfinished.", dim=True)
 
 
 def _explain_waits(client: CommandClient, group: str, explained: set[str]) -> None:
@@ -194,9 +195,11 @@ def _parse(text: str) -> Line:
         line = Line.model_validate({"prompt": value} if isinstance(value, str) else value)
     except ValidationError as error:
         faults = "; ".join(f'"{fault["loc"][0]}": {fault["msg"].lower()}' for fault in error.errors()[:3])
-        raise UsageError(f"{faults}. The fields are {', '.join(Line.model_fields)}.") from None
+        found = console.one_line(", ".join(value), 200) or "none"
+        raise UsageError(f"{faults}. The line's fields: {found}.") from None
     check_prompt(line.prompt)
     check_context(line.context)
+    check_context(line.metadata, "metadata")
     if line.key is not None:
         check_label("key", line.key)
     return line

@@ -35,6 +35,7 @@ def jobs(
     export: Annotated[
         Path | None, Option(metavar="FILE", help="Write results as JSON Lines, or - to print.")
     ] = None,
+    brief: Annotated[bool, Option("--brief", help="Export neither messages nor calls.")] = False,
     json: Json = False,
 ) -> None:
     """List jobs, newest first, or export their results.
@@ -45,15 +46,19 @@ def jobs(
       toolcell jobs --group sums --export results.jsonl
     """
     with open_client() as client:
-        shown = limit or (None if export or json else 50)
-        found = client.jobs(group=group, status=status, limit=shown)
         if export:
             from toolcell.cli.bulk import export_results
 
+            # A misspelt group or status must not overwrite the file with nothing.
+            client.jobs(status=status, limit=0)
             if group:
-                client.check_group(group)  # A misspelt group must not overwrite the file with nothing.
-            export_results(found, export, json=json)
-        elif json:
+                client.check_group(group)
+            records = client.export(group=group, status=status, limit=limit, brief=brief)
+            export_results(records, export, json=json)
+            return
+        shown = limit or (None if json else 50)
+        found = client.jobs(group=group, status=status, limit=shown)
+        if json:
             console.show_json([job.summary for job in found])
         elif found:
             console.show_table(("JOB", "STATUS", "AGE", "GROUP", "PROMPT"), map(_job_row, found))

@@ -33,6 +33,7 @@ PROGRAMS = ("redis-server", "valkey-server")
 MAX_START_SECONDS = 600  # Its image may have to be pulled, and its log replayed.
 
 _RESTART_SECONDS = 0.5
+_PURGE_SECONDS = 10
 _CONFIGURATION = """\
 bind {interface}
 port {port}
@@ -95,13 +96,29 @@ class PrivateRedis:
         return ChildProgram(command, self._log, [data_lock])
 
     def answers(self) -> bool:
+        return self._ask("PING") == b"+PONG"
+
+    def purge_log(self, *, is_last_chance: bool = False) -> None:
+        """Rewrite the log if something has been deleted. An embedded stack may have no role to do it."""
+        if self._ask("EXISTS toolcell:last_deletion") != b":1":
+            return
+        from toolcell_proto.errors import ToolcellError
+        from toolcell_runtime.ledger.connection import BlockingConnection, run_now
+        from toolcell_runtime.ledger.deletion import rewrite_log, tend_log
+
+        connection = BlockingConnection(self.url, patience_seconds=0)
+        with suppress(ToolcellError):  # The note stays, so this is tried again.
+            (rewrite_log if is_last_chance else tend_log)(connection)
+        run_now(connection.close())
+
+    def _ask(self, command: str) -> bytes | None:
         try:
             with socket.create_connection(("127.0.0.1", self._port), timeout=5) as connection:
-                connection.sendall(f"AUTH {self._password}\r\nPING\r\n".encode())
+                connection.sendall(f"AUTH {self._password}\r\n{command}\r\n".encode())
                 with connection.makefile("rb") as replies:
-                    return replies.readline() + replies.readline() == b"+OK\r\n+PONG\r\n"
+                    return replies.readline().strip() if replies.readline() == b"+OK\r\n" else None
         except OSError:
-            return False
+            return None
 
     def do_without_logins(self, failure: str) -> bool:
         """Whether to try again. `docker` pulls not even a public image if its credential helper fails."""
@@ -154,12 +171,17 @@ def run_daemon(folder: Path, log: Path, image: str, starting_fd: int, running_fd
         (folder / "url.new").replace(folder / "url")
         os.close(starting_fd)
         tell_parent(READY)
+        purge_at = time.monotonic() + _PURGE_SECONDS
         while in_use.is_alive():
             if server.process.poll() is not None:
                 server.stop()
                 server = redis.start(data_lock)
+            if time.monotonic() > purge_at:
+                redis.purge_log()
+                purge_at = time.monotonic() + _PURGE_SECONDS
             in_use.join(_RESTART_SECONDS)
         (folder / "url").unlink(missing_ok=True)
+        redis.purge_log(is_last_chance=True)
     finally:
         server.stop()
         os.close(running_fd)
