@@ -104,6 +104,7 @@ def test_a_claim_holds_while_its_role_lives_and_a_repeat_is_identical(ledger, st
     assert second.export(is_last=True)
     assert roots(receiver) == [sent, sent]
     assert receiver.resources == resources
+    assert "service.instance.id" not in resources[sent.span_id]  # It differs between processes.
 
 
 def test_what_an_embedded_stack_left_is_exported_by_another_only_once_it_has_ended(ledger, start, receiver):

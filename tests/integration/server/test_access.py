@@ -9,7 +9,7 @@ from tests.support.server import TOKENS
 def owned(bakery, session):
     """One of each thing that a path can name, all of them bakery's."""
     workspace = bakery.upload_files({"plan.txt": b"private"})
-    job = bakery.submit(("refund", {"order": 1}), "Done.", workspace=workspace, key="taken")
+    job = bakery.submit(("refund", {"order": 1}), "Done.", workspace=workspace, key="taken", group="own")
     call = bakery.wait_for(job, "pending")["pending"][0]["call_id"]
     return {
         "toolset_id": bakery.shop,
@@ -18,6 +18,7 @@ def owned(bakery, session):
         "session_id": session["id"],
         "call_id": call,
         "entry_id": call,
+        "name": "own",
         "path": "plan.txt",
     }
 
@@ -46,10 +47,13 @@ def test_every_route_but_health_refuses_a_missing_or_unknown_token(server, opera
 def test_every_route_that_names_a_thing_refuses_another_tenants_token(bakery, florist, operations, owned):
     naming = [(method, path.format(**owned)) for method, path in operations if "{" in path]
     for method, path in naming:
-        body = {"tool": "draw_lot"} if path.endswith("/calls") else None
-        assert florist.http.request(method, path, json=body).status_code == 404, path
+        body = {"calls": {"tool": "draw_lot"}, "budget": {"max_tokens": 1}}.get(path.rpartition("/")[2])
+        response = florist.http.request(method, path, json=body)
+        # Each tenant has its own group of any name, so florist may change florist's.
+        assert response.status_code == 404 or (method != "get" and "/groups/" in path), path
 
     assert bakery.send("GET", f"/jobs/{owned['job_id']}")["status"] == "waiting"
+    assert not (bakery.send("GET", "/groups/own")["budget"] or {}).get("max_tokens")
     for path in (path for method, path in naming if method == "get"):
         with bakery.http.stream("GET", path) as response:
             assert response.status_code == 200, path
