@@ -44,10 +44,13 @@ class _Answerer:
         self._watchers: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._calls: dict[str, asyncio.Task[None]] = {}
         self._places: WeakKeyDictionary[CallerTool, asyncio.Semaphore] = WeakKeyDictionary()
+        self._asked: set[tuple[str, int]] = set()
+        """Watchers that must look once more before they end, since their job may have been retried."""
         self._is_closing = False
 
     def serve(self, ledger: LedgerClient, job_id: str, functions: Functions) -> None:
         if not self._is_closing:
+            self._asked.add((job_id, id(functions)))
             _start_once(
                 self._watchers, (job_id, id(functions)), partial(self._watch, ledger, job_id, functions)
             )
@@ -63,8 +66,10 @@ class _Answerer:
     async def _watch(self, ledger: LedgerClient, job_id: str, functions: Functions) -> None:
         seen, taken, context = 0, set[str](), None
         while True:
+            self._asked.discard(name := (job_id, id(functions)))
             try:
-                if await ledger.wait_for(Watch("request", ledger.tenant, job_id, seen)) is Outcome.OVER:
+                outcome = await ledger.wait_for(Watch("request", ledger.tenant, job_id, seen))
+                if outcome is Outcome.OVER and name not in self._asked:
                     return
                 state = await ledger.read_job(job_id)
                 context = (await ledger.read_spec(job_id)).context if context is None else context

@@ -198,6 +198,7 @@ class AsyncJob:
         if obstacle := await retry_job(self._ledger, self.id):
             raise UsageError(f"Job {self.id} cannot be retried: {obstacle}.")
         await self.state()
+        self._serve()
         if self.services.runs_jobs:
             await self.services.start_roles("orchestrator", "worker")
 
@@ -224,7 +225,7 @@ class AsyncJob:
 
     def _serve(self) -> None:
         """Asked again at each wait, since the event loop that it was first asked on may have ended."""
-        if self.callbacks.functions and not self.summary.status.finished:
+        if self.callbacks.functions:
             answering.serve(self.services, self.id, self.callbacks.functions)
 
     async def _read_events(self, after: str, wait_seconds: float = 0) -> list[Event]:

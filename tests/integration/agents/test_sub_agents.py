@@ -9,6 +9,7 @@ from tests.support.providers import Say
 from tests.support.stack import eventually
 from toolcell import Agent, KeyClashError, ScriptedModel, ToolContext, UsageError, caller_tool, code_tools
 from toolcell.loop.checks import MAX_AGENT_DEPTH
+from toolcell_runtime.ledger.script import key
 
 GEMINI = "google:gemini-3.8-flash"
 ASK = caller_tool(name="ask")
@@ -95,6 +96,20 @@ def test_a_request_is_answered_through_any_ancestor_and_cancelling_cascades(clie
     assert (job.requests, job.result().usage.requests) == ([], 4)
 
 
+def test_a_retried_job_starts_new_sub_agents_whose_functions_run_again(client):
+    ran = []
+    note = caller_tool(lambda: ran.append(True), name="note")
+    script = ScriptedModel(("ask", {}), ("helper", {"prompt": "Go."}), "Done.")
+    job = client.submit(Agent(script, tools=[ASK, using("note", {}, [note]).as_tool("helper")]), "Go.")
+    eventually(lambda: job.requests)
+    job.cancel()
+    job.result(timeout=60)
+    job.retry()
+
+    assert eventually(lambda: ran) == [True]
+    assert job.result(timeout=60).text == "Done."
+
+
 def test_cancelling_a_sub_agent_alone_lets_its_parent_go_on(client):
     job = client.submit(above(using("ask", {}, [ASK])), "Go.")
     eventually(lambda: job.requests)
@@ -151,3 +166,15 @@ def test_a_sub_agents_code_has_its_own_variables_and_its_parents_files(client):
 
     assert job.result(timeout=180).text.startswith("False\n")
     assert "1 AA\n" in job.result().text
+
+
+def test_the_code_of_a_sub_agent_that_has_not_begun_is_pinned(client, agent_stack, tools):
+    def pins():
+        return int(
+            agent_stack.redis.connection.hget(key("pins"), f"default/{tools.inner.spec.source.bundle}") or 0
+        )
+
+    before = pins()
+    job = client.submit(using("ask", {}, [ASK, Agent(GEMINI, tools=[tools]).as_tool("helper")]), "Go.")
+    assert pins() == before + 1
+    job.cancel()
