@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
+from queue import SimpleQueue
 
 from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MAX_RESULT_BYTES, MB
@@ -20,7 +21,7 @@ NO_SERVICES: ServiceTable = {}
 
 
 class RequestHandler:
-    """Each request gets a thread, so that the call's own thread goes on reading from the sandbox."""
+    """Other threads serve the requests, so that the call's own goes on reading from the sandbox."""
 
     def __init__(self, services: ServiceTable, send: Callable[[bytes], None], clock: CallClock) -> None:
         self._services = services
@@ -29,16 +30,27 @@ class RequestHandler:
         self._slots = threading.Semaphore(MAX_PENDING_REQUESTS)
         self._sending = threading.Lock()
         self._closed = False
+        self._waiting: SimpleQueue[Request | None] = SimpleQueue()
+        self._idle_threads = threading.Semaphore(0)
 
     def receive(self, request: Request) -> None:
         if not self._slots.acquire(blocking=False):
             raise FrameError(f"more than {MAX_PENDING_REQUESTS} requests at once")
-        threading.Thread(target=self._answer, args=[request], name="sandbox request", daemon=True).start()
+        self._waiting.put(request)
+        # Not a ThreadPoolExecutor: a thread of one that waits for Redis keeps the worker from exiting.
+        if not self._idle_threads.acquire(blocking=False):
+            threading.Thread(target=self._answer_all, name="sandbox request", daemon=True).start()
 
     def close(self) -> None:
         """Send no more replies, since the sandbox's next call may be another job's."""
         with self._sending:
             self._closed = True
+        self._waiting.put(None)
+
+    def _answer_all(self) -> None:
+        while request := self._waiting.get():
+            self._answer(request)
+        self._waiting.put(None)  # For the next thread.
 
     def _answer(self, request: Request) -> None:
         try:
@@ -49,6 +61,7 @@ class RequestHandler:
             logger.exception("The service %s failed.", request.service)
             reply = Reply(request.id, "The worker failed to serve the request. Its log has the cause.")
         with self._sending, suppress(OSError):  # The call's thread notices that the sandbox is gone.
+            self._idle_threads.release()
             self._slots.release()
             if not self._closed:
                 self._send(pack_message(reply))
