@@ -3,12 +3,13 @@
 import pytest
 
 from tests.integration.ledger.test_memory import UNIT, finish, measure, start_worker, submit
-from tests.support.ledger import BUNDLE, make_call
-from toolcell_proto.calls import Call, Callee, Callees
+from tests.support.ledger import BUNDLE, commit_calls, make_call
+from toolcell_proto.calls import Call, Callee, Callees, CallResult
 from toolcell_proto.events import ToolCalled
 from toolcell_proto.tools import ToolsetSpec
 from toolcell_runtime.ledger.children import Children
 from toolcell_runtime.ledger.memory import HEADROOM_BYTES, Footprint
+from toolcell_runtime.ledger.script import key, operation
 
 
 def sized(call, units):
@@ -111,3 +112,20 @@ def test_a_parent_that_has_ended_its_children_makes_no_more_and_hears_of_their_e
     assert (quiet.make_children().end(), active.make_children().end()) == (False, True)
     assert not harmless.begin_effect(once=True)
     assert make_child(quiet, 2) and not worker.take()
+
+
+def test_a_cells_calls_wake_only_the_clients_that_follow_its_jobs_events(ledger):
+    worker, orchestrator, job = ledger.worker(), ledger.orchestrator(), ledger.submit_job()
+    commit_calls(orchestrator.take()[0], 1, 1)
+    for kind, after in (("event", ledger.events(job)[-1].id), ("finish", 0), ("request", 0)):
+        watch = {"kind": kind, "id": job, "after": after}
+        ledger.connection.execute(operation("read_mailbox", mailbox=kind, receipt="", watches=[watch]))
+
+    def told():
+        return [kind for kind in ("event", "finish", "request") if ledger.redis.exists(key("mailbox", kind))]
+
+    [parent] = worker.take()
+    parent.make_children().refuse(ToolCalled(call_id=f"{parent.id}.1", name="x", arguments={}), CallResult())
+    assert told() == ["event"]
+    finish(parent)
+    assert told() == ["event", "finish", "request"]

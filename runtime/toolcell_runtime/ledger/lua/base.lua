@@ -125,11 +125,17 @@ local function post(mailbox, id)
   r('EXPIRE', key('mailbox', mailbox), WATCH_SECONDS)
 end
 
+local NO_ASIDES = '!'  -- Follows the name of a mailbox that waits only for a job's end or its requests.
+
 -- For a job's event, a direct call's output or result, an upload's turn, and a session's release.
-local function notify(id)
-  local mailboxes = r('SMEMBERS', key('watchers', id))
-  for _, mailbox in ipairs(mailboxes) do post(mailbox, id) end
-  if #mailboxes > 0 then r('DEL', key('watchers', id)) end
+local function notify(id, is_aside)
+  for _, watcher in ipairs(r('SMEMBERS', key('watchers', id))) do
+    local skips_asides = string.sub(watcher, -1) == NO_ASIDES
+    if not (is_aside and skips_asides) then
+      post(skips_asides and string.sub(watcher, 1, -2) or watcher, id)
+      r('SREM', key('watchers', id), watcher)
+    end
+  end
 end
 
 -- Counts bytes in Redis, or else in the store, against an account and its tenant. Formats 1 and 2 kept no accounts.
@@ -154,9 +160,9 @@ local function queue_export(job_id)
   r('PEXPIRE', key('untraced', job.stack), TRACING_MS)
 end
 
-local function add_event(job_id, event)
+local function add_event(job_id, event, is_aside)
   if not STREAMED[string.match(event, '^{"type":"([%a_]+)') or ''] then queue_export(job_id) end
   charge(job_id, #event)
-  notify(job_id)
+  notify(job_id, is_aside)
   return r('XADD', key('job', job_id, 'events'), '*', 'event', event)
 end

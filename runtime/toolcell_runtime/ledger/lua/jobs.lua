@@ -99,7 +99,7 @@ end
 -- For an event that the loop has no use for: one of a nested call, or of a sub-agent. From it to the next result
 -- of one of the model's own calls, there can be only such events and prints, so a step skips them all.
 local function add_aside(job_id, event)
-  local id = add_event(job_id, event)
+  local id = add_event(job_id, event, true)
   if read_record('job', job_id, {'tenant'}) then r('HSETNX', key('job', job_id), 'aside', id) end
 end
 
@@ -116,6 +116,7 @@ local function open_request(job, call_id, event)
     if depth > 1 then add_aside(each.id, event) end
     r('HSET', key('job', each.id, 'pending'), call_id, event)
     r('HINCRBY', key('job', each.id), 'requests', 1)
+    notify(each.id)
     announce(each, 'pending')
     set_status(each, 'waiting')
   end

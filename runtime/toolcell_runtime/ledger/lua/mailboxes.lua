@@ -60,9 +60,14 @@ local function take_notices(mailbox)
   return ids
 end
 
+-- A cell may make a thousand calls, and their events need not wake a client that waits for the job's result.
+local function watcher_name(watch, mailbox)
+  return (watch.kind == 'finish' or watch.kind == 'request') and mailbox .. NO_ASIDES or mailbox
+end
+
 -- Returns for how many milliseconds the work, if it is a direct call, stays wanted.
 local function add_watcher(watch, mailbox)
-  r('SADD', key('watchers', watch.id), mailbox)
+  r('SADD', key('watchers', watch.id), watcher_name(watch, mailbox))
   r('EXPIRE', key('watchers', watch.id), WATCH_SECONDS)
   local keep = watch.kind == 'result' and tonumber(r('HGET', key('work', watch.id), 'keep'))
   if not keep then return WANTED_MS end
@@ -83,7 +88,8 @@ function ops.read_mailbox(options)
   for i, watch in ipairs(options.watches) do
     local is_sound, outcome = pcall(outcomes[watch.kind], watch)
     found[i] = not is_sound and CHANGED or outcome or false  -- Only its own waiter meets a damaged record.
-    local is_watched = options.is_check and r('SISMEMBER', key('watchers', watch.id), mailbox) == 1
+    local is_watched = options.is_check and
+      r('SISMEMBER', key('watchers', watch.id), watcher_name(watch, mailbox)) == 1
     -- No notice comes when a worker dies, for one. What happened to this may have happened to others.
     has_missed = has_missed or (found[i] and is_watched)
     if not found[i] and not is_watched then
