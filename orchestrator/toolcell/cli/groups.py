@@ -2,7 +2,7 @@
 
 import shlex
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -132,12 +132,12 @@ def change_budget(
     anew: bool = False,
 ) -> None:
     """A limit that is not given stays as it is, unless the budget is set `anew`."""
-    limits = {"max_cost": max_cost, "max_tokens": max_tokens}
+    limits: dict[str, Any] = {"max_cost": max_cost, "max_tokens": max_tokens}
     if not (given := {name: limit for name, limit in limits.items() if limit is not None}) and not anew:
         return
     if not group:
         raise UsageError("A group's budget needs --group NAME.")
-    current = {} if anew else client.group(group).budget().model_dump()
+    current: dict[str, Any] = {} if anew else client.group(group).budget().model_dump()
     client.group(group).set_budget(**current | given)
 
 

@@ -14,6 +14,7 @@ from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MAX_PROMPT_BYTES, MB
 
 _MAX_LINE_LENGTH = 2 * MAX_PROMPT_BYTES
+_NOT_FINITE = re.compile(r"[:,\[] ?-?(NaN|Infinity)[,\]}]")  # As Python's json writes them.
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")  # An undecodable byte, or a NUL of UTF-16.
 
 
@@ -40,7 +41,8 @@ def parse_line(text: str) -> Any:
         return from_json(text, allow_inf_nan=False)
     except ValueError as error:
         fault = str(error).replace("at line 1 ", "at ")
-        raise UsageError(f"This is not one whole JSON value ({fault}).") from None
+        remedy = " Write null in place of NaN or Infinity." if _NOT_FINITE.search(text) else ""
+        raise UsageError(f"This is not one whole JSON value ({fault}).{remedy}") from None
 
 
 def progress_bar() -> Progress:

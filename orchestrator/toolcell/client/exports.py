@@ -40,7 +40,7 @@ async def export_jobs(
 
 async def _record_of(job: AsyncJob, brief: bool) -> dict[str, Any]:
     summary, spec = job.summary, await job.spec()
-    record = {
+    record: dict[str, Any] = {
         "job_id": job.id,
         "key": spec.key,
         "prompt": spec.prompt,

@@ -9,7 +9,7 @@ from toolcell import UsageError
 from toolcell_proto.calls import CallResult
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import run_now
-from toolcell_runtime.ledger.deletion import delete_job
+from toolcell_runtime.ledger.deletion import delete_job, tend_log
 from toolcell_runtime.ledger.script import key, operation
 from toolcell_runtime.ledger.values import Account
 from toolcell_runtime.settings import Ceiling
@@ -98,3 +98,14 @@ def test_a_tenant_over_its_limit_can_delete_from_a_full_redis(ledger):
         ledger.redis.config_set("maxmemory", 0)
 
     assert not traces_of(ledger, job)
+
+
+def test_a_role_that_may_not_rewrite_the_log_says_so(ledger, caplog):
+    delete(ledger, ledger.submit_job())
+    ledger.redis.execute_command("ACL SETUSER default -bgrewriteaof")
+    try:
+        tend_log(ledger.connection)
+    finally:
+        ledger.redis.execute_command("ACL SETUSER default +@all")
+
+    assert "stays in Redis's log" in caplog.text and ledger.redis.exists(key("last_deletion"))
