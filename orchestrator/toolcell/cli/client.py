@@ -1,25 +1,21 @@
-"""The client that commands use: it shows progress, and loads tools and agents as the options name them."""
+"""The client that commands use: it shows progress, and loads tools as the options name them."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from typer import Exit
 
 from toolcell.cli import console
 from toolcell.cli.grants import assign_grants
-from toolcell.cli.options import CODE, MCP_PREFIX, AgentOptions, ToolOptions, note_unused_files, parse_env
+from toolcell.cli.options import CODE, MCP_PREFIX, ToolOptions, parse_env
 from toolcell.cli.servers import ServerFiles, check_options, is_config, server_names
 from toolcell.client.blocking import Client, Toolset
 from toolcell.client.servers import owner_of, tell_apart
 from toolcell.client.workspace import Workspace
 from toolcell.coding import code_tools
 from toolcell_proto.errors import NotFoundError, UsageError
-
-if TYPE_CHECKING:
-    from toolcell.agent import Agent
 
 
 class CommandClient(Client):
@@ -83,29 +79,6 @@ class CommandClient(Client):
 
     def owner_of(self, tool: str, toolsets: Sequence[Toolset]) -> Toolset:
         return Toolset(owner_of(tool, [toolset.inner for toolset in toolsets]))
-
-    def build_agent(
-        self, options: AgentOptions, loading: ToolOptions, *, has_files: bool, out: Path | None = None
-    ) -> "Agent":
-        from toolcell.agent import Agent
-        from toolcell.models.local import TextCalls
-        from toolcell.models.specs import to_model_spec
-
-        if not (name := options.model or self.services.settings.model):
-            raise UsageError("Name a model, as in --model google:gemini-3.8-flash, or set TOOLCELL_MODEL.")
-        model = to_model_spec(TextCalls(name) if options.text_calls else name)
-        if self.services.runs_jobs:
-            self.stack.ensure_roles("orchestrator", "worker")  # The orchestrator starts while the tools load.
-        toolsets = self.load_tools(options.tools or (), loading, as_session=True, out=out)
-        if has_files:
-            note_unused_files(tool for toolset in toolsets for tool in toolset.tools)
-        return Agent(
-            model,
-            tools=toolsets,
-            instructions=options.instructions,
-            max_steps=options.max_steps,
-            tool_choice=options.tool_choice,
-        )
 
     def find_workspace(self, id: str) -> Workspace:
         """The files of a job, or of a session that is open or closed."""

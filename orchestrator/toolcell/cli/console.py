@@ -107,6 +107,11 @@ def note_notices(result: "CallResult") -> None:
         note(f"Notice: {notice}", color="yellow")
 
 
+def dollars(cost: float | None) -> str:
+    """Empty if it is not known."""
+    return "" if cost is None else f"${cost:.4f}" if cost >= 0.0001 or not cost else "under $0.0001"
+
+
 def note_saved(count: int, folder: object) -> None:
     note(f"Saved {count} {'file' if count == 1 else 'files'} in {folder}.", dim=True)
 

@@ -77,30 +77,18 @@ class ToolOptions:
     ] = False
 
 
-@dataclass(frozen=True)
-class AgentOptions:
-    tools: Annotated[list[str] | None, Option("--tools", "-t", metavar="PATH", help=TOOLS_HELP)] = None
-    model: Annotated[
-        str | None, Option("--model", "-m", metavar="PROVIDER:MODEL", help="Defaults to TOOLCELL_MODEL.")
-    ] = None
-    instructions: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None
-    max_steps: Annotated[int, Option(min=1, metavar="N", help="How often the model may be asked.")] = 20
-    tool_choice: Annotated[str, Option(metavar="CHOICE", help="auto, required, none, or a tool's name.")] = (
-        "auto"
-    )
-    text_calls: Annotated[
-        bool, Option("--text-calls", help="Parse calls that a local model leaves in its text.")
-    ] = False
-
-
 def parse_env(options: Iterable[str] | None) -> dict[str, str]:
-    variables = {}
+    return parse_pairs(options, "--env")
+
+
+def parse_pairs(options: Iterable[str] | None, flag: str, form: str = "NAME=VALUE") -> dict[str, str]:
+    pairs = {}
     for option in options or ():
         name, has_value, value = option.partition("=")
         if not has_value:
-            raise UsageError(f"--env {option[:80]!r} has no value. Write it as NAME=VALUE.")
-        variables[name] = value
-    return variables
+            raise UsageError(f"{flag} {option[:80]!r} has no value. Write it as {form}.")
+        pairs[name] = value
+    return pairs
 
 
 def note_unused_files(tools: Iterable["ToolSpec"]) -> None:

@@ -8,9 +8,10 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from toolcell.cli import console
+from toolcell.cli.agent_options import AgentOptions, RequestOptions
 from toolcell.cli.connect import open_client
 from toolcell.cli.groups import MaxCost, MaxTokens, change_budget
-from toolcell.cli.options import AgentOptions, AnyJob, Files, Group, Json, Out, ToolOptions
+from toolcell.cli.options import AnyJob, Files, Group, Json, Out, ToolOptions
 from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MAX_PROMPT_BYTES
 
@@ -23,35 +24,45 @@ def run(
     prompt: Annotated[str, Argument(metavar="PROMPT", help=_PROMPT_HELP, show_default=False)],
     options: AgentOptions,
     loading: ToolOptions,
+    request: RequestOptions,
     files: Files = None,
     out: Out = None,
     after: After = None,
+    timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Cancel the job after this long.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Run a job and stream it. Ctrl-C cancels it.
 
     \b
-    Example:
+    Examples:
       toolcell run "What is 15 + 27?" --tools tools.py --model google:gemini-3.8-flash
+      toolcell run "What is 15 + 27?" --agent agent.toml --max-cost 0.50
     """
+    from toolcell.cli.agents import AgentPlan, read_request
+    from toolcell.cli.attending import time_limit
     from toolcell.cli.follow import approval_prompt, follow, report_and_exit
 
-    prompt = console.read_if_dash(prompt, MAX_PROMPT_BYTES)
+    asked = read_request(console.read_if_dash(prompt, MAX_PROMPT_BYTES), request)
+    plan = AgentPlan(options, loading)
     with open_client() as client:
-        agent = client.build_agent(options, loading, has_files=bool(files), out=out)
-        job = client.submit(agent, prompt, files=files or (), after=after, on_approval=approval_prompt())
-        try:
-            with redirect_stdout(sys.stderr) if json else nullcontext():
-                finished = follow(job, stay=False)
-        except BaseException:
-            job.cancel()
-            console.note(f"Cancelled job {job.id}.")
-            raise
+        with time_limit(timeout):
+            agent = plan.build(client, has_files=bool(files), out=out)
+            job = client.submit(agent, **asked, files=files or (), after=after, on_approval=approval_prompt())
+            try:
+                with redirect_stdout(sys.stderr) if json else nullcontext():
+                    finished = follow(job, stay=False)
+            except BaseException:
+                job.cancel()
+                console.note(f"Cancelled job {job.id}.")
+                raise
         if finished:
             report_and_exit(job, out, json=json)
         if json:
-            console.show_json({"ok": False, "job_id": job.id, "status": job.status, "pending": job.pending})
-        console.note(f"The job is kept. After deciding, continue with: toolcell watch {job.id}")
+            waits = {"status": job.status, "pending": job.pending, "requests": job.requests}
+            console.show_json({"ok": False, "job_id": job.id, **waits})
+        console.note(f"The job is kept. When it has what it needs, continue with: toolcell watch {job.id}")
         raise Exit(1)
 
 
@@ -65,6 +76,7 @@ def submit(
     group_max_tokens: MaxTokens = None,
     options: AgentOptions,
     loading: ToolOptions,
+    request: RequestOptions,
     files: Files = None,
     after: After = None,
     json: Json = False,
@@ -81,19 +93,23 @@ def submit(
       toolcell submit --jsonl prompts.jsonl --group sums --tools tools.py --model google:gemini-3.8-flash
     """
     from toolcell.cli import bulk
+    from toolcell.cli.agents import AgentPlan, read_request
 
     if (prompt is None) == (jsonl is None):
         raise UsageError("Give either a prompt or --jsonl FILE.")
     if jsonl and (key or not group):
         raise UsageError("--jsonl needs --group NAME, and takes each job's key from its line's \"key\".")
+    if jsonl and request != RequestOptions():
+        raise UsageError('--history, --prompt-image and --context are for one job. A line has its "context".')
     lines = bulk.read_lines(jsonl, group) if jsonl and group else []
-    prompt = prompt and console.read_if_dash(prompt, MAX_PROMPT_BYTES)
+    asked = None if prompt is None else read_request(console.read_if_dash(prompt, MAX_PROMPT_BYTES), request)
+    plan = AgentPlan(options, loading)
     with open_client(runs_jobs=False) as client:
         has_files = bool(files) or any(line.files for line in lines)
-        agent = client.build_agent(options, loading, has_files=has_files)
+        agent = plan.build(client, has_files=has_files)
         change_budget(client, group, group_max_cost, group_max_tokens)
-        if prompt is not None:
-            job = client.submit(agent, prompt, files=files or (), after=after, key=key, group=group)
+        if asked:
+            job = client.submit(agent, **asked, files=files or (), after=after, key=key, group=group)
             console.show_either(json, job.summary, job.id)
             client.note_if_nothing_runs(job.id)
         elif group:

@@ -1,7 +1,8 @@
-"""The command that marks a folder's toolcell.toml as trusted."""
+"""The command that marks a folder's toolcell.toml, or an agent file, as trusted."""
 
 import re
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -31,18 +32,31 @@ _CREDENTIALS = re.compile(r"(?<=://)[^/?#]*(?=@)|(?<=password=)[^&]*")
 
 
 def trust(
-    revoke: Annotated[bool, typer.Option("--revoke", help="Stop trusting it.")] = False, json: Json = False
+    agent: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Trust what this agent file grants and waives instead."),
+    ] = None,
+    revoke: Annotated[bool, typer.Option("--revoke", help="Stop trusting it.")] = False,
+    json: Json = False,
 ) -> None:
     """Show what this folder's toolcell.toml sets, and trust it until it changes. A terminal is asked first.
 
     \b
-    Example:
+    Examples:
       toolcell trust
+      toolcell trust --agent agent.toml
     """
     from toolcell_runtime.settings import FOLDER_FILE, parse_file, read_folder_file, validate_settings
     from toolcell_runtime.trust import record_trust, revoke_trust
 
-    path = FOLDER_FILE.absolute()
+    if agent and not revoke:
+        from toolcell.cli.agent_file.consent import trust_agent
+        from toolcell.cli.agent_file.reading import read_agent_file
+
+        record = {"path": str(agent.absolute()), "trusted": True, "asks": trust_agent(read_agent_file(agent))}
+        console.show_either(json, record, f"{agent.absolute()} is trusted until it asks for something else.")
+        return
+    path = (agent or FOLDER_FILE).absolute()
     shown = {}
     if revoke:
         revoke_trust(path)

@@ -1,0 +1,1 @@
+"""An agent in a TOML file: its keys, reading it, agreeing to what it asks for, and loading its tools."""
