@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 import typer
 
 from toolcell.cli import console
+from toolcell.cli.answer import explain_requests
 from toolcell.client.blocking import Job
 from toolcell.coding.checks import check_seconds
 from toolcell.timeline.parts import spell_out
@@ -36,7 +37,13 @@ def events_while_moving(job: Job) -> Iterator[Event]:
         was_still = is_still
 
 
-def ask_for_answer(job: Job, request: ToolRequested) -> None:
+def attend_to(job: Job, request: ToolRequested, *, asks: bool) -> None:
+    """Ask for the answer to a call of one of the caller's tools, or else say how to give it."""
+    if request.call_id in (each.call_id for each in job.requests):
+        _ask(job, request) if asks else explain_requests([request])
+
+
+def _ask(job: Job, request: ToolRequested) -> None:
     call = spell_out(f"{request.full_name}({console.as_json(request.arguments)})")
     console.note(f"Answer needed: {call}", color="yellow")
     output = typer.prompt("Answer, or nothing to refuse", default="", show_default=False, err=True)
