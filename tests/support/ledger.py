@@ -186,7 +186,9 @@ def commit_outside(lease, step, *kinds):
     """Record a reply whose calls each go to the "caller" or to an "agent". Returns the calls."""
     job = lease.read().spec
     sub_agent = SubAgent(name="agent", description="", agent=job.agent)
-    job = job.model_copy(update={"agent": job.agent.model_copy(update={"agents": (sub_agent,)})})
+    trace = TraceContext(trace_id="0" * 32, span_id="0" * 16)  # So that a history gives the same ids again.
+    agent = job.agent.model_copy(update={"agents": (sub_agent,)})
+    job = job.model_copy(update={"agent": agent, "trace": trace})
     called = [
         ToolCalled(call_id=f"{lease.id}.{step}.{position}", name=kind, arguments={"prompt": "Go."})
         for position, kind in enumerate(kinds)

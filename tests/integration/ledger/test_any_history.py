@@ -299,8 +299,8 @@ class Histories(RuleBasedStateMachine):
                 *timetables,
             ):
                 assert self.ledger.redis.keys(key(pattern)) == []
-            self.ledger.redis.delete("none", *(key("result", id) for id in self.direct))
-            while self.ledger.redis.zcard(key("expires")):  # Sub-agents expire after their parents.
+            self.ledger.redis.delete("none", *self.ledger.redis.keys(key("result", "*")))
+            for _ in range(len(self.agents) + 1):  # Sub-agents expire after their parents.
                 self.ledger.make_due("expires")
                 self.roles[0].beat()
             assert self.ledger.redis.keys(key("job*")) == []
