@@ -21,10 +21,17 @@ class Children:
     """Safe from many threads."""
 
     def __init__(
-        self, client: LedgerClient, parent_id: str, token: str, is_in_job: bool, pack: Callable[..., bytes]
+        self,
+        client: LedgerClient,
+        parent_id: str,
+        token: str,
+        is_in_job: bool,
+        pack: Callable[..., bytes],
+        pack_call: Callable[[Call], bytes],
     ) -> None:
-        """`pack` keeps a record's large parts in the parent's account."""
-        self._client, self._is_in_job, self._pack = client, is_in_job, pack
+        """The last two keep a record's large parts in the parent's account."""
+        self._client, self._is_in_job = client, is_in_job
+        self._pack, self._pack_call = pack, pack_call
         self._lease = {"id": parent_id, "token": token}
 
     def new_id(self, number: int) -> str:
@@ -41,7 +48,7 @@ class Children:
         if approval:
             event = self._pack(approval.model_dump_json(exclude={"id"}), approval.arguments)
             child["approval"] = {"event": event, "seconds": (approval.deadline or 0) - time.time()}
-        payload = self._pack(call.model_dump_json(), call.context)
+        payload = self._pack_call(call)
         submit = operation("submit_child", payload, **self._lease, child=child)
         record = None
         # While few are waiting, one exchange does it all. A full Redis refuses that wait.

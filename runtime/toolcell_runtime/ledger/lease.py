@@ -114,7 +114,7 @@ class Lease:
 
     def make_children(self) -> Children:
         client = LedgerClient(self._connection, self._account.tenant, values=self._values)
-        return Children(client, self.id, self.token, bool(self.job_id), self._pack)
+        return Children(client, self.id, self.token, bool(self.job_id), self._pack, self._pack_call)
 
     def host_session(self) -> Hosting:
         assert self.session
