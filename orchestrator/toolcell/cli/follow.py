@@ -7,6 +7,7 @@ from pathlib import Path
 import typer
 
 from toolcell.cli import console
+from toolcell.cli.attending import attend_to, events_while_moving
 from toolcell.client.blocking import Job
 from toolcell.client.job import OnApproval
 from toolcell_proto import events
@@ -18,21 +19,22 @@ def approval_prompt() -> OnApproval | None:
     return _ask if sys.stdin.isatty() else None
 
 
-def follow(job: Job, *, after: str | None = None, json: bool = False, stay: bool = True) -> bool:
-    """Show events until the job ends. Without `stay`, return False at an approval that nobody can give."""
+def follow(job: Job, *, after: str | None = None, json: bool = False, is_own: bool = False) -> bool:
+    """Show events, and say whether the job has ended.
+
+    For its own job, a command asks for the caller's answers, or with no terminal leaves it waiting.
+    """
     printing: set[str] = set()
-    for event in job.events(after):
+    for event in events_while_moving(job) if is_own and not sys.stdin.isatty() else job.events(after):
         if json:
             console.show_json(event)
         else:
             _show_event(event, printing)
         if isinstance(event, events.ApprovalRequested) and not job.inner.on_approval:
-            pending = job.pending
-            if pending and pending[-1].call_id == event.call_id:
-                explain_approvals(pending)
-                if not stay:
-                    return False
-    return True
+            explain_approvals([each for each in job.pending if each.call_id == event.call_id])
+        elif isinstance(event, events.ToolRequested):
+            attend_to(job, event, asks=is_own and sys.stdin.isatty())
+    return job.status.finished
 
 
 def explain_approvals(pending: list[events.ApprovalRequested]) -> None:
@@ -57,7 +59,10 @@ def report_and_exit(job: Job, out: Path | None, *, json: bool = False) -> None:
         console.show_json(result_record(result))
     if not result.ok:
         console.note(f"The job ended with {result.finish_reason}. {result.error or ''}".strip(), color="red")
-    console.note(f"job {job.id}, {result.usage.total_tokens} tokens, trace {_trace_of(job)}", dim=True)
+    spent = ", ".join(
+        filter(None, [f"{result.usage.total_tokens} tokens", console.dollars(result.usage.cost)])
+    )
+    console.note(f"job {job.id}, {spent}, trace {_trace_of(job)}", dim=True)
     raise typer.Exit(0 if result.ok else 1)
 
 

@@ -161,7 +161,7 @@ def _group_row(group: "GroupSummary") -> tuple[object, ...]:
         console.one_line(group.name, 60),
         ", ".join(f"{count} {status}" for status, count in group.counts.items() if count),
         f"{usage.total_tokens:,}",
-        f"${usage.cost:.4f}" if usage.cost is not None else "unknown" if usage.requests else "",
+        console.dollars(usage.cost) or ("unknown" if usage.requests else ""),
         ", ".join(str(limit) for limit in limits if limit),
     )
 

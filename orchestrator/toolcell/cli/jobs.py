@@ -61,7 +61,7 @@ def jobs(
         if json:
             console.show_json([job.summary for job in found])
         elif found:
-            console.show_table(("JOB", "STATUS", "AGE", "GROUP", "PROMPT"), map(_job_row, found))
+            console.show_table(("JOB", "STATUS", "AGE", "COST", "GROUP", "PROMPT"), map(_job_row, found))
             if len(found) == shown and not limit:
                 console.note(f"These are the newest {shown}; --limit shows more.", dim=True)
         else:
@@ -197,6 +197,7 @@ def _job_row(job: "Job") -> tuple[object, ...]:
         job.id,
         summary.status,
         _age(summary.created),
+        console.dollars(summary.usage.cost),
         summary.group or "",
         console.one_line(summary.title, 60),
     )

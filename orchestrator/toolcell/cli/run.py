@@ -52,7 +52,7 @@ def run(
             job = client.submit(agent, **asked, files=files or (), after=after, on_approval=approval_prompt())
             try:
                 with redirect_stdout(sys.stderr) if json else nullcontext():
-                    finished = follow(job, stay=False)
+                    finished = follow(job, is_own=True)
             except BaseException:
                 job.cancel()
                 console.note(f"Cancelled job {job.id}.")
