@@ -1,5 +1,7 @@
 """Jobs, direct calls and sessions, while every kind of process is killed, frozen or restarted.
 
+One job in three has code that calls tools, a caller's tool and a sub-agent.
+
 The full run: TOOLCELL_TEST_CHAOS_CALLS=100000 scripts/test -m slow -s tests/integration/queue/test_chaos.py
 """
 
@@ -14,7 +16,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +26,8 @@ from tests.support.effects import Effects
 from tests.support.engine import PrivateEngine
 from tests.support.replication import SentinelGroup
 from tests.support.stack import eventually
-from toolcell import Agent, ScriptedModel
+from toolcell import Agent, ScriptedModel, ToolContext, UsageError, caller_tool, code_tools
+from toolcell_proto.jobs import job_id_of
 from toolcell_runtime.ledger.script import key
 from toolcell_workers.engine.connection import DEBIAN_BASE, OFFICIAL_BASE
 from toolcell_workers.engine.options import WORKER_LABEL
@@ -40,7 +43,15 @@ SCRIPT = ScriptedModel(
     "Done with {{prompt}}.",
     delay=0.05,
 )
-CALLS_PER_JOB = 5
+# A cell that ran again would give its calls new ids, so one effect is named after the job.
+CELL = 'mark("nested {{prompt}}".rstrip("."), 0.1); destroy(0.1)'
+DELEGATING_SCRIPT = ScriptedModel(
+    [("run_python", {"code": CELL}), ("book", {}), ("helper", {"prompt": "{{prompt}}"})],
+    "Done with {{prompt}}.",
+    delay=0.05,
+)
+HELPER_SCRIPT = ScriptedModel([("destroy", {"seconds": 0.2}), ("book", {})], "Helped.", delay=0.05)
+CALLS_PER_JOB = 5  # By its models. Those of its code are extra.
 COUNT = """
 import contextlib, os, socket
 count = globals().get("count", 0) + 1
@@ -55,10 +66,14 @@ print(count, os.path.getsize("/tmp/count"), os.path.getsize("count"))
 
 
 class Callers:
-    """Programs that make direct calls. All that Redis keeps of those expires within RETENTION_SECONDS."""
+    """Programs that make direct calls, of which Redis keeps nothing after RETENTION_SECONDS.
+
+    Each also takes a job's call of a caller's tool, and never answers it.
+    """
 
     def __init__(self, stack, effects, folder):
         self.stack, self.effects, self.folder, self.started = stack, effects, folder, []
+        self.client, self.jobs = stack.client(), []
 
     def __enter__(self):
         return self
@@ -75,7 +90,9 @@ class Callers:
             "TOOLCELL_REDIS_URL": f"{self.stack.redis.url}&socket_timeout=2",
             "TOOLCELL_RETENTION_SECONDS": str(RETENTION_SECONDS),
         }
-        arguments = (self.folder / "effects.py", f"network:localhost:{self.effects.port}", name)
+        holder = Agent(ScriptedModel(("hold", {}), "{{result.error.kind}}"), tools=[caller_tool(name="hold")])
+        self.jobs.append(job := self.client.submit(holder, "Hold."))
+        arguments = (self.folder / "effects.py", str(self.effects.port), name, job.id)
         with (self.folder / f"{name}.out").open("wb") as output:
             command = [sys.executable, Path(__file__).with_name("caller.py"), *arguments]
             self.started.append(
@@ -84,7 +101,21 @@ class Callers:
         eventually(
             lambda: any(label.startswith(f"{name} False") for label in self.effects.counts.copy()), 120
         )
+        eventually(lambda: self.effects.counts[f"held {job.id}"], 120)
+        self.client.job(job.id, tools=[caller_tool(partial(self._hold_again, job.id), name="hold")])
         return self.started[-1]
+
+    def _hold_again(self, job_id: str) -> None:
+        self.effects.counts[f"held {job_id}"] += 1
+
+    def check_held_calls(self, by_hand):
+        """This process has the function too, and must not run it. A dead caller's claim lasts a minute."""
+        for job in self.jobs:
+            for request in job.requests if by_hand else ():
+                with suppress(UsageError):  # It has just lapsed.
+                    job.answer(request.call_id, error="Its caller died.")
+            assert job.result(600).text in ("outcome_unknown", "failed" if by_hand else None)
+            assert self.effects.counts[f"held {job.id}"] == 1
 
     def outcomes(self):
         lines = [line for path in self.folder.glob("caller-*.out") for line in path.read_text().splitlines()]
@@ -244,7 +275,7 @@ def base_image(engine):
 @pytest.mark.parametrize(
     ("calls", "job_count", "rounds"),
     [
-        pytest.param(450, 30, 1, id="short"),
+        pytest.param(420, 24, 1, id="short"),
         pytest.param(
             LONG_RUN_CALLS,
             max(LONG_RUN_CALLS // 100, 100),
@@ -265,9 +296,12 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
         faults = Faults(stack, own_engine, callers, seed=calls)
         for worker in [faults.start_worker() for _ in range(3)]:
             worker.wait_until_ready()
-        client = stack.client()
+        client, rival = stack.client(), stack.client()
         tools = effects.load_tools(client, tmp_path)
-        agent = Agent(SCRIPT, tools=[tools], approval={"*": "allow"})
+        plain = Agent(SCRIPT, tools=[tools], approval={"*": "allow"})
+        agents = [delegating_agent(client.load(code_tools(calls=[tools])), tools, effects), plain, plain]
+        if rounds > 1:  # Some cells run in a session, whose image takes long to build.
+            agents = [*agents * 3, delegating_agent(code_tools(calls=[tools]), tools, effects), plain, plain]
         direct = cleanup.enter_context(DirectCalls(tools, effects))
 
         counting = Counting(client, effects) if rounds > 1 else None  # Its image takes long to build.
@@ -279,32 +313,36 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
                 stack.redis.wait_until_ready()
             before = job_effects(effects)
             direct.start_up_to((calls - CALLS_PER_JOB * job_count) * number // len(schedule))
-            jobs += [
-                client.submit(agent, prompt(n)) for n in range(len(jobs), job_count * number // len(schedule))
-            ]
+            for n in range(len(jobs), job_count * number // len(schedule)):
+                jobs.append(client.submit(agent := agents[n % len(agents)], prompt(n)))
+                rival.job(jobs[-1].id, agent=agent)  # Two clients race for each call of a caller's tool.
             # So that it strikes work under way.
             eventually(lambda before=before: job_effects(effects) > before + 2, 120)
             print(f"{time.monotonic() - started:.0f} s, {direct.count} direct calls: {fault.__name__}")
             fault()
         direct.wait()
         answers = [job.result(600).text for job in jobs]
+        callers.check_held_calls(by_hand=rounds == 1)
         if counting:
             counting.check()
 
     assert answers == [f"Done with {prompt(number)}." for number in range(job_count)]
-    outcomes, reruns = Counter(), 0
+    outcomes, successes, reruns, known = Counter(), Counter(), 0, set()
     for job in jobs:
-        events = job.history()
-        results = [event for event in events if event.type == "tool_result"]
-        assert sorted(event.call_id for event in results) == [
-            e.call_id for e in events if e.type == "tool_call"
-        ]
-        for event in results:
-            outcomes[kind_of(event.result)] += 1
-            reruns += event.result.attempts > 1
-            if event.name in ("destroy", "post"):
-                check_effects(event.call_id, event.result.error, effects.counts[event.call_id])
+        for call, result in calls_with_results(client, job):
+            known.add(call.call_id)
+            outcomes[kind_of(result)] += not call.parent_id
+            is_own = job_id_of(call.call_id) == job.id
+            successes["nested" if call.parent_id else call.name if is_own else "in a sub-agent"] += result.ok
+            reruns += result.attempts > 1
+            if call.name in ("destroy", "post", "book", "mark"):
+                label = call.arguments.get("label", call.call_id)
+                check_effects(label, result.error, effects.counts[label])
+    assert {label for label in effects.counts if "." in label} <= known, "An effect has no recorded call."
     print(f"In jobs: {dict(outcomes)}, and {reruns} ran again. Direct: {dict(direct.outcomes)}")
+    print(f"Of those, and of calls from code, these succeeded: {dict(successes)}")
+    assert all(successes[kind] for kind in ("nested", "book", "helper", "in a sub-agent"))
+    assert {count for label, count in effects.counts.items() if label.startswith("nested")} == {1}
     assert outcomes.total() + direct.outcomes.total() == calls
     assert direct.outcomes["ok"] > 0.7 * direct.outcomes.total()
     assert outcomes["ok"] > 0.7 * outcomes.total()
@@ -325,6 +363,33 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
     eventually(lambda: all(each["Labels"][WORKER_LABEL] == reaper.id for each in containers()), 120)
     stack.close()
     eventually(lambda: not containers())
+
+
+def delegating_agent(code, tools, effects):
+    @caller_tool
+    def book(ctx: ToolContext) -> str:
+        with effects.lock:
+            effects.counts[ctx.call_id] += 1
+        time.sleep(0.3)
+        return "Booked."
+
+    helper = Agent(HELPER_SCRIPT, name="helper", tools=[tools, book], approval={"*": "allow"})
+    return Agent(DELEGATING_SCRIPT, tools=[code, book, helper.as_tool()], approval={"*": "allow"})
+
+
+def calls_with_results(client, job):
+    """Those of its sub-agents too. Each call must have exactly one result, and start at most one agent."""
+    # A job also has copies of its sub-agents' requests.
+    own = [event for event in job.history() if job_id_of(getattr(event, "call_id", "")) == job.id]
+    calls, results, children = (
+        sorted((event for event in own if event.type == kind), key=lambda event: event.call_id)
+        for kind in ("tool_call", "tool_result", "agent_started")
+    )
+    assert [each.call_id for each in results] == sorted({each.call_id for each in calls})
+    assert [each.call_id for each in children] == [each.call_id for each in calls if each.name == "helper"]
+    yield from zip(calls, (each.result for each in results), strict=True)
+    for child in children:
+        yield from calls_with_results(client, client.job(child.job_id))
 
 
 def prompt(number):
