@@ -23,7 +23,7 @@ from toolcell_runtime.ledger.redis_errors import describe, is_passing
 # Each part uses only those before it.
 _PARTS = """
     base room memory scheduler values work idempotency sessions history changes
-    usage jobs budgets rate_limits leases damage hosting
+    usage job_records requests jobs stacks budgets rate_limits leases damage hosting
     roles clients nested progress retrying deletion mailboxes traces replicas upgrade main
 """.split()  # noqa: SIM905
 

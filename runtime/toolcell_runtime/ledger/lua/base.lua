@@ -21,7 +21,7 @@
 --   servers:Q                  set: the roles that take work from queue Q
 --   session:ID                 hash: where a session lives, and whether its save is current (sessions.lua)
 --   sessions:TENANT            set: the sessions that count against the tenant's limit
---   job:ID, job:ID:PART        a job (jobs.lua)
+--   job:ID, job:ID:PART        a job (job_records.lua)
 --   jobs:TENANT:STATUS:GROUP   sorted set: jobs by age. An empty status or group stands for all
 --   changes:TENANT             stream: the latest changes of the tenant's jobs, if anyone listens (changes.lua)
 --   groups:TENANT, group:TENANT:NAME  sorted set: groups by age; hash: what one has spent (usage.lua)
