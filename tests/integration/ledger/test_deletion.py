@@ -4,13 +4,15 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.ledger import HandLedger, commit_answer, commit_calls
+from tests.support.ledger import HandLedger, commit_answer, commit_calls, make_call
 from toolcell import UsageError
 from toolcell_proto.calls import CallResult
+from toolcell_proto.events import ToolCalled
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import run_now
 from toolcell_runtime.ledger.deletion import delete_job, tend_log
-from toolcell_runtime.ledger.script import key, operation
+from toolcell_runtime.ledger.records import work_fields
+from toolcell_runtime.ledger.script import key, operation, present
 from toolcell_runtime.ledger.values import Account
 from toolcell_runtime.settings import Ceiling
 
@@ -109,3 +111,30 @@ def test_a_role_that_may_not_rewrite_the_log_says_so(ledger, caplog):
         ledger.redis.execute_command("ACL SETUSER default +@all")
 
     assert "stays in Redis's log" in caplog.text and ledger.redis.exists(key("last_deletion"))
+
+
+def test_a_job_with_a_deleted_jobs_key_does_not_get_the_results_of_that_jobs_code(ledger):
+    orchestrator, worker, job = ledger.orchestrator(), ledger.worker(slots=2), ledger.new_id()
+
+    def call_from_code():
+        ledger.submit_job(id=job)
+        commit_calls(orchestrator.take()[-1], 1, 1)
+        cell = worker.take()[0]
+        call = make_call(f"{cell.id}.1", job_id=job, parent_id=cell.id)
+        called = ToolCalled(call_id=call.id, name="work", arguments={}, parent_id=cell.id).model_dump_json()
+        child = {
+            "id": call.id,
+            "name": "work",
+            "work": present(**work_fields(call)._asdict()),
+            "called": called,
+        }
+        cell._run("submit_child", call.model_dump_json(), child=child)
+        return worker.take()[0]
+
+    call_from_code().finish(CallResult(output="old"))
+    delete(ledger, job)
+
+    call = call_from_code()
+    call.finish(CallResult(output="new"))
+
+    assert ledger.result(call.id).output == "new"

@@ -63,6 +63,7 @@ ops.submit_child = leased(function(parent, options, payload)
   if (parent.job and not job) or not is_new_child(parent, child.id) then return end
   local work = child.work
   work.payload, work.keep = payload, CHILD_RESULT_SECONDS
+  r('UNLINK', key('result', child.id))  -- A deleted job with the same key has had the same ids.
 
   local has_lost_files = work.workspace and r('HEXISTS', key('workspaces'), work.workspace) == 0
   local refusal = has_lost_files and "The tool's own files have expired. Load it again." or
