@@ -87,9 +87,12 @@ def next_piece(progress: Progress, request: ChatRequest, history: History, job_i
     transcript, end = history.transcript(progress.done, end, progress.piece_chars - len(notes))
     lines = [json.dumps({"from": "notes so far", "text": notes}, ensure_ascii=False)] if notes else []
     words = max(20, min(1500, progress.history_chars // 50))
-    settings = {"cache": False} | {key: value for key, value in request.settings.items() if key == "timeout"}
+    # With `thinking` left to its default, a model could spend all of a small `max_tokens` on it.
+    settings = {key: request.settings[key] for key in ("timeout", "thinking") if key in request.settings}
+    settings["cache"] = False
     if "max_tokens" in request.settings:  # A local server's window may have no room for the default.
         settings["max_tokens"] = max(request.settings["max_tokens"], _MIN_REPLY_TOKENS)
+        words = min(words, settings["max_tokens"] // 2)  # Notes that are cut off lose the newest turns.
     asked = ChatRequest(
         request.model, _INSTRUCTIONS.format(words=words), settings=settings, price=request.price
     )

@@ -6,6 +6,7 @@ background, while the thread of each step waits and passes on what has arrived.
 
 import asyncio
 import json
+import math
 import threading
 from collections import deque
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from pkgutil import resolve_name
 from typing import Any, cast
 from uuid import uuid4
 
+from anyio.to_thread import current_default_thread_limiter
 from pydantic_ai import messages as ai
 from pydantic_ai.direct import model_request_stream
 from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError
@@ -40,6 +42,8 @@ BATCH_SECONDS = 0.05
 
 _HOSTED_TOOLS = {"web_search": WebSearchTool, "web_fetch": WebFetchTool, "code_execution": CodeExecutionTool}
 _MALFORMED = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS")
+# pydantic-ai takes these providers' streams for complete even if they stop before giving a finish reason.
+_UNCHECKED_STREAMS = ("bedrock", "cohere", "groq", "huggingface", "mistral", "xai")
 _building = threading.Lock()
 _starting = threading.Lock()
 
@@ -220,8 +224,7 @@ def _ending(response: ai.ModelResponse) -> tuple[Ending, str]:
     reason = str(details.get("block_reason") or details.get("finish_reason") or response.finish_reason or "")
     if response.state == "suspended":
         return Ending.PAUSED, reason
-    # pydantic-ai takes a Bedrock stream for complete even if it had no `messageStop`.
-    if response.state != "complete" or (response.provider_name == "bedrock" and not reason):
+    if response.state != "complete" or (response.provider_name in _UNCHECKED_STREAMS and not reason):
         raise ModelAPIError(response.model_name or "", "The reply's stream ended early.")
     if "malformed_call" in details or reason in _MALFORMED:
         return Ending.MALFORMED, str(details.get("malformed_call", reason))
@@ -258,4 +261,10 @@ def _build(spec: ModelSpec) -> Model:
 def _background_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="model-requests", daemon=True).start()
+    asyncio.run_coroutine_threadsafe(_lift_thread_limit(), loop).result()
     return loop
+
+
+async def _lift_thread_limit() -> None:
+    """Each Bedrock request blocks a thread, and anyio allows 40. The orchestrator's slots are the limit."""
+    current_default_thread_limiter().total_tokens = math.inf

@@ -36,11 +36,14 @@ class ImageLimits:
     many: int = 20
 
 
+_GEMINI = ImageLimits(media_types=("image/png", "image/jpeg", "image/webp"))
 _LIMITS = {
     "anthropic": ImageLimits(
         bytes_each=3_900_000, bytes_in_all=18 * _MB, side_pixels=8000, side_pixels_among_many=2000
     ),
-    "google": ImageLimits(media_types=("image/png", "image/jpeg", "image/webp")),
+    "bedrock": ImageLimits(bytes_each=3_750_000, count=20, side_pixels=8000),
+    "google": _GEMINI,
+    "google-cloud": _GEMINI,
     "openai": ImageLimits(bytes_each=15 * _MB, bytes_in_all=30 * _MB, count=500),
 }
 

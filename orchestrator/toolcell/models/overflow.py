@@ -13,6 +13,7 @@ _WORDINGS = re.compile(
             r"context[_ ]length[_ ]exceeded|exceeds? the context window",  # OpenAI, Azure
             r"input tokens exceed",  # OpenAI, Bedrock
             r"(prompt|input) is too long|exceed context limit",  # Anthropic, Bedrock
+            r"too many total text bytes",  # Bedrock
             r"input token count.{0,40} exceeds",  # Gemini
             r"maximum (context|prompt|model) length",  # vLLM, OpenRouter, Mistral, DeepSeek, xAI
             r"exceeds the available context size|context size has been exceeded",  # llama.cpp

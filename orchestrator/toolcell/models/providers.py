@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _ANY_SERVER = ("openai-chat", "llamacpp", "completion")  # Nothing is assumed of these but their protocol.
 _URL_PARAMETERS = ("base_url", "api_base", "azure_endpoint", "api_host")
+_BEDROCK_CONNECTIONS = 1000  # The most that are kept for reuse. boto3 keeps 10, fewer than a role's slots.
 
 
 def build(spec: ModelSpec) -> "Model":
@@ -101,6 +102,8 @@ def _restrict(client: Any, name: str, key: str | None) -> None:
     """Turn off what an SDK does unasked, where no setting of a request can."""
     if name.removeprefix("gateway/") == "bedrock":
         client.meta.events.unregister("needs-retry.bedrock-runtime", unique_id="retry-config-bedrock-runtime")
+        # pydantic-ai builds the client, and has no option for its pool.
+        client._endpoint.http_session._manager.connection_pool_kw["maxsize"] = _BEDROCK_CONNECTIONS
     elif PROVIDERS[name].extra == "openai" and PROVIDERS[name].url_variable != "OPENAI_BASE_URL":
         # Each copy of an OpenAI client reads the variables again, but all share this HTTP client.
         http = client if name == "cloudflare" else client._client

@@ -65,3 +65,20 @@ def test_no_sandbox_has_a_providers_key(client):
     result = client.load(code_tools()).call("run_shell", {"command": "env; cat /proc/*/environ"})
 
     assert "PATH=" in result.output["stdout"] and KEY not in result.output["stdout"]
+
+
+def test_a_sub_agents_requests_count_once_in_each_job_above_it_and_in_the_group(client, provider):
+    delegate = Say(calls=[("helper", {"prompt": "Go on."})])
+    provider.expect(delegate, delegate, Say("Cut short.", cut_before="short"), *[Say("Done.")] * 3)
+    middle = Agent(CLAUDE, tools=[Agent(CLAUDE).as_tool("helper")])
+    job = client.submit(Agent(CLAUDE, tools=[middle.as_tool("helper")]), "Go.", group="delegated")
+
+    usage = job.result(timeout=60).usage
+
+    assert (usage.requests, usage.input_tokens, usage.cost) == (6, 60, pytest.approx(6 * COST))
+    [child] = [client.job(event.job_id) for event in job.history() if event.type == "agent_started"]
+    assert child.result().usage.cost == pytest.approx(4 * COST)
+    in_group = client.group("delegated").usage()
+    assert (in_group.requests, in_group.cost) == (6, pytest.approx(6 * COST))
+    [root] = [span for span in job.spans() if span.attributes.get("gen_ai.agent.name") == "agent"]
+    assert root.attributes["toolcell.cost"] == usage.cost

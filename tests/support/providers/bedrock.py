@@ -31,7 +31,8 @@ def stream(say):
         for half in halves(argument_text(arguments)):
             yield _frame("contentBlockDelta", contentBlockIndex=index, delta={"toolUse": {"input": half}})
         yield _frame("contentBlockStop", contentBlockIndex=index)
-    yield _frame("messageStop", stopReason="tool_use" if say.calls else "end_turn")
+    ending = "tool_use" if say.calls else {"stop": "end_turn"}.get(say.ending, say.ending)
+    yield _frame("messageStop", stopReason=ending)
     yield _frame("metadata", usage=USAGE, metrics={"latencyMs": 1})
 
 

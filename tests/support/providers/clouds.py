@@ -21,6 +21,7 @@ class CloudServer(ProviderServer):
         super().__init__()
         self._authority, tls = make_authority(folder)
         self._http.socket = tls.wrap_socket(self._http.socket, server_side=True)
+        self._http.socket.listen(128)
         self._http.RequestHandlerClass = _CloudHandler
         self.url = self.url.replace("http:", "https:")
 
@@ -55,6 +56,7 @@ class _CloudHandler(_Handler):
         server.requests.append(Received(self.path, headers, body, time.monotonic()))
         bedrock.check(body)
         reply = server.replies.popleft()
+        reply = reply(server.requests[-1]) if callable(reply) else reply
         if isinstance(reply, Say):
             cut = (reply.cut_before or "never sent").encode()
             content = b"".join(takewhile(lambda frame: cut not in frame, bedrock.stream(reply)))

@@ -1,5 +1,7 @@
 """The plan for a summary, against a model that only counts characters."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -106,3 +108,19 @@ def test_a_stored_summary_keeps_the_images_of_the_task_and_of_recent_results():
     sent = History([], summary.model_dump_json().encode()).for_provider("anthropic", "claude", True)
 
     assert [image.data for message in sent for image in images_of(message)] == [png(1), png(3)]
+
+
+def test_notes_are_asked_for_at_a_length_that_the_agents_reply_limit_has_room_for():
+    request = ChatRequest(REQUEST.model, settings={"max_tokens": 500, "thinking": False})
+    history = History(())
+    for _ in range(100):
+        history.say("word " * 1000)
+        history.add_reply(ai.ModelResponse([ai.TextPart("Noted.")]))
+    history = History(history.dump_added())
+    progress = summarising.begin(summarising.Progress(), request, history, "job")
+
+    asked = summarising.next_piece(progress, request, history, "job").request
+
+    words = int(re.search(r"at most (\d+) words", asked.instructions)[1])
+    assert words * 2 <= asked.settings["max_tokens"]
+    assert asked.settings["thinking"] is False

@@ -6,24 +6,32 @@ import re
 import socket
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from pydantic_ai.exceptions import ModelAPIError
+from pydantic_ai.messages import ModelResponse, TextPart
 from pydantic_ai.providers import infer_provider_class
 
 from tests.support.providers import Raw, Say, chat, http_error
 from tests.support.providers.clouds import CloudServer, key_in
+from tests.support.providers.limits import png
+from tests.support.providers.protocol import data
+from tests.support.providers.window import OVERFLOWS
 from toolcell import Agent, UsageError
 from toolcell.loop.rules import check_model_allowed
-from toolcell.models import providers
+from toolcell.models import direct, providers
 from toolcell.models.catalog import PROVIDERS, WITHHELD
 from toolcell.models.exchange import OfferedTool
-from toolcell_proto.calls import CallResult
+from toolcell_proto.calls import CallResult, Image
 
 AZURE = "azure:gpt-5"
 BEDROCK = "bedrock:us.anthropic.claude-sonnet-4-5-20250929-v1:0"
 VERTEX = "google-cloud:gemini-3.8-flash"
 OPENROUTER = "openrouter:anthropic/claude-sonnet-4.5"
 each_cloud = pytest.mark.parametrize("model", [AZURE, "azure-responses:gpt-5", BEDROCK, VERTEX, OPENROUTER])
+GIF = b"GIF89a\x01\0\x01\0\0\0\0,\0\0\0\0\x01\0\x01\0\0\x02\x02\x44\x01\0;"
 TOOLS = [OfferedTool("add", "Adds.", {"type": "object", "properties": {"a": {"type": "integer"}}})]
 
 
@@ -90,6 +98,74 @@ def test_a_stream_that_is_cut_in_a_call_is_a_transient_fault(model, provider, as
     provider.expect(Say(calls=[("add", {"a": 1, "rest": "unsent"})], cut_before="unsent"))
 
     assert ask(model, tools=TOOLS).transient
+
+
+@pytest.mark.parametrize("name", ["cohere", "groq", "mistral"])
+def test_a_reply_with_no_finish_reason_is_not_taken_for_whole(name):
+    """These SDKs are not installed. This is what they give for a stream that was cut."""
+    with pytest.raises(ModelAPIError, match="ended early"):
+        direct._ending(ModelResponse([TextPart("One two")], provider_name=name))
+
+
+@pytest.mark.parametrize(
+    ("model", "images", "sent"),
+    [(BEDROCK, [png(side) for side in range(1, 22)], 20), (VERTEX, [png(1), GIF], 1)],
+)
+def test_a_cloud_is_sent_only_the_images_that_it_takes(model, images, sent, provider, ask):
+    provider.expect(Say(calls=[("add", {})]), Say("Seen."))
+    stored = []
+    ask(model, stored, tools=TOOLS)
+
+    ask(model, stored, [CallResult(images=[Image(data=each) for each in images])], tools=TOOLS)
+
+    assert len(re.findall('"image":|"inline_?[dD]ata":', provider.requests[1].text)) == sent
+
+
+def invalid(message):
+    return http_error(400, message, {"x-amzn-errortype": "ValidationException"})
+
+
+UPSTREAM = {"raw": json.dumps(OVERFLOWS["anthropic"][1].body), "provider_name": "Anthropic"}
+
+
+@pytest.mark.parametrize(
+    ("model", "refusal"),
+    [
+        (AZURE, OVERFLOWS["azure"][1]),
+        ("azure-responses:gpt-5", OVERFLOWS["openai responses, failed response"][1]),
+        (VERTEX, OVERFLOWS["gemini"][1]),
+        (BEDROCK, invalid("Input is too long for requested model.")),
+        (BEDROCK, invalid("The model returned the following errors: prompt is too long: 208000 tokens")),
+        (BEDROCK, invalid("too many total text bytes: 17929476 > 16000000")),
+        (BEDROCK, Say("I was saying", ending="model_context_window_exceeded")),
+        (OPENROUTER, OVERFLOWS["openrouter"][1]),
+        (OPENROUTER, Raw(data(OVERFLOWS["openrouter"][1].body))),
+        (OPENROUTER, http_error(400, "Provider returned error", metadata=UPSTREAM)),
+    ],
+)
+def test_a_clouds_overflow_is_recognised_through_its_own_sdk(model, refusal, provider, ask):
+    provider.expect(refusal)
+
+    assert (outcome := ask(model)).overflow, outcome
+
+
+@pytest.mark.slow
+def test_bedrock_serves_many_steps_at_once_and_keeps_their_connections(provider, ask):
+    steps = 48
+    all_arrived = threading.Barrier(steps, timeout=20)
+
+    def reply(_):
+        all_arrived.wait()
+        return Say("Hello.")
+
+    provider.expect(Say("Built."))
+    ask(BEDROCK)
+    provider.expect(*[reply] * steps * 2)
+    with ThreadPoolExecutor(steps) as pool:
+        for _ in range(2):
+            assert {outcome.text for outcome in pool.map(ask, [BEDROCK] * steps)} == {"Hello."}
+
+    assert len(provider.client_ports) == steps
 
 
 # These need a package that the tests lack, or a protocol that the loopback server does.
