@@ -127,7 +127,10 @@ def _lay_over(arguments: dict[str, Any], options: AgentOptions) -> dict[str, Any
     kept = {
         pattern: rule
         for pattern, rule in arguments.get("approval", {}).items()
-        if rule != "allow" or not any(fnmatchcase(pattern, wider) for wider in rules)
+        if not any(
+            fnmatchcase(pattern, wider) and (rule == "allow" or given == "deny")
+            for wider, given in rules.items()
+        )
     }
     return (
         arguments | flags | {"settings": arguments.get("settings", {}) | settings, "approval": kept | rules}

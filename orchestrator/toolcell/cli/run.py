@@ -1,9 +1,10 @@
 """Commands that start jobs and follow them."""
 
 import sys
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -14,6 +15,9 @@ from toolcell.cli.groups import MaxCost, MaxTokens, change_budget
 from toolcell.cli.options import AnyJob, Files, Group, Json, Out, ToolOptions
 from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MAX_PROMPT_BYTES
+
+if TYPE_CHECKING:
+    from toolcell.client.blocking import Job
 
 After = Annotated[str | None, Option(metavar="JOB", help="Continue this job's messages and workspace.")]
 
@@ -51,7 +55,7 @@ def run(
             agent = plan.build(client, has_files=bool(files), out=out)
             job = client.submit(agent, **asked, files=files or (), after=after, on_approval=approval_prompt())
             try:
-                with redirect_stdout(sys.stderr) if json else nullcontext():
+                with redirect_stdout(sys.stderr) if json else _typed_answer(job):
                     finished = follow(job, is_own=True)
             except BaseException:
                 job.cancel()
@@ -143,7 +147,18 @@ def watch(
             watch_group(client, group, json=json)
         elif job is not None:
             found = client.job(job, on_approval=approval_prompt())
-            follow(found, after=after, json=json)
+            with nullcontext() if json else _typed_answer(found):
+                follow(found, after=after, json=json)
             if out:
                 save_servers_of(client, found, out)
             report_and_exit(found, out)
+
+
+@contextmanager
+def _typed_answer(job: "Job") -> Iterator[None]:
+    """If the job's answer has a schema, it is all that stdout gets, so that a program can read it."""
+    is_typed = job.spec().agent.output_schema is not None
+    with redirect_stdout(sys.stderr) if is_typed else nullcontext():
+        yield
+    if is_typed and job.status.finished and (result := job.result()).ok:
+        console.show_json(result.output)

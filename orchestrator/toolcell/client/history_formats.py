@@ -17,7 +17,14 @@ Content = list[str | Image]
 
 # A model's own working, and pydantic-ai's notes to itself. The replies that they led to are read.
 _LEFT_OUT = (
-    *("thinking", "redacted_thinking", "reasoning", "builtin-", "server_tool_use", "web_search_tool_result"),
+    *("thinking", "redacted_thinking", "reasoning", "builtin-", "server_tool_use", "web_search", "web_fetch"),
+    *(
+        "code_execution",
+        "bash_code_execution",
+        "text_editor_code_execution",
+        "code_interpreter",
+        "file_search",
+    ),
     *("cache-point", "capability", "instruction-", "model-settings-", "retry-feedback", "tool-availability-"),
 )
 
@@ -61,7 +68,7 @@ def read_message(message: Any) -> Iterator[Part]:
             blocks = _as_list(content)
             yield from (_read_result_block(block) for block in blocks if _kind(block) == "tool_result")
             yield Question(_read_content([block for block in blocks if _kind(block) != "tool_result"]))
-        case {"role": "assistant"}:
+        case {"role": "assistant"} if message.keys() & {"content", "refusal", "tool_calls"}:
             blocks = _as_list(message.get("content") or message.get("refusal"))
             yield Answer(_only_text([block for block in blocks if _kind(block) != "tool_use"]))
             calls = [block for block in blocks if _kind(block) == "tool_use"]
@@ -72,7 +79,7 @@ def read_message(message: Any) -> Iterator[Part]:
             yield _read_call(message)
         case {"type": "function_call_output", "call_id": str(id), "output": output}:
             yield ToolResult(id, _read_result(output))
-        case {"type": "reasoning"}:
+        case {"type": str(kind)} if kind.startswith(_LEFT_OUT):
             pass
         case _:
             raise UsageError(
@@ -148,6 +155,7 @@ def _read_text(item: Any) -> str | None:
         case (
             str(text)
             | {"type": "text" | "input_text" | "output_text", "text": str(text)}
+            | {"type": "refusal", "refusal": str(text)}
             | {"kind": "text-content" | "structured-content", "content": str(text)}
         ):
             return text

@@ -162,8 +162,8 @@ class Exchange:
             settings["max_retries"] = 0  # The ledger retries instead, so that no thread waits.
         # An SDK's own timeout starts again at each chunk, so pings or endless text would outlast it.
         settings["request_timeout"] = settings.get("timeout", MAX_REQUEST_SECONDS)
-        # The other providers cache unasked. Writing to the cache costs extra, and pays if a request follows.
-        if model.system == "anthropic" and not all(tool.is_output for tool in request.tools):
+        # Other models cache unasked. Writing to the cache costs extra, and pays if a request follows.
+        if _is_claude(model) and not all(tool.is_output for tool in request.tools):
             settings.setdefault("cache", True)
         if request.tool_choice in ("required", "none"):
             settings["tool_choice"] = request.tool_choice
@@ -238,6 +238,12 @@ def _ending(response: ai.ModelResponse) -> tuple[Ending, str]:
         case "error":
             raise ModelAPIError(response.model_name or "", f"The reply ended with {reason}.")
     return Ending.COMPLETE, reason
+
+
+def _is_claude(model: Model) -> bool:
+    if model.system == "openrouter":
+        return model.model_name.removeprefix("~").startswith("anthropic/")
+    return model.canonical_system == "anthropic"
 
 
 def _argument_text(call: ai.ToolCallPart) -> str:

@@ -91,6 +91,7 @@ def test_flags_and_a_file_reach_the_job_and_its_cost_is_shown(agent_stack, clien
     assert re.search(rf"{id} .* {re.escape(cost)} ", agent_stack.cli("jobs").stdout)
 
 
+@pytest.mark.slow
 def test_a_terminal_is_asked_for_a_sub_agents_answer(terminal, write):
     write("asker.toml", ASKER)
     text = """
@@ -105,6 +106,7 @@ def test_a_terminal_is_asked_for_a_sub_agents_answer(terminal, write):
     assert running.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_with_no_terminal_a_job_is_left_waiting_for_its_answer(agent_stack, client, write):
     left = agent_stack.cli("run", "Go.", "--agent", write("asker.toml", ASKER), "--json")
 

@@ -52,6 +52,7 @@ def facts(requests):
     return {int(number) for request in requests for number in re.findall(r"Fact (\d+)\.", request.text)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whose", OVERFLOWS)
 def test_each_providers_overflow_leads_to_a_summary(whose, window, say):
     name, refusal = OVERFLOWS[whose]

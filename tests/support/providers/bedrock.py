@@ -11,7 +11,8 @@ USAGE = {"inputTokens": 10, "cacheReadInputTokens": 100, "outputTokens": 5, "tot
 
 def check(body):
     for tool in body.get("toolConfig", {}).get("tools", []):
-        require_name(tool["toolSpec"]["name"])
+        if "cachePoint" not in tool:
+            require_name(tool["toolSpec"]["name"])
     asked = []
     for message in body["messages"]:
         blocks = message["content"]

@@ -153,6 +153,14 @@ def test_flags_replace_values_and_waivers_and_keep_the_rest(folder):
     assert arguments["approval"] == {"drop_table": "deny", "send": "allow", "d*": "ask"}
 
 
+def test_a_files_rule_does_not_soften_a_flags_denial(folder):
+    table = read(folder, 'approval = { drop_table = "ask", send = "ask" }').table
+
+    arguments = _lay_over(table.plain_arguments(), AgentOptions(approval=["d*=deny", "s*=allow"]))
+
+    assert arguments["approval"] == {"d*": "deny", "s*": "allow", "send": "ask"}
+
+
 @pytest.mark.parametrize(
     ("text", "asked"),
     [
@@ -193,6 +201,7 @@ def test_trust_lasts_until_the_file_asks_for_something_else(folder):
             require_consent(read(folder, f"code_tools.allow = {text}", name), is_given=False)
 
 
+@pytest.mark.slow
 def test_the_trust_command_agrees_to_a_file_and_takes_that_back(folder):
     file = read(folder, 'code_tools.allow = ["network"]')
 

@@ -121,6 +121,26 @@ def test_a_cloud_is_sent_only_the_images_that_it_takes(model, images, sent, prov
     assert len(re.findall('"image":|"inline_?[dD]ata":', provider.requests[1].text)) == sent
 
 
+@pytest.mark.parametrize(("model", "mark"), [(BEDROCK, "cachePoint"), (OPENROUTER, "cache_control")])
+def test_claude_caches_a_tool_loop_wherever_it_is_served(model, mark, provider, ask):
+    provider.expect(Say("Done."), Say("Done."))
+
+    ask(model, tools=TOOLS)
+    ask(model)
+
+    assert [mark in request.text for request in provider.requests] == [True, False]
+
+
+def test_bedrock_is_sent_no_blank_result(provider, ask):
+    provider.expect(Say(calls=[("add", {})]), Say("Done."))
+    stored = []
+    ask(BEDROCK, stored, tools=TOOLS)
+
+    ask(BEDROCK, stored, [CallResult(output="")], tools=TOOLS)
+
+    assert "[The result is empty.]" in provider.requests[1].text
+
+
 def invalid(message):
     return http_error(400, message, {"x-amzn-errortype": "ValidationException"})
 
@@ -131,6 +151,7 @@ UPSTREAM = {"raw": json.dumps(OVERFLOWS["anthropic"][1].body), "provider_name": 
 @pytest.mark.parametrize(
     ("model", "refusal"),
     [
+        *OVERFLOWS.values(),
         (AZURE, OVERFLOWS["azure"][1]),
         ("azure-responses:gpt-5", OVERFLOWS["openai responses, failed response"][1]),
         (VERTEX, OVERFLOWS["gemini"][1]),
@@ -143,7 +164,7 @@ UPSTREAM = {"raw": json.dumps(OVERFLOWS["anthropic"][1].body), "provider_name": 
         (OPENROUTER, http_error(400, "Provider returned error", metadata=UPSTREAM)),
     ],
 )
-def test_a_clouds_overflow_is_recognised_through_its_own_sdk(model, refusal, provider, ask):
+def test_an_overflow_is_recognised_through_each_sdk(model, refusal, provider, ask):
     provider.expect(refusal)
 
     assert (outcome := ask(model)).overflow, outcome
@@ -299,6 +320,7 @@ def test_the_catalog_has_every_provider_that_pydantic_ai_can_chat_with():
     assert known - {*PROVIDERS, *WITHHELD} == {*speech, *embeddings, "system-one", "typesafe"}
 
 
+@pytest.mark.slow
 def test_naming_a_provider_imports_no_sdk():
     program = f"import sys, toolcell; toolcell.Agent({BEDROCK!r}); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()

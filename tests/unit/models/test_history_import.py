@@ -89,6 +89,27 @@ def test_the_blocks_of_anthropic_and_openai_are_read(send):
     assert "a.png" in sent.text and "forged" not in sent.text
 
 
+def test_a_result_that_is_only_an_image_or_blank_is_sent_with_no_blank_text(send):
+    picture = {"type": "image_url", "image_url": f"data:image/png;base64,{PICTURE}"}
+
+    sent = send([user("Look."), calling("a", "b"), result("a", [picture]), result("b", "\n")])
+
+    assert images_in(sent.body) == [("image/png", png(5))] and sent.results[1] == "[The result is empty.]"
+
+
+def test_hosted_tools_are_left_out_and_a_refusal_is_a_reply():
+    blocks = [
+        {"type": "server_tool_use", "id": "s", "name": "web_fetch", "input": {}},
+        {"type": "web_fetch_tool_result", "tool_use_id": "s", "content": {}},
+        {"type": "bash_code_execution_tool_result", "tool_use_id": "s", "content": {}},
+        {"type": "refusal", "refusal": "I cannot."},
+    ]
+    history = [user("Go."), {"type": "web_search_call", "id": "ws"}, {"role": "assistant", "content": blocks}]
+
+    plain = [user("Go."), {"role": "assistant", "content": "I cannot."}]
+    assert import_history(history, None) == import_history(plain, None)
+
+
 def test_pydantic_ais_own_messages_are_read_as_objects_and_as_json(send):
     agent, tries = Agent(TestModel(), system_prompt="Be brief."), []
 
@@ -120,6 +141,7 @@ def test_pydantic_ais_own_messages_are_read_as_objects_and_as_json(send):
         (result("unknown", "42"), "no open call"),
         ({"role": "model", "parts": []}, "The roles are"),
         ("Hello.", "The roles are"),
+        ({"role": "assistant", "text": "Lost."}, "The roles are"),
     ],
 )
 def test_what_cannot_be_imported_is_refused_by_its_position(message, words):
