@@ -33,6 +33,7 @@ from toolcell_proto.events import (
 from toolcell_proto.jobs import JobResult, JobSpec
 from toolcell_proto.spans import Attributes, Span, SpanName, TraceContext
 from toolcell_runtime.telemetry import as_content, tool_span
+from toolcell_runtime.telemetry.usage import usage_attributes
 
 RUNNING = "toolcell.running"
 """The attribute of a span that has not ended. Its end is the time at which it was read."""
@@ -274,8 +275,7 @@ class _SpanBuilder:
                 attributes["gen_ai.provider.name"] = provider
         if result:
             attributes["gen_ai.response.finish_reasons"] = [result.finish_reason.value]
-            attributes["gen_ai.usage.input_tokens"] = result.usage.input_tokens
-            attributes["gen_ai.usage.output_tokens"] = result.usage.output_tokens
+            attributes |= usage_attributes(result.usage)
         else:
             attributes[RUNNING] = True
         if self._with_content:

@@ -80,3 +80,5 @@ def test_a_sub_agents_requests_count_once_in_each_job_above_it_and_in_the_group(
     assert child.result().usage.cost == pytest.approx(4 * COST)
     in_group = client.group("delegated").usage()
     assert (in_group.requests, in_group.cost) == (6, pytest.approx(6 * COST))
+    [root] = [span for span in job.spans() if span.attributes.get("gen_ai.agent.name") == "agent"]
+    assert root.attributes["toolcell.cost"] == usage.cost
