@@ -224,7 +224,12 @@ def test_no_callers_means_nobody_and_a_long_name_still_fits():
                 "env": {"OPENAI_API_KEY": "hunter2", "TOOLCELL_SECRET_WORD": "hunter2"},
                 "settings": {"api_tokens": {"a": "hunter2"}, "engine_memory": "64GB", "cpus": 4},
                 "orchestrator": {"existingSecret": "all", "autoscaling": {"enabled": True, "maxReplicas": 1}},
-                "worker": {"existingSecret": "all", "engine": {"memory": "512Mi"}},
+                "worker": {
+                    "existingSecret": "all",
+                    "engine": {"memory": "512Mi"},
+                    "nodeSelector": {"a": "b"},
+                },
+                "store": {"trial": {"enabled": True}},
             },
             [
                 "`env.OPENAI_API_KEY` cannot be set there. Use `orchestrator.secrets`",
@@ -234,6 +239,7 @@ def test_no_callers_means_nobody_and_a_long_name_still_fits():
                 "No sandbox could start",
                 "at least 1Gi",
                 "another's keys",
+                "the same `nodeSelector`",
                 "needs KEDA",
                 "must be from 1 to",
                 "Add a rule for Redis",

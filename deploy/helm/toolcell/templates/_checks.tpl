@@ -28,6 +28,10 @@
 {{- if and $store.url (not (regexMatch `^(s3|gs|az)://[^@?]+$` $store.url)) -}}
 {{- $faults = append $faults "`store.url` must begin with s3://, gs:// or az://, and hold no login. A folder in a pod is lost with the pod: for a volume, set `store.existingClaim`." -}}
 {{- end -}}
+{{- $selectors := list (toJson .Values.api.nodeSelector) (toJson .Values.orchestrator.nodeSelector) (toJson .Values.worker.nodeSelector) -}}
+{{- if and $store.trial.enabled (ne 1 (uniq $selectors | len)) -}}
+{{- $faults = append $faults "With `store.trial`, all pods run on one node. Give the three roles the same `nodeSelector`, or use a store of your own." -}}
+{{- end -}}
 
 {{- if not (or .Values.api.tokens .Values.api.existingSecret .Values.api.tokenFileSecret) -}}
 {{- $faults = append $faults "Set `api.tokens.default`, `api.existingSecret` or `api.tokenFileSecret`. `openssl rand -hex 24` makes a token." -}}

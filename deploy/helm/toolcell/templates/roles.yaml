@@ -88,7 +88,7 @@ spec:
         - name: wait-for-redis
           image: {{ quote $.Values.redis.trial.image }}
           imagePullPolicy: {{ $.Values.imagePullPolicy }}
-          command: [sh, -c, "trap exit TERM; until redis-cli -h {{ $name }}-redis ping; do sleep 1; done"]
+          command: [sh, -c, "trap exit TERM; until redis-cli -h {{ $name }}-redis ping 2>&1 | grep -q NOAUTH; do sleep 1; done"]
           {{- include "toolcell.unprivileged" $ | nindent 10 }}
           resources: {{ toJson $own.resources }}
         {{- end }}
