@@ -2,6 +2,7 @@
 
 import hashlib
 import json as jsonlib
+import os
 import shlex
 import time
 from collections import Counter
@@ -21,7 +22,7 @@ from toolcell.cli.follow import explain_approvals
 from toolcell.cli.lines import numbered_lines, parse_line, progress_bar, show_wait
 from toolcell.client.blocking import Client
 from toolcell.client.checks import check_context, check_label, check_prompt
-from toolcell_proto.errors import KeyClashError, UsageError
+from toolcell_proto.errors import KeyClashError, NotFoundError, UsageError
 from toolcell_proto.jobs import JobStatus
 
 MAX_LINES = 1_000_000
@@ -62,8 +63,9 @@ def read_lines(path: Path, group: str) -> list[Line]:
             if line.key in lines:
                 raise UsageError(f"An earlier line has the key {line.key!r}, so this one would not run.")
             line.files = [path.parent / file for file in line.files]
-            if missing := next((file for file in line.files if not file.exists()), None):
-                raise UsageError(f"There is no file {missing}.")
+            # Path.exists raises for a name that is too long, or a folder that may not be read.
+            if missing := next((file for file in line.files if not os.path.exists(file)), None):  # noqa: PTH110
+                raise UsageError(f"There is no file {console.one_line(str(missing), 500)}.")
         except UsageError as error:
             raise UsageError(f"{path}, line {number}: {error} Nothing was submitted.") from None
         lines[line.key] = line
@@ -124,6 +126,8 @@ def watch_group(client: CommandClient, group: str, *, json: bool) -> None:
             total, done = sum(counts.values()), sum(n for status, n in counts.items() if status.finished)
             summary = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
             bar.update(task, total=total, completed=done, description=summary)
+            if not total:
+                raise NotFoundError(f"The jobs of {group!r} have been deleted, or have expired.")
             if done == total:
                 break
             if counts != shown and json:
@@ -197,6 +201,8 @@ def _parse(text: str) -> Line:
         faults = "; ".join(f'"{fault["loc"][0]}": {fault["msg"].lower()}' for fault in error.errors()[:3])
         found = console.one_line(", ".join(value), 200) or "none"
         raise UsageError(f"{faults}. The line's fields: {found}.") from None
+    if isinstance(value, dict) and "" in value.get("files", ()):  # It would mean the whole folder.
+        raise UsageError('"files" holds an empty path. Leave it out.')
     check_prompt(line.prompt)
     check_context(line.context)
     check_context(line.metadata, "metadata")

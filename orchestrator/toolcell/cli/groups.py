@@ -41,10 +41,10 @@ def groups(
       toolcell groups --group sums --group-max-cost 20
     """
     with open_client() as client:
-        if group:
-            client.check_group(group)
-        change_budget(client, group, max_cost, max_tokens, anew=no_budget)
         found = [client.group(group).summary()] if group else client.groups(limit=None if json else _SHOWN)
+        change_budget(client, group, max_cost, max_tokens, anew=no_budget)
+        if group:
+            found = [found[0].model_copy(update={"budget": client.group(group).budget()})]
     if json:
         console.show_json(found[0] if group else found)
     elif found:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from toolcell.client.checks import check_label
 from toolcell.client.job import AsyncJob
 from toolcell.client.services import Services
 from toolcell_proto.errors import NotFoundError, UsageError
@@ -26,6 +27,9 @@ async def export_jobs(
     """In the order of submission. `limit` keeps the newest, and `brief` leaves out messages and calls."""
     if status is not None and status not in list(JobStatus):
         raise UsageError(f"There is no status {status!r}. Choose from: {', '.join(JobStatus)}.")
+    group = None if group is None else check_label("group", group)
+    if limit is not None and limit < 1:
+        return
     async for id in job_ids(services.ledger, group, status, limit):
         record = None
         with suppress(NotFoundError):  # It has expired or been deleted since it was listed.

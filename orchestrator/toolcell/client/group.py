@@ -36,7 +36,7 @@ class Retried(Message):
 
 
 class AsyncGroup:
-    """A group exists from its first job until its last expires. Otherwise reading raises NotFoundError."""
+    """A group exists while it has a job or a budget. Otherwise reading raises NotFoundError."""
 
     def __init__(self, services: Services, name: str) -> None:
         self._services = services

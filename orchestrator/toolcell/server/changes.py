@@ -25,7 +25,7 @@ async def stream_changes(
         str | None, Header(pattern=EVENT_ID_PATTERN, description="Overrides `after`.")
     ] = None,
 ) -> AsyncIterator[ServerSentEvent]:
-    """`ready`, then a `status` or `pending` for each change of a job. A `gap` says that some were missed."""
+    """`ready`, then a `status`, `pending` or `deleted` for each change. After a loss, a `gap`."""
     try:
         async with aclosing(client.changes(last_event_id or after)) as changes:
             async for change in changes:

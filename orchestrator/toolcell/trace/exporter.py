@@ -44,6 +44,8 @@ class TraceExporter:
     def __init__(self, exports: Exports, telemetry: Telemetry) -> None:
         self._exports = exports
         self._telemetry = telemetry
+        self._unrecorded: list[Claim] = []
+        """Those that are done with, while Redis has not been told so."""
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="toolcell-traces", daemon=True)
 
@@ -64,6 +66,7 @@ class TraceExporter:
 
     def export_due(self, *, is_last: bool = False) -> int:
         """Returns how many jobs were brought up to date."""
+        self._record()
         exports = list(map(self._prepare, self._exports.claim(is_last=is_last)))
         # One that has failed goes alone, in case it is what the collector refuses.
         together = [each for each in exports if not each.claim.failures]
@@ -118,8 +121,14 @@ class TraceExporter:
         jobs = [each.spans for each in group if each.spans]
         taken = iter(self._telemetry.deliver(jobs, is_repeat=group[0].claim.failures > 0))
         claims = [each.outcome if not each.spans or next(taken) else _failed(each.claim) for each in group]
-        self._exports.end(claims)
+        self._unrecorded = claims
+        self._record()
         return sum(not claim.failures for claim in claims)
+
+    def _record(self) -> None:
+        if self._unrecorded:
+            self._exports.end(self._unrecorded)
+            self._unrecorded = []
 
 
 def _failed(claim: Claim) -> Claim:

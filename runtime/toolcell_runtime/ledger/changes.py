@@ -18,9 +18,9 @@ _RENEW_SECONDS = 3600  # A reading keeps the stream alive, so a listener reads e
 
 
 class JobChanged(Message):
-    """A job has a new status, or a request of its has begun or ceased to be pending."""
+    """A job has a new status, a request of its has begun or ceased to be pending, or it has been deleted."""
 
-    type: Literal["status", "pending"]
+    type: Literal["status", "pending", "deleted"]
     id: str
     job_id: str
     status: JobStatus

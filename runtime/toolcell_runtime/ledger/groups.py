@@ -67,6 +67,7 @@ async def job_ids(
 
 
 async def _run(ledger: LedgerClient, name: str, **options: Any) -> Any:
-    return await ledger.connection.send(
-        operation(name, tenant=ledger.tenant, statuses=list(JobStatus), **options)
-    )
+    command = operation(name, tenant=ledger.tenant, statuses=list(JobStatus), **options)
+    while (reply := await ledger.connection.send(command)) is None:
+        pass  # The ledger is counting the jobs that an earlier version stored.
+    return reply

@@ -119,3 +119,14 @@ def test_many_listeners_share_a_few_connections(ledger, settings):
 
     before = len(ledger.redis.client_list())
     assert asyncio.run(listen()) - before <= 20
+
+
+def test_a_listener_hears_of_a_deleted_job(ledger, client):
+    alone, member = ledger.submit_job(), ledger.submit_job(group="nightly")
+    (ready,) = so_far(client, None)
+
+    client.job(alone).delete(), client.group("nightly").delete()
+
+    assert [(each.type, each.job_id) for each in so_far(client, ready)[1:]] == [
+        (type, job) for job in (alone, member) for type in ("status", "deleted")
+    ]

@@ -9,6 +9,7 @@ from tests.support.otlp import clear_otel_variables, otlp_receiver
 from toolcell.trace.exporter import TraceExporter
 from toolcell.trace.link import trace_link
 from toolcell_proto.calls import CallResult
+from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import run_now
 from toolcell_runtime.ledger.script import key
@@ -118,3 +119,34 @@ def test_what_an_embedded_stack_left_is_exported_by_another_only_once_it_has_end
     assert len(roots(receiver)) == 1
     heir.export()
     assert ledger.redis.zrange(key("tracing"), 0, -1) == [b"heir"]
+
+
+def test_a_job_that_another_stack_has_taken_over_is_exported_once(ledger, start, receiver):
+    ended, heir = start("ended", slots=0), start("heir")
+    job = ledger.submit_job(stack_id="ended")
+    ledger.make_due("tracing", "ended")
+    ledger.make_due("roles", ended.id)
+    assert ledger.client(stack_id="heir").adopt_job(job)
+    commit_answer(heir.take()[0])
+
+    for _ in range(2):
+        heir.export(is_last=True)
+
+    assert len(roots(receiver)) == 1
+
+
+def test_spans_are_not_sent_again_because_redis_was_away_as_they_were_taken(ledger, start, receiver):
+    def fail(claims):
+        del orchestrator.exports.end
+        raise UnavailableError("Redis does not answer.")
+
+    orchestrator = start()
+    ledger.submit_job()
+    commit_answer(orchestrator.take()[0])
+    orchestrator.exports.end = fail
+    with pytest.raises(UnavailableError):
+        orchestrator.export()
+
+    orchestrator.export(is_last=True)
+
+    assert len(roots(receiver)) == 1 and not ledger.redis.exists(key("untraced", ""))

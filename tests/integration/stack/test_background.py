@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.integration.agents.test_deletion import holders
 from tests.support.components import missing
 from tests.support.jaeger import Jaeger
 from tests.support.stack import eventually, run_cli
@@ -73,6 +74,19 @@ def test_up_serves_every_client_and_traces_to_jaeger_until_down(home, engine, mo
     assert not home.processes("toolcell.stack.launch")
     home.wait_until_empty()
     assert run_cli("down").stdout == "No stack was up.\n"
+
+
+@pytest.mark.slow
+def test_up_rewrites_its_log_after_a_deletion_while_it_runs(home, engine):
+    word, folder = secrets.token_hex(8), Path(os.environ["TOOLCELL_HOME"])
+    run_cli("up")
+    with Client() as client:
+        job = client.submit(Agent(ScriptedModel("Done.")), word)
+        assert job.result(60).ok and holders(folder, word)
+        job.delete()
+
+    eventually(lambda: not holders(folder, word), every=0.3)
+    assert run_cli("down").stdout == "The stack is down.\n"
 
 
 def test_a_killed_stack_leaves_nothing_and_counts_as_down(home, engine):

@@ -51,11 +51,13 @@ def test_a_lines_key_follows_its_content_and_group_but_not_its_place(read):
         (b'{"prompt": ""}', "must be some text"),
         (b'{"prompt": "b", "key": "k"}', "earlier line has the key"),
         (b'{"prompt": "a", "files": ["gone.csv"]}', "no file"),
+        (b'{"prompt": "a", "files": ["%s"]}' % (b"x" * 5000), "no file"),
+        (b'{"prompt": "a", "files": [""]}', "an empty path"),
         ('"café"'.encode("cp1252"), "Save the file as UTF-8"),
         (b'{"prompt": "a", "context": {"n": NaN}}', "not one whole JSON value"),
         (b"[" * 100_000, "not one whole JSON value"),
     ],
-    ids=["comma", "array", "empty", "key", "file", "encoding", "nan", "deep"],
+    ids=["comma", "array", "empty", "key", "file", "long path", "no path", "encoding", "nan", "deep"],
 )
 def test_a_bad_line_is_named(read, line, message):
     with pytest.raises(UsageError, match=f"line 2: .*{message}"):

@@ -38,8 +38,12 @@ end
 function ops.set_budget(options, budget)
   check_group_is_open(options.tenant, options.group)
   local name = key('group', options.tenant, options.group)
-  if r('EXISTS', name) == 0 then check_room(options.tenant, #budget) end
-  r('HSET', name, 'budget', budget)
-  if r('EXISTS', jobs_of_group(options.tenant, options.group)) == 1 then return end
-  keep_for(retention_seconds(options.stack, options.retention), 'group', options.tenant .. ' ' .. options.group)
+  if budget == '{}' then
+    r('HDEL', name, 'budget', 'retention')
+  else
+    if r('EXISTS', name) == 0 then check_room(options.tenant, #budget) end
+    open_group(options.tenant, options.group, now_us)
+    r('HSET', name, 'budget', budget, 'retention', retention_seconds(options.stack, options.retention))
+  end
+  drop_group_if_empty(options.tenant, options.group)
 end

@@ -8,7 +8,7 @@ local KEPT_CHANGES = 10000
 local LISTENER_SECONDS = 7 * 24 * 3600  -- How long the stream outlasts its last listener.
 local CHANGES_PER_READING = 200
 
--- `what` is 'status' or 'pending'. A sub-agent is in no list of jobs, so its changes are not told either.
+-- `what` is 'status', 'pending' or 'deleted'. A sub-agent is in no list of jobs, so its changes are not told either.
 local function announce(job, what)
   if job.ancestors then return end
   local stream = key('changes', job.tenant)

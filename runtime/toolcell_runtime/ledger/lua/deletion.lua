@@ -27,6 +27,7 @@ local function erase_job(job)
   end
   r('SET', key('deleted', job.id), 1, 'EX', LATE_SECONDS)
   delete_job(job)
+  announce(job, 'deleted')
   r('ZREM', key('expires'), 'job ' .. job.id)
   note_deletion()
 end
@@ -54,7 +55,6 @@ function ops.delete_job(options)
   return r('HGET', key('account', options.job), 'tenant') == options.tenant and heirs_of(options.job) or {}
 end
 
--- Returns how many of its jobs are left.
 local function delete_some_of(tenant, group)
   local list = jobs_of_group(tenant, group)
   for _, id in ipairs(last_batch_us ~= now_us and r('ZRANGE', list, 0, DELETE_BATCH - 1) or {}) do
@@ -63,22 +63,19 @@ local function delete_some_of(tenant, group)
     r('ZREM', list, id)
   end
   last_batch_us = now_us
-  if drop_group_if_empty(tenant, group) then
-    r('ZREM', key('expires'), 'group ' .. tenant .. ' ' .. group)
-  else
-    expire_now('group', tenant .. ' ' .. group)
-  end
-  return r('ZCARD', list)
+  if not drop_group_if_empty(tenant, group) then expire_now('group', tenant .. ' ' .. group) end
 end
 
 function expirers.group(name)
   local tenant, group = string.match(name, '(%S+) (.*)')
-  if is_being_deleted(tenant, group) then delete_some_of(tenant, group) else drop_group_if_empty(tenant, group) end
+  if r('EXISTS', jobs_of_group(tenant, group)) == 0 then return drop_group(tenant, group) end
+  if is_being_deleted(tenant, group) then delete_some_of(tenant, group) end
 end
 
 -- Returns how many jobs it has.
 function ops.delete_group(options)
   r('HSET', key('group', options.tenant, options.group), 'deleting', 1)
+  r('HDEL', key('group', options.tenant, options.group), 'retention')
   expire_now('group', options.tenant .. ' ' .. options.group)
   note_deletion()
   return r('ZCARD', jobs_of_group(options.tenant, options.group))

@@ -45,6 +45,7 @@ function ops.retry_job(options, spec)
     if is_hosted(read_session(id) or {}) then return 0 end
   end
 
+  if tonumber(job.format) ~= FORMAT then count_earlier_job(job) end
   close_job(job)  -- Its last step may not have ended yet.
   for _, id in ipairs(sessions) do r('HDEL', key('session', id), 'ended', 'role', 'generation', 'awake') end
   charge(job.id, #spec - r('HSTRLEN', name, 'spec'))

@@ -14,7 +14,9 @@ local function claim_from(stack, options, claims)
     if job then r('ZADD', queue, now + CLAIM_MS, id) else r('ZREM', queue, id) end
     local is_claimed = job and job.exporter and job.exporter ~= options.role
       and tonumber(r('ZSCORE', key('roles'), job.exporter) or 0) > now
-    if job and not is_claimed then
+    -- A job that has moved between stacks is in the queues of both.
+    if job and not is_claimed and not claims[id] then
+      claims[id] = true
       r('HSET', key('job', id), 'exporter', options.role)
       r('HDEL', key('job', id), 'untraced')
       claims[#claims + 1] = cjson.encode({
