@@ -301,7 +301,8 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
         plain = Agent(SCRIPT, tools=[tools], approval={"*": "allow"})
         agents = [delegating_agent(client.load(code_tools(calls=[tools])), tools, effects), plain, plain]
         if rounds > 1:  # Some cells run in a session, whose image takes long to build.
-            agents = [*agents * 3, delegating_agent(code_tools(calls=[tools]), tools, effects), plain, plain]
+            kept = client.load(code_tools(calls=[tools]).as_session())  # Now, or a fault could fail its load.
+            agents = [*agents * 3, delegating_agent(kept, tools, effects), plain, plain]
         direct = cleanup.enter_context(DirectCalls(tools, effects))
 
         counting = Counting(client, effects) if rounds > 1 else None  # Its image takes long to build.
@@ -327,7 +328,7 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
             counting.check()
 
     assert answers == [f"Done with {prompt(number)}." for number in range(job_count)]
-    outcomes, successes, reruns, known = Counter(), Counter(), 0, set()
+    outcomes, successes, marks, reruns, known = Counter(), Counter(), Counter(), 0, set()
     for job in jobs:
         for call, result in calls_with_results(client, job):
             known.add(call.call_id)
@@ -335,14 +336,17 @@ def test_no_job_is_lost_no_effect_repeats_and_no_container_is_left(
             is_own = job_id_of(call.call_id) == job.id
             successes["nested" if call.parent_id else call.name if is_own else "in a sub-agent"] += result.ok
             reruns += result.attempts > 1
-            if call.name in ("destroy", "post", "book", "mark"):
-                label = call.arguments.get("label", call.call_id)
-                check_effects(label, result.error, effects.counts[label])
+            if call.name in ("destroy", "post", "book"):
+                check_effects(call.call_id, result.error, effects.counts[call.call_id])
+            if call.name == "mark" and (result.ok or result.error.may_have_run):  # Or its cell may run again.
+                marks[call.arguments["label"]] += 1
+                check_effects(call.call_id, result.error, effects.counts[call.arguments["label"]])
     assert {label for label in effects.counts if "." in label} <= known, "An effect has no recorded call."
     print(f"In jobs: {dict(outcomes)}, and {reruns} ran again. Direct: {dict(direct.outcomes)}")
     print(f"Of those, and of calls from code, these succeeded: {dict(successes)}")
     assert all(successes[kind] for kind in ("nested", "book", "helper", "in a sub-agent"))
-    assert {count for label, count in effects.counts.items() if label.startswith("nested")} == {1}
+    assert set(marks.values()) == {1}
+    assert {label for label in effects.counts if label.startswith("nested")} <= marks.keys()
     assert outcomes.total() + direct.outcomes.total() == calls
     assert direct.outcomes["ok"] > 0.7 * direct.outcomes.total()
     assert outcomes["ok"] > 0.7 * outcomes.total()
