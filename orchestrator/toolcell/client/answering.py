@@ -8,8 +8,7 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Callable, Coroutine, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from copy import deepcopy
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -33,6 +32,7 @@ MAX_PARALLEL_CALLS = 32  # Of one tool, in one client.
 _RETRY_SECONDS = 1
 
 K = TypeVar("K")
+T = TypeVar("T")
 Functions = Mapping[str, CallerTool]
 
 
@@ -93,35 +93,40 @@ class _Answerer:
         context = ToolContext(job_id=job_id_of(id), call_id=id, idempotency_key=id, context=deepcopy(values))
         try:
             async with self._places.setdefault(tool, asyncio.Semaphore(MAX_PARALLEL_CALLS)):
-                if self._is_closing or not await ledger.claim_work(id):
+                if self._is_closing or not await self._persist(partial(ledger.claim_work, id)):
                     return
-                result = await _while_open(ledger, id, tool.run(request.arguments, context))
+                ending = self._persist(lambda: ledger.wait_for(Watch("result", ledger.tenant, id)))
+                result = await _unless_ended(ending, tool.run(request.arguments, context))
             if result:
-                await _deliver(ledger, id, result)
+                await self._persist(partial(ledger.answer_work, id, result))
         except ToolcellError as error:
             log.error("The call %s of %s could not be answered. %s", id, request.name, error)
 
+    async def _persist(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Through any outage, until the client closes. Nothing else would take the call up again."""
+        while True:
+            try:
+                return await attempt()
+            except BusyError:  # A large result waits for room in Redis.
+                pass
+            except UnavailableError as error:
+                if self._is_closing:
+                    raise
+                log.warning("A call of the caller's tools has to wait. %s", error)
+            await asyncio.sleep(_RETRY_SECONDS)
 
-async def _while_open(
-    ledger: LedgerClient, id: str, run: Coroutine[Any, Any, CallResult]
+
+async def _unless_ended(
+    ending: Coroutine[Any, Any, object], run: Coroutine[Any, Any, CallResult]
 ) -> CallResult | None:
     """None if the call ends first, as when its job is cancelled. A thread is then left to itself."""
-    ended = asyncio.create_task(ledger.wait_for(Watch("result", ledger.tenant, id)))
-    running = asyncio.create_task(run)
+    ended, running = asyncio.create_task(ending), asyncio.create_task(run)
     try:
         await asyncio.wait([ended, running], return_when=asyncio.FIRST_COMPLETED)
         return await running if running.done() or ended.exception() else None
     finally:
         ended.cancel()
         running.cancel()
-
-
-async def _deliver(ledger: LedgerClient, id: str, result: CallResult) -> None:
-    while True:
-        with suppress(BusyError):  # A large result waits for room in Redis.
-            await ledger.answer_work(id, result)
-            return
-        await asyncio.sleep(_RETRY_SECONDS)
 
 
 def _start_once(

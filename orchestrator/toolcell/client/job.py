@@ -274,10 +274,12 @@ class AsyncJob:
         answer = approver(request)
         if inspect.isawaitable(answer):
             answer = await answer
-        # Someone else may have decided while the callback ran.
-        if await self._find_pending(request.call_id):
-            reason = answer if isinstance(answer, str) else None
+        reason = answer if isinstance(answer, str) else None
+        try:
             await self._decide(request.call_id, approved=answer is True, reason=reason, by=None)
+        except UsageError:  # Someone else may have decided meanwhile, or the call may have ended.
+            if await self._find_pending(request.call_id):
+                raise
 
     async def _find_pending(self, call_id: str) -> ApprovalRequested | None:
         return next((request for request in await self.pending() if request.call_id == call_id), None)

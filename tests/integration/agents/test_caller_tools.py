@@ -28,7 +28,8 @@ from toolcell import (
     caller_tool,
     tool,
 )
-from toolcell_runtime.ledger.script import key
+from toolcell_runtime.ledger.client import LedgerClient
+from toolcell_runtime.ledger.script import UnreachableError, key
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 ASK = caller_tool(name="ask", description="Ask the user.", json_schema=CITY)
@@ -215,6 +216,39 @@ def test_a_running_function_keeps_its_claim(agent_stack):
     job = agent_stack.client().submit(agent_of(caller_tool(lapse)), "Go.")
 
     assert job.result(timeout=90).text == "true"
+
+
+def test_a_function_runs_and_answers_after_an_outage_that_outlasts_the_connections_patience(
+    client, monkeypatch
+):
+    def give_up_once(name):
+        real = getattr(LedgerClient, name)
+
+        async def give_up(*_):
+            monkeypatch.setattr(LedgerClient, name, real)
+            raise UnreachableError("Redis is away.")
+
+        monkeypatch.setattr(LedgerClient, name, give_up)
+
+    monkeypatch.setattr("toolcell.client.answering._RETRY_SECONDS", 0)
+    give_up_once("claim_work"), give_up_once("answer_work")
+    ran = []
+    job = client.submit(agent_of(caller_tool(lambda: ran.append(1) or "Done.", name="note")), "Go.")
+
+    assert (job.result(timeout=20).text, ran) == ("Done.", [1])
+
+
+def test_a_run_goes_on_if_a_request_is_closed_just_as_its_callback_decides(client, monkeypatch):
+    decide = LedgerClient.decide
+
+    async def come_second(ledger, decision):
+        await decide(ledger, decision.model_copy(update={"approved": False, "reason": "Too late."}))
+        await decide(ledger, decision)
+
+    monkeypatch.setattr(LedgerClient, "decide", come_second)
+    agent = agent_of(ASK, {"city": "A"}, approval={"ask": "ask"}, on_approval=lambda _: True)
+
+    assert "Too late." in client.submit(agent, "Go.").result(timeout=60).text
 
 
 def test_a_run_that_times_out_is_cancelled_and_says_what_it_waited_for(client, tools):
