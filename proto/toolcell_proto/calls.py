@@ -14,8 +14,6 @@ from toolcell_proto.tools import ToolsetSource, ToolsetSpec, ToolSpec
 
 MAX_CALLS_PER_CELL = 1000
 
-Target = Literal["sandbox", "caller", "agent"]
-
 
 class Callee(Message):
     """A tool that code can call."""
@@ -56,8 +54,6 @@ class Call(Message):
     """The caller of this direct call reads what it prints while it runs."""
     parent_id: str | None = None
     """The call that made this one. It ends with its parent, and its effects count as its parent's."""
-    target: Target = "sandbox"
-    """Who gives the result. For any but a sandbox, the call holds no slot and waits to be answered."""
     callees: Callees | None = Field(default=None, exclude_if=lambda value: value is None)
     """What the cells of its toolset can call."""
     trace: TraceContext

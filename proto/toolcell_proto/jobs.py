@@ -190,4 +190,5 @@ class JobResult(Message):
         if self.ok:
             return CallResult(output=self.output if is_structured else self.text)
         message = f"The sub-agent gave no answer, and what it did is not undone. {self.error}"
-        return CallResult(error=CallError(kind=ErrorKind.FAILED, code=self.finish_reason, message=message))
+        error = CallError(kind=ErrorKind.FAILED, code=self.finish_reason, message=message, may_have_run=True)
+        return CallResult(error=error)

@@ -199,7 +199,7 @@ def commit_outside(lease, step, *kinds):
 
 
 def nest_call(lease, *, ask=False, **options):
-    """Make a call from the code of a job's running call. With `ask`, it is held for approval."""
+    """Make a call from the code of a running call. With `ask`, it is held for approval."""
     call = make_call(
         f"{lease.id}.{next(_nested_numbers)}", job_id=lease.job_id, parent_id=lease.id, **options
     )
@@ -209,6 +209,7 @@ def nest_call(lease, *, ask=False, **options):
         id=call.id,
         name="work",
         work=present(**work_fields(call)._asdict()),
+        bundle=f"{call.tenant}/{BUNDLE}",
         called=ToolCalled(**named, parent_id=lease.id).model_dump_json(),
         approval={"event": approval.model_dump_json(), "seconds": 600} if ask else None,
     )

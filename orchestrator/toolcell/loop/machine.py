@@ -21,7 +21,8 @@ from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec, Out
 from toolcell_proto.sessions import job_session_id
 from toolcell_proto.tools import ToolsetSpec, ToolSpec
 
-MAX_PARALLEL_AGENTS = 16  # Of one job. Cancelling ends them all in one operation of the ledger.
+# Of one job, and of one sub-agent. The levels multiply, and one operation of the ledger cancels them all.
+MAX_PARALLEL_AGENTS, MAX_PARALLEL_INNER_AGENTS = 16, 4
 
 
 @dataclass(frozen=True)
@@ -128,17 +129,17 @@ def _unblocked(job: JobSpec, calls: Sequence[ToolCalled]) -> Iterator[tuple[Tool
     tools, agents = tools_of(job.agent), {each.name for each in job.agent.agents}
     after_writer = after_agent = after_destructive = False
     busy_sessions: set[str] = set()
-    started_agents = 0
+    room_for_agents = MAX_PARALLEL_INNER_AGENTS if job.parent_id else MAX_PARALLEL_AGENTS
     for call in calls:
         tool, toolset = tools[call.name]
         filesystem, destructive = tool.permissions.filesystem, tool.permissions.destructive
         is_agent = call.name in agents
         waits = (filesystem and after_writer) or (destructive and after_destructive)
-        waits = waits or (started_agents == MAX_PARALLEL_AGENTS if is_agent else filesystem and after_agent)
+        waits = waits or (not room_for_agents if is_agent else filesystem and after_agent)
         session_id = toolset and _session_of(job, toolset)
         if not waits and session_id not in busy_sessions:
             yield call, tools[call.name]
-            started_agents += is_agent
+            room_for_agents -= is_agent
         if is_agent:
             after_agent |= bool(filesystem)
         else:

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from toolcell_proto.calls import Call, Load, Target
+from toolcell_proto.calls import Call, Load
 from toolcell_proto.jobs import JobSpec, OutsideCall
 from toolcell_proto.routing import LOAD_QUEUE, queue_for
 from toolcell_proto.sessions import Overlap
@@ -27,8 +27,6 @@ class WorkFields(NamedTuple):
     session: str | None = None
     overlap: Overlap | None = None
     parent: str | None = None
-    target: Target | None = None
-    """Set unless it runs in a sandbox."""
 
 
 def work_fields(work: Call | Load) -> WorkFields:
@@ -45,12 +43,11 @@ def work_fields(work: Call | Load) -> WorkFields:
         session=work.session_id,
         overlap=work.overlap,
         parent=work.parent_id,
-        target=None if work.target == "sandbox" else work.target,
     )
 
 
 def outside_fields(call: OutsideCall) -> dict[str, str]:
-    """It waits in no queue, and has no payload."""
+    """It waits in no queue, and has no payload. Its `target` is who gives its result."""
     return {"kind": "call", "queue": "", "name": call.name, "target": "agent" if call.job else "caller"}
 
 

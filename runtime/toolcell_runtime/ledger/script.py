@@ -66,7 +66,6 @@ DAMAGED = (
 BUNDLE_EXPIRED = "The toolset's code has expired from Redis. Load the toolset again."
 _BUSY = "Redis is near its memory limit, so new work has to wait. Let jobs finish, or raise its maxmemory."
 _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
-    "behind_parent": (UsageError, "A call cannot wait for the workspace or session that its parent holds."),
     "budget_spent": (UsageError, "{} Nothing more was retried. Raise the budget first."),
     "busy": (BusyError, _BUSY),
     "bytes_held": (
@@ -109,7 +108,6 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
     "no_bundle": (MissingBundleError, BUNDLE_EXPIRED),
     "no_group": (NotFoundError, "There is no group {!r}. Its jobs may have expired."),
     "no_job": (NotFoundError, "There is no job {}. It may have expired; `toolcell jobs` lists the rest."),
-    "no_parent": (NotFoundError, "The call that made this one has ended."),
     "no_session": (
         NotFoundError,
         "There is no session {}. It was closed, or has reached the end of its life.",

@@ -53,7 +53,8 @@ def test_its_structured_output_or_its_failure_is_the_calls_result(client):
     answers = [client.submit(above(each), "Go.").result(timeout=60) for each in (counter, stuck)]
 
     assert json.loads(answers[0].text) == {"count": 3}
-    assert json.loads(answers[1].text)["error"]["code"] == "max_steps"
+    error = json.loads(answers[1].text)["error"]
+    assert (error["code"], error["may_have_run"]) == ("max_steps", True)
 
 
 def test_the_requests_of_a_sub_agent_reach_the_callbacks_of_the_agent_at_the_top(client):

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -23,7 +22,6 @@ from tests.support.ledger import (
     make_call,
     nest_call,
 )
-from toolcell import NotFoundError
 from toolcell.loop.turn import Turn
 from toolcell_proto.calls import CallError, CallResult, ErrorKind
 from toolcell_proto.jobs import job_id_of
@@ -78,22 +76,11 @@ class Histories(RuleBasedStateMachine):
         self.direct.append(self.ledger.submit_call(session_id="kept"))
 
     @precondition(lambda self: self.calls)
-    @rule(choice=choices, goal=st.sampled_from(["sandbox", "caller"]))
-    def call_from_a_call(self, choice, goal):
-        parent = pick(self.calls, choice).id
-        with suppress(NotFoundError):
-            self.direct.append(self.ledger.submit_call(parent_id=parent, target=goal))
-
-    @precondition(lambda self: any(lease.job_id for lease in self.calls))
     @rule(choice=choices, ask=st.booleans())
-    def call_from_a_jobs_call(self, choice, ask):
-        nest_call(pick([lease for lease in self.calls if lease.job_id], choice), ask=ask)
-
-    @precondition(lambda self: self.direct)
-    @rule(choice=choices)
-    def answer_from_outside(self, choice):
-        id = pick(self.direct, choice)
-        self.accepted[id] += self.client.answer_work(id, CallResult())
+    def call_from_a_call(self, choice, ask):
+        parent = pick(self.calls, choice)
+        if (id := nest_call(parent, ask=ask and bool(parent.job_id))) and not parent.job_id:
+            self.direct.append(id)
 
     @precondition(lambda self: self.direct)
     @rule(choice=choices)

@@ -129,3 +129,13 @@ def test_a_cells_calls_wake_only_the_clients_that_follow_its_jobs_events(ledger)
     assert told() == ["event"]
     finish(parent)
     assert told() == ["event", "finish", "request"]
+
+
+def test_a_child_that_has_lost_two_workers_still_uses_its_parents_slot(ledger):
+    worker = start_worker(ledger, 100, slots=1)
+    submit_cell(ledger, 1, 1)
+    child = make_child(worker.take()[0])
+    for _ in range(2):
+        worker.take()[0].give_back(max_lost=5)
+
+    assert ids(worker) == [child]

@@ -131,3 +131,13 @@ def test_a_sub_agent_whose_record_is_lost_does_not_leave_its_parent_waiting(ledg
 
     assert ledger.events(job)[-1].result.error.kind == "outcome_unknown"
     assert [lease.id for lease in roles[1].take()] == [job]
+
+
+def test_a_call_that_was_handed_out_may_have_run_however_it_ends(ledger, roles):
+    client, job = ledger.client(), ledger.submit_job()
+    alone, *_ = commit_outside(roles[1].take()[0], 1, "agent", "agent", "caller")
+    client.cancel_job(alone.job.id)
+    client.cancel_job(job)
+
+    errors = [event.result.error for event in ledger.events(job) if event.type == "tool_result"]
+    assert [(error.kind, error.may_have_run) for error in errors] == [("cancelled", True)] * 3

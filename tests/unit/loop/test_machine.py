@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from toolcell.loop.checks import MAX_AGENT_DEPTH
 from toolcell.loop.machine import MAX_PARALLEL_AGENTS, Ask, Record, next_action
 from toolcell.loop.replies import MAX_ATTEMPTS, MAX_CORRECTIONS, pauses_other_jobs, retry_delay, review_reply
 from toolcell.loop.turn import Turn
@@ -270,3 +271,17 @@ def test_sub_agents_run_together_between_the_calls_that_use_their_files():
     waves = [[names[int(call.id.split(".")[2])] for call in wave] for wave in play.waves]
     assert waves == [["write", "plain"], ["agent"] * MAX_PARALLEL_AGENTS, ["agent"], ["read"]]
     assert len({event.job_id for event in play.of("agent_started")}) == MAX_PARALLEL_AGENTS + 1
+
+
+def test_the_deepest_tree_of_sub_agents_is_small_enough_to_cancel_at_once():
+    agent = AgentSpec(model=ModelSpec(name="google:any"))
+    for _ in range(MAX_AGENT_DEPTH):
+        agent = agent.model_copy(update={"agents": (SubAgent(name="agent", description="", agent=agent),)})
+    job = Play([]).job.model_copy(update={"agent": agent})
+    widths = []
+    while job.agent.agents:
+        calls = review_reply(job, Turn(), calling(*["agent"] * 50, arguments='{"prompt": "Go."}')).calls
+        job = calls[0].job
+        widths.append(len(calls))
+
+    assert widths == [16, 4, 4, 4]

@@ -99,11 +99,8 @@ function ops.submit_work(options, payload)
   work.keep = options.harmless and math.min(BRIEF_SECONDS, retention) or retention
   if not options.harmless then check_never_accepted(options.first_sent_ms, work.keep) end
   local has_memory_limit = check_submission(options, #payload)
-  local is_counted = work.kind == 'call' and not work.parent and check_calls_in_flight(options.stack, options.tenant)
+  local is_counted = work.kind == 'call' and check_calls_in_flight(options.stack, options.tenant)
   check_bundle(options.bundle)
-  local parent = work.parent and (read_work(work.parent) or {})
-  if parent and (parent.tenant ~= options.tenant or parent.state ~= 'assigned') then refuse('no_parent') end
-  if parent and line_of(work) and line_of(work) == line_of(parent) then refuse('behind_parent') end
   if work.session then find_session(options, work.session) end
   if work.workspace then use_workspace(work.workspace, retention) end
   if use then
@@ -167,7 +164,7 @@ end
 function ops.answer_work(options, result)
   local work, decided = find_callers_call(options), key('job', job_id_of(options.id), 'decided')
   if not work then return r('HGET', decided, 'answer ' .. options.id) == options.token end
-  if work.job then r('HSET', decided, 'answer ' .. work.id, options.token) end
+  r('HSET', decided, 'answer ' .. work.id, options.token)
   settle(work, result)
   return true
 end

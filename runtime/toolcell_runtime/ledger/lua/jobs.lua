@@ -12,9 +12,10 @@ local function record_result(call, result, spans)
   close_request(call.id, event)
 end
 
+-- What a sub-agent or the caller has done with a call is not known here.
 local function failed_result(work, kind, message)
   return cjson.encode({
-    error = {kind = kind, message = message, may_have_run = work.once ~= nil},
+    error = {kind = kind, message = message, may_have_run = work.once ~= nil or work.target ~= nil},
     attempts = tonumber(work.attempt or 0),
     files_discarded = work.writes and work.attempt and not work.session or nil,
   })
@@ -89,7 +90,7 @@ local function stop_job(job, status, result)
   local step = read_work(job.id)
   if step then remove_work(step) end
   result.usage = job_usage(job.id)
-  local answer = failed_result({}, status, 'The sub-agent gave no answer, and what it did is not undone. ' ..
+  local answer = failed_result({once = true}, status, 'The sub-agent gave no answer, and what it did is not undone. ' ..
     (result.error or 'It was cancelled.'))
   finish_job(job, status, cjson.encode({type = 'finish', result = result}), answer)
   queue_step(job)

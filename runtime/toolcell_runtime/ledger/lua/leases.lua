@@ -63,7 +63,7 @@ local function take_back(work, max_lost)
   end
   unschedule(work)
   if max_lost and work.lost >= math.min(SUSPECT_AFTER, max_lost - 1) then
-    work.lane = work.tenant .. SUSPECT
+    work.lane = work.tenant .. (work.parent and NESTED or '') .. SUSPECT
     r('HSET', key('work', work.id), 'lane', work.lane)
   end
   record_retry(work, '{"kind":"unavailable","message":"The worker went away."}', 0, '[]')

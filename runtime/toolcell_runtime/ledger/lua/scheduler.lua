@@ -8,7 +8,7 @@
 
 local INLINE_BYTES = 16384  -- Only formats 1 and 2 stored larger payloads, which the worker fetches.
 local SUSPECT = ' suspect'  -- Ends the name of the lane for work that may be what kills its role.
-local NESTED = ' nested'  -- Ends the name of a lane of children.
+local NESTED = ' nested'  -- Ends the name of a lane of children, or comes just before SUSPECT.
 local LONG_MS = 1000  -- Work that has held its slot for this long lets a quick call borrow another.
 local WANTED_MS = 60000  -- How long a direct call waits for a slot after its caller last asked about it.
 
@@ -80,7 +80,7 @@ local function holds_suspect(role)
 end
 
 local function is_nested(lane)
-  return string.sub(lane, -#NESTED) == NESTED
+  return string.sub(lane, -#NESTED) == NESTED or string.sub(lane, -#NESTED - #SUSPECT) == NESTED .. SUSPECT
 end
 
 -- A draining worker takes children for as long as it holds parents, which could not end otherwise.
