@@ -222,11 +222,12 @@ def test_a_function_runs_and_answers_after_an_outage_that_outlasts_the_connectio
     client, monkeypatch
 ):
     def give_up_once(name):
-        real = getattr(LedgerClient, name)
+        real, outages = getattr(LedgerClient, name), [UnreachableError("Redis is away.")]
 
-        async def give_up(*_):
-            monkeypatch.setattr(LedgerClient, name, real)
-            raise UnreachableError("Redis is away.")
+        async def give_up(*arguments):
+            if outages:
+                raise outages.pop()
+            return await real(*arguments)
 
         monkeypatch.setattr(LedgerClient, name, give_up)
 
