@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import time
 from types import SimpleNamespace
 
 import httpx2
@@ -67,6 +68,18 @@ def test_probes_follow_redis_and_give_the_age_of_each_queue(start_stack):
         assert [http.get(path).status_code for path in ("/live", "/queues", "/other")] == [200, 503, 404]
         stack.redis.start()
         eventually(lambda: http.get("/ready").is_success)
+
+
+@pytest.mark.slow
+def test_a_running_role_stays_live_while_idle_and_while_redis_is_away(start_stack):
+    stack, port = start_stack(workers=0, orchestrators=0), free_port()
+    # With these, a role counts as hung after 8 s.
+    brief = {"TOOLCELL_LEASE_SECONDS": "2", "TOOLCELL_REDIS_URL": f"{stack.redis.url}?socket_timeout=1"}
+    stack.start_role("orchestrator", "--probe-port", port, env=brief)
+    for begin in (lambda: None, stack.redis.kill):
+        begin()
+        time.sleep(10)
+        assert httpx2.get(f"http://127.0.0.1:{port}/live", trust_env=False).json() == {"status": "ok"}
 
 
 @pytest.mark.slow
