@@ -12,6 +12,8 @@ x-environment: &environment
 
 x-service: &service
   image: ${TOOLCELL_COMPOSE_IMAGE:-toolcell}
+  # Large values leave Redis only for a store that is named. Under `environment`, this would override toolcell.env.
+  entrypoint: [sh, -c, 'TOOLCELL_STORE=$${TOOLCELL_STORE:-/data/store} exec toolcell "$$@"', toolcell]
   env_file:
     - &settings { path: toolcell.env, required: false }
   volumes:

@@ -41,6 +41,8 @@ RUN printf '#!/usr/bin/env python3\nimport sys, urllib.request as r; r.urlopen(s
 ENTRYPOINT ["jaeger-all-in-one", "--collector.zipkin.host-port=:9411"]
 """
 
+PROMPT = "Quiz-my-jackdaw"
+
 TOOLS = '''
 from toolcell import Permissions, ToolContext, tool
 
@@ -144,7 +146,7 @@ def run_job(api):
     upload = api.post("/v1/toolsets", files={"file": ("tools.py", TOOLS)}, data={"allow": "secret:WORD"})
     assert upload.is_success, upload.text
     script = {"steps": [[{"tool": "measure"}], ["It has {{result}}."]]}
-    body = {"prompt": "Go.", "model": script, "toolsets": [upload.json()["id"]]}
+    body = {"prompt": PROMPT, "model": script, "toolsets": [upload.json()["id"]]}
     path = f"/v1/jobs/{api.post('/v1/jobs', json=body).json()['id']}"
     eventually(lambda: api.get(path).json()["result"], every=0.2)
     return api.get(path).json()
@@ -180,8 +182,15 @@ def test_compose_runs_a_job_on_scaled_workers_and_jaeger_has_its_trace(engine, c
     trace = jaeger.trace(job["trace_id"], until=lambda trace: trace.roots and trace.named("attempt"))
     assert trace.root.named("execute_tool measure")[0].named("attempt")
 
+    def grep_status():
+        return compose("exec", "-T", "redis", "grep", "-rqF", PROMPT, "/data/appendonlydir").returncode
+
+    assert grep_status() == 0
+    httpx2.delete(api.base_url.join(f"/v1/jobs/{job['id']}"), headers=api.headers, trust_env=False)
+    eventually(lambda: grep_status() == 1, every=0.5)  # Redis has rewritten its log.
+
     eventually(lambda: services("Health") == ["healthy"] * 6, every=0.5)
-    assert "could lose" not in compose("logs", "worker").stdout
+    assert not re.search("could lose|stay in Redis", compose("logs", "worker", "orchestrator").stdout)
     assert sandboxes_of(engine, workers)
     compose("stop", "worker", "orchestrator")
     assert services("State").count("exited") == 3
