@@ -2,14 +2,17 @@
 
 import sys
 import time
+from datetime import datetime
 from pathlib import Path
 
 import typer
 
 from toolcell.cli import console
 from toolcell.cli.attending import attend_to, events_while_moving
+from toolcell.cli.narrator import Narrator
 from toolcell.client.blocking import Job
 from toolcell.client.job import OnApproval
+from toolcell.timeline.parts import spell_out
 from toolcell_proto import events
 from toolcell_proto.grants import needed_grants
 from toolcell_proto.jobs import JobResult
@@ -24,12 +27,12 @@ def follow(job: Job, *, after: str | None = None, json: bool = False, is_own: bo
 
     For its own job, a command asks for the caller's answers, or with no terminal leaves it waiting.
     """
-    printing: set[str] = set()
+    narrator = Narrator()
     for event in events_while_moving(job) if is_own and not sys.stdin.isatty() else job.events(after):
         if json:
             console.show_json(event)
         else:
-            _show_event(event, printing)
+            narrator.show(event)
         if isinstance(event, events.ApprovalRequested) and not job.inner.on_approval:
             explain_approvals([each for each in job.pending if each.call_id == event.call_id])
         elif isinstance(event, events.ToolRequested):
@@ -46,8 +49,11 @@ def explain_approvals(pending: list[events.ApprovalRequested]) -> None:
 def describe_request(request: events.ApprovalRequested) -> str:
     """The arguments are never cut: a person must see all that they agree to."""
     grants = ", ".join(needed_grants(request.permissions))
-    call = f"{request.name}({console.as_json(request.arguments)})"
-    return f"Approval needed: {call}\n  {request.reason}" + (f" It can use: {grants}." if grants else "")
+    call = spell_out(f"{request.full_name}({console.as_json(request.arguments)})")
+    text = f"Approval needed: {call}\n  {request.reason}" + (f" It can use: {grants}." if grants else "")
+    if request.deadline:
+        text += f" It is denied at {datetime.fromtimestamp(request.deadline).astimezone():%X} unless decided."
+    return text
 
 
 def report_and_exit(job: Job, out: Path | None, *, json: bool = False) -> None:
@@ -88,42 +94,3 @@ def _ask(request: events.ApprovalRequested) -> bool | str:
         return True
     reason: str = typer.prompt("Reason for the model", default="", show_default=False, err=True)
     return reason or False
-
-
-def _show_prints(text: str) -> None:
-    if text:
-        console.note("\n".join(f"  | {line}" for line in text.splitlines()), dim=True)
-
-
-def _show_event(event: events.Event, printing: set[str]) -> None:
-    """`printing` holds the calls whose prints were streamed. Other calls' prints come with the result."""
-    match event:
-        case events.Text():
-            console.write(event.text)
-        case events.StepFinished():
-            console.end_line()
-            if event.correction:
-                console.note(console.one_line(f"The model is told: {event.correction}", 200), dim=True)
-        case events.StepRestarted():
-            console.note("The model's reply was cut off, and starts again.", color="yellow")
-        case events.StepRetried():
-            console.note(f"Asking again in {event.delay_seconds:.1f} s: {event.error}", color="yellow")
-        case events.JobRetried():
-            console.note(f"Retried after {event.finish_reason}. {event.error or ''}", color="yellow")
-        case events.ToolCalled():
-            console.note(console.one_line(f"> {event.name}({console.as_json(event.arguments)})", 200), "cyan")
-        case events.ToolOutput():
-            printing.add(event.call_id)
-            _show_prints(event.text)
-        case events.ToolRetried():
-            console.note(f"  {event.name}: attempt {event.attempt} ended with {event.error.kind}", "yellow")
-        case events.ToolFinished(result=result):
-            if event.call_id not in printing:
-                _show_prints(result.stdout + result.stderr)
-            error = result.error
-            outcome = f"{error.kind}: {error.message}" if error else console.result_text(result)
-            console.note(console.one_line(f"< {event.name}: {outcome}", 200), "green" if result.ok else "red")
-            console.note_notices(result)
-        case events.ApprovalDecided():
-            decision = "approved" if event.approved else "denied"
-            console.note(f"  {event.name}: {decision} by {event.by}", dim=True)

@@ -12,12 +12,19 @@ def trace(job_id: JobId, json: Json = False) -> None:
     """
     from rich.console import Console
 
+    from toolcell.timeline.timeline import Timeline
     from toolcell.trace.spans import whole_trace
     from toolcell.trace.waterfall import waterfall
+    from toolcell_runtime.ledger.connection import run_now
+    from toolcell_runtime.ledger.progress import read_progress
 
     with open_client() as client:
         job = client.job(job_id)
-        spans = whole_trace(job.spec(), job.history())
+        events, timeline = job.history(), Timeline(job.id)
+        for event in events:
+            timeline.add(event)
+        entries = timeline.entries(run_now(read_progress(job.inner.services.ledger, job.id)).work)
+        spans = whole_trace(job.spec(), events)
         url, absent = job.trace_link()
     if json:
         console.show_json(
@@ -25,6 +32,6 @@ def trace(job_id: JobId, json: Json = False) -> None:
         )
         return
     screen = Console()
-    for line in waterfall(spans, screen.width):
+    for line in waterfall(spans, screen.width, entries):
         screen.print(line, soft_wrap=True)
     console.show(f"\n{absent.detail}" if absent else f"\nIn Jaeger: {url}")

@@ -25,9 +25,9 @@ class State(StrEnum):
     UNKNOWN = "unknown"  # It was cut short, and may have had its effect.
 
 
-EntryKind = Literal["prompt", "step", "summary", "retry", "call", "output"]
+EntryKind = Literal["prompt", "step", "retry", "call", "output"]
 PhaseKind = Literal["held", "queued", "backoff", "approval", "answer", "agent", "model", "attempt"]
-PartKind = Literal["argument", "text", "thinking", "prints", "result", "error", "notice"]
+PartKind = Literal["argument", "text", "thinking", "summary", "prints", "result", "error", "notice"]
 
 
 class _Documented(Message):
@@ -71,7 +71,7 @@ class Decision(_Documented):
 
 
 class Entry(_Documented):
-    """The prompt, a step of the model, a summary, a call, or the job's structured output."""
+    """The prompt, a step of the model, a call, or the job's structured output."""
 
     id: str
     position: int

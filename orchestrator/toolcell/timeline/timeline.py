@@ -18,6 +18,15 @@ START = "0-0"
 
 _DONE = Outcome(State.SUCCEEDED, "done")
 _Request = events.ApprovalRequested | events.ToolRequested
+_StepEvent = (
+    events.StepStarted
+    | events.Text
+    | events.Thinking
+    | events.StepRestarted
+    | events.StepRetried
+    | events.Summarised
+    | events.StepFinished
+)
 
 
 class Timeline:
@@ -39,10 +48,8 @@ class Timeline:
         self.last_event_id = event.id
         match event:
             case events.Started():
-                self._say("prompt", "prompt", event.prompt)
+                self._say("prompt", event.prompt).image_count = event.images
                 self._due_ms = self._now_ms
-            case events.Summarised():
-                self._summarise(event)
             case events.JobRetried():
                 self._retry(event)
             case events.Finished():
@@ -51,14 +58,7 @@ class Timeline:
                 self._start_call(event).parent_id = event.parent_id
             case events.ApprovalRequested() | events.ToolRequested():
                 self._request(event)
-            case (
-                events.StepStarted()
-                | events.Text()
-                | events.Thinking()
-                | events.StepRestarted()
-                | events.StepRetried()
-                | events.StepFinished()
-            ):
+            case _ if isinstance(event, _StepEvent):
                 self._add_to_step(event)
             case _ if event.call_id in self._open:
                 self._add_to_call(self._touch(event.call_id), event)
@@ -86,7 +86,7 @@ class Timeline:
         by_id = {each.id: each for each in work}
         step = by_id.get(self._job_id)
         for track in self._open.values():
-            is_new = order_of(track.last_event_id) > order_of(seen)
+            is_new = seen == START or order_of(track.last_event_id) > order_of(seen)
             yield track.entry(step if track.kind == "step" else by_id.get(track.id), with_parts=is_new)
         if step and not self._open:  # No event tells of a step until an orchestrator has taken it.
             yield Track(
@@ -96,6 +96,10 @@ class Timeline:
     @property
     def _now_ms(self) -> int:
         return order_of(self.last_event_id)[0]
+
+    def _is_own(self, call: Track) -> bool:
+        """A sub-agent's requests are repeated among the events of each job above it."""
+        return call.id.startswith(f"{self._job_id}.")
 
     def _start(self, id: str, kind: EntryKind, name: str, start_ms: int) -> Track:
         track = Track(id, len(self._tracks), kind, name, start_ms, self._max_chars, self.last_event_id)
@@ -113,27 +117,27 @@ class Timeline:
         track.outcome, track.wait = outcome, None
         del self._open[track.id]
 
-    def _say(self, kind: EntryKind, name: str, value: object) -> None:
-        track = self._start(f"{kind}-{self.last_event_id}", kind, name, self._now_ms)
+    def _say(self, kind: EntryKind, value: object) -> Track:
+        track = self._start(f"{kind}-{self.last_event_id}", kind, kind, self._now_ms)
         track.add([part("text", kind, value)])
         self._close(track, _DONE)
-
-    def _summarise(self, event: events.Summarised) -> None:
-        self._say("summary", f"Summary of {event.messages} earlier messages", event.text)
+        return track
 
     def _step_id(self, step: int) -> str:
         return f"step-{step}" if self._attempt == 1 else f"step-{step}-{self._attempt}"
 
     def _retry(self, event: events.JobRetried) -> None:
         self._close_all(event.finish_reason)
-        ending = f"The job had ended as {event.finish_reason}. {event.error or ''}"
-        self._say("retry", f"Retried: attempt {event.attempt}", ending.strip())
+        ending = (
+            f"Retried, as attempt {event.attempt}. It had ended as {event.finish_reason}. {event.error or ''}"
+        )
+        self._say("retry", ending.strip())
         self._attempt, self._step, self._due_ms = event.attempt, event.step, self._now_ms
 
     def _finish(self, event: events.Finished) -> None:
         self._close_all(event.result.finish_reason)
         if event.result.output is not None:
-            self._say("output", "output", event.result.output)
+            self._say("output", event.result.output)
 
     def _close_all(self, reason: FinishReason) -> None:
         is_cancelled = reason is FinishReason.CANCELLED
@@ -145,15 +149,7 @@ class Timeline:
             state = State.CANCELLED if is_cancelled else State.FAILED
             self._close(track, Outcome(state, state.value))
 
-    def _add_to_step(
-        self,
-        event: events.StepStarted
-        | events.Text
-        | events.Thinking
-        | events.StepRestarted
-        | events.StepRetried
-        | events.StepFinished,
-    ) -> None:
+    def _add_to_step(self, event: _StepEvent) -> None:
         id, now_ms = self._step_id(event.step), self._now_ms
         step = (
             self._touch(id)
@@ -171,8 +167,10 @@ class Timeline:
             case events.StepRetried():
                 self._end_request(step, event.spans, failed=True)
                 step.backoff_until_ms = now_ms + round(event.delay_seconds * 1000)
-                again = f"Asked again after {event.delay_seconds:.1f} s."
-                step.add([part("error", f"attempt {event.attempt}", f"{event.error} {again}")])
+                step.add([part("error", f"attempt {event.attempt}", event.error)])
+            case events.Summarised():
+                self._end_request(step, event.spans, failed=False)
+                step.add([part("summary", f"summary of {event.messages} messages", event.text)])
             case events.StepFinished():
                 failed = any(span.error for span in event.spans[-1:])
                 self._end_request(step, event.spans, failed=failed)
@@ -190,15 +188,14 @@ class Timeline:
         step.wait = None
 
     def _start_call(self, event: events.ToolCalled | _Request) -> Track:
-        call = self._start(event.call_id, "call", event.name, self._now_ms)
+        name = event.name if isinstance(event, events.ToolCalled) else event.full_name
+        call = self._start(event.call_id, "call", name, self._now_ms)
         call.add(argument_parts(event.arguments))
         return call
 
     def _request(self, event: _Request) -> None:
-        if event.call_id in self._tracks:
-            call = self._touch(event.call_id)
-        else:  # A sub-agent's requests are repeated among its ancestors' events.
-            call = self._start_call(event)
+        call = self._touch(event.call_id) if event.call_id in self._tracks else self._start_call(event)
+        if not self._is_own(call):
             call.job_id = event.call_id.partition(".")[0]
             parents = (
                 each.id for each in self._open.values() if each.job_id == call.job_id and each is not call
@@ -228,7 +225,7 @@ class Timeline:
                 call.begin(None, now_ms)
                 if not event.approved:  # Its result comes only once all the calls of its batch are decided.
                     self._close(call, Outcome(State.DENIED, "denied"))
-                elif not call.id.startswith(f"{self._job_id}."):  # The rest is among the sub-agent's events.
+                elif not self._is_own(call):  # The rest is among the sub-agent's events.
                     self._close(call, Outcome(State.SUCCEEDED, "approved"))
             case events.AgentStarted():
                 call.job_id = event.job_id

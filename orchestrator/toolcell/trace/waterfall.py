@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
+from toolcell.timeline.entries import Entry, State
 from toolcell.trace.spans import RUNNING
 from toolcell_proto.spans import Span, SpanName
 from toolcell_runtime.terminal import escape_controls
@@ -15,9 +16,16 @@ _COLOURS = {SpanName.AGENT.value: "blue", SpanName.CHAT.value: "magenta", SpanNa
 _DURATION_WIDTH = 9
 
 
-def waterfall(spans: Sequence[Span], width: int) -> Iterator[Text]:
-    """A line for each span: its place in the tree, its duration and a bar. The first span is the root."""
-    rows = [(span, _label(branches, span)) for branches, span in _walk(spans)]
+def waterfall(spans: Sequence[Span], width: int, entries: Iterable[Entry] = ()) -> Iterator[Text]:
+    """A line for each span: its place in the tree, its duration and a bar. The first span is the root.
+
+    A call's state is given in the words of its entry in the job's timeline.
+    """
+    calls = {entry.id: entry for entry in entries}
+    rows = [
+        (span, _label(branches, span, calls.get(str(span.attributes.get("gen_ai.tool.call.id")))))
+        for branches, span in _walk(spans)
+    ]
     label_width = min(max(label.cell_len for _, label in rows), width * 3 // 5)
     bar_width = max(width - label_width - _DURATION_WIDTH - 3, 10)
     for span, label in rows:
@@ -40,9 +48,11 @@ def _walk(spans: Sequence[Span]) -> Iterator[tuple[str, Span]]:
             stack.append((indent + branch, indent + below, child))
 
 
-def _label(branches: str, span: Span) -> Text:
+def _label(branches: str, span: Span, call: Entry | None) -> Text:
     label = Text.assemble((branches, "dim"), (_one_line(span.name), "dim" if span.name in _WAITS else ""))
-    if span.error:
+    if call and call.state is not State.SUCCEEDED:
+        label.append(*((f" ({call.label})", "yellow") if call.is_open else (f" ✗ {call.label}", "red")))
+    elif span.error:
         label.append(f" ✗ {_one_line(span.error)}", "red")
     elif RUNNING in span.attributes:
         label.append(" (running)", "yellow")

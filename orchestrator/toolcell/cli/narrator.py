@@ -1,0 +1,84 @@
+"""A job's events as lines in a terminal."""
+
+from toolcell.cli import console
+from toolcell.timeline.outcomes import outcome_of
+from toolcell.timeline.parts import STREAMS
+from toolcell_proto import events
+
+
+class Narrator:
+    """Shows each event in a line or two. A call that code made is indented beneath its parent."""
+
+    def __init__(self) -> None:
+        self._streamed: dict[tuple[str, str], str] = {}
+        """What the current attempt of a call has printed, by the call's id and the stream."""
+        self._indents: dict[str, str] = {}
+
+    def show(self, event: events.Event) -> None:
+        match event:
+            case events.Text():
+                console.write(event.text)
+            case events.StepFinished():
+                console.end_line()
+                if event.correction:
+                    console.note(console.one_line(f"The model is told: {event.correction}", 200), dim=True)
+            case events.StepRestarted():
+                console.note("The model's reply was cut off, and starts again.", color="yellow")
+            case events.StepRetried():
+                console.note(f"Asking again in {event.delay_seconds:.1f} s: {event.error}", color="yellow")
+            case events.JobRetried():
+                console.note(f"Retried after {event.finish_reason}. {event.error or ''}", color="yellow")
+            case events.Summarised():
+                console.note(
+                    f"The history was too long, so {event.messages} messages are summarised.", dim=True
+                )
+            case events.ToolCalled():
+                if event.parent_id:
+                    self._indents[event.call_id] = self._indents.get(event.parent_id, "") + "    "
+                self._line(event.call_id, f"> {event.name}({console.as_json(event.arguments)})", "cyan")
+            case events.ToolRequested():
+                self._line(
+                    event.call_id,
+                    f"? {event.full_name} waits for the caller's answer to {event.call_id}",
+                    "yellow",
+                )
+            case events.AgentStarted():
+                self._line(
+                    event.call_id, f"~ {event.name} is a sub-agent: toolcell watch {event.job_id}", "cyan"
+                )
+            case events.ToolOutput():
+                key = event.call_id, event.stream
+                self._streamed[key] = self._streamed.get(key, "") + event.text
+                self._show_prints(event.call_id, event.text)
+            case events.ToolRetried():
+                self._end_attempt(event.call_id)
+                console.note(
+                    f"  {event.name}: attempt {event.attempt} ended with {event.error.kind}", "yellow"
+                )
+            case events.ToolFinished():
+                self._show_result(event)
+            case events.ApprovalDecided():
+                decision = "approved" if event.approved else "denied"
+                console.note(f"  {event.name}: {decision} by {event.by}", dim=True)
+
+    def _show_result(self, event: events.ToolFinished) -> None:
+        result, outcome = event.result, outcome_of(event.name, event.result)
+        for stream, seen in self._end_attempt(event.call_id).items():
+            if (text := getattr(result, stream)).startswith(seen):
+                self._show_prints(event.call_id, text[len(seen) :])
+        detail = result.error.message if result.error else console.result_text(result)
+        text = f"{outcome.label}: {detail}" if outcome.error else detail
+        self._line(event.call_id, f"< {event.name}: {text}", "red" if outcome.error else "green")
+        self._indents.pop(event.call_id, None)
+        console.note_notices(result)
+
+    def _end_attempt(self, call_id: str) -> dict[str, str]:
+        return {stream: self._streamed.pop((call_id, stream), "") for stream in STREAMS}
+
+    def _line(self, call_id: str, text: str, color: str) -> None:
+        console.note(self._indents.get(call_id, "") + console.one_line(text, 200), color)
+
+    def _show_prints(self, call_id: str, text: str) -> None:
+        if text:
+            indent = self._indents.get(call_id, "")
+            console.note("\n".join(f"{indent}  | {line}" for line in text.splitlines()), dim=True)
