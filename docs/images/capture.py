@@ -1,14 +1,17 @@
 """Takes the docs' screenshots from a real stack: `python -m docs.images.capture`.
 
-It needs what the tests need: Docker, redis-server, Jaeger and Chromium. The model is the scripted one.
+It needs what the tests need: Docker, redis-server, Jaeger and Chromium. The models are stand-ins.
 """
 
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from playwright.sync_api import expect
+
 from tests.support.browser import chromium, sign_in
 from tests.support.jaeger import running_jaeger
+from tests.support.providers import ProviderServer, Say, http_error
 from tests.support.server import Server
 from tests.support.stack import Stack, eventually
 from toolcell import Agent, ScriptedModel
@@ -59,24 +62,35 @@ def submit_jobs(stack: Stack):
     (stack.folder / "tools.py").write_text(TOOLS)
     client = stack.client()
     tools = client.load(stack.folder / "tools.py", allow=["scope:payments"])
-    client.submit(Agent(ScriptedModel("Two orders.")), "How many orders came in today?").result()
-    client.submit(Agent(ScriptedModel("Soon.", delay=60)), "Draft the weekly sales summary").cancel()
-    client.submit(Agent(ScriptedModel("The lamp.")), "Which item earned the most?").result()
     agent = Agent(SCRIPT, tools=[tools], name="support")
     return client.submit(
         agent, "A customer says they paid twice. Please put it right.", files={"orders.csv": ORDERS}
     )
 
 
+def submit_group(stack: Stack, provider: ProviderServer) -> None:
+    client, refusal = stack.client(), http_error(400, "The document could not be read.")
+    provider.expect(*(refusal if number in (2, 6) else Say("59.00") for number in range(8)))
+    for number in range(8):
+        prompt = f"Find the total of invoice {1041 + number}"
+        client.submit(Agent("anthropic:claude-sonnet-4-5"), prompt, group="invoices").result()
+
+
 def main() -> None:
-    with running_jaeger() as jaeger, tempfile.TemporaryDirectory() as folder, chromium() as browser:
-        env = jaeger.env | {"TOOLCELL_LEASE_SECONDS": "2"}
+    with (
+        running_jaeger() as jaeger,
+        ProviderServer() as provider,
+        tempfile.TemporaryDirectory() as folder,
+        chromium() as browser,
+    ):
+        env = jaeger.env | provider.env | {"TOOLCELL_LEASE_SECONDS": "2"}
         with closing(Stack(Path(folder), env)) as stack, Server(stack, {"default": TOKEN}) as server:
-            page = browser.new_page(viewport={"width": 1200, "height": 700})
+            page = browser.new_page(viewport={"width": 1200, "height": 800})
             sign_in(page, server.url, TOKEN)
             job = submit_jobs(stack)
             page.goto(f"{server.url}/#/jobs/{job.id}")
-            page.locator("nav .pill.waiting").wait_for()
+            expect(page.get_by_role("button", name="Approve")).to_be_enabled()
+            page.get_by_role("link", name="Open trace").wait_for()
             page.screenshot(path=HERE / "page.png")
 
             page.get_by_role("button", name="Approve").click()
@@ -84,6 +98,16 @@ def main() -> None:
             stack.orchestrators[0].kill()
             stack.start_role("orchestrator")
             job.result()
+
+            submit_group(stack, provider)
+            page.set_viewport_size({"width": 1200, "height": 620})
+            page.emulate_media(color_scheme="dark")
+            page.goto(f"{server.url}/#/jobs?group=invoices")
+            page.get_by_text("8 of 8 jobs finished").wait_for()
+            page.locator(".item").first.wait_for()
+            page.mouse.move(0, 0)
+            page.screenshot(path=HERE / "group.png")
+            page.emulate_media(color_scheme="light")
 
             jaeger.trace(job.trace_id)
             page.set_viewport_size({"width": 1200, "height": 1040})

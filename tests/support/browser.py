@@ -26,3 +26,13 @@ def sign_in(page, url, token):
     page.goto(url)
     page.get_by_label("API token").fill(token)
     page.get_by_role("button", name="Sign in").click()
+
+
+@contextmanager
+def watched_context(browser, **options):
+    """A browser's context whose pages must throw no error."""
+    faults = []
+    with browser.new_context(**options) as context:
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        yield context
+    assert not faults

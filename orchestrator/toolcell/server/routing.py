@@ -1,7 +1,8 @@
 """What the routes share: the tenant's client, the things that a path names, and how bodies are read."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Request, Response
@@ -13,7 +14,10 @@ from toolcell.client.job import AsyncJob
 from toolcell.client.workspace import AsyncWorkspace
 from toolcell.server.large_json import Turn, read_body
 from toolcell.server.problems import DOCUMENTED
-from toolcell_proto.errors import NotFoundError
+from toolcell_proto.errors import NotFoundError, ToolcellError
+
+_CHECK_SECONDS = 1
+_ANSWER_SECONDS = 3
 
 
 async def _tenants_client(request: Request) -> AsyncClient:
@@ -57,6 +61,28 @@ class _StrictRequest(Request):
             raise HTTPException(400, f"The body is {error}.") from None
 
 
+@asynccontextmanager
+async def _unless_redis_is_away(request: Request) -> AsyncIterator[None]:
+    """A request usually outlasts a restart of Redis. A browser cannot spare a connection for so long."""
+    connection = request.app.state.client.services.ledger.connection
+
+    async def watch() -> None:
+        with suppress(TimeoutError, ToolcellError):
+            while True:
+                await asyncio.sleep(_CHECK_SECONDS)
+                await asyncio.wait_for(connection.send(("TIME",), patience_seconds=0), _ANSWER_SECONDS)
+        limit.reschedule(0)
+
+    watcher = asyncio.create_task(watch())
+    try:
+        async with asyncio.timeout(None) as limit:
+            yield
+    except TimeoutError:
+        raise HTTPException(503, "Redis does not answer.") from None
+    finally:
+        watcher.cancel()
+
+
 class _Route(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Any]:
         handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
@@ -64,7 +90,9 @@ class _Route(APIRoute):
         async def handle_in_callers_trace(request: Request) -> Response:
             token = context.attach(propagate.extract(request.headers))
             try:
-                return await handle(_StrictRequest(request.scope, request.receive))
+                fails_fast = request.method == "GET" and request.headers.get("prefer") == "fail-fast"
+                async with _unless_redis_is_away(request) if fails_fast else nullcontext():
+                    return await handle(_StrictRequest(request.scope, request.receive))
             finally:
                 context.detach(token)
 

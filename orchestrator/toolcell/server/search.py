@@ -15,6 +15,7 @@ from toolcell.timeline.entries import Entry
 from toolcell.timeline.outcomes import cause_of
 from toolcell.timeline.timeline import Timeline
 from toolcell_proto.errors import NotFoundError, UsageError
+from toolcell_proto.events import Event
 from toolcell_proto.jobs import JobStatus
 from toolcell_proto.message import Message
 from toolcell_runtime.ledger.progress import Progress, read_progress
@@ -132,6 +133,7 @@ async def _waiting_calls(job: AsyncJob) -> WaitingJob:
     timeline = Timeline(job.id)
     with suppress(NotFoundError):
         state = await job.state()
-        for request in (*state.pending, *getattr(state, "requests", ())):
+        requests: list[Event] = [*state.pending, *state.requests]
+        for request in requests:
             timeline.add(request)
     return WaitingJob(job=job.summary, calls=timeline.entries())

@@ -18,6 +18,7 @@ from toolcell.server.routing import Job, new_router
 from toolcell.server.search import JobRow, describe_job
 from toolcell.timeline.entries import Entry
 from toolcell.timeline.timeline import START, Timeline, order_of
+from toolcell_proto.calls import Image
 from toolcell_proto.errors import NotFoundError
 from toolcell_proto.events import EVENT_ID_PATTERN
 from toolcell_proto.message import Message
@@ -114,7 +115,10 @@ async def read_entry(request: Request, job: Job, entry_id: str) -> Entry:
         await _read_events(job, whole, _just_before(track.first_event_id), track.last_event_id)
     if not (uncut := whole.track(entry_id)):
         return entry
-    return entry.model_copy(update={"parts": uncut.entry().parts, "images": uncut.images})
+    images = uncut.images
+    if entry.kind == "prompt":
+        images = tuple(part for part in (await job.spec()).prompt_parts if isinstance(part, Image))
+    return entry.model_copy(update={"parts": uncut.entry().parts, "images": images})
 
 
 def _timelines(request: Request) -> Timelines:

@@ -1,91 +1,94 @@
 // Building the page. Strings only ever become text nodes, and the server's policy forbids any other way.
 
-// Control characters, and the marks that hide or reorder text, which could disguise a call's arguments.
-const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069\ufeff\u{e0000}-\u{e007f}]/gu;
+import { visible } from "./text.js";
 
-export function visible(text) {
-  const spell = (character) => {
-    const code = character.codePointAt(0).toString(16);
-    return code.length > 2 ? `\\u{${code}}` : `\\x${code.padStart(2, "0")}`;
-  };
-  return text.replaceAll("\r\n", "\n").replace(UNSEEN, spell);
-}
+const FOCUSABLE = "a, button, input, summary";
 
-/** `el("p.muted", "text", node)`. Children that are null, undefined or false are left out. */
+export const find = (selector) => document.querySelector(selector);
+
+/** `el("p.muted", {title: "properties"}, "text", node)`. Children that are null, undefined or false are left out. */
 export function el(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag);
-  node.classList.add(...classes);
+  if (classes.length) node.classList.add(...classes);
+  if (children[0]?.constructor === Object) Object.assign(node, children.shift());
   return fill(node, ...children);
 }
 
 export function fill(node, ...children) {
-  const present = children.flat().filter((child) => child != null && child !== false);
+  const present = children.flat(2).filter((child) => child != null && child !== false);
   node.replaceChildren(...present.map((child) => (child instanceof Node ? child : visible(String(child)))));
   return node;
 }
 
-const shown = new WeakMap();
+const drawn = new WeakMap();
 
-/** Redraws only when the data has changed, so that polling leaves focus and selection alone. */
+/** Draws only if the data has changed, and leaves the focus on the control that had it. */
 export function redraw(node, data, draw) {
   const key = JSON.stringify(data);
-  if (shown.get(node) !== key) fill(node, draw(data));
-  shown.set(node, key);
+  if (drawn.get(node) === key) return;
+  drawn.set(node, key);
+  const focused = node.contains(document.activeElement) && document.activeElement;
+  const identity = (control) => control.href ?? control.textContent;
+  fill(node, draw(data));
+  if (!focused) return;
+  const same = [...node.querySelectorAll(FOCUSABLE)].find((control) => identity(control) === identity(focused));
+  same?.focus({ preventScroll: true });
 }
 
 export function link(selector, href, ...children) {
-  return Object.assign(el(selector, ...children), { href });
+  return el(selector, { href }, ...children);
 }
 
+/** A place in the page, such as `#/jobs?status=failed`. Empty parameters are left out. */
+export function place(path, parameters = {}) {
+  const query = String(new URLSearchParams(Object.entries(parameters).filter(([, value]) => value)));
+  return query ? `${path}?${query}` : path;
+}
+
+/** Its action runs once at a time. The second click of a double click does nothing, wherever it lands. */
 export function button(selector, label, action) {
-  const node = el(selector, label);
-  node.onclick = async () => {
-    node.disabled = true;
-    await action().catch(report);
-    node.disabled = false;
+  const node = el(selector, { type: "button" }, label);
+  node.onclick = async (event) => {
+    if (event.detail > 1 || node.ariaBusy) return;
+    node.ariaBusy = "true";
+    try {
+      await action();
+    } catch (error) {
+      report(error);
+    }
+    node.ariaBusy = null;
   };
   return node;
+}
+
+/** One of the server's sentences, in which commands are between backticks. */
+export function prose(text) {
+  return text.split("`").map((piece, index) => (index % 2 ? el("code", piece) : piece));
 }
 
 export function section(title, ...children) {
   return el("section", el("h2", title), ...children);
 }
 
+export function heading(title, facts = [], actions = []) {
+  const known = facts.filter(Boolean).map((fact) => (fact instanceof Node ? fact : el("span", fact)));
+  return [el("div", el("h1", title), known.length > 0 && el("p.facts", known)), el("div.actions", actions)];
+}
+
 export function pill(tone, label = tone) {
   return el(`span.pill.${tone}`, label);
 }
 
-let hiding;
+export function table(titles, rows) {
+  const row = (tag, cells) => el("tr", cells.map((cell) => el(tag, cell)));
+  return el("table", el("thead", row("th", titles)), el("tbody", rows.map((cells) => row("td", cells))));
+}
 
+/** Tells of an action that failed, until that is dismissed or the person goes elsewhere. */
 export function report(error) {
   if (error.name === "AbortError") return;
-  const problem = fill(document.querySelector("#problem"), error.message);
+  const problem = find("#problem");
+  fill(problem, el("span", error.message), button("button.plain", "Dismiss", () => (problem.hidden = true)));
   problem.hidden = false;
-  clearTimeout(hiding);
-  hiding = setTimeout(() => (problem.hidden = true), 5000);
-}
-
-export function duration(milliseconds) {
-  const seconds = Math.max(milliseconds, 0) / 1000;
-  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
-  if (seconds < 120) return `${seconds.toFixed(1)} s`;
-  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
-}
-
-export function clock(moment) {
-  const date = new Date(moment);
-  const today = date.toDateString() === new Date().toDateString();
-  return date.toLocaleString([], { timeStyle: "short", dateStyle: today ? undefined : "medium" });
-}
-
-export function size(bytes) {
-  if (bytes < 1000) return `${bytes} B`;
-  return bytes < 1e6 ? `${(bytes / 1e3).toFixed(1)} kB` : `${(bytes / 1e6).toFixed(1)} MB`;
-}
-
-export function asText(value) {
-  if (typeof value === "string") return value;
-  const compact = JSON.stringify(value, null, 1).replace(/\n */g, " ");
-  return compact.length <= 72 ? compact : JSON.stringify(value, null, 2);
 }

@@ -1,82 +1,106 @@
 // One job, live.
 
-import { download, follow, get, post, repeat } from "./api.js";
-import { Conversation } from "./conversation.js";
-import { button, clock, duration, el, fill, link, pill, redraw, report, section, size } from "./dom.js";
-import { Timeline, legend } from "./timeline.js";
+import { get, may, post, remove } from "./api.js";
+import { button, el, fill, heading, link, place, prose, redraw, section } from "./dom.js";
+import { Files } from "./files.js";
+import { clock, cost, duration, tokens } from "./format.js";
+import { statusPill } from "./jobs.js";
+import { keepShowing, refreshAll, watch } from "./live.js";
+import { Transcript } from "./transcript.js";
 
-const SHOWN_FILES = 500;
+const RUNNING_MS = 500;
 
-function heading(job) {
-  const trace = job.trace_url
-    ? Object.assign(link("a.button", job.trace_url, "Open trace"), { target: "_blank" })
-    : job.trace_absent.detail;
-  const tokens = job.result && job.result.usage.input_tokens + job.result.usage.output_tokens;
+function jobHeading([job, trace]) {
+  const parent = job.ancestor_ids?.at(-1);
   const facts = [
+    statusPill(job),
+    el("code", job.id),
     job.model,
-    job.group && `group ${job.group}`,
+    parent && link("a", `#/jobs/${parent}`, "sub-agent of another job"),
+    job.group && link("a", place("#/jobs", { group: job.group }), `group ${job.group}`),
     clock(job.created),
     job.finished && duration(new Date(job.finished) - new Date(job.created)),
-    tokens && `${tokens.toLocaleString()} tokens`,
-    job.waiting && `waiting for ${job.waiting.reason}`,
+    tokens(job.usage),
+    cost(job.usage),
   ];
-  return [
-    el(
-      "div",
-      el("h1", job.title),
-      el("p.facts", pill(job.status), el("code", job.id), facts.filter(Boolean).map((fact) => el("span", fact))),
-    ),
-    !job.finished && button("button", "Cancel job", () => post(`jobs/${job.id}/cancel`)),
-    trace,
+  const cancel = () => post(`jobs/${job.id}/cancel`).then(refreshAll);
+  const retry = () => post(`jobs/${job.id}/retry`).then(refreshAll);
+  async function erase() {
+    if (!confirm("Delete this job with its messages and files? That cannot be undone.")) return;
+    const { kept_by } = await (await remove(`jobs/${job.id}`)).json();
+    if (kept_by.length) alert(`Jobs that continued it still hold its conversation: ${kept_by.join(", ")}.`);
+    location.hash = place("#/jobs", { group: job.group });
+  }
+  const isManaged = job.finished && !parent && may("submit", "approve");
+  const actions = [
+    isManaged && job.status !== "succeeded" && button("button", "Retry", retry),
+    !job.finished && may("submit") && button("button", "Cancel job", cancel),
+    job.finished && !parent && may("submit") && link("a.button", place("#/new", { after: job.id }), "Continue"),
+    trace.url && el("a.button", { href: trace.url, target: "_blank" }, "Open trace"),
+    isManaged && button("button.danger", "Delete job", erase),
   ];
+  return heading(job.title, facts, actions);
 }
 
-function fileList(jobId, files) {
-  const item = ({ path, size: bytes }) => {
-    const save = () => download(`jobs/${jobId}/files/${encodeURIComponent(path)}`, path.split("/").pop());
-    return el("li", button("button.plain", path, save), el("span.muted", size(bytes)));
-  };
-  const more = files.length - SHOWN_FILES;
-  return [
-    ...files.slice(0, SHOWN_FILES).map(item),
-    more > 0 && el("li.muted", `and ${more} more: see toolcell files`),
-    !files.length && el("li.muted", "None."),
-  ];
+function callout({ cause, waiting, stalled, status }, goToRequest) {
+  if (cause) return el("div.callout.failed", el("strong", "This job failed"), el("pre", cause));
+  if (!stalled && status !== "waiting") return null;
+  const action = !stalled && button("button.plain", "Go to it", goToRequest);
+  return el("div.callout.waiting", el("span", prose(`Waiting for ${waiting}. `)), action);
 }
 
-export function showJob(main, id, signal) {
-  const [header, files] = [el("header"), el("ul.files.card")];
-  const [conversation, timeline] = [new Conversation(id), new Timeline()];
-  const aside = el("aside", section("Timeline", el("div.card", timeline.node, legend())), section("Files", files));
-  fill(main, header, el("div.columns", section("Conversation", conversation.node), aside));
+/** Runs `change`, and keeps the end of `node` in view if the reader was there. */
+function keepingEnd(node, change) {
+  const below = () => node.getBoundingClientRect().bottom - innerHeight;
+  const follows = scrollY > 0 && below() < 40 && below() > -innerHeight / 2;
+  change();
+  if (follows && below() > -24) scrollBy(0, below() + 24);
+}
 
-  let asked = 0;
+export function showJob({ node, id, signal }) {
+  const [header, notice, noTrace] = [el("header"), el("div"), el("p.muted.aside-note")];
+  const [transcript, files] = [new Transcript(id), new Files(`jobs/${id}/files`)];
+  const aside = el("aside", section("Timeline", transcript.timeline, noTrace), section("Files", files.node));
+  const columns = el("div.columns", { hidden: true }, section("Conversation", transcript.cards), aside);
+  fill(node, header, notice, columns);
+
+  let [after, job, trace, filesAreStale, looks] = ["0-0", null, {}, true, 0];
+
   async function refresh() {
-    const mine = ++asked;
-    const job = await get(`jobs/${id}`, signal);
-    if (mine === asked) redraw(header, job, heading); // An answer can overtake an earlier one.
-    timeline.draw();
-    return job.finished;
+    const entries = new Map();
+    let page = { next: after };
+    do {
+      page = await get(`jobs/${id}/timeline?after=${page.next}`, signal);
+      for (const entry of page.entries) entries.set(entry.id, entry);
+    } while (page.more);
+    ({ next: after, job } = page);
+    const nowMs = job.finished ? Date.parse(job.finished) : page.now_ms;
+    columns.hidden = false;
+    keepingEnd(transcript.cards, () => {
+      redraw(header, [job, trace], jobHeading);
+      const { cause, waiting, stalled, status } = job;
+      redraw(notice, { cause, waiting, stalled, status }, (facts) => callout(facts, () => transcript.goToRequest()));
+      transcript.update([...entries.values()], Date.parse(job.created), nowMs);
+    });
+    filesAreStale ||= [...entries.values()].some((entry) => entry.kind === "call" && !entry.is_open);
+    return job.finished || job.status === "waiting" ? null : RUNNING_MS;
   }
 
   async function refreshFiles() {
-    redraw(files, (await get(`jobs/${id}/files`, signal)).files, (found) => fileList(id, found));
+    if (!filesAreStale) return RUNNING_MS;
+    filesAreStale = false;
+    await files.refresh(signal).catch((error) => ((filesAreStale = true), Promise.reject(error)));
   }
 
-  function take(events) {
-    const atEnd = main.scrollTop > 0 && main.scrollHeight - main.scrollTop - main.clientHeight < 40;
-    for (const event of events) {
-      conversation.take(event);
-      timeline.take(event);
-    }
-    if (atEnd) main.scrollTop = main.scrollHeight;
-    const has = (...types) => events.some((event) => types.includes(event.type));
-    if (has("approval", "decision", "tool_result", "step_finished", "finish")) refresh().catch(report);
-    if (has("started") || events.some((event) => event.result?.files?.length)) refreshFiles().catch(report);
+  async function findTrace() {
+    const { trace_url: url, trace_absent: absent } = await get(`jobs/${id}`, signal);
+    trace = { url };
+    fill(noTrace, absent && prose(`No trace to open. ${absent.detail}`));
+    if (job) redraw(header, [job, trace], jobHeading);
+    return absent?.reason !== "not_exported" || (job?.finished && ++looks > 10);
   }
 
-  refresh().then(
-    () => Promise.all([follow(id, take, signal), repeat(refresh, signal)]),
-    (error) => signal.aborted || fill(main, el("p.note", error.message)),
-  );
+  keepShowing(node, signal, refresh);
+  keepShowing(files.node, signal, refreshFiles);
+  watch(findTrace, signal).catch(() => {}); // The view tells of any refusal.
 }

@@ -1,81 +1,98 @@
-// Signing in, the list of jobs, and choosing what to show beside it.
+// Signing in, and choosing the view that the address names.
 
-import { get, repeat, signOut } from "./api.js";
-import { clock, el, fill, link, pill, redraw, report } from "./dom.js";
+import { caller, get, may, signOut } from "./api.js";
+import { el, fill, find } from "./dom.js";
+import { showGroups } from "./groups.js";
 import { showJob } from "./job.js";
+import { showJobs } from "./jobs.js";
+import { listen, watch } from "./live.js";
 import { showOverview } from "./overview.js";
+import { showSession, showSessions } from "./sessions.js";
+import { showForm } from "./submit.js";
 
-const find = (selector) => document.querySelector(selector);
-const openJobId = () => location.hash.match(/^#\/jobs\/([\w-]+)$/)?.[1];
+const VIEWS = [
+  [/^#\/jobs\/([\w.-]+)$/, showJob],
+  [/^#\/jobs$/, showJobs],
+  [/^#\/groups$/, showGroups],
+  [/^#\/sessions\/([\w.-]+)$/, showSession],
+  [/^#\/sessions$/, showSessions],
+  [/^#\/new$/, showForm],
+  [/^(#\/?)?$/, showOverview],
+  [/^/, ({ node }) => fill(node, el("p.callout", "There is no such page."))],
+];
 
-let view = new AbortController();
-let before = null;
+let shown = new AbortController();
 
-function jobItem(job) {
-  const item = link(
-    job.id === openJobId() ? "a.current" : "a",
-    `#/jobs/${job.id}`,
-    el("span.title", job.title),
-    pill(job.status),
-    el("span.muted", clock(job.created)),
-  );
-  return el("li", item);
+function route(event) {
+  shown.abort();
+  shown = new AbortController();
+  const [path, query] = location.hash.split(/\?(.*)/s);
+  const [pattern, show] = VIEWS.find(([pattern]) => pattern.test(path));
+  const node = el("div.view");
+  fill(find("main"), node);
+  find("#problem").hidden = true;
+  for (const tab of document.querySelectorAll("nav a")) {
+    tab.ariaCurrent = tab.hash.split("/")[1] === (path.split("/")[1] ?? "") ? "page" : null;
+  }
+  if (event) find("main").focus({ preventScroll: true });
+  scrollTo(0, 0);
+  const parameters = Object.fromEntries(new URLSearchParams(query));
+  show({ node, id: path.match(pattern)[1], parameters, signal: shown.signal });
 }
 
-function listQuery() {
-  const status = find("#filter").value;
-  return [status && `status=${status}`, before && `before=${before}`].filter(Boolean).join("&");
-}
-
-async function listJobs() {
-  const asked = listQuery();
-  const { jobs, next } = await get(`jobs?${asked}`);
-  if (asked !== listQuery()) return;
-  redraw(find("#jobs"), [jobs, openJobId()], () => (jobs.length ? jobs.map(jobItem) : el("li.empty", "No jobs.")));
-  find("#newest").hidden = !before;
-  Object.assign(find("#older"), { hidden: !next, onclick: () => turnTo(next) });
-}
-
-function turnTo(page) {
-  before = page;
-  listJobs().catch(report);
-}
-
-function route() {
-  view.abort();
-  view = new AbortController();
-  find("#overview").classList.toggle("current", !openJobId());
-  if (openJobId()) showJob(find("main"), openJobId(), view.signal);
-  else showOverview(find("main"), view.signal);
-  turnTo(before);
+async function countWaiting() {
+  const { waiting } = (await get("search?status=waiting&limit=1")).counts;
+  Object.assign(fill(find("#waiting"), waiting), { hidden: !waiting, title: "Jobs that wait for a person" });
+  document.title = waiting ? `(${waiting}) toolcell` : "toolcell";
 }
 
 function askForToken(refusal) {
+  sessionStorage.clear();
   fill(find("#refusal"), refusal);
   find("#sign-in").hidden = false;
   find("#token").select();
 }
 
 async function enter() {
+  let found;
   try {
-    fill(find("#tenant"), (await get("status")).tenant);
+    await watch(async () => Boolean((found = await get("me"))));
   } catch (error) {
     return askForToken(error.status === 401 ? "That token is not known here." : error.message);
   }
+  if (!found.scopes.includes("read")) return askForToken("That token may only submit. The page needs one that may read.");
+  if (caller.tenant) return; // The form was sent twice.
+  Object.assign(caller, found);
+  fill(find("#caller"), caller.name ? `${caller.name} · ${caller.tenant}` : caller.tenant);
+  find("nav a[href='#/new']").hidden = !may("submit");
   find("#sign-in").remove();
   find("#app").hidden = false;
   addEventListener("hashchange", route);
   route();
-  repeat(listJobs);
+  listen();
+  watch(countWaiting, null, { whileHidden: true }).catch(() => {}); // The view tells of any refusal.
 }
 
 find("#sign-in").onsubmit = (event) => {
   event.preventDefault();
-  sessionStorage.token = find("#token").value.trim();
+  const token = find("#token").value.trim();
+  if (/[^!-~]/.test(token)) {
+    return askForToken("That has a character that no token has, such as a curly quote or a space. Paste the token alone.");
+  }
+  sessionStorage.token = token;
   enter();
 };
-find("#sign-out").onclick = signOut;
-find("#filter").onchange = find("#newest").onclick = () => turnTo(null);
+find("#sign-out").onclick = () => signOut();
+
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || !caller.tenant || event.target.closest("input, textarea")) return;
+  event.preventDefault();
+  if (!find("#search")) {
+    history.pushState(null, "", "#/jobs");
+    route();
+  }
+  find("#search").select();
+});
 
 if (sessionStorage.token) enter();
-else askForToken();
+else askForToken(sessionStorage.refusal);

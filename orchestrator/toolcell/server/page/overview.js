@@ -1,20 +1,22 @@
-// What needs a person, and how busy the stack is.
+// What needs a person, and whether the stack can do its work.
 
-import { get, repeat } from "./api.js";
-import { approval } from "./approval.js";
-import { asText, duration, el, fill, link, redraw, section } from "./dom.js";
+import { get } from "./api.js";
+import { el, fill, heading, link, prose, redraw, section, table } from "./dom.js";
+import { Card } from "./entries.js";
+import { counted, duration } from "./format.js";
+import { keepShowing } from "./live.js";
 
-const SHOWN_JOBS = 20;
-
-function table(titles, rows) {
-  const row = (tag, cells) => el("tr", cells.map((cell) => el(tag, cell)));
-  return el("table", row("th", titles), rows.map((cells) => row("td", cells)));
-}
+const MAX_OPEN_CARDS = 200;
 
 function roleTable(roles) {
-  if (!roles.length) return el("p.error", "No role is running. Start a worker and an orchestrator.");
-  const row = ({ name, host, busy, slots, sandboxes }) => [name, host ?? "–", `${busy}/${slots}`, sandboxes || "–"];
-  return table(["Role", "Host", "Busy", "Warm"], roles.map(row));
+  if (!roles.length) return el("p.empty", "None is running.");
+  const row = ({ name, host, queues, busy, slots, sandboxes }) => [
+    [name, el("small", host)],
+    el("small", queues.join(", ")),
+    slots ? `${busy}/${slots}` : "paused",
+    sandboxes || "–",
+  ];
+  return table(["Role", "Queues", "Busy", "Warm"], roles.map(row));
 }
 
 function queueTable(queues) {
@@ -22,48 +24,45 @@ function queueTable(queues) {
   return table(["Queue", "Waiting", "Oldest"], queues.map(row));
 }
 
-export function showOverview(main, signal) {
-  const [pending, roles, queues] = [el("div.conversation"), el("div.card"), el("div.card")];
-  const remark = el("p.empty");
-  const cards = new Map();
-  fill(
-    main,
-    el("header", el("h1", "Approvals and workers")),
-    el(
-      "div.columns",
-      section("Waiting for approval", pending, remark),
-      el("aside", section("Workers and orchestrators", roles), section("Queues", queues)),
-    ),
-  );
+export function showOverview({ node, signal }) {
+  const [warnings, inbox, remark] = [el("div"), el("div.conversation.inbox"), el("p.muted.aside-note")];
+  const [roles, queues] = [el("div.card"), el("div.card")];
+  const aside = el("aside", section("Workers and orchestrators", roles), section("Queues", queues));
+  const columns = el("div.columns", section("Waiting for you", inbox, remark), aside);
+  fill(node, el("header", heading("Overview")), warnings, columns);
 
-  function card(job, request) {
-    const node = el(
-      "article.call.card",
-      el("header", el("strong", request.name), link("a", `#/jobs/${job.id}`, job.title)),
-      el("dl", el("dt", "arguments"), el("dd", el("pre", asText(request.arguments)))),
-      approval(job.id, request, () => (node.inert = true)),
-    );
-    return node;
-  }
-
-  repeat(async () => {
-    const [status, waiting] = await Promise.all([
-      get("status", signal),
-      get(`jobs?status=waiting&limit=${SHOWN_JOBS}`, signal),
-    ]);
+  keepShowing(aside, signal, async () => {
+    const status = await get("status", signal);
+    redraw(warnings, status.warnings, (all) => all.map((warning) => el("p.callout.waiting", prose(warning))));
     redraw(roles, status.roles, roleTable);
     redraw(queues, status.queues, queueTable);
-    const jobs = await Promise.all(waiting.jobs.map((job) => get(`jobs/${job.id}`, signal)));
-    const open = new Set();
-    for (const job of jobs.reverse()) {
-      for (const request of job.pending) {
-        open.add(request.call_id);
-        if (!cards.has(request.call_id)) cards.set(request.call_id, pending.appendChild(card(job, request)));
+  });
+
+  // Cards are only ever added at the end, and each stays in its place once it is decided.
+  const cards = new Map();
+  keepShowing(inbox, signal, async () => {
+    const { jobs, total } = await get("inbox", signal);
+    const stale = new Set([...cards.values()].filter((card) => card.entry.is_open));
+    let room = MAX_OPEN_CARDS - stale.size;
+    for (const { job, calls } of jobs.reverse()) {
+      for (const call of calls) {
+        if (!cards.has(call.id) && room-- > 0) {
+          const { node } = cards.set(call.id, new Card(job.id, call)).get(call.id);
+          inbox.append(el("article", link("a.title", `#/jobs/${job.id}`, job.title), node));
+          cards.get(call.id).show(call);
+        }
+        if (cards.get(call.id)?.entry.state === call.state) stale.delete(cards.get(call.id));
+        else if (cards.has(call.id)) stale.add(cards.get(call.id));
       }
     }
-    // A card keeps its place once decided, so that no other call's button slides under the pointer.
-    for (const [id, node] of cards) node.inert = !open.has(id);
-    const more = waiting.next && "Older jobs are waiting too. They appear as you decide these.";
-    fill(remark, open.size ? more : "No call is waiting for a decision.");
-  }, signal);
+    const more = (total > jobs.length || room < 0) && `${counted(total, "job")} wait. More appear as you decide these.`;
+    fill(remark, total ? more : "Nothing is waiting for a decision or an answer.");
+    // A card that is no longer listed may have been decided elsewhere, or only pushed off by newer jobs.
+    for (const card of stale) {
+      await card.reread().catch((error) => {
+        if (error.status !== 404) throw error;
+        card.show({ ...card.entry, state: "cancelled", label: "deleted", is_open: false, parts: [] });
+      });
+    }
+  });
 }

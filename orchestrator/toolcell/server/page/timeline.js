@@ -1,86 +1,48 @@
-// Where a job's time went: a row for each model step and each call, and a bar for each thing that it did.
+// Where a job's time went: a row for each step and each call, and a bar for each of its phases.
 
-import { duration, el, fill } from "./dom.js";
+import { button, el, fill } from "./dom.js";
+import { duration } from "./format.js";
 
-const timeOf = (event) => parseInt(event.id);
-const milliseconds = (nanoseconds) => JSON.stringify(nanoseconds) / 1e6;
+const PHASES = {
+  model: "model",
+  attempt: "tool",
+  agent: "sub-agent",
+  queued: "queue",
+  held: "held",
+  backoff: "backoff",
+  approval: "approval",
+  answer: "answer",
+  failed: "failed",
+};
 
-export class Timeline {
-  node = el("div.timeline");
-  #rows = new Map();
-  #start;
-  #end;
+export class Row {
+  #track = el("span.track");
+  #time = el("span.muted");
+  children = el("div.inner");
 
-  take(event) {
-    const time = timeOf(event);
-    const key = event.call_id ?? `step ${event.step}`;
-    this.#start ??= time;
-    switch (event.type) {
-      case "step":
-        return this.#open(key, "model", "model", time);
-      case "step_retry":
-        return this.#close(key, time, "failed");
-      case "step_finished":
-        return this.#close(key, time);
-      case "tool_call":
-        return this.#open(key, event.name, "running", time);
-      case "approval":
-        return this.#open(key, event.name, "waiting", time);
-      case "decision":
-        return this.#open(key, event.name, "running", time);
-      case "tool_retry":
-        this.#settle(key, event, time, "failed");
-        return this.#open(key, event.name, "running", time);
-      case "tool_result":
-        return this.#settle(key, event, time, event.result.error ? "failed" : "succeeded");
-      case "finish":
-        this.#end = time;
-    }
+  constructor(entry, goToCard) {
+    const cells = [el("span.name", entry.name), this.#track, this.#time];
+    const row = button(entry.kind === "step" ? "button.row.of-model" : "button.row.of-call", cells, goToCard);
+    this.node = el("div", row, this.children);
+    row.tabIndex = -1; // The cards themselves are in the order of tabs.
   }
 
-  #open(key, label, tone, start) {
-    this.#close(key, start);
-    if (!this.#rows.has(key)) this.#rows.set(key, { label, bars: [] });
-    this.#rows.get(key).bars.push({ tone, start });
-  }
-
-  #close(key, end, tone) {
-    const bar = this.#rows.get(key)?.bars.at(-1);
-    if (bar && bar.end === undefined) Object.assign(bar, { end, tone: tone ?? bar.tone });
-    return bar;
-  }
-
-  // Once an attempt has ended, its span tells how much of the bar was spent in the queue.
-  #settle(key, event, time, tone) {
-    const bar = this.#close(key, time, tone);
-    const attempt = event.spans.find((span) => span.name === "attempt");
-    if (!bar || !attempt) return;
-    const start = Math.min(Math.max(milliseconds(attempt.start_ns), bar.start), time);
-    this.#rows.get(key).bars.push({ ...bar, start });
-    Object.assign(bar, { end: start, tone: "queued" });
-  }
-
-  draw() {
-    const now = this.#end ?? Date.now();
-    const share = (span) => `${(100 * Math.max(span, 0)) / Math.max(now - this.#start, 1)}%`;
-    const bar = ({ tone, start, end = now }) => {
-      const node = el(`i.${tone}`);
-      node.title = `${tone}, ${duration(end - start)}`;
-      Object.assign(node.style, { left: share(start - this.#start), width: share(end - start) });
+  /** Bars are placed by the style sheet, against `--total`, so the passing of time redraws none of them. */
+  show({ phases }, startMs, nowMs) {
+    const bar = ({ kind, failed, start_ms, end_ms }) => {
+      const title = `${PHASES[kind]}${failed ? ", failed" : ""}: ${duration((end_ms ?? nowMs) - start_ms)}`;
+      const node = el(`i.${failed ? "failed" : kind}`, { title });
+      node.style.setProperty("--from", start_ms - startMs);
+      if (end_ms) node.style.setProperty("--to", end_ms - startMs);
       return node;
     };
-    const row = ({ label, bars }) =>
-      el(
-        "div",
-        el(bars[0].tone === "model" ? "span.muted" : "span", label),
-        el("span.track", bars.map(bar)),
-        el("span.muted", duration((bars.at(-1).end ?? now) - bars[0].start)),
-      );
-    fill(this.node, [...this.#rows.values()].map(row));
+    fill(this.#track, phases.map(bar));
+    fill(this.#time, phases.length ? duration((phases.at(-1).end_ms ?? nowMs) - phases[0].start_ms) : "–");
   }
 }
 
-export function legend() {
-  const tones = { model: "model", queued: "queue", waiting: "approval", succeeded: "attempt", failed: "failed" };
-  return el("p.legend", Object.entries(tones).map(([tone, label]) => el(`span.${tone}`, label)));
+export function legend(kinds) {
+  return Object.keys(PHASES)
+    .filter((kind) => kinds.includes(kind))
+    .map((kind) => el(`span.${kind}`, PHASES[kind]));
 }

@@ -5,7 +5,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium, sign_in
+from tests.support.browser import sign_in
 from tests.support.cells import SHOW_PICTURE
 from tests.support.components import free_port
 from tests.support.server import TOKENS, Server
@@ -13,22 +13,6 @@ from tests.support.server import TOKENS, Server
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 HOSTILE = MARKUP + "\x1b]0;t\x07\x1b[2J\u202e[b]x"
 SPELT_OUT = MARKUP + r"\x1b]0;t\x07\x1b[2J\u{202e}[b]x"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=60_000)
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context() as context:
-        page, faults = context.new_page(), []
-        page.on("pageerror", faults.append)
-        yield page
-    assert not faults
 
 
 def test_a_person_signs_in_watches_a_job_approves_a_call_and_sees_the_answer(page, server, bakery):
@@ -41,35 +25,40 @@ def test_a_person_signs_in_watches_a_job_approves_a_call_and_sees_the_answer(pag
     expect(page.get_by_text("That token is not known here.")).to_be_visible()
     sign_in(page, server.url, TOKENS["bakery"])
     expect(page.get_by_role("cell", name="orchestrator")).to_be_visible()
-    expect(page.get_by_role("cell", name="plain")).to_be_visible()
-    listed = page.locator("nav").get_by_role("link", name="Refund my order.")
+    expect(page.get_by_role("cell", name="plain", exact=True)).to_be_visible()
+    page.locator("nav").get_by_role("link", name="Jobs").click()
+    listed = page.locator("a.item", has_text="Refund my order.")
     expect(listed).to_contain_text("waiting")
     listed.click()
 
     main = page.locator("main")
     expect(main.locator("h1")).to_have_text("Refund my order.")
-    expect(main.locator(".call")).to_contain_text(f'"order": {order}')
-    expect(main.locator(".approval li")).to_have_text(["destructive", "scope: payments"])
+    expect(main.locator(".argument pre")).to_have_text(str(order))
+    expect(main.locator(".request li")).to_have_text(["destructive", "scope: payments"])
     main.get_by_role("button", name="Approve").click()
 
-    expect(main.locator("p.text")).to_have_text(f"All done: refunded {order}.")
+    expect(main.locator(".step .text pre")).to_have_text(f"All done: refunded {order}.")
     expect(main.locator(".prints")).to_contain_text("refunding")
     expect(main.locator(".facts .pill")).to_have_text("succeeded")
-    expect(main.locator(".timeline > div > :first-child")).to_have_text(["model", "refund", "model"])
+    expect(main.locator(".timeline .name")).to_have_text(["model", "refund", "model"])
     expect(main.get_by_role("button", name="Approve")).to_have_count(0)
-    expect(main).to_contain_text(bakery.send("GET", f"/jobs/{job}")["trace_absent"]["detail"])
+    expect(main).to_contain_text(
+        bakery.send("GET", f"/jobs/{job}")["trace_absent"]["detail"].replace("`", "")
+    )
+    expect(main.get_by_role("link", name="Open trace")).to_have_count(0)
     assert all(url.startswith(server.url) and TOKENS["bakery"] not in url for url in requested)
 
 
+@pytest.mark.slow
 def test_a_call_is_denied_from_the_list_of_approvals_and_a_job_is_cancelled(page, server, bakery):
     job = bakery.submit(("refund", {"order": 4141}), ("refund", {"order": 4242}), prompt="Refund two.")
     sign_in(page, server.url, TOKENS["bakery"])
-    card = page.locator(".call", has_text='"order": 4141')
+    card = page.locator(".call", has=page.get_by_text("4141", exact=True))
     card.get_by_label("Reason").fill("Already refunded.")
     card.get_by_role("button", name="Deny").click()
 
-    page.locator(".call", has_text='"order": 4242').get_by_role("link").click()
-    expect(page.locator(".call .error")).to_contain_text("Already refunded.")
+    page.locator("article", has=page.get_by_text("4242", exact=True)).get_by_role("link").click()
+    expect(page.locator(".verdict")).to_contain_text("Already refunded.")
     page.get_by_role("button", name="Cancel job").click()
     expect(page.locator(".facts .pill")).to_have_text("cancelled")
     expect(page.get_by_role("button", name="Approve")).to_have_count(0)
@@ -80,9 +69,9 @@ def test_the_page_shows_a_cells_picture_and_what_its_session_lost(page, server, 
     cells = [SHOW_PICTURE + "\ntotal = (n for n in [1])", "import os; os._exit(1)", "1"]
     job = bakery.submit(*[("run_python", {"code": code}) for code in cells], "Done.", code_tools={})
     sign_in(page, f"{server.url}/#/jobs/{job}", TOKENS["bakery"])
-    expect(page.locator("p.text")).to_have_text("Done.")
+    expect(page.locator(".step .text pre")).to_have_text("Done.")
     expect(page.locator(".call img")).to_have_js_property("naturalWidth", 1)
-    expect(page.locator("dt:text-is('lost') + dd")).to_contain_text("total")
+    expect(page.locator(".part:has(dt:text-is('lost')) dd")).to_contain_text("total")
 
 
 @pytest.fixture(scope="module")
@@ -97,23 +86,20 @@ def test_html_and_escapes_are_inert_in_the_page(browser, server, hostile_job):
     with browser.new_context(bypass_csp=True) as context:
         page = context.new_page()
         sign_in(page, f"{server.url}/#/jobs/{hostile_job}", TOKENS["bakery"])
-        for place in (
-            "h1:not(.brand)",
-            ".prompt",
-            ".prints",
-            "pre.error",
-            ".call strong",
-            "p.text",
-            "nav .title",
-        ):
+        for place in ("main h1", ".prompt", ".error pre", ".step .text"):
             expect(page.locator(place).filter(has_text=SPELT_OUT).first).to_be_visible()
+        for place in (".prints", ".argument", ".call strong"):
+            expect(page.locator(place).filter(has_text=MARKUP).first).to_be_visible()
+        page.locator(".files summary").click()
+        expect(page.locator(".preview")).to_have_text(SPELT_OUT)
         with page.expect_download() as saving:
-            page.get_by_role("button", name="onerror=alert(1)>.html").click()
+            page.get_by_role("button", name="Download").click()
 
         assert saving.value.path().read_text() == HOSTILE
-        assert page.locator("main img, main script, #jobs img, #jobs script").count() == 0
+        assert page.locator("main img, main script").count() == 0
         assert not {"\x1b", "\x07", "\u202e"} & set(page.locator("body").text_content())
-        assert (page.title(), context.pages) == ("toolcell", [page])
+        assert page.title().endswith("toolcell")
+        assert context.pages == [page]
 
 
 @pytest.mark.parametrize("command", ["watch", "trace"])
@@ -162,5 +148,5 @@ def test_the_page_resumes_when_the_server_is_back(page, stack, bakery):
     expect(page.get_by_text("The server does not answer.")).to_be_visible()
     bakery.send("POST", f"/jobs/{job}/calls/{job}.1.0/approve")
     with Server(stack, port=port):
-        expect(page.locator("p.text")).to_have_text("Done.")
+        expect(page.locator(".step .text pre")).to_have_text("Done.")
     expect(page.locator(".call")).to_have_count(1)
