@@ -14,8 +14,6 @@ from tests.support.server import Server
 from tests.support.stack import eventually
 from toolcell import Agent, ScriptedModel, caller_tool, code_tools
 
-pytestmark = pytest.mark.slow
-
 MODEL = "anthropic:claude-sonnet-4-5"
 HOLDERS = {"ada": "submit approve", "bob": "approve", "leaver": "read"}
 TOOLS = Path(__file__).with_name("office.py")
@@ -177,6 +175,7 @@ def test_failures_show_their_code_details_prints_and_whether_they_may_have_run(p
     expect(page.locator(".row.of-call").last.locator("i.backoff")).to_have_count(1)
 
 
+@pytest.mark.slow
 def test_every_waiting_call_stays_usable_however_many_more_arrive(page, visit, submit):
     oldest = submit(("pay", {"note": "oldest"}), "Done.")
     visit("")
@@ -190,6 +189,7 @@ def test_every_waiting_call_stays_usable_however_many_more_arrive(page, visit, s
     assert oldest.result(60).ok
 
 
+@pytest.mark.slow
 def test_buttons_work_with_many_unfinished_jobs_open_in_tabs(page, visit, submit):
     jobs = [submit(("pay", {}), "Done.") for _ in range(7)]
     tabs = [visit(job, page.context.new_page()) for job in jobs]
@@ -202,6 +202,7 @@ def test_buttons_work_with_many_unfinished_jobs_open_in_tabs(page, visit, submit
     expect(tabs[1].locator(".facts .pill")).to_have_text("succeeded")
 
 
+@pytest.mark.slow
 def test_a_rate_limit_is_drawn_as_a_failed_request_a_backoff_and_a_reply(page, visit, office):
     office.provider.expect(http_error(429, "Slow down.", {"retry-after": "2"}), Say("At last."))
     job = office.client.submit(Agent(MODEL), "Go.")
@@ -220,6 +221,7 @@ def test_a_rate_limit_is_drawn_as_a_failed_request_a_backoff_and_a_reply(page, v
     expect(page.locator("main .facts")).to_contain_text("$")
 
 
+@pytest.mark.slow
 def test_the_trace_of_an_unfinished_job_opens_in_jaeger(page, visit, submit):
     visit(submit(("pay", {}), "Done."))
     with page.context.expect_page() as opened:
@@ -227,6 +229,7 @@ def test_the_trace_of_an_unfinished_job_opens_in_jaeger(page, visit, submit):
     expect(opened.value.get_by_text("chat script").first).to_be_visible()
 
 
+@pytest.mark.slow
 def test_a_groups_failures_are_found_among_a_thousand_jobs(page, visit, office):
     name, agents = "nightly/é & co", [Agent(ScriptedModel("Fine.")), Agent(ScriptedModel(" "))]
     jobs = [office.client.submit(agents[n % 21 == 0], f"Invoice {n:04}", group=name) for n in range(1000)]
@@ -253,6 +256,7 @@ def test_a_groups_failures_are_found_among_a_thousand_jobs(page, visit, office):
     expect(page.locator(".facts code")).to_have_text(jobs[7].id)
 
 
+@pytest.mark.slow
 def test_files_are_shown_in_place_and_none_runs(browser, visit, submit):
     with watched_context(browser, bypass_csp=True) as context:
         page = visit(submit(("write_files", {"count": 600}), "Done."), context.new_page())
@@ -274,6 +278,7 @@ def test_files_are_shown_in_place_and_none_runs(browser, visit, submit):
         assert "ran" not in page.title()
 
 
+@pytest.mark.slow
 def test_a_failed_job_has_its_cause_at_the_top_and_a_script_reads_as_code(page, visit, submit):
     code = "".join(f'name_{number} = "a \\\\ b"\n' for number in range(3000)) + "1 / 0\n"
     visit(submit(("run_python", {"code": code}), tools=[code_tools()], max_steps=1))
@@ -294,6 +299,7 @@ def test_live_prints_are_followed(page, visit, submit):
     expect(states(page)).to_have_text("running")
 
 
+@pytest.mark.slow
 def test_a_long_job_is_drawn_from_its_end_and_only_news_is_sent(page, visit, submit):
     job = submit(*[[("missing", {})] * 250] * 5, ("pay", {}), "Done.")
     eventually(lambda: job.pending)
@@ -309,6 +315,7 @@ def test_a_long_job_is_drawn_from_its_end_and_only_news_is_sent(page, visit, sub
     assert page.locator(".call").count() > drawn
 
 
+@pytest.mark.slow
 def test_a_job_is_submitted_and_approved_from_the_keyboard_on_a_phone(browser, visit, office):
     office.provider.expect(Say(calls=[("pay", {"note": "x" * 300})]), Say("Paid."), Say("Again."))
 
@@ -356,6 +363,7 @@ def test_a_job_is_submitted_and_approved_from_the_keyboard_on_a_phone(browser, v
             assert fits()
 
 
+@pytest.mark.slow
 def test_calls_from_code_sub_agents_and_a_callers_tool_are_shown_and_answered(page, visit, submit, office):
     clerk = Agent(ScriptedModel(("pay", {"note": "by the clerk"}), "Clerk: {{result}}"), tools=[office.tools])
     ask = caller_tool(name="ask", description="Ask.", json_schema={"type": "object"})
@@ -386,6 +394,7 @@ def test_calls_from_code_sub_agents_and_a_callers_tool_are_shown_and_answered(pa
     expect(page.get_by_role("link", name="sub-agent of another job")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_a_groups_failures_are_retried_and_the_group_is_given_a_budget_and_deleted(page, visit, office):
     office.provider.expect(http_error(400, "Not today."), Say("Today."))
     job = office.client.submit(Agent(MODEL), "Go.", group="second try")
@@ -405,6 +414,7 @@ def test_a_groups_failures_are_retried_and_the_group_is_given_a_budget_and_delet
     assert not office.client.jobs(group="second try")
 
 
+@pytest.mark.slow
 def test_a_session_is_listed_with_its_files_and_closed(page, visit, office):
     session = office.client.session(files={"plan.txt": "Step one."})
     session.run_python("1")
@@ -430,6 +440,7 @@ def test_a_token_that_cannot_work_gets_a_sentence(page, visit, submit, office):
     )
 
 
+@pytest.mark.slow
 def test_a_notice_lasts_while_redis_is_away_and_the_page_then_recovers(page, visit, submit, office):
     job = submit(("pay", {}), "Done.")
     visit("")
@@ -447,6 +458,7 @@ def test_a_notice_lasts_while_redis_is_away_and_the_page_then_recovers(page, vis
         expect(tab.locator("#outage")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_the_page_says_why_work_waits_when_no_worker_takes_it(page, visit, submit, office):
     [worker] = office.stack.workers
     worker.terminate()
