@@ -89,7 +89,8 @@ def main() -> None:
             sign_in(page, server.url, TOKEN)
             job = submit_jobs(stack)
             page.goto(f"{server.url}/#/jobs/{job.id}")
-            expect(page.get_by_role("button", name="Approve")).to_be_enabled()
+            expect(page.get_by_role("button", name="Approve")).to_be_enabled(timeout=60_000)
+            page.locator(".files").get_by_text("duplicates.csv").wait_for()
             page.get_by_role("link", name="Open trace").wait_for()
             page.screenshot(path=HERE / "page.png")
 
