@@ -22,13 +22,15 @@ from toolcell.cli.follow import explain_approvals
 from toolcell.cli.lines import numbered_lines, parse_line, progress_bar, show_wait
 from toolcell.client.blocking import Client
 from toolcell.client.checks import check_context, check_label, check_prompt
+from toolcell.timeline.outcomes import cause_of
 from toolcell_proto.errors import KeyClashError, NotFoundError, UsageError
 from toolcell_proto.jobs import JobStatus
 
 MAX_LINES = 1_000_000
 _REFRESH_SECONDS = 0.25
 _QUIET_SECONDS = 2
-_MAX_EXPLAINED = 5  # Jobs of each status.
+_MAX_EXPLAINED = 5  # Jobs of each status, and causes of failure.
+_MAX_FAILURES_READ = 1000
 
 
 class Line(BaseModel):
@@ -142,11 +144,15 @@ def watch_group(client: CommandClient, group: str, *, json: bool) -> None:
             shown = counts
             time.sleep(_REFRESH_SECONDS)
     console.show_either(json, counts, summary)
+    if counts[JobStatus.FAILED]:
+        _explain_failures(client, group, counts[JobStatus.FAILED])
     raise typer.Exit(0 if counts[JobStatus.SUCCEEDED] == total else 1)
 
 
 def export_results(records: Iterable[dict[str, Any]], path: Path, *, json: bool) -> None:
     """One line a job. A job that has not finished has no result yet."""
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+        raise UsageError(f"An export is JSON Lines. Name the file {path.with_suffix('.jsonl')}.")
     counts = {"exported": 0, "unfinished": 0}
 
     def as_line(record: dict[str, Any]) -> str:
@@ -182,6 +188,16 @@ def _explain_waits(client: CommandClient, group: str, explained: set[str]) -> No
             if state.waiting and not state.pending and str(state.waiting) not in explained:
                 explained.add(str(state.waiting))
                 console.note(f"Job {job.id} is {state.waiting}.", dim=True)
+
+
+def _explain_failures(client: CommandClient, group: str, count: int) -> None:
+    jobs = client.jobs(group=group, status=JobStatus.FAILED, limit=_MAX_FAILURES_READ)
+    causes = Counter(cause_of(failure) for job in jobs if (failure := client.failure_of(job.id)))
+    if count > len(jobs):
+        console.note(f"Of the newest {len(jobs):,} that failed:")
+    for cause, times in causes.most_common(_MAX_EXPLAINED):
+        console.note(f"{times:,} failed: {console.one_line(str(cause), 200)}", color="red")
+    console.note(f"To have them go on: toolcell retry --group {shlex.quote(group)}", dim=True)
 
 
 def _resume_group(client: CommandClient, group: str) -> None:

@@ -16,6 +16,10 @@ from toolcell.client.servers import owner_of, tell_apart
 from toolcell.client.workspace import Workspace
 from toolcell.coding import code_tools
 from toolcell_proto.errors import NotFoundError, UsageError
+from toolcell_proto.jobs import JobResult
+from toolcell_runtime.ledger.connection import run_now
+from toolcell_runtime.ledger.progress import read_progress
+from toolcell_runtime.ledger.script import DamagedValueError
 
 
 class CommandClient(Client):
@@ -32,6 +36,12 @@ class CommandClient(Client):
             self.server_files.finish(is_complete=failure in (None, Exit))
         finally:
             self.close()
+
+    def failure_of(self, job_id: str) -> JobResult | None:
+        """The result of a job that failed, without its messages."""
+        with suppress(NotFoundError, DamagedValueError):
+            return run_now(read_progress(self.services.ledger, job_id)).failure
+        return None
 
     def load_tools(
         self,

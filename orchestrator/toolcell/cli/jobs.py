@@ -61,7 +61,8 @@ def jobs(
         if json:
             console.show_json([job.summary for job in found])
         elif found:
-            console.show_table(("JOB", "STATUS", "AGE", "COST", "GROUP", "PROMPT"), map(_job_row, found))
+            rows = (_job_row(client, job) for job in found)
+            console.show_table(("JOB", "STATUS", "AGE", "COST", "GROUP", "PROMPT"), rows)
             if len(found) == shown and not limit:
                 console.note(f"These are the newest {shown}; --limit shows more.", dim=True)
         else:
@@ -191,11 +192,12 @@ def _show_stack(client: "CommandClient", json: bool) -> None:
     console.show_table(("QUEUE", "WAITING", "OLDEST"), rows)
 
 
-def _job_row(job: "Job") -> tuple[object, ...]:
+def _job_row(client: "CommandClient", job: "Job") -> tuple[object, ...]:
     summary = job.summary
+    failure = client.failure_of(job.id) if summary.status == "failed" else None
     return (
         job.id,
-        summary.status,
+        f"failed: {failure.finish_reason}" if failure else summary.status,
         _age(summary.created),
         console.dollars(summary.usage.cost),
         summary.group or "",

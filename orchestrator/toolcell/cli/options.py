@@ -92,10 +92,10 @@ def parse_pairs(options: Iterable[str] | None, flag: str, form: str = "NAME=VALU
 
 
 def note_unused_files(tools: Iterable["ToolSpec"]) -> None:
-    """For a command that was given --file or --out."""
+    """For a command that was given files, or --out."""
     if not any(tool.permissions.filesystem for tool in tools):
         console.note(
-            "No tool here can see the workspace of --file and --out. Give one "
+            "No tool here can see the workspace's files. Give one "
             "`permissions=Permissions(filesystem=True)`, or use the `code` tools.",
             color="yellow",
         )

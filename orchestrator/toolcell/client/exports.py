@@ -10,7 +10,7 @@ from toolcell.client.checks import check_label
 from toolcell.client.job import AsyncJob
 from toolcell.client.services import Services
 from toolcell_proto.errors import NotFoundError, UsageError
-from toolcell_proto.events import AgentStarted, Event, JobRetried, ToolCalled, ToolFinished
+from toolcell_proto.events import AgentStarted, ApprovalDecided, Event, JobRetried, ToolCalled, ToolFinished
 from toolcell_proto.jobs import JobStatus
 from toolcell_runtime.ledger.groups import job_ids
 from toolcell_runtime.ledger.script import DamagedValueError
@@ -78,6 +78,8 @@ def _calls_in(events: Sequence[Event]) -> list[dict[str, Any]]:
             made_ns[event.call_id] = event.time_ns
         elif isinstance(event, AgentStarted):
             calls[event.call_id]["job_id"] = event.job_id
+        elif isinstance(event, ApprovalDecided) and event.call_id in calls:
+            calls[event.call_id]["decision"] = event.model_dump(include={"approved", "by", "reason"})
         elif isinstance(event, ToolFinished) and event.call_id in calls:
             result, seconds = event.result, (event.time_ns - made_ns[event.call_id]) / 1e9
             calls[event.call_id].update(

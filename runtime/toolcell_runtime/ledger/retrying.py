@@ -42,7 +42,7 @@ async def retry_job(ledger: LedgerClient, id: str) -> str | None:
 
 
 def _resumption(events: Sequence[Event], ending: Finished, trace: TraceContext) -> JobRetried:
-    """Where the next attempt begins. A job that has made no call starts over, from its prompt."""
+    """Where the next attempt begins. A job with no call and no cut reply starts over, from its prompt."""
     attempt, step, correction, has_called = 2, 0, None, False
     for event in events:
         match event:
@@ -53,6 +53,7 @@ def _resumption(events: Sequence[Event], ending: Finished, trace: TraceContext) 
                 step, correction = event.step, event.correction or (_TRY_AGAIN if event.text else correction)
             case ToolCalled():
                 correction, has_called = None, True
+    goes_on = has_called or bool(correction and ending.result.finish_reason is FinishReason.TRUNCATED)
     return JobRetried(
         attempt=attempt,
         finish_reason=ending.result.finish_reason,
@@ -60,8 +61,8 @@ def _resumption(events: Sequence[Event], ending: Finished, trace: TraceContext) 
         usage=ending.result.usage,
         ending_id=ending.id,
         trace=trace,
-        step=step if has_called else 0,
-        correction=correction if has_called else None,
+        step=step if goes_on else 0,
+        correction=correction if goes_on else None,
     )
 
 

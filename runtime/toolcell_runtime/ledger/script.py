@@ -22,7 +22,7 @@ from toolcell_runtime.ledger.redis_errors import describe, is_passing
 
 # Each part uses only those before it.
 _PARTS = """
-    base room memory scheduler values work idempotency sessions history changes
+    base room memory scheduler values work idempotency results sessions history changes
     usage job_records requests jobs stacks budgets rate_limits leases damage hosting
     roles clients nested progress retrying deletion mailboxes traces replicas upgrade main
 """.split()  # noqa: SIM905

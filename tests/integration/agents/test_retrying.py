@@ -62,6 +62,14 @@ def test_a_reply_that_was_cut_off_is_asked_for_again_even_after_another_failure(
     assert (cut, answer) == ("The ans", "3.") and "cut off" in note
 
 
+def test_a_job_with_no_call_is_told_too_that_its_reply_was_cut_off(client, provider):
+    provider.expect(Say("The ans", ending="length"), Say("3."))
+
+    prompt, cut, note, answer = said(retried(client.submit(Agent(CLAUDE), "Go.")))
+
+    assert (prompt, cut, answer) == ("Go.", "The ans", "3.") and "cut off" in note
+
+
 def test_each_attempt_has_spans_of_its_own_and_none_is_exported_twice(client, provider, tools):
     provider.expect(REFUSAL, SUM, Say("3."))
     job = client.submit(Agent(CLAUDE, tools=[tools]), "Go.")
@@ -178,6 +186,19 @@ def test_a_budget_in_dollars_stops_a_group_whose_cost_is_unknown(client, provide
 
 
 @pytest.mark.slow
+def test_an_export_says_who_decided_a_call(client, tools):
+    agent = Agent(
+        ScriptedModel(("sum_numbers", {"a": 1, "b": 2}), "No."), tools=[tools], approval={"*": "ask"}
+    )
+    job = client.submit(agent, "Go.", group="decided")
+    job.deny(eventually(lambda: job.pending)[0].call_id, "Not today.", by="auditor")
+    job.result()
+
+    [record] = client.export(group="decided")
+
+    assert record["calls"][0]["decision"] == {"approved": False, "by": "auditor", "reason": "Not today."}
+
+
 def test_a_batch_at_the_command_line(agent_stack, client, provider, tools_path, tmp_path):
     provider.expect(SUM, Say("3."))
     line = {"prompt": "Add.", "status": "my-own", "expected": [3]}
@@ -186,6 +207,8 @@ def test_a_batch_at_the_command_line(agent_stack, client, provider, tools_path, 
     assert "status, expected" in agent_stack.cli(*submit, "--group-max-tokens", 1).stderr
     [job] = client.jobs(group="cli")
     job.result()
+    assert "1 failed: The group" in agent_stack.cli("watch", "--group", "cli").stderr
+    assert "failed: group_budget" in agent_stack.cli("jobs", "--group", "cli").stdout
 
     assert "Queued 1 job" in agent_stack.cli("retry", "--group", "cli", "--group-max-tokens", 99).stdout
     job.result()

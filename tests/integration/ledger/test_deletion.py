@@ -138,3 +138,22 @@ def test_a_job_with_a_deleted_jobs_key_does_not_get_the_results_of_that_jobs_cod
     call.finish(CallResult(output="new"))
 
     assert ledger.result(call.id).output == "new"
+
+
+def test_the_results_of_a_workspaces_calls_go_with_it_and_their_keys_stay_used(ledger):
+    worker = ledger.worker()
+
+    def result_in(workspace, output, **options):
+        ledger.client().create_workspace(workspace, None)
+        id = ledger.submit_call(workspace_id=workspace, filesystem=True, **options)
+        worker.take()[0].finish(CallResult(output=output))
+        return id
+
+    plain, keyed = result_in("gone", "large" * 9000), result_in("gone", "small", key="k")
+    kept = result_in("kept", "small")
+
+    ledger.client().delete_workspace("gone")
+
+    assert not ledger.redis.exists(key("result", plain), key("values", plain))
+    assert (ledger.result(keyed).output, ledger.result(kept).output) == (None, "small")
+    assert ledger.submit_call(workspace_id="gone", filesystem=True, key="k") == keyed and not worker.take()

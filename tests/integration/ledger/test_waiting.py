@@ -61,7 +61,10 @@ def echo(worker, count):
     def answer():
         while leases := worker.take():
             for lease in leases:
-                numbers.append(json.loads(Call.model_validate_json(lease.payload()).arguments)["n"])
+                arguments = Call.model_validate_json(lease.payload()).arguments or bytes(
+                    lease.large_arguments
+                )
+                numbers.append(json.loads(arguments)["n"])
                 lease.finish(CallResult(output=numbers[-1]))
         return len(numbers) >= count
 

@@ -5,6 +5,7 @@
 --   work:ID                    hash: a call, a load, an upload or a model step that has no result yet
 --   children:ID                set: the unfinished calls that this call has made
 --   result:ID                  list of one: the result of a direct call or a load
+--   results:WORKSPACE          hash: the direct calls whose results are deleted with a workspace or a session
 --   output:ID                  list: what a direct call has printed so far, if its caller reads along
 --   watchers:ID                set: the mailboxes to tell when a job, a call or a session next changes (mailboxes.lua)
 --   mailbox:ID, receipt:ID     stream: the ids that one client has yet to hear of; and the mark of its last reading

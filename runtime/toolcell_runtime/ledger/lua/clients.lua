@@ -217,6 +217,7 @@ function ops.delete_workspace(options)
   if r('EXISTS', key('line', workspace)) == 1 or (job and not job.finished) then refuse('in_use') end
   ops.end_session(options)
   close_account('workspace ' .. workspace)
+  delete_results(workspace)
   note_deletion()
   if not job then return r('HDEL', key('workspaces'), workspace) end
   r('HSET', key('workspaces'), workspace, '')

@@ -21,6 +21,7 @@ end
 local function erase_job(job)
   cancel_job(job)
   clear_line(job.tenant .. '/' .. job.id)
+  delete_results(job.tenant .. '/' .. job.id)
   -- A role may be about to store a value for it, or for one of its sub-agents.
   for _, id in ipairs(r('HVALS', key('job', job.id, 'agents'))) do
     r('SET', key('deleted', id), 1, 'EX', LATE_SECONDS)

@@ -123,6 +123,7 @@ ops.finish = leased(function(work, options, result)
   end
   work.void, work.is_lost = options.failed, options.lost_sandbox
   settle(work, result, options.spans)
+  if work.workspace and work.keep and not work.parent then file_result(work) end
 end)
 
 ops.retry = leased(function(work, options)
