@@ -32,6 +32,10 @@ def build(spec: ModelSpec) -> "Model":
         f"openai-chat:{model_name(spec)}" if name in (*_ANY_SERVER, "ollama") else spec.name,
         lambda _: provider,
     )
+    if type(model).__name__ == "GoogleModel":  # Importing the class would import its SDK.
+        from toolcell.models.gemini import GeminiModel
+
+        return GeminiModel(model.model_name, provider=provider)
     return _with_checked_streams(model, provider) if PROVIDERS[name].extra == "openai" else model
 
 
