@@ -9,17 +9,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.machine import running_stack, write_tools
 from benchmarks.peers.contenders import PEERS, DockerRun, SweRex, peer_image_and_network
+from benchmarks.peers.local import LOCAL_PEERS
+from benchmarks.peers.new_script import first_results_of_scripts
 from benchmarks.peers.work import PANDAS, PYDANTIC, TRIVIAL, Work
 from benchmarks.report import ms, percentile_95, print_table, seconds_for
 from tests.support.stack import Stack
 from toolcell import code_tools
 
 WORKS = (TRIVIAL, PYDANTIC, PANDAS)
+DOCKER_PEERS = [kind.name for kind in PEERS]
 CALLERS = 4
 GAP_SECONDS = 0.02
 TURN_SECONDS = 0.6
@@ -34,6 +38,7 @@ class Toolcell:
         self._stack, self._client = stack, stack.client()
         self._tools = {work: self.load(work) for work in WORKS}
         self._code = self._client.load_bundle(*code_tools().pack())
+        self._session = self._client.session()
 
     def load(self, work: Work, edit: str = "", **options: Any) -> Any:
         return self._client.load(write_tools(self._stack, work.tool_file() + edit), **options)
@@ -43,6 +48,17 @@ class Toolcell:
 
     def shell(self, command: str) -> Any:
         return self._code.call("run_shell", {"command": command}).output["stdout"]
+
+    def shell_in_session(self, command: str) -> Any:
+        return self._session.run_shell(command).stdout
+
+    def map_for(self, seconds: float) -> float:
+        """Returns calls a second."""
+        start, count = time.monotonic(), 0
+        more = itertools.takewhile(lambda _: time.monotonic() < start + seconds, itertools.count())
+        for count, result in enumerate(self._tools[TRIVIAL].map("add", ({"a": a, "b": 1} for a in more)), 1):
+            assert result.output == count
+        return count / (time.monotonic() - start)
 
 
 class Row(NamedTuple):
@@ -63,7 +79,7 @@ class Row(NamedTuple):
         return f"{median:,.1f}/s" if self.is_rate else f"{ms(median)} ({ms(percentile_95(samples))})"
 
     def cells(self, names: Sequence[str]) -> list[str]:
-        advantage = min(self.advantage(name) for name in self.samples if name != Toolcell.name)
+        advantage = min(self.advantage(name) for name in DOCKER_PEERS if name in self.samples)
         verdict = f"{self.target:g}x, {'met' if advantage >= self.target else 'missed'}"
         return [self.work, *map(self.cell, names), f"{advantage:.2f}x", verdict]
 
@@ -73,9 +89,9 @@ def add(contender: Any, work: Work) -> None:
     assert contender.add(work, number, 27) == number + 27, contender.name
 
 
-def echo(contender: Any) -> None:
+def echo(shell: Callable[[str], str]) -> None:
     number = next(numbers)
-    assert contender.shell(f"echo {number}") == f"{number}\n", contender.name
+    assert shell(f"echo {number}") == f"{number}\n", shell
 
 
 def latencies(calls: Mapping[str, Callable[[], None]], rounds: int, gap: float) -> dict[str, list[float]]:
@@ -129,13 +145,21 @@ def first_results(ours: Toolcell, rounds: int) -> dict[str, list[float]]:
 
 def measure(ours: Toolcell, teams: Sequence[Sequence[Any]], rounds: int) -> Iterator[Row]:
     singles = [team[0] for team in teams]
-    for work, target in zip(WORKS, (3, 20, 20), strict=True):
+    for work, target in zip(WORKS, (4, 20, 20), strict=True):
         calls = {each.name: lambda each=each, work=work: add(each, work) for each in singles}
         yield Row(f"Warm call, {work.name}", target, latencies(calls, rounds, GAP_SECONDS))
-    for work, target in zip(WORKS, (2, 10, 10), strict=True):
+    for work, target in zip(WORKS, (3, 10, 10), strict=True):
         yield Row(f"Calls a second, {work.name}", target, rates(teams, work, rounds), is_rate=True)
-    calls = {each.name: lambda each=each: echo(each) for each in singles}
-    yield Row("Shell `echo`", 0.5, latencies(calls, rounds, GAP_SECONDS))
+    [swe_rex] = [team for team in teams if team[0].name == SweRex.name]
+    mapped, theirs = zip(
+        *((ours.map_for(0.8), rate(swe_rex, TRIVIAL, 0.8)) for _ in range(rounds)), strict=True
+    )
+    yield Row("Calls a second, `tools.map`", 4, {ours.name: mapped, SweRex.name: theirs}, is_rate=True)
+    calls = {each.name: partial(echo, each.shell) for each in singles}
+    echoes = latencies(calls | {"session": partial(echo, ours.shell_in_session)}, rounds, GAP_SECONDS)
+    yield Row("Shell `echo`, clean", 0.5, echoes)
+    yield Row("Shell `echo`, in a session", 1, echoes | {ours.name: echoes["session"]})
+    yield Row("A new script's first result", 1.25, first_results_of_scripts(rounds))
     yield Row("An edited toolset's first result", 2, first_results(ours, rounds))
 
     contained = ours.load(TRIVIAL, isolation="container")
@@ -154,14 +178,15 @@ def main() -> None:
     parser.add_argument("--save", type=Path, help="write the medians here, for benchmarks.chart")
     options = parser.parse_args()
 
+    kinds = (*PEERS, *LOCAL_PEERS)
     with peer_image_and_network(), running_stack(orchestrators=0) as stack, ExitStack() as started:
         ours = Toolcell(stack)
         # Each of a peer's callers has a container of its own, which is its fastest arrangement.
-        peers = [[started.enter_context(closing(kind())) for _ in range(CALLERS)] for kind in PEERS]
+        peers = [[started.enter_context(closing(kind())) for _ in range(CALLERS)] for kind in kinds]
         rows = list(measure(ours, [[ours] * CALLERS, *peers], options.rounds))
 
-    names = [Toolcell.name, *(kind.name for kind in PEERS)]
-    print("Medians, with 95th percentiles in brackets. The ratio is to the best peer.\n")
+    names = [Toolcell.name, *(kind.name for kind in kinds)]
+    print("Medians, with 95th percentiles in brackets. The ratio is to the best Docker peer.\n")
     print_table(["Work", *names, "Ratio", "Target"], (row.cells(names) for row in rows))
     if options.save:
         medians = {row.work: {name: statistics.median(v) for name, v in row.samples.items()} for row in rows}
