@@ -13,6 +13,7 @@ from toolcell_proto.spans import TraceContext
 from toolcell_proto.tools import ToolsetSource, ToolsetSpec, ToolSpec
 
 MAX_CALLS_PER_CELL = 1000
+MAX_BYTES_PER_CELL = 256 * 1024 * 1024  # Of its calls' arguments and results, which a job keeps.
 
 
 class Callee(Message):

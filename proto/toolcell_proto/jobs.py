@@ -98,6 +98,8 @@ class JobSpec(Message):
     """Of a sub-agent: the workspace of the job at the top, which it shares."""
     budgets_above: tuple[Budget, ...] = ()
     """Those of the jobs above it, nearest first."""
+    rules_above: tuple[dict[str, ApprovalRule], ...] = ()
+    """The approval rules of the agents above it. What one of them denies stays denied."""
     trace: TraceContext
 
     @property
@@ -148,6 +150,16 @@ class FinishReason(StrEnum):
     CANCELLED = "cancelled"
 
 
+# The job's own error says which limit to raise, and a model cannot do that.
+_CAUSES_FOR_PARENT = {
+    FinishReason.MAX_STEPS: "It used all its steps. A smaller task may fit.",
+    FinishReason.MAX_TOKENS: "It reached a limit on tokens.",
+    FinishReason.MAX_COST: "It reached a limit on cost.",
+    FinishReason.GROUP_BUDGET: "The budget of its group is spent.",
+    FinishReason.TRUNCATED: "Its reply was cut off. Ask for less.",
+}
+
+
 class Usage(Message):
     requests: int = 0
     input_tokens: int = 0
@@ -189,6 +201,7 @@ class JobResult(Message):
         """What the parent of a sub-agent gets."""
         if self.ok:
             return CallResult(output=self.output if is_structured else self.text)
-        message = f"The sub-agent gave no answer, and what it did is not undone. {self.error}"
+        cause = _CAUSES_FOR_PARENT.get(self.finish_reason, self.error)
+        message = f"The sub-agent gave no answer, and what it did is not undone. {cause}"
         error = CallError(kind=ErrorKind.FAILED, code=self.finish_reason, message=message, may_have_run=True)
         return CallResult(error=error)

@@ -115,6 +115,8 @@ class Executor:
                 nested.end()
             attempt.flush_prints()
         result = policy.explain_total(execution.result, spec)
+        if nested and (notices := nested.notices):
+            result = result.model_copy(update={"notices": (*result.notices, *notices)})
         if attempt.stopped and not result.ok:
             result = result.model_copy(update={"error": results.cancelled().error})
         spans = secrets.in_diagnostics.redact((*attempt.spans, *execution.tool_spans))

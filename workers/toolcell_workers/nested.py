@@ -6,6 +6,7 @@ which rules, is in the cell's own `Call`, which comes from the ledger.
 
 import itertools
 import json
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +15,15 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from toolcell_proto.calls import MAX_CALLS_PER_CELL, Call, Callee, CallError, CallResult, ErrorKind
+from toolcell_proto.calls import (
+    MAX_BYTES_PER_CELL,
+    MAX_CALLS_PER_CELL,
+    Call,
+    Callee,
+    CallError,
+    CallResult,
+    ErrorKind,
+)
 from toolcell_proto.errors import UnavailableError
 from toolcell_proto.events import ApprovalRequested, ToolCalled
 from toolcell_proto.limits import MAX_JSON_DEPTH, MAX_RESULT_BYTES, MB, is_too_deep
@@ -27,6 +36,12 @@ from toolcell_workers.workspace import SessionWorkspace
 
 _BUSY_WORKSPACE_SECONDS = 0.005
 _TOO_MANY = f"A cell may make {MAX_CALLS_PER_CELL:,} calls, and this one has. Make the rest in another cell."
+_TOO_MUCH = (
+    f"The arguments and results of a cell's calls may have {MAX_BYTES_PER_CELL // MB} MB together. "
+    "Pass large data as files, or make the rest in another cell."
+)
+_MAX_NOTICES = 20
+_HAS_NOTICES = re.compile(rb'"(?:notices": ?\["|lost": ?\{|server_restarted": ?true)')
 _ENDED = "The cell that made this call has ended."
 
 
@@ -46,6 +61,17 @@ class NestedCalls:
         self._waits = Allowance(most_wait_seconds)
         self._syncing = threading.Lock()
         self._has_ended = False
+        self._tallying = threading.Lock()
+        self._bytes = 0
+        self._notices: dict[str, None] = {}
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """Those of its calls, once each. The code gets only their outputs, so these go with its result."""
+        with self._tallying:
+            notices = tuple(self._notices)
+        more = ("Further notices of this cell's calls were left out.",) * (len(notices) > _MAX_NOTICES)
+        return notices[:_MAX_NOTICES] + more
 
     def end(self) -> None:
         """Cancel the calls that are left. After this, no thread touches the cell's sandbox."""
@@ -63,6 +89,8 @@ class NestedCalls:
             return _failure(ErrorKind.CANCELLED, _ENDED)
         if count > MAX_CALLS_PER_CELL:
             return _failure(ErrorKind.DENIED, _TOO_MANY)
+        if not self._admit(len(request)):
+            return _failure(ErrorKind.DENIED, _TOO_MUCH)
         start, _, text = request.partition(b"\n")
         name = start[:128].decode(errors="replace")
         id = self._children.new_id((self._attempt.number - 1) * MAX_CALLS_PER_CELL + count)
@@ -105,6 +133,7 @@ class NestedCalls:
         if result is None:
             message = "The call's result is lost. Check what happened before repeating it."
             return _failure(ErrorKind.OUTCOME_UNKNOWN, message, may_have_run=True)
+        self._note_result(called.name, result)
         if shares_files and call.tool.permissions.filesystem is True:
             try:
                 self._sync(SessionWorkspace.refresh)
@@ -117,6 +146,21 @@ class NestedCalls:
             message = f"The result is over {MAX_RESULT_BYTES // MB} MB. Pass large data as files."
             return _failure(ErrorKind.OUTPUT_TOO_LARGE, message, may_have_run=True)
         return result
+
+    def _admit(self, size: int) -> bool:
+        with self._tallying:
+            if fits := self._bytes + size <= MAX_BYTES_PER_CELL:
+                self._bytes += size
+        return fits
+
+    def _note_result(self, name: str, result: bytes) -> None:
+        notices = []
+        if _HAS_NOTICES.search(result):  # Most have none, and need not be parsed.
+            parsed = CallResult.model_validate_json(result)
+            notices = parsed.model_copy(update={"dropped_bytes": 0}).notices_for_model()
+        with self._tallying:
+            self._bytes += len(result)
+            self._notices |= dict.fromkeys(f"{name}: {notice}" for notice in notices)
 
     def _commit_files(self) -> str | None:
         """Store what the cell has written, for its child to start from. Returns why that cannot be done."""

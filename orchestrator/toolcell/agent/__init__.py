@@ -11,6 +11,7 @@ from typing import Any, Self
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from toolcell.agent.deadline import Deadline
+from toolcell.agent.output_checks import python_only_check
 from toolcell.agent.toolsets import gather_toolsets
 from toolcell.client.blocking import Client, Job, Toolset
 from toolcell.client.caller_tools import Callbacks, CallerTool
@@ -160,6 +161,12 @@ class Agent:
                 f"A sub-agent cannot have the name {name!r:.200} and that description. A name is up to 128 "
                 "letters, digits, '_' and '-', and a description is a text."
             ) from None
+        if self.output_type is not None and (check := python_only_check(self.output_type)):
+            raise UsageError(
+                f"The output_type of {name} has {check}, which only Python can check, and a sub-agent's "
+                "output never reaches this process. Use plain types and bounds, or to do without that check, "
+                "pass output_type=TypeAdapter(YourType).json_schema()."
+            )
         return AgentTool(self, name, description)
 
     @property

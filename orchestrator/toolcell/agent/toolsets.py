@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from toolcell.client.blocking import Toolset
-from toolcell.client.caller_tools import PLAIN_FUNCTION_REMEDY
+from toolcell.client.caller_tools import remedy_for
 from toolcell.client.client import AsyncClient
 from toolcell.client.functions import load_functions
 from toolcell.client.toolset import AsyncToolset
@@ -26,10 +26,5 @@ async def gather_toolsets(
         elif tool_of(item):
             functions.append(item)
         else:
-            remedy = "Load a path with client.load(path)"
-            if callable(item):
-                remedy = PLAIN_FUNCTION_REMEDY
-            elif hasattr(item, "as_tool"):
-                remedy = "Pass agent.as_tool(name=, description=)"
-            raise UsageError(f"{item!r} is not a tool or a toolset. {remedy}.")
+            raise UsageError(f"{item!r} is not a tool or a toolset. {remedy_for(item)}.")
     return toolsets + await load_functions(client.services, functions, partial(client.load, allow=allow))

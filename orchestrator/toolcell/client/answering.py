@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 MAX_PARALLEL_CALLS = 32  # Of one tool, in one client.
 
 _RETRY_SECONDS = 1
+_QUIET_SECONDS = 1
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -60,6 +61,10 @@ class _Answerer:
         self._is_closing = True
         for task in self._watchers.values():
             task.cancel()
+        if self._calls and (await asyncio.wait(self._calls.values(), timeout=_QUIET_SECONDS))[1]:
+            log.warning(
+                "Closing waits for the caller's functions that have begun: %s.", ", ".join(self._calls)
+            )
         await asyncio.gather(*self._watchers.values(), *self._calls.values(), return_exceptions=True)
         await self.connection.close()
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from toolcell.client.caller_tools import CallerTool, HasCallbacks
 from toolcell.client.functions import load_functions
 from toolcell.client.services import Services
 from toolcell.client.toolset import AsyncToolset
@@ -42,6 +43,9 @@ async def _gather(
     for item in items:
         if isinstance(inner := getattr(item, "inner", item), AsyncToolset):
             toolsets.append(inner)
+        elif isinstance(item, CallerTool | HasCallbacks):
+            kind = "a caller's tool" if isinstance(item, CallerTool) else "a sub-agent"
+            raise UsageError(f"Code cannot call {kind}. Move it from calls= to the agent's tools=.")
         elif tool_of(item):
             functions.append(item)
         else:

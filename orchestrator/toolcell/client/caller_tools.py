@@ -33,9 +33,6 @@ from toolcell_runner.authoring.wrapping import split_partial
 log = logging.getLogger(__name__)
 
 THREAD_NAME = "toolcell-caller"
-PLAIN_FUNCTION_REMEDY = (
-    "Decorate it with @tool to run it in a sandbox, or with @caller_tool to run it in this process, with none"
-)
 
 _NO_FOLDER = Path(os.devnull)
 
@@ -160,7 +157,7 @@ class Callbacks:
                 found.functions.update(item.callbacks.functions)
                 found.approvers.update(item.callbacks.approvers)
             elif callable(item) and not (isinstance(item, CallerTool) or tool_of(item)):
-                raise UsageError(f"{item!r:.200} is not a tool. {PLAIN_FUNCTION_REMEDY}.")
+                raise UsageError(f"{item!r:.200} is not a tool. {remedy_for(item)}.")
         return found
 
     def beneath(self, name: str, on_approval: OnApproval | None) -> Self:
@@ -176,11 +173,28 @@ class Callbacks:
         agents = job.agent.walk(f"{job.agent_path}/" if job.agent_path else "")
         names = [path + tool.name for path, each in agents for tool in each.caller_tools]
         for name in self.functions.keys() - names:
+            if owner := next((each.rpartition("/")[0] for each in names if each.endswith(f"/{name}")), None):
+                raise UsageError(
+                    f"{name!r} is a tool of the sub-agent {owner}. "
+                    "To run it here, pass the agent of the job at the top: client.job(id, agent=agent)."
+                )
             raise UsageError(f"The job has no caller's tool named {name!r}. {suggest(name, names)}")
 
     def approver_of(self, request: ApprovalRequested) -> OnApproval | None:
         found = (each for path, each in self.approvers.items() if f"{request.agent}/".startswith(f"{path}/"))
         return next(found, None) if request.agent else None
+
+
+def remedy_for(item: object) -> str:
+    """For something among `tools` that is no tool."""
+    if hasattr(item, "as_tool") or getattr(item, "__name__", None) == "as_tool":
+        return "Pass agent.as_tool(name=, description=)"
+    if callable(item):
+        return (
+            "Decorate it with @tool to run it in a sandbox, "
+            "or with @caller_tool to run it in this process, with none"
+        )
+    return "Load a path with client.load(path)"
 
 
 def answer_of(output: Any, error: str | BaseException | None, images: Iterable[Image]) -> CallResult:
@@ -189,6 +203,8 @@ def answer_of(output: Any, error: str | BaseException | None, images: Iterable[I
     if error is not None and (output is not None or images):
         raise UsageError("Answer with an output or with an error, and not both.")
     if isinstance(error, str):
+        if not error.strip():
+            raise UsageError("An answer's error cannot be empty. Say what went wrong, for the model to read.")
         result = CallResult.failure(ErrorKind.FAILED, clean_text(error))
     elif isinstance(error, BaseException):
         result = failed(error) if isinstance(error, ToolFailure) else _raised(error)

@@ -68,7 +68,7 @@ def read_message(message: Any) -> Iterator[Part]:
             blocks = _as_list(content)
             yield from (_read_result_block(block) for block in blocks if _kind(block) == "tool_result")
             yield Question(_read_content([block for block in blocks if _kind(block) != "tool_result"]))
-        case {"role": "assistant"} if message.keys() & {"content", "refusal", "tool_calls"}:
+        case {"role": "assistant"} if _is_readable_reply(message):
             blocks = _as_list(message.get("content") or message.get("refusal"))
             yield Answer(_only_text([block for block in blocks if _kind(block) != "tool_use"]))
             calls = [block for block in blocks if _kind(block) == "tool_use"]
@@ -86,6 +86,12 @@ def read_message(message: Any) -> Iterator[Part]:
                 'is neither one of result.messages nor {"role": ..., "content": ...}. '
                 'The roles are "user", "assistant", and "tool" with a "tool_call_id".'
             )
+
+
+def _is_readable_reply(message: dict[str, Any]) -> bool:
+    """Other formats keep what was said under these keys, at times beside a `content` of None."""
+    has_more = any(map(message.get, ("function_call", "parts", "text", "audio")))
+    return bool(message.keys() & {"content", "refusal", "tool_calls"}) and not has_more
 
 
 def _read_part(part: Any) -> Iterator[Part]:

@@ -182,11 +182,17 @@ class AsyncJob:
     ) -> None:
         """Give its result to a call of one of the caller's tools. `output` is whatever a tool may return."""
         result = await self.services.offload(answer_of, output, error, images)
-        is_open = any(request.call_id == call_id for request in await self.requests())
+        state = await self.state()
+        if any(request.call_id == call_id for request in state.pending):
+            raise UsageError(
+                f"Call {call_id} is not waiting for an answer, but for approval. "
+                f"Approve or deny it, as with `toolcell approve {call_id}`."
+            )
+        is_open = any(request.call_id == call_id for request in state.requests)
         if not (is_open and await self._ledger.answer_work(call_id, result)):
             raise UsageError(
                 f"Call {call_id!r:.80} is not waiting for an answer. It may have one already. "
-                "The job's `requests` are those that wait."
+                f"`toolcell status {self.id}` lists those that wait."
             )
 
     async def cancel(self) -> None:
@@ -287,6 +293,11 @@ class AsyncJob:
     async def _decide(self, call_id: str, *, approved: bool, reason: str | None, by: str | None) -> None:
         check_fields("decision", [("reason", reason), ("by", by)])
         if not (request := await self._find_pending(call_id)):
+            if any(each.call_id == call_id for each in await self.requests()):
+                raise UsageError(
+                    f"Call {call_id} is not waiting for a decision, but for its result. "
+                    f"Answer it, as with `toolcell answer {call_id} OUTPUT`."
+                )
             raise UsageError(
                 f"Call {call_id[:80]!r} is not waiting for a decision. "
                 f"`toolcell status {self.id}` lists those that are."

@@ -1,14 +1,15 @@
 """Shows tools to a model as typed Python functions. A schema is untrusted, so this text is never executed."""
 
 import json
-import keyword
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from hashlib import sha256
 from typing import Any, NamedTuple
 
+from toolcell.schemas.names import BUILTINS, function_name, identifier
 from toolcell.schemas.portable import as_object
 from toolcell_proto.calls import MAX_CALLS_PER_CELL
-from toolcell_proto.json_schema import members, resolve
+from toolcell_proto.json_schema import members, objects_in, resolve
 from toolcell_proto.tools import ToolSpec
 
 _INTRODUCTION = (
@@ -22,7 +23,7 @@ _CONSTRAINTS = """
     format pattern minimum maximum exclusiveMinimum exclusiveMaximum multipleOf
     minLength maxLength minItems maxItems
 """.split()  # noqa: SIM905
-_RESERVED = ("ToolError", "Any", "Literal", "NotRequired", "TypedDict")
+_RESERVED = ("ToolError", "Any", "Literal", "NotRequired", "TypedDict", *BUILTINS)
 _MAX_DEPTH = 20
 
 
@@ -36,7 +37,7 @@ class Stubs(NamedTuple):
 
 def write_stubs(tools: Sequence[ToolSpec]) -> Stubs:
     taken = set(_RESERVED)
-    names = _identifiers([tool.name for tool in tools], taken)
+    names = _identifiers([tool.name for tool in tools], taken, function_name)
     types = _Types(taken)
     texts, functions = zip(*(_write_function(tool, names[tool.name], types) for tool in tools), strict=True)
     code = "\n\n".join([*types.classes.values(), *texts])
@@ -76,6 +77,7 @@ class _Types:
         self._taken = taken
         self._names: dict[str, str] = {}
         self._followed: set[tuple[int, str]] = set()
+        self._scopes: dict[int, str | None] = {}
 
     def of(self, schema: Any, root: Mapping[str, Any], hint: str, depth: int = 0) -> str:
         """`hint` names a class that has no title."""
@@ -112,16 +114,25 @@ class _Types:
         self._followed.add((id(root), reference))
         return self.of(target, root, hint, depth + 1)
 
+    def _scope_of(self, root: Mapping[str, Any], schema: Mapping[str, Any]) -> str:
+        """What its references depend on: the root's definitions if they lead only there, or else the root."""
+        if id(root) not in self._scopes:
+            definitions = root.get("$defs")
+            digest = sha256(json.dumps(definitions).encode()).hexdigest()
+            self._scopes[id(root)] = digest if _refers_only_to_definitions(definitions) else None
+        shared = self._scopes[id(root)]
+        return shared if shared and _refers_only_to_definitions(schema["properties"]) else str(id(root))
+
     def _class_for(self, schema: Mapping[str, Any], root: Mapping[str, Any], hint: str, depth: int) -> str:
         identity = json.dumps([schema["properties"], schema.get("required")])
         if "$ref" in identity:  # The same reference may mean something else in another tool's schema.
-            identity += str(id(root))
+            identity += self._scope_of(root, schema)
         if name := self._names.get(identity):
             return name
         words = re.findall(r"[A-Za-z0-9]+", members(schema, "title", str) or hint)
         title = "".join(word[0].upper() + word[1:] for word in words)[:60]
-        name = self._names[identity] = _spare(_identifier(title or "Object"), self._taken)
-        is_plain = all(key == _identifier(key) for key in schema["properties"])
+        name = self._names[identity] = _spare(identifier(title or "Object"), self._taken)
+        is_plain = all(key == identifier(key) for key in schema["properties"])
         lines = []
         for key, part in schema["properties"].items():
             kind = self.of(part, root, key, depth + 1)
@@ -137,6 +148,10 @@ class _Types:
             else f'{name} = TypedDict("{name}", {{\n{body}\n}})'
         )
         return name
+
+
+def _refers_only_to_definitions(schema: Any) -> bool:
+    return all(str(part["$ref"]).startswith("#/$defs/") for part in objects_in(schema) if "$ref" in part)
 
 
 def _note_on(schema: Any) -> str:
@@ -160,20 +175,13 @@ def _indent(text: str) -> str:
     return "\n".join(f"    {line}" if line else "" for line in text.splitlines())
 
 
-def _identifiers(names: Sequence[str], taken: set[str]) -> dict[str, str]:
+def _identifiers(
+    names: Sequence[str], taken: set[str], convert: Callable[[str], str] = identifier
+) -> dict[str, str]:
     """A Python name for each. Those that are Python names already keep them."""
-    kept = {name for name in names if name == _identifier(name)} - taken
+    kept = {name for name in names if name == convert(name)} - taken
     taken |= kept
-    return {name: name if name in kept else _spare(_identifier(name), taken) for name in names}
-
-
-def _identifier(name: str) -> str:
-    plain = (
-        name
-        if name.isidentifier()
-        else re.sub(r"^(?![A-Za-z_])", "_", re.sub(r"\W", "_", name, flags=re.ASCII))
-    )
-    return f"{plain}_" if keyword.iskeyword(plain) else plain
+    return {name: name if name in kept else _spare(convert(name), taken) for name in names}
 
 
 def _spare(name: str, taken: set[str]) -> str:

@@ -1,10 +1,10 @@
 """What a cell may call, and under which rules. The cell's worker goes by this alone."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 
-from toolcell.loop.rules import Ruling, rule_on
+from toolcell.loop.rules import Rules, Ruling, rule_on
 from toolcell_proto.calls import Callee, Callees
-from toolcell_proto.jobs import ApprovalRule
+from toolcell_proto.jobs import AgentSpec
 from toolcell_proto.tools import ToolsetSpec, ToolSpec
 
 _NOBODY_TO_ASK = (
@@ -13,19 +13,24 @@ _NOBODY_TO_ASK = (
 )
 
 
+def tools_for_code(agent: AgentSpec) -> list[ToolSpec]:
+    return [tool for code in agent.toolsets for toolset in code.calls for tool in toolset.tools]
+
+
 def callees_of(
     toolset: ToolsetSpec,
-    rules: Mapping[str, ApprovalRule],
+    rules: Rules,
     session_of: Callable[[ToolsetSpec], str | None] = lambda each: each.session_id,
     *,
     can_ask: bool = True,
     agent_path: str | None = None,
+    rules_above: Sequence[Rules] = (),
 ) -> Callees | None:
     if not toolset.calls:
         return None
 
     def describe(tool: ToolSpec, place: int) -> Callee:
-        ruling = rule_on(tool, rules)
+        ruling = rule_on(tool, rules, rules_above)
         rule, reason = Ruling("deny", _NOBODY_TO_ASK) if ruling.rule == "ask" and not can_ask else ruling
         return Callee(tool=tool, toolset=place, rule=rule, reason=reason)
 

@@ -5,6 +5,7 @@ from itertools import islice
 
 from pydantic_core import to_json
 
+from toolcell.loop.callees import tools_for_code
 from toolcell.loop.output import OUTPUT_TOOL, check_output_schema
 from toolcell.loop.outside import outside_tools, schema_subject
 from toolcell.loop.rules import is_pattern
@@ -81,12 +82,25 @@ def _check_one(agent: AgentSpec) -> None:
         raise UsageError(
             f"An agent may have {MAX_RULES} approval rules, of up to {MAX_NAME_LENGTH} characters each."
         )
-    names.update(tool.name for code in agent.toolsets for toolset in code.calls for tool in toolset.tools)
-    for pattern in agent.approval:
+    names.update(tool.name for tool in tools_for_code(agent))
+    beneath = {name for sub in agent.agents for _, each in sub.agent.walk() for name in _tool_names(each)}
+    for pattern, rule in agent.approval.items():
         # A misspelt rule would leave the tool that it was meant for unguarded.
         if pattern in agent.hosted_tools and pattern not in names:
             raise UsageError(
                 f"The provider runs {pattern!r}, so no rule can hold it back. Remove the rule or the tool."
             )
-        if pattern not in names and not is_pattern(pattern):
-            raise UsageError(f"The approval rule for {pattern!r} names no tool. {suggest(pattern, names)}")
+        if pattern in names or is_pattern(pattern):
+            continue
+        if pattern not in beneath:
+            hint = suggest(pattern, names | Counter(beneath))
+            raise UsageError(f"The approval rule for {pattern!r} names no tool. {hint}")
+        if rule == "ask":
+            raise UsageError(
+                f"{pattern!r} is a sub-agent's tool, and only `deny` holds from above. Put that rule there."
+            )
+
+
+def _tool_names(agent: AgentSpec) -> list[str]:
+    loaded = [tool for toolset in agent.toolsets for tool in toolset.tools]
+    return [tool.name for tool in (*loaded, *outside_tools(agent), *tools_for_code(agent))]

@@ -163,7 +163,13 @@ def _sandbox_call(job: JobSpec, call: ToolCalled, tool: ToolSpec, toolset: Tools
         context=job.context,
         workspace_id=workspace_id if tool.permissions.filesystem else None,
         session_id=_session_of(job, toolset),
-        callees=callees_of(toolset, job.agent.approval, partial(_session_of, job), agent_path=job.agent_path),
+        callees=callees_of(
+            toolset,
+            job.agent.approval,
+            partial(_session_of, job),
+            agent_path=job.agent_path,
+            rules_above=job.rules_above,
+        ),
         trace=job.trace.child(call.call_id),
     )
 

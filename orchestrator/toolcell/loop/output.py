@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from toolcell.loop.validation import check_schema, find_flaws
+from toolcell.loop.validation import check_schema, find_flaws, string_formats
 from toolcell.loop.values import parse_arguments, parse_json
 from toolcell.models.exchange import OfferedTool
 from toolcell_proto.json_schema import relocate
@@ -49,6 +49,6 @@ def _is_object(schema: dict[str, Any]) -> bool:
 
 
 def _validated(schema: dict[str, Any], value: Any) -> Any:
-    if flaws := find_flaws(schema, value, _SUBJECT):
+    if flaws := find_flaws(schema, value, _SUBJECT, format_checker=string_formats()):
         raise ValueError(f"not as the schema asks: {'; '.join(flaws)}")
     return value

@@ -61,5 +61,6 @@ def _sub_job(parent: JobSpec, call: ToolCalled, agent: AgentSpec) -> JobSpec:
         agent_path=f"{parent.agent_path}/{call.name}" if parent.agent_path else call.name,
         workspace_id=parent.workspace_id or parent.id,
         budgets_above=parent.budgets,
+        rules_above=(parent.agent.approval, *parent.rules_above),
         trace=trace,
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from toolcell.loop.callees import tools_for_code
 from toolcell.loop.machine import Record, finish, refuse, start_ready_calls, tool_choice, tools_of
 from toolcell.loop.output import OUTPUT_TOOL, output_from_call, output_from_text
 from toolcell.loop.outside import schema_subject
@@ -13,12 +14,13 @@ from toolcell.loop.turn import Turn
 from toolcell.loop.validation import find_flaws
 from toolcell.loop.values import parse_arguments
 from toolcell.models.exchange import Ending, Fault, Reply, RequestedCall
-from toolcell.schemas.names import suggest
+from toolcell.schemas.names import function_name, suggest
 from toolcell_proto.calls import ErrorKind
 from toolcell_proto.errors import UsageError
 from toolcell_proto.events import ApprovalRequested, Event, StepFinished, ToolCalled, ToolFinished
 from toolcell_proto.jobs import FinishReason, JobSpec
 from toolcell_proto.limits import MAX_CALLS_PER_STEP, MAX_REPLY_BYTES, MAX_TEXT_BYTES, MB
+from toolcell_proto.sessions import CELL_TOOL
 from toolcell_proto.spans import Span
 from toolcell_proto.tools import ToolSpec
 from toolcell_runtime.backoff import backoff
@@ -167,10 +169,9 @@ class _Review:
                 call, ErrorKind.DENIED, f"Call {OUTPUT_TOOL} alone, once you have all results."
             )
         if call.name not in self._tools:
-            message = f"There is no tool {call.name[:128]!r}. {suggest(call.name[:128], self._tools)}"
-            return call, refuse(call, ErrorKind.UNKNOWN_TOOL, message)
+            return call, refuse(call, ErrorKind.UNKNOWN_TOOL, self._explain_unknown(call.name[:128]))
         tool, toolset = self._tools[call.name]
-        rule, reason = rule_on(tool, self._job.agent.approval)
+        rule, reason = rule_on(tool, self._job.agent.approval, self._job.rules_above)
         if rule == "deny":
             return call, refuse(call, ErrorKind.DENIED, reason)
         if flaw := flaw or (None if toolset else self._flaw_in(arguments, tool)):
@@ -185,6 +186,11 @@ class _Review:
                 agent=self._job.agent_path,
             )
         return call, None
+
+    def _explain_unknown(self, name: str) -> str:
+        if any(name in (tool.name, function_name(tool.name)) for tool in tools_for_code(self._job.agent)):
+            return f"Only code can call {name!r}. Call {function_name(name)}(...) inside {CELL_TOOL}."
+        return f"There is no tool {name!r}. {suggest(name, self._tools)}"
 
     def _flaw_in(self, arguments: Any, tool: ToolSpec) -> str | None:
         """For a call that no sandbox will check."""

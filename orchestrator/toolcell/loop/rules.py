@@ -9,6 +9,8 @@ from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ApprovalRule
 from toolcell_proto.tools import ToolSpec
 
+Rules = Mapping[str, ApprovalRule]
+
 _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 
 
@@ -17,12 +19,13 @@ class Ruling(NamedTuple):
     reason: str = ""
 
 
-def rule_on(tool: ToolSpec, rules: Mapping[str, ApprovalRule]) -> Ruling:
-    """The closest pattern decides, and of two as close, the stricter."""
-    pattern = max(
-        closest_patterns(tool.name, rules), key=lambda pattern: _STRICTNESS[rules[pattern]], default=None
-    )
-    rule = None if pattern is None else rules[pattern]
+def rule_on(tool: ToolSpec, rules: Rules, rules_above: Iterable[Rules] = ()) -> Ruling:
+    """Of the rules of the agents above, only their denials count."""
+    for each in rules_above:
+        pattern, rule = _closest_rule(tool.name, each)
+        if rule == "deny":
+            return Ruling("deny", f"The rule for {pattern!r} of an agent above this one forbids this tool.")
+    pattern, rule = _closest_rule(tool.name, rules)
     if rule == "deny":
         return Ruling("deny", f"The agent's rule for {pattern!r} forbids this tool.")
     if tool.permissions.require_approval:
@@ -32,6 +35,12 @@ def rule_on(tool: ToolSpec, rules: Mapping[str, ApprovalRule]) -> Ruling:
     if rule == "ask":
         return Ruling("ask", f"The agent's rule for {pattern!r} asks first.")
     return Ruling("allow")
+
+
+def _closest_rule(name: str, rules: Rules) -> tuple[str | None, ApprovalRule | None]:
+    """The closest pattern decides, and of two as close, the stricter."""
+    found = [(pattern, rules[pattern]) for pattern in closest_patterns(name, rules)]
+    return max(found, key=lambda each: _STRICTNESS[each[1]]) if found else (None, None)
 
 
 def requests_per_minute(model: str, limits: Mapping[str, float]) -> float | None:

@@ -5,8 +5,9 @@ This happens outside any sandbox, so the schema may neither fetch a reference no
 
 import time
 from collections.abc import Callable, Hashable, Iterator
+from functools import cache, partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema, to_json
 
@@ -62,6 +63,38 @@ def find_flaws(schema: Any, value: Any, subject: str, **options: Any) -> list[st
         raise UsageError(f"{subject} goes too deep to be checked. Simplify it.") from None
 
 
+@cache
+def string_formats() -> Any:
+    """A `format_checker` that accepts what pydantic does, so an answer that fits its type fits its schema."""
+    from jsonschema import FormatChecker
+
+    schemas = {
+        "date": core_schema.date_schema(),
+        "date-time": core_schema.datetime_schema(),
+        "time": core_schema.time_schema(),
+        "duration": core_schema.timedelta_schema(),
+        "uri": core_schema.url_schema(),
+        "uuid": core_schema.uuid_schema(),
+        **{f"uuid{version}": {"type": "uuid", "version": version} for version in (1, 3, 4, 5, 6, 7, 8)},
+    }
+    checker = FormatChecker(["email", "ipv4", "ipv6"])
+    for name, schema in schemas.items():
+        checker.checks(name)(partial(_has_format, SchemaValidator(cast(Any, schema))))
+    return checker
+
+
+def _has_format(validator: SchemaValidator, value: object) -> bool:
+    return not isinstance(value, str) or validator.isinstance_python(value)
+
+
+def linear_matcher(pattern: str) -> SchemaValidator | None:
+    """Python's `re` can backtrack for years, holding the GIL. Look-arounds need it, so they get None."""
+    try:
+        return SchemaValidator(core_schema.str_schema(pattern=pattern))
+    except SchemaError:
+        return None
+
+
 def _before(deadline: float, keyword: Callable[..., Any], subject: str) -> Callable[..., Any]:
     def timed(*arguments: Any) -> Any:
         if time.monotonic() > deadline:
@@ -72,14 +105,13 @@ def _before(deadline: float, keyword: Callable[..., Any], subject: str) -> Calla
 
 
 def _linear_pattern(_validator: Any, pattern: str, value: Any, _schema: Any) -> Iterator[Any]:
-    """Python's `re` can backtrack for years, holding the GIL. Look-arounds need it, so they go unchecked."""
     from jsonschema import ValidationError
 
-    try:
-        matcher = SchemaValidator(core_schema.str_schema(pattern=pattern))
-    except SchemaError:
-        return
-    if isinstance(value, str) and not matcher.isinstance_python(value):
+    if (
+        isinstance(value, str)
+        and (matcher := linear_matcher(pattern))
+        and not matcher.isinstance_python(value)
+    ):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 

@@ -1,12 +1,15 @@
-"""Tool names that every provider accepts, the way back from them, and hints for a misspelt name."""
+"""Tool names that every provider accepts, those that Python does, and hints for a misspelt name."""
 
+import builtins
 import hashlib
+import keyword
 import re
 from collections.abc import Collection
 from difflib import get_close_matches
 
 _ACCEPTED = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 _REJECTED_CHARACTER = re.compile(r"[^A-Za-z0-9_-]")
+BUILTINS = frozenset(dir(builtins))
 
 
 class ToolNames:
@@ -29,6 +32,21 @@ class ToolNames:
         while plain in self._real or not _ACCEPTED.fullmatch(plain):
             plain = f"{plain[:55]}_{hashlib.sha256(plain.encode()).hexdigest()[:8]}"
         return plain
+
+
+def identifier(name: str) -> str:
+    plain = (
+        name
+        if name.isidentifier()
+        else re.sub(r"^(?![A-Za-z_])", "_", re.sub(r"\W", "_", name, flags=re.ASCII))
+    )
+    return f"{plain}_" if keyword.iskeyword(plain) else plain
+
+
+def function_name(name: str) -> str:
+    """What code calls a tool. With a builtin's name, `list(...)` would be a call of the tool."""
+    plain = identifier(name)
+    return f"{plain}_" if plain in BUILTINS else plain
 
 
 def suggest(word: str, choices: Collection[str]) -> str:

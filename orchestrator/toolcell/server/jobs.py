@@ -118,6 +118,8 @@ async def deny_call(job: Job, call_id: str, body: Denial | None = None) -> JobVi
 @router.post("/jobs/{job_id}/calls/{call_id}/answer")
 async def answer_call(job: Job, call_id: str, body: Answer) -> JobView:
     """Give its result to one of the job's `requests`."""
+    if "output" not in body.model_fields_set and body.error is None and not body.images:
+        raise UsageError('Give an `output` or an `error`. To answer with nothing, send {"output": null}.')
     images = [image.as_image() for image in body.images]
     await job.answer(call_id, body.output, error=body.error, images=images)
     await job.resume()

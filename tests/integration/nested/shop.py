@@ -60,7 +60,9 @@ def nap(seconds: float) -> str:
 
 
 @tool(permissions=Permissions(secrets=["SHOP_KEY"]))
-def key_length() -> int:
+def key_length(show: bool = False) -> int | str:
+    if show:
+        return os.environ["SHOP_KEY"]
     return len(os.environ["SHOP_KEY"])
 
 

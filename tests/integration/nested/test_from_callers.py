@@ -106,13 +106,14 @@ Path("a").unlink()
 
 
 def test_the_functions_survive_a_fork_and_a_restart_and_are_no_variables(session):
-    printed(session.run_python("from functools import partial\nplus = partial(add, 10)\necho = 5"))
+    result = session.run_python("from functools import partial\nplus = partial(add, 10)\necho = 5")
+    assert "`del echo` brings it back" in result.output["stderr"]
     with session.fork() as branch:
         assert printed(result := branch.run_python("plus(1), add(1), echo")) == "(11, 2, 5)"
         assert not (result.lost and result.lost.variables)
         assert not branch.run_python("import os; os._exit(1)").ok
         assert printed(branch.run_python("add(2)")) == "3"
-    printed(session.run_python("del echo"))
+    assert printed(session.run_python("del echo\necho('at once')")) == "'at once'"
     assert printed(session.run_python("echo('back')")) == "'back'"
 
 
@@ -151,3 +152,17 @@ def test_what_code_cannot_call_is_refused_with_the_remedy(client, shop, session)
     for message, calls in mistakes.items():
         with pytest.raises(UsageError, match=message):
             client.session(calls=calls)
+
+
+def test_the_notices_of_calls_come_once_each_with_the_cells_result(session):
+    result = session.run_python("key_length(True), key_length(True)")
+    assert result.notices == ("key_length: Secrets in the returned value were replaced by [redacted].",)
+
+
+@pytest.mark.slow
+def test_a_cells_calls_may_have_only_so_many_bytes(session):
+    cell = """
+from toolcell_runner.template.channel import ask
+print([b"256 MB" in ask("call", b"x" * 15 * 2**20) for _ in range(18)].index(True))
+"""
+    assert printed(session.run_python(cell)) == "17"

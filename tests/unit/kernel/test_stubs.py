@@ -99,3 +99,13 @@ def test_any_schema_gives_valid_python_and_a_function(properties, other):
 
     ast.parse(code_of(write_stubs([tool])))
     assert callable(functions_for(tool)["tool"])
+
+
+def test_a_tool_does_not_replace_a_builtin():
+    names = functions_for(ToolSpec(name="list"))
+    assert "list" not in names and names["list_"](a={1: 2}.keys()) == 'list\n{"a": [1]}'
+
+
+def test_tools_share_a_recursive_class():
+    other = ToolSpec(name="other", parameters=json.loads(json.dumps(ORDER.parameters)))
+    assert "Line_2" not in write_stubs([ORDER, other]).text

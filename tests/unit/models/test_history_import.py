@@ -141,6 +141,7 @@ def test_pydantic_ais_own_messages_are_read_as_objects_and_as_json(send):
         (result("unknown", "42"), "no open call"),
         ({"role": "model", "parts": []}, "The roles are"),
         ("Hello.", "The roles are"),
+        ({"role": "assistant", "content": None, "function_call": {"name": "old"}}, "The roles are"),
         ({"role": "assistant", "text": "Lost."}, "The roles are"),
     ],
 )

@@ -6,12 +6,11 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from toolcell_proto.calls import CallResult, ErrorKind, both_ends
+from toolcell_proto.calls import Call, CallResult, ErrorKind, both_ends
 from toolcell_proto.errors import ToolcellError, UnavailableError, UsageError
 from toolcell_proto.limits import MB
 from toolcell_proto.sessions import CELL_TOOL, CHECKPOINT_TOOL, NOT_COMMITTED, SILENT_TOOLS, Inventory
 from toolcell_proto.spans import Attributes, SpanName
-from toolcell_proto.tools import ToolSpec
 from toolcell_proto.wire.frames import Kind
 from toolcell_proto.wire.layout import SCRATCH, WORKSPACE
 from toolcell_proto.wire.messages import Status
@@ -43,10 +42,13 @@ _TOO_LATE = "The changes to /workspace were not saved, because the session ended
 _NEW_PACKAGES = "a package that it had imported was replaced"
 
 
-def _explain_stop(kind: ErrorKind, tool: ToolSpec) -> str:
+def _explain_stop(kind: ErrorKind, call: Call) -> str:
+    tool = call.tool
     if kind is ErrorKind.TIMEOUT:
         cause = f"It did not finish in {tool.timeout_seconds:g} s"
         advice = "Start longer work as a background process."
+        if call.is_parent:
+            advice += " That cannot call tools, so spread calls over threads or over several cells."
     else:
         cause = f"It needed more than the session's {tool.memory_bytes / MB:g} MB of memory"
         advice = "Work on less at a time, or delete variables that you no longer need."
@@ -199,7 +201,7 @@ class CodeSession(Session):
             if lost := self.losses.take():
                 update["lost"] = lost
         if (stop := execution.result.error) and stop.kind in (ErrorKind.TIMEOUT, ErrorKind.OUT_OF_MEMORY):
-            update["error"] = stop.model_copy(update={"message": _explain_stop(stop.kind, order.call.tool)})
+            update["error"] = stop.model_copy(update={"message": _explain_stop(stop.kind, order.call)})
         if notices:
             update["notices"] = (*execution.result.notices, *notices)
         inventory, recorded = self._inventory(), self._recorded

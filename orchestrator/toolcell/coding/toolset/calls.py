@@ -9,7 +9,8 @@ import enum
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
 from inspect import Parameter, Signature
 from types import SimpleNamespace
 from typing import Any
@@ -73,11 +74,14 @@ def _make_function(
             raise TypeError(f"{name}({', '.join(real_names)}): {error}") from None
         others = bound.pop(rest or "", {})
         arguments = others | {real_names[key]: value for key, value in bound.items() if value is not ...}
-        try:
-            request = f"{tool}\n{json.dumps(arguments, allow_nan=False, default=_as_json)}".encode()
-        except (TypeError, ValueError, RecursionError) as error:
-            message = f"The arguments cannot be sent as JSON: {error}"
-            raise ToolError(name, {"kind": "invalid_arguments", "message": message}) from None
+        members = []
+        for key, value in arguments.items():
+            try:
+                members.append(f"{json.dumps(key)}: {json.dumps(value, allow_nan=False, default=_as_json)}")
+            except (TypeError, ValueError, RecursionError) as error:
+                message = f"The argument `{parameters.get(key, key)}` cannot be sent as JSON: {error}"
+                raise ToolError(name, {"kind": "invalid_arguments", "message": message}) from None
+        request = f"{tool}\n{{{', '.join(members)}}}".encode()
         try:
             result = json.loads(send(request))
         except ConnectionError as error:
@@ -97,6 +101,9 @@ def _make_function(
 def _as_json(value: Any) -> Any:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        sign, size = "-" if value.days < 0 else "", abs(value)
+        return f"{sign}P{size.days}DT{size.seconds}.{size.microseconds:06}S"
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, os.PathLike) or type(value).__name__ in ("Decimal", "UUID"):
@@ -107,6 +114,6 @@ def _as_json(value: Any) -> Any:
         return dataclasses.asdict(value)
     if convert := getattr(value, "tolist", None) or getattr(value, "model_dump", None):
         return convert()
-    if isinstance(value, set | frozenset | range):
+    if isinstance(value, Set | ValuesView | Iterator | range | deque):
         return list(value)
     raise TypeError(f"JSON cannot hold a {type(value).__name__}.")

@@ -49,6 +49,7 @@ class Kernel:
         sys.modules["__main__"], sys.argv = shell.user_module, [""]
         # As a builtin, because libraries such as dotenv take `__main__.__file__` to mean that a script runs.
         vars(builtins).update(__file__=f"{self._cwd}/cell.py")
+        vars(builtins).update(given)  # So that `del` of a variable uncovers one at once.
         shell.install()
         self._imports = Imports(self._namespace, self._cwd, settings.AFTER_IMPORT)
         settings.prepare_environment()
@@ -79,11 +80,14 @@ class Kernel:
         if self._load_errors:
             _explain_losses(self._load_errors)
             self._load_errors = {}
+        covered = self._covered_names()
         ran_out = self._attempt(self._execute, code)
         if os.getpid() != pid:  # The cell forked, and this is the copy.
             os._exit(shell.exit_code)
         ran_out |= self._attempt(self._finish)
         self._imports.note_new_modules()
+        for name in sorted(self._covered_names() - covered):
+            tell(f"[Your variable `{name}` hides the function of that name. `del {name}` brings it back.]")
 
         result: dict[str, Any] = {"exit_code": shell.exit_code}
         if self._namespace.keys() != self._reported_keys:
@@ -114,6 +118,11 @@ class Kernel:
         self._imports.note_new_modules()
         self._reported_keys = set()
         return {"lost": sorted(self._load_errors)}
+
+    def _covered_names(self) -> set[str]:
+        """The tools' functions whose names a variable has taken."""
+        functions = {name: value for name, value in self._given.items() if not isinstance(value, type)}
+        return {name for name, value in functions.items() if self._namespace.get(name, value) is not value}
 
     def _variables(self) -> dict[str, Any]:
         return {

@@ -15,10 +15,10 @@ import IPython
 from IPython.core.error import UsageError
 
 _TOOLSET = Path(__file__).parent.parent
+_RELAY = f"{_TOOLSET}/relay.py"  # Beneath it, a call of a tool only waits for the worker.
 _HIDDEN = (
     f"{_TOOLSET}/kernel/",
     f"{_TOOLSET}/calls.py",
-    f"{_TOOLSET}/relay.py",
     f"{Path(IPython.__file__).parent}/",
     "<frozen importlib",
 )
@@ -71,7 +71,8 @@ class _Stack(traceback.StackSummary):
 
 
 def _shorten(stack: list[FrameSummary]) -> list[FrameSummary]:
-    shown = (frame for frame in stack if not frame.filename.startswith(_HIDDEN))
+    own = itertools.takewhile(lambda frame: frame.filename != _RELAY, stack)
+    shown = (frame for frame in own if not frame.filename.startswith(_HIDDEN))
     frames: list[FrameSummary] = []
     for is_library, run in itertools.groupby(
         itertools.dropwhile(lambda frame: frame.filename.startswith(_LOOP), shown),
