@@ -2,7 +2,9 @@
 
 import sys
 import time
+from collections.abc import Iterator
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import typer
@@ -16,6 +18,7 @@ from toolcell.timeline.parts import spell_out
 from toolcell_proto import events
 from toolcell_proto.grants import needed_grants
 from toolcell_proto.jobs import JobResult
+from toolcell_runtime.ledger.connection import run_now
 
 
 def approval_prompt() -> OnApproval | None:
@@ -27,7 +30,7 @@ def follow(job: Job, *, after: str | None = None, json: bool = False, is_own: bo
 
     For its own job, a command asks for the caller's answers, or with no terminal leaves it waiting.
     """
-    narrator = Narrator()
+    narrator = Narrator(partial(_read_events, job))
     for event in events_while_moving(job) if is_own and not sys.stdin.isatty() else job.events(after):
         if json:
             console.show_json(event)
@@ -38,6 +41,12 @@ def follow(job: Job, *, after: str | None = None, json: bool = False, is_own: bo
         elif isinstance(event, events.ToolRequested):
             attend_to(job, event, asks=is_own and sys.stdin.isatty())
     return job.status.finished
+
+
+def _read_events(top: Job, job_id: str, after: str) -> Iterator[events.Event]:
+    while found := run_now(top.inner.services.ledger.read_events(job_id, after)):
+        yield from found
+        after = found[-1].id
 
 
 def explain_approvals(pending: list[events.ApprovalRequested]) -> None:

@@ -1,20 +1,61 @@
 """A job's events as lines in a terminal."""
 
+from collections.abc import Callable, Iterable
+
 from toolcell.cli import console
 from toolcell.timeline.outcomes import outcome_of
 from toolcell.timeline.parts import STREAMS
+from toolcell.timeline.timeline import START, order_of
 from toolcell_proto import events
+from toolcell_proto.jobs import job_id_of
+
+ReadEvents = Callable[[str, str], Iterable[events.Event]]
+"""The events so far of the job with this id, after the event with that id."""
+
+_CallEvent = events.ToolCalled | events.AgentStarted | events.ToolOutput | events.ToolRetried
 
 
 class Narrator:
-    """Shows each event in a line or two. A call that code made is indented beneath its parent."""
+    """Shows each event in a line or two. A call that code or a sub-agent made is indented beneath its parent.
 
-    def __init__(self) -> None:
+    A sub-agent's calls are told when it ends, and before each request, so that a person has its context.
+    """
+
+    def __init__(self, read_events: ReadEvents) -> None:
+        self._read_events = read_events
+        self._agents: dict[str, tuple[str, str]] = {}
+        """By the call that started a sub-agent: its job's id, and that of its last event that was read."""
         self._streamed: dict[tuple[str, str], str] = {}
         """What the current attempt of a call has printed, by the call's id and the stream."""
         self._indents: dict[str, str] = {}
+        """By the id of a call, or of a sub-agent's job."""
 
     def show(self, event: events.Event) -> None:
+        if isinstance(event, events.Request | events.ToolFinished):
+            for call_id in list(self._agents):
+                if call_id == event.call_id or (isinstance(event, events.Request) and event.agent):
+                    self._catch_up(call_id, event.id)
+        # A sub-agent's result is told from its own events, in its place among them.
+        if not (isinstance(event, events.ToolFinished) and job_id_of(event.call_id) in self._indents):
+            self._tell(event)
+
+    def _catch_up(self, call_id: str, until: str) -> None:
+        if call_id not in self._agents:  # It has ended, as the sub-agent above it has just told.
+            return
+        job_id, after = self._agents[call_id]
+        for event in self._read_events(job_id, after):
+            if order_of(event.id)[0] > order_of(until)[0]:
+                break
+            self._agents[call_id] = job_id, event.id
+            if isinstance(event, events.ToolFinished) and job_id_of(event.call_id) == job_id:
+                self._catch_up(event.call_id, until)
+                self._tell(event)
+            elif isinstance(event, _CallEvent):
+                self._tell(event)
+                if isinstance(event, events.AgentStarted):
+                    self._catch_up(event.call_id, until)
+
+    def _tell(self, event: events.Event) -> None:
         match event:
             case events.Text():
                 console.write(event.text)
@@ -33,8 +74,8 @@ class Narrator:
                     f"The history was too long, so {event.messages} messages are summarised.", dim=True
                 )
             case events.ToolCalled():
-                if event.parent_id:
-                    self._indents[event.call_id] = self._indents.get(event.parent_id, "") + "    "
+                if (above := event.parent_id or job_id_of(event.call_id)) in self._indents or event.parent_id:
+                    self._indents[event.call_id] = self._indents.get(above, "") + "    "
                 self._line(event.call_id, f"> {event.name}({console.as_json(event.arguments)})", "cyan")
             case events.ToolRequested():
                 self._line(
@@ -43,6 +84,8 @@ class Narrator:
                     "yellow",
                 )
             case events.AgentStarted():
+                self._agents[event.call_id] = event.job_id, START
+                self._indents[event.job_id] = self._indents.get(event.call_id, "")
                 self._line(
                     event.call_id, f"~ {event.name} is a sub-agent: toolcell watch {event.job_id}", "cyan"
                 )
@@ -70,6 +113,7 @@ class Narrator:
         text = f"{outcome.label}: {detail}" if outcome.error else detail
         self._line(event.call_id, f"< {event.name}: {text}", "red" if outcome.error else "green")
         self._indents.pop(event.call_id, None)
+        self._agents.pop(event.call_id, None)
         console.note_notices(result)
 
     def _end_attempt(self, call_id: str) -> dict[str, str]:

@@ -1,6 +1,12 @@
+from typing import TYPE_CHECKING
+
 from toolcell.cli import console
 from toolcell.cli.connect import open_client
 from toolcell.cli.options import JobId, Json
+
+if TYPE_CHECKING:
+    from toolcell.client.blocking import Client, Job
+    from toolcell.timeline.entries import Entry
 
 
 def trace(job_id: JobId, json: Json = False) -> None:
@@ -12,19 +18,11 @@ def trace(job_id: JobId, json: Json = False) -> None:
     """
     from rich.console import Console
 
-    from toolcell.timeline.timeline import Timeline
-    from toolcell.trace.spans import whole_trace
     from toolcell.trace.waterfall import waterfall
-    from toolcell_runtime.ledger.connection import run_now
-    from toolcell_runtime.ledger.progress import read_progress
 
     with open_client() as client:
         job = client.job(job_id)
-        events, timeline = job.history(), Timeline(job.id)
-        for event in events:
-            timeline.add(event)
-        entries = timeline.entries(run_now(read_progress(job.inner.services.ledger, job.id)).work)
-        spans = whole_trace(job.spec(), events)
+        spans, entries = job.spans(), _entries(client, job)
         url, absent = job.trace_link()
     if json:
         console.show_json(
@@ -35,3 +33,20 @@ def trace(job_id: JobId, json: Json = False) -> None:
     for line in waterfall(spans, screen.width, entries):
         screen.print(line, soft_wrap=True)
     console.show(f"\n{absent.detail}" if absent else f"\nIn Jaeger: {url}")
+
+
+def _entries(client: "Client", job: "Job") -> "list[Entry]":
+    """Its sub-agents' come last, so that they override what its own events repeat of their requests."""
+    from toolcell.timeline.timeline import Timeline
+    from toolcell_proto.events import AgentStarted
+    from toolcell_runtime.ledger.connection import run_now
+    from toolcell_runtime.ledger.progress import read_progress
+
+    events, timeline = job.history(), Timeline(job.id)
+    for event in events:
+        timeline.add(event)
+    entries = timeline.entries(run_now(read_progress(job.inner.services.ledger, job.id)).work)
+    for event in events:
+        if isinstance(event, AgentStarted):
+            entries += _entries(client, client.job(event.job_id))
+    return entries

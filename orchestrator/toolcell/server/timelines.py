@@ -29,6 +29,9 @@ _PAGE_CHARS = 1_000_000
 _ENTRY_CHARS = 1000  # About what an entry takes beside its text.
 _KEPT_SECONDS = 30
 _KEPT_TIMELINES = 32
+_EVENT_ID = EVENT_ID_PATTERN.strip("^$")
+# While there is more, a place also names the event at which its reader last got the open entries.
+_PLACE_PATTERN = f"^{_EVENT_ID}(_{_EVENT_ID})?$"
 
 router = new_router("jobs")
 
@@ -84,18 +87,21 @@ class Timelines:
 async def read_timeline(
     request: Request,
     job: Job,
-    after: Annotated[str, Query(pattern=EVENT_ID_PATTERN, description="The last answer's `next`.")] = START,
+    after: Annotated[str, Query(pattern=_PLACE_PATTERN, description="The last answer's `next`.")] = START,
 ) -> TimelinePage:
     """The job's steps and calls, each with its state, its text and where its time went."""
     timeline, progress = await _timelines(request).read(job)
-    entries, chars, reached, more = [], 0, after, False
-    for track in timeline.closed_since(after):
+    reached, seen = after.partition("_")[0], after.rpartition("_")[2]
+    entries, chars, more = [], 0, False
+    for track in timeline.closed_since(reached):
         if more := chars > _PAGE_CHARS and track.last_event_id != reached:
             break
         entries.append(track.entry())
         chars, reached = chars + track.chars + _ENTRY_CHARS, track.last_event_id
-    if not more:
-        entries += timeline.open_entries(progress.work, after)
+    if more:
+        reached += f"_{seen}"
+    else:
+        entries += timeline.open_entries(progress.work, seen)
         reached = timeline.last_event_id
     row = await describe_job(job, progress)
     return TimelinePage(job=row, entries=entries, next=reached, more=more, now_ms=time.time_ns() // 1_000_000)
@@ -113,7 +119,7 @@ async def read_entry(request: Request, job: Job, entry_id: str) -> Entry:
     )
     if entry.image_count or any(part.cut for part in entry.parts or ()):
         await _read_events(job, whole, _just_before(track.first_event_id), track.last_event_id)
-    if not (uncut := whole.track(entry_id)):
+    if not (uncut := whole.track_begun_by(track.first_event_id)):  # A step's id depends on earlier events.
         return entry
     images = uncut.images
     if entry.kind == "prompt":

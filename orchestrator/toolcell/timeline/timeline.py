@@ -66,6 +66,9 @@ class Timeline:
     def track(self, id: str) -> Track | None:
         return self._tracks.get(id)
 
+    def track_begun_by(self, event_id: str) -> Track | None:
+        return next((each for each in self._tracks.values() if each.first_event_id == event_id), None)
+
     def entries(self, work: Sequence[WorkProgress] = ()) -> list[Entry]:
         """All, in order. `work` is that of the job's `Progress`, as it was at the last event."""
         closed = [track.entry() for track in self._tracks.values() if track.outcome]
@@ -167,7 +170,8 @@ class Timeline:
             case events.StepRetried():
                 self._end_request(step, event.spans, failed=True)
                 step.backoff_until_ms = now_ms + round(event.delay_seconds * 1000)
-                step.add([part("error", f"attempt {event.attempt}", event.error)])
+                step.attempts += 1  # The event counts faults and overflows apart.
+                step.add([part("error", f"attempt {step.attempts}", event.error)])
             case events.Summarised():
                 self._end_request(step, event.spans, failed=False)
                 step.add([part("summary", f"summary of {event.messages} messages", event.text)])
@@ -197,10 +201,7 @@ class Timeline:
         call = self._touch(event.call_id) if event.call_id in self._tracks else self._start_call(event)
         if not self._is_own(call):
             call.job_id = event.call_id.partition(".")[0]
-            parents = (
-                each.id for each in self._open.values() if each.job_id == call.job_id and each is not call
-            )
-            call.parent_id = next(parents, None)
+            call.parent_id = self._call_above(call.job_id, event.agent or "")
         call.parts = list(argument_parts(event.arguments))  # Never cut: a person has to judge them.
         if isinstance(event, events.ToolRequested):
             call.begin("answer", self._now_ms)
@@ -208,6 +209,14 @@ class Timeline:
             powers = tuple(_powers(event.permissions))
             call.approval = Approval(reason=event.reason, powers=powers, deadline=event.deadline)
             call.begin("approval", self._now_ms)
+
+    def _call_above(self, job_id: str, path: str) -> str | None:
+        """The call that started this sub-agent. For a deeper one, only the name of that call is known."""
+        calls = [each for each in self._open.values() if each.wait == "agent"]
+        found = [each.id for each in calls if each.job_id == job_id] or [
+            each.id for each in calls if each.name == path.partition("/")[0]
+        ]
+        return found[0] if len(found) == 1 else None
 
     def _add_to_call(
         self,

@@ -28,10 +28,13 @@ def waterfall(spans: Sequence[Span], width: int, entries: Iterable[Entry] = ()) 
     ]
     label_width = min(max(label.cell_len for _, label in rows), width * 3 // 5)
     bar_width = max(width - label_width - _DURATION_WIDTH - 3, 10)
+    # The root is only the first attempt of a retried job.
+    ends = [span.end_ns for span in spans if span.name == spans[0].name]
+    whole = spans[0].model_copy(update={"end_ns": max(ends)})
     for span, label in rows:
         label.truncate(label_width, overflow="ellipsis", pad=True)
         duration = _duration(span.end_ns - span.start_ns).rjust(_DURATION_WIDTH)
-        yield Text.assemble(label, " ", duration, "  ", _bar(span, spans[0], bar_width))
+        yield Text.assemble(label, " ", duration, "  ", _bar(span, whole, bar_width))
 
 
 def _walk(spans: Sequence[Span]) -> Iterator[tuple[str, Span]]:

@@ -7,6 +7,7 @@ from toolcell.cli.follow import describe_request
 from toolcell.cli.narrator import Narrator
 from toolcell.timeline.parts import argument_parts
 from toolcell.timeline.timeline import START, Timeline
+from toolcell.trace.waterfall import waterfall
 from toolcell_proto import events as e
 from toolcell_proto.calls import CallError, CallResult, ErrorKind
 from toolcell_proto.jobs import FinishReason, JobResult
@@ -95,6 +96,26 @@ def test_a_sub_agents_request_is_shown_beneath_the_call_that_started_it():
     assert (decided.entries()[-1].label, decided.entries()[-1].is_open) == ("approved", False)
 
 
+def test_the_requests_of_a_deeper_sub_agent_are_not_shown_inside_one_another():
+    asks = {
+        30 + n: e.ApprovalRequested(call_id=f"deep.1.{n}", name="wire", **ASK, agent="pay/clerk")
+        for n in range(2)
+    }
+    calls = {21: e.ToolCalled(**CALL, arguments={}), 22: e.AgentStarted(**CALL, job_id="child")}
+    assert [entry.parent_id for entry in fold(OPENING | calls | asks).entries()[-2:]] == ["j.1.0"] * 2
+
+
+def test_a_steps_failed_requests_are_numbered_in_one_series():
+    failures = {10 + n: e.StepRetried(step=1, attempt=1, error=why) for n, why in enumerate(["429", "Long."])}
+    assert [part.label for part in fold(failures).entries()[-1].parts] == ["attempt 1", "attempt 2"]
+
+
+def test_a_retried_jobs_bars_are_drawn_against_all_its_attempts():
+    first = Span(name="invoke_agent a", id="1", parent_id=None, start_ns=0, end_ns=10)
+    second = Span(name="invoke_agent a", id="2", parent_id="1", start_ns=10, end_ns=20)
+    assert [line.plain.count("█") for line in waterfall([first, second], 48)] == [10, 10]
+
+
 def test_arguments_that_wait_for_approval_are_never_cut():
     arguments = {"sql": "x" * 500}
     called = OPENING | {21: e.ToolCalled(**CALL, arguments=arguments)}
@@ -175,7 +196,7 @@ def test_the_terminal_spells_out_what_cannot_be_seen_in_an_approval():
 def test_the_terminal_tells_of_each_attempt_and_of_nested_calls(capsys):
     cell, inner = {"call_id": "j.1.0", "name": "run_python"}, {"call_id": "j.1.0.1", "name": "pay"}
     lost = CallError(kind=ErrorKind.TIMEOUT, message="Too slow.", may_have_run=True)
-    narrator = Narrator()
+    narrator = Narrator(lambda *_: [])
     for event in [
         e.ToolCalled(**cell, arguments={}),
         e.ToolCalled(**inner, arguments={}, parent_id="j.1.0"),

@@ -62,13 +62,17 @@ export class Card {
   }
 
   async reread() {
+    const wasOpen = this.entry.is_open;
     const entry = await get(this.path);
+    // Its end was heard of meanwhile, and will not be told again.
+    if (entry.is_open && wasOpen && !this.entry.is_open) return;
     this.show(entry);
     this.#isWhole = !entry.is_open;
   }
 
   show(entry) {
     if (this.#isWhole && !entry.is_open) return;
+    this.#isWhole = false; // A sub-agent's approved call opens again if it then needs an answer.
     if (entry.state.startsWith("needs_") && entry.state !== this.entry?.state) this.reveal();
     this.entry = entry;
     const { state, label, waiting, kind, job_id, parent_id, image_count, images } = entry;

@@ -73,6 +73,8 @@ export function showJob({ node, id, signal }) {
       page = await get(`jobs/${id}/timeline?after=${page.next}`, signal);
       for (const entry of page.entries) entries.set(entry.id, entry);
     } while (page.more);
+    // A job with a key gets the ids of a deleted one with that key.
+    if (job && job.created !== page.job.created) return location.reload();
     ({ next: after, job } = page);
     const nowMs = job.finished ? Date.parse(job.finished) : page.now_ms;
     columns.hidden = false;

@@ -24,6 +24,10 @@ function queueTable(queues) {
   return table(["Queue", "Waiting", "Oldest"], queues.map(row));
 }
 
+function showDeleted(card) {
+  card.show({ ...card.entry, state: "cancelled", label: "deleted", is_open: false, parts: [] });
+}
+
 export function showOverview({ node, signal }) {
   const [warnings, inbox, remark] = [el("div"), el("div.conversation.inbox"), el("p.muted.aside-note")];
   const [roles, queues] = [el("div.card"), el("div.card")];
@@ -46,10 +50,17 @@ export function showOverview({ node, signal }) {
     let room = MAX_OPEN_CARDS - stale.size;
     for (const { job, calls } of jobs.reverse()) {
       for (const call of calls) {
+        // A job with a key gets the ids of a deleted one with that key, though it may ask for something else.
+        if (cards.has(call.id) && cards.get(call.id).created !== job.created) {
+          showDeleted(cards.get(call.id));
+          stale.delete(cards.get(call.id));
+          cards.delete(call.id);
+        }
         if (!cards.has(call.id) && room-- > 0) {
-          const { node } = cards.set(call.id, new Card(job.id, call)).get(call.id);
-          inbox.append(el("article", link("a.title", `#/jobs/${job.id}`, job.title), node));
-          cards.get(call.id).show(call);
+          const card = Object.assign(new Card(job.id, call), { created: job.created });
+          cards.set(call.id, card);
+          inbox.append(el("article", link("a.title", `#/jobs/${job.id}`, job.title), card.node));
+          card.show(call);
         }
         if (cards.get(call.id)?.entry.state === call.state) stale.delete(cards.get(call.id));
         else if (cards.has(call.id)) stale.add(cards.get(call.id));
@@ -61,7 +72,7 @@ export function showOverview({ node, signal }) {
     for (const card of stale) {
       await card.reread().catch((error) => {
         if (error.status !== 404) throw error;
-        card.show({ ...card.entry, state: "cancelled", label: "deleted", is_open: false, parts: [] });
+        showDeleted(card);
       });
     }
   });

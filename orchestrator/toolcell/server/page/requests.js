@@ -103,10 +103,11 @@ export class Request {
     return node;
   }
 
-  #verdict({ decision, state }) {
+  #verdict({ approval, decision, state }) {
     const done = decision ? `${decision.approved ? "approved" : "denied"} by ${decision.by}` : null;
     const otherwise = { cancelled: "cancelled before anyone decided", denied: "denied, as nobody decided in time" };
-    const what = done ?? otherwise[state] ?? (state === "unknown" ? "ended with no answer" : "answered");
+    const ended = approval ? "ended before anyone decided" : state === "unknown" ? "ended with no answer" : "answered";
+    const what = done ?? otherwise[state] ?? ended;
     const sentence = this.#lost ? `Already ${what}.` : `${what[0].toUpperCase()}${what.slice(1)}.`;
     return el(
       "p.verdict",

@@ -52,9 +52,9 @@ def office(start_module_stack, tmp_path_factory):
 
 @pytest.fixture
 def submit(office):
-    def submit(*steps, prompt="Go.", tools=(), **options):
+    def submit(*steps, prompt="Go.", tools=(), key=None, **options):
         agent = Agent(ScriptedModel(*steps), tools=[office.tools, *tools], **options)
-        return office.client.submit(agent, prompt)
+        return office.client.submit(agent, prompt, key=key)
 
     return submit
 
@@ -146,6 +146,99 @@ def test_a_decision_that_came_second_is_told_so(page, visit, submit):
     verdicts = page.locator(".verdict strong")
     expect(verdicts).to_have_text(["Approved by ada.", "Denied by ada.", "Cancelled before anyone decided."])
     assert len(set(verdicts.evaluate_all("all => all.map(each => getComputedStyle(each).color)"))) == 3
+
+
+@pytest.mark.slow
+def test_a_late_answer_does_not_reopen_a_call_that_has_ended(page, visit, submit):
+    job, late = submit([("pay", {}), ("pay", {})], "Done."), []
+    page.route(re.compile(r"/timeline/"), lambda route: late.append((route, route.fetch())))
+    visit(job)
+    press(page.locator(".call").first, "Approve")
+    expect(states(page)).to_have_text(["held", "needs approval"])
+    while not late:
+        page.wait_for_timeout(20)
+    job.cancel()
+    expect(page.locator(".facts .pill")).to_have_text("cancelled")
+    [(route, held)] = late
+    assert held.json()["is_open"]
+    route.fulfill(response=held)
+    with page.expect_response(re.compile(r"/timeline\?")):
+        pass
+    assert states(page).all_inner_texts() == ["cancelled, never started"] * 2
+
+
+def test_a_card_is_not_kept_for_another_job_with_the_same_key(page, visit, submit):
+    job, held = submit(("pay", {"note": "little"}), key="again"), []
+    visit("")
+    card = page.locator(".call", has=page.get_by_role("button", name="Approve"))
+    expect(card).to_contain_text("little")
+    page.route("**/v1/inbox", lambda route: held.append(route))  # As in a tab that is hidden.
+    while not held:
+        page.wait_for_timeout(20)
+    job.cancel()
+    job.delete()
+    other = submit(("pay", {"note": "much"}), key="again")
+    assert eventually(lambda: other.pending) and other.id == job.id
+    held[0].continue_()
+    page.unroute("**/v1/inbox")
+    expect(card).to_contain_text("much")
+
+
+@pytest.mark.slow
+def test_a_request_has_its_arguments_however_much_has_ended_since(page, visit, submit):
+    job = submit([("pay", {"note": "first"}), *[("pay", {"note": "x " * 110_000})] * 6])
+    for request in eventually(lambda: job.pending)[1:]:
+        job.deny(request.call_id)
+    visit(job)
+    expect(page.locator(".call", has=page.locator(".asking"))).to_contain_text("first")
+
+
+@pytest.mark.slow
+def test_a_job_is_retried_read_whole_and_deleted(page, visit, office):
+    office.provider.expect(http_error(400, "Not today."), Say(text := "Today. " * 4000))
+    job = office.client.submit(Agent(MODEL), "Go.")
+    visit(job)
+    press(page, "Retry")
+    expect(page.locator(".facts .pill")).to_have_text("succeeded")
+    page.get_by_role("button", name="characters left out").click()
+    expect(page.locator(".step .text pre")).to_have_text(text)
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    press(page, "Delete job")
+    assert job.status == "succeeded"
+    page.once("dialog", lambda dialog: dialog.accept())
+    press(page, "Delete job")
+    expect(page.locator("main h1")).to_have_text("Jobs")
+    assert job.id not in [each.id for each in office.client.jobs()]
+
+
+@pytest.mark.slow
+def test_a_sub_agents_call_is_followed_from_its_approval_to_its_answer(page, visit, submit):
+    asker = Agent(ScriptedModel([("ask", {})] * 2), tools=[caller_tool(name="ask")], approval={"ask": "ask"})
+    job = submit(("asker", {"prompt": "Ask."}), tools=[asker.as_tool(name="asker")])
+    visit(job)
+    first, second = (page.locator(".nested .call").nth(number) for number in range(2))
+    with page.expect_response(re.compile(r"/timeline/")):
+        press(first, "Approve")
+    press(second, "Deny")
+    press(first, "Send answer")
+    expect(first.locator(".pill")).to_have_text("done")
+
+
+@pytest.mark.slow
+def test_the_terminal_shows_a_sub_agents_calls(submit, office):
+    script = ScriptedModel(("add", {"a": 1, "b": 2}), ("pay", {}), "Paid.")
+    clerk = Agent(script, tools=[office.tools]).as_tool(name="clerk")
+    head = Agent(ScriptedModel(("clerk", {"prompt": "Pay."}), "Seen."), tools=[clerk]).as_tool(name="head")
+    job = submit(("head", {"prompt": "Go."}), "Done.", tools=[head])
+    [request] = eventually(lambda: job.pending)
+    drawn = office.stack.cli("trace", job.id, env={"COLUMNS": "160"}).stdout
+    assert "invoke_agent clerk" in drawn and "execute_tool pay (needs approval)" in drawn
+    job.approve(request.call_id, by="ada")
+    told = office.stack.cli("watch", job.id).stderr
+    assert re.findall(r"^ *[<>] \w+|approved by ada", told, re.MULTILINE) == [
+        *["> head", "    > clerk", "        > add", "        < add", "        > pay"],
+        *["approved by ada", "        < pay", "    < clerk", "< head"],
+    ]
 
 
 def test_arguments_read_as_what_will_run(page, visit, submit):
