@@ -22,6 +22,7 @@ from toolcell_runtime.ledger.progress import Progress, read_progress
 from toolcell_runtime.ledger.status import JobSummary
 
 MAX_SEARCHED = 2000
+_LEAST_ID_CHARS = 6  # A shorter number would begin some random id by chance.
 _READ_AT_ONCE = 200  # Redis serves nobody else during one reading.
 
 router = new_router("jobs")
@@ -125,8 +126,8 @@ async def describe_job(job: AsyncJob, progress: Progress | None = None) -> JobRo
 
 
 def _matches(job: JobSummary, words: list[str]) -> bool:
-    text = f"{job.title}\n{job.group or ''}\n{job.model}\n{job.id}".casefold()
-    return all(word in text for word in words)
+    text = f"{job.title}\n{job.group or ''}\n{job.model}".casefold()
+    return all(word in text or (len(word) >= _LEAST_ID_CHARS and job.id.startswith(word)) for word in words)
 
 
 async def _waiting_calls(job: AsyncJob) -> WaitingJob:

@@ -30,6 +30,7 @@ def test_a_search_stops_at_its_limit_says_so_and_goes_on_from_there(stack, monke
         ]
         assert (first.searched_back_to, second.next) == (jobs[3].summary.created, None)
         assert [job.id for job in (await search.search_jobs(client, jobs[0].id)).jobs] == [jobs[0].id]
+        assert not (await search.search_jobs(client, jobs[-1].id[5:15])).jobs
 
     with_client(stack, "searcher", work)
 

@@ -52,6 +52,7 @@ export function button(selector, label, action) {
   node.onclick = async (event) => {
     if (event.detail > 1 || node.ariaBusy) return;
     node.ariaBusy = "true";
+    find("#problem").hidden = true;
     try {
       await action();
     } catch (error) {

@@ -37,6 +37,7 @@ function actions({ name, counts, budget }) {
     const answer = prompt("The group's budget in US dollars. Leave it empty for none.", budget.max_cost ?? "")?.trim();
     if (answer === undefined) return;
     if (!/^(\d*\.?\d+)?$/.test(answer)) throw new Error("A budget is a number of dollars, such as 2.50.");
+    if (answer && !Number(answer)) throw new Error("A budget must be more than 0. Leave it empty for none.");
     await request(`${path}/budget`, { method: "PUT", body: { ...budget, max_cost: answer ? Number(answer) : null } });
     refreshAll();
   }

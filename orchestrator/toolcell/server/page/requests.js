@@ -54,6 +54,7 @@ export class Request {
       this.#button("button", "Deny", "denial", `${id}/deny`, () => ({ reason: why.value || null })),
       why,
     ];
+    why.onkeydown = ({ key, isComposing }) => void (key === "Enter" && !isComposing && controls[1].click());
     return [
       el("p", reason, deadline && ` Unless someone decides by ${clock(deadline * 1000, "medium")}, it is denied.`),
       el("ul.chips", chips.length ? chips : el("li", "no permissions")),
@@ -78,6 +79,7 @@ export class Request {
       this.#button("button", "Send as error", "answer", `${id}/answer`, () => ({ error: text.value || "It failed." })),
       el("label.check", isJson, "JSON"),
     ];
+    text.onkeydown = ({ key, ctrlKey, metaKey }) => void (key === "Enter" && (ctrlKey || metaKey) && controls[0].click());
     return [
       el("p", "This tool is the caller's own, and the job waits for its result."),
       may("submit") ? [text, el("div.actions", controls)] : el("p.muted", "Your token may not answer."),

@@ -55,7 +55,8 @@ def test_a_call_is_denied_from_the_list_of_approvals_and_a_job_is_cancelled(page
     sign_in(page, server.url, TOKENS["bakery"])
     card = page.locator(".call", has=page.get_by_text("4141", exact=True))
     card.get_by_label("Reason").fill("Already refunded.")
-    card.get_by_role("button", name="Deny").click()
+    expect(card.get_by_role("button", name="Deny")).to_be_enabled()
+    card.get_by_label("Reason").press("Enter")
 
     page.locator("article", has=page.get_by_text("4242", exact=True)).get_by_role("link").click()
     expect(page.locator(".verdict")).to_contain_text("Already refunded.")
