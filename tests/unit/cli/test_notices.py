@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from toolcell.cli.app import build_app
-from toolcell.cli.follow import follow
+from toolcell.cli.narrator import Narrator
 from toolcell_proto.calls import CallResult, ErrorKind
 from toolcell_proto.events import ToolFinished
 from toolcell_proto.sessions import Lost
@@ -37,6 +37,6 @@ def test_call_shows_notices_apart_from_the_result(result, monkeypatch):
 @results
 def test_following_a_job_shows_notices_however_long_the_result(result, capsys):
     event = ToolFinished.model_construct(call_id="1", name="f", result=result)
-    follow(SimpleNamespace(events=lambda _: [event]))
+    Narrator(lambda *_: []).show(event)
     shown = capsys.readouterr().err
     assert NOTICE in shown and LOST.message in shown
