@@ -62,7 +62,7 @@ def next_action(job: JobSpec, turn: Turn) -> Record | Ask | Finished:
         return start_ready_calls(job, turn)
     if last.step >= agent.max_steps:
         return finish(
-            turn, FinishReason.MAX_STEPS, f"There was no answer in {last.step} steps. Raise max_steps."
+            turn, FinishReason.MAX_STEPS, f"There was no answer by step {last.step}. Raise max_steps."
         )
     if finished := _finish_if_spent(job, turn):
         return finished

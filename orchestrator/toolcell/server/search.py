@@ -1,6 +1,8 @@
 """Finding jobs, and the calls that wait for a person. No request's work grows with the number of jobs."""
 
 import asyncio
+import re
+import unicodedata
 from contextlib import suppress
 from datetime import datetime
 from typing import Annotated
@@ -22,6 +24,7 @@ from toolcell_runtime.ledger.progress import Progress, read_progress
 from toolcell_runtime.ledger.status import JobSummary
 
 MAX_SEARCHED = 2000
+_ACCENTS = re.compile(r"[\u0300-\u036f]")
 _LEAST_ID_CHARS = 6  # A shorter number would begin some random id by chance.
 _READ_AT_ONCE = 200  # Redis serves nobody else during one reading.
 
@@ -67,14 +70,14 @@ class Inbox(Message):
 @router.get("/search")
 async def search_jobs(
     client: Client,
-    q: Annotated[str, Query(max_length=200, description="Words in a job's title, group, model or id.")] = "",
+    q: Annotated[str, Query(max_length=200, description="Words in the title, group, model, key or id.")] = "",
     status: JobStatus | None = None,
     group: str | None = None,
     before: Annotated[str | None, Query(description="The `next` of the previous answer.")] = None,
     limit: Limit = 50,
 ) -> Found:
     """Jobs, newest first, each with why it waits or failed. One request looks at 2,000 jobs at most."""
-    words, group = q.casefold().split(), group or None
+    words, group = _fold(q).split(), group or None
     found: list[AsyncJob] = []
     searched, last, has_more = 0, None, True
     while has_more and len(found) < limit and searched < MAX_SEARCHED:
@@ -126,8 +129,16 @@ async def describe_job(job: AsyncJob, progress: Progress | None = None) -> JobRo
 
 
 def _matches(job: JobSummary, words: list[str]) -> bool:
-    text = f"{job.title}\n{job.group or ''}\n{job.model}".casefold()
-    return all(word in text or (len(word) >= _LEAST_ID_CHARS and job.id.startswith(word)) for word in words)
+    text, key = _fold(f"{job.title}\n{job.group or ''}\n{job.model}"), _fold(job.key or "").split()
+    return all(
+        word in text or word in key or (len(word) >= _LEAST_ID_CHARS and job.id.startswith(word))
+        for word in words
+    )
+
+
+def _fold(text: str) -> str:
+    """Without case or accents."""
+    return _ACCENTS.sub("", unicodedata.normalize("NFKD", text.casefold()))
 
 
 async def _waiting_calls(job: AsyncJob) -> WaitingJob:

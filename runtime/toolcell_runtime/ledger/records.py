@@ -57,7 +57,7 @@ def job_fields(spec: JobSpec) -> dict[str, str]:
         "model": spec.agent.model.name,
         "title": spec.prompt[:_TITLE_LENGTH],
         "trace_id": spec.trace.trace_id,
-    }
+    } | ({"key": spec.key} if spec.key else {})
 
 
 def owned(tenant: str, name: str) -> str:

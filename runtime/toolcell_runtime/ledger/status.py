@@ -82,6 +82,7 @@ class JobSummary(Message):
     model: str
     trace_id: str
     group: str | None = None
+    key: str | None = None
     created: datetime
     finished: datetime | None = None
     usage: Usage = Field(default_factory=Usage)

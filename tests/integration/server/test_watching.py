@@ -31,6 +31,9 @@ def test_a_search_stops_at_its_limit_says_so_and_goes_on_from_there(stack, monke
         assert (first.searched_back_to, second.next) == (jobs[3].summary.created, None)
         assert [job.id for job in (await search.search_jobs(client, jobs[0].id)).jobs] == [jobs[0].id]
         assert not (await search.search_jobs(client, jobs[-1].id[5:15])).jobs
+        keyed = await client.submit(Agent(ScriptedModel("Hi.")), "Zoë Müller", key="inv-45")
+        for words, found in {"zoe muller": [keyed.id], "INV-45": [keyed.id], "inv-4": []}.items():
+            assert [job.id for job in (await search.search_jobs(client, words)).jobs] == found
 
     with_client(stack, "searcher", work)
 

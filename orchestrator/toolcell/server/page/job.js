@@ -18,6 +18,7 @@ function jobHeading([job, trace]) {
     job.model,
     parent && link("a", `#/jobs/${parent}`, "sub-agent of another job"),
     job.group && link("a", place("#/jobs", { group: job.group }), `group ${job.group}`),
+    job.key && `key ${job.key}`,
     clock(job.created),
     job.finished && duration(new Date(job.finished) - new Date(job.created)),
     tokens(job.usage),

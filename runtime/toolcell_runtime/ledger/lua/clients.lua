@@ -255,7 +255,7 @@ function ops.finish_upload(options)
 end
 
 local function describe_job(job)
-  local summary = r('HMGET', key('job', job.id), 'trace_id', 'title')
+  local summary = r('HMGET', key('job', job.id), 'trace_id', 'title', 'key')
   local ancestor_ids = {}
   for id in string.gmatch(job.ancestors or '', '%S+') do ancestor_ids[#ancestor_ids + 1] = id end
   return {
@@ -267,6 +267,7 @@ local function describe_job(job)
     finished = job.finished and string.format('%.3f', job.finished / 1e3),
     trace_id = summary[1],
     title = summary[2],
+    key = summary[3] or nil,
     usage = job_usage(job.id),
     ancestor_ids = ancestor_ids[1] and ancestor_ids,
   }

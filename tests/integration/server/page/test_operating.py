@@ -375,7 +375,7 @@ def test_files_are_shown_in_place_and_none_runs(browser, visit, submit):
 def test_a_failed_job_has_its_cause_at_the_top_and_a_script_reads_as_code(page, visit, submit):
     code = "".join(f'name_{number} = "a \\\\ b"\n' for number in range(3000)) + "1 / 0\n"
     visit(submit(("run_python", {"code": code}), tools=[code_tools()], max_steps=1))
-    cause = page.get_by_text("There was no answer in 1 steps.")
+    cause = page.get_by_text("There was no answer by step 1.")
     expect(cause).to_be_in_viewport()
     expect(states(page)).to_have_text("exit code 1")
     expect(page.get_by_text("ZeroDivisionError")).to_have_count(1)
