@@ -9,7 +9,8 @@ with no model. Each size has a Redis and a `toolcell serve` of its own, and requ
 import statistics
 import sys
 import tempfile
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -61,7 +62,8 @@ def fetch(http: httpx2.Client, paths: list[str]) -> None:
         http.get(f"/v1/{path}").raise_for_status()
 
 
-def measure(count: int) -> dict[str, float]:
+@contextmanager
+def serving(count: int) -> Iterator[dict[str, Callable[[], None]]]:
     token, env = "token-for-the-benchmark", {"OTEL_TRACES_EXPORTER": "none", "OTEL_METRICS_EXPORTER": "none"}
     options = {"workers": 0, "orchestrators": 0, "redis_options": ("--appendonly", "no")}
     with tempfile.TemporaryDirectory() as folder, closing(Stack(Path(folder), env, **options)) as stack:
@@ -69,16 +71,16 @@ def measure(count: int) -> dict[str, float]:
         with Server(stack, {"default": token}) as server, server.http(token) as http:
             counts = http.get("/v1/search").json()["counts"]
             assert counts["succeeded"] + counts["failed"] == count, counts
-            return {
-                name: statistics.median(seconds_for(partial(fetch, http, paths)) for _ in range(SAMPLES))
-                for name, paths in requests(middle).items()
-            }
+            yield {name: partial(fetch, http, paths) for name, paths in requests(middle).items()}
 
 
 def main() -> None:
-    count = int(sys.argv[1]) if sys.argv[1:] else MANY
-    few, many = measure(FEW), measure(count)
-    rows = [(name, ms(few[name]), ms(many[name]), f"{many[name] / few[name]:.1f}x") for name in few]
+    count, rows = int(sys.argv[1]) if sys.argv[1:] else MANY, []
+    with serving(count) as large, serving(FEW) as small:
+        for name in small:  # They take turns, so that a slow moment of the machine hits both.
+            pairs = [(seconds_for(small[name]), seconds_for(large[name])) for _ in range(SAMPLES)]
+            few, many = map(statistics.median, zip(*pairs, strict=True))
+            rows.append((name, ms(few), ms(many), f"{many / few:.2f}x"))
     print_table(("Median", f"{FEW:,} jobs", f"{count:,} jobs", "Grew"), rows)
 
 

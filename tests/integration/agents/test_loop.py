@@ -47,10 +47,11 @@ def test_a_script_cannot_exhaust_the_orchestrator(script, words, run):
 
 
 @pytest.mark.slow
-def test_a_conversation_cannot_grow_without_end(run):
-    job = run(ScriptedModel(["{{prompt}}" * 15, ("missing", {})]), "x" * 1_000_000)
+def test_a_conversation_over_64_mb_is_summarised_though_the_model_takes_it(run):
+    job = run(ScriptedModel(["{{prompt}}" * 7, ("missing", {})]), "x" * 2_000_000, max_steps=6)
 
-    assert "over 64 MB" in job.result.error and job.result.usage.requests == 5
+    assert job.result.finish_reason == "max_steps"
+    assert [event.type for event in job.events].count("summary") == 1
 
 
 def test_a_reply_that_cannot_be_stored_fails_its_job_at_once(provider, run):

@@ -148,6 +148,7 @@ def test_the_published_python_servers_run_as_their_readmes_configure_them(client
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # It may have to build a base with Node, and three images.
 def test_the_published_node_servers_run_as_their_readmes_configure_them(stack, engine, configure, tmp_path):
     node_image(engine)
     desktop = tmp_path.with_name(f"{tmp_path.name} desktop")

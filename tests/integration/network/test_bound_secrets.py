@@ -12,7 +12,7 @@ from urllib.parse import quote
 import pytest
 
 from tests.support.https import make_authority, web_service
-from tests.support.images import programs_image
+from tests.support.images import node_image, programs_image
 from tests.support.sessions import printed
 from toolcell import code_tools
 from toolcell_proto.errors import UsageError
@@ -98,7 +98,9 @@ def test_curl_and_git_send_the_value_and_trust_the_workers_authority(world):
 
 
 @slow
-def test_node_sends_the_value_without_seeing_it(world):
+@pytest.mark.timeout(900)
+def test_node_sends_the_value_without_seeing_it(world, engine):
+    node_image(engine)
     source, archive = pack(world.folder)
     with_node = type(source).model_validate(source.model_dump() | {"npm_packages": ()})
     assert_only_the_server_sees_the_key(
