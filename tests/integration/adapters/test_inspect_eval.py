@@ -19,6 +19,8 @@ from tests.support.stack import eventually
 from toolcell import NotFoundError
 from toolcell.adapters.inspect_ai import ToolcellConfig
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tenant(stack, tmp_path, monkeypatch):
@@ -146,7 +148,6 @@ def test_without_cleanup_a_session_stays_until_inspects_command_deletes_it(tenan
         session.files.list()
 
 
-@pytest.mark.slow
 def test_the_command_line_finds_the_sandbox_and_an_interrupt_leaves_nothing(tenant, tmp_path):
     (tmp_path / "waiting.py").write_text(
         "from inspect_ai import Task, task\n"

@@ -51,7 +51,7 @@ def test_a_conversation_over_64_mb_is_summarised_though_the_model_takes_it(run):
     job = run(ScriptedModel(["{{prompt}}" * 7, ("missing", {})]), "x" * 2_000_000, max_steps=6)
 
     assert job.result.finish_reason == "max_steps"
-    assert sum(bool(event.messages) for event in job.of("summary")) == 1
+    assert {event.step for event in job.of("summary")} == {6}
 
 
 def test_a_reply_that_cannot_be_stored_fails_its_job_at_once(provider, run):

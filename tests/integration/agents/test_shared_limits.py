@@ -31,6 +31,7 @@ def keys(provider):
     return [request.headers["authorization"] for request in provider.requests]
 
 
+@pytest.mark.slow
 def test_a_429_on_one_orchestrator_holds_back_the_other(client, provider):
     held = [Say("Done.", hold_before="Done.") for _ in range(2)]
     provider.expect(held[0], http_error(429, "Slow down.", {"retry-after": "600"}), held[1])

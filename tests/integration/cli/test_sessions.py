@@ -17,6 +17,8 @@ from tests.support.providers import ProviderServer, Say
 from tests.support.stack import eventually, run_cli
 from toolcell import NotFoundError
 
+pytestmark = pytest.mark.slow
+
 
 class Terminal:
     """`toolcell session` on a terminal of its own, so that Ctrl-C is a signal as it is for a person."""
@@ -122,7 +124,6 @@ def test_what_was_saved_is_downloaded_when_the_last_changes_are_lost(stack, tmp_
     assert (tmp_path / "out" / "given").read_text() == "1"
 
 
-@pytest.mark.slow
 def test_a_kept_session_is_listed_attached_to_forked_and_closed(stack):
     def cli(*arguments):
         return stack.cli(*arguments, env={"TOOLCELL_TENANT": "keeper"})
@@ -139,7 +140,6 @@ def test_a_kept_session_is_listed_attached_to_forked_and_closed(stack):
     assert cli("session", id).returncode == 2
 
 
-@pytest.mark.slow
 def test_a_kept_session_outlives_an_embedded_stack(engine, tmp_path):
     env = {"TOOLCELL_HOME": str(tmp_path)}
     with Terminal(env, "--keep") as terminal:
@@ -156,7 +156,6 @@ def test_call_starts_clean_with_the_variables_given(stack):
     assert json.loads(ran.stdout)["stdout"] == "b\n"
 
 
-@pytest.mark.slow
 def test_a_jobs_code_keeps_state_and_its_watcher_sees_a_flag_that_works(start_stack, tools_path):
     cells = ["total = 41", f"print(total + 1); {FETCH}"]
     with ProviderServer() as provider:
@@ -168,7 +167,6 @@ def test_a_jobs_code_keeps_state_and_its_watcher_sees_a_flag_that_works(start_st
     assert "| 42" in ran.stderr and "--allow code=network:shop.invalid" in ran.stderr, ran.stderr
 
 
-@pytest.mark.slow
 def test_the_code_of_an_mcp_connection_keeps_state(stack):
     arguments = ["-m", "toolcell", "mcp", "--tools", "code", "--env", "A=41"]
     server = StdioServerParameters(command=sys.executable, args=arguments, env={**os.environ, **stack.env})

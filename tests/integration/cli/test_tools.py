@@ -120,6 +120,7 @@ second = tool(lambda: stamp(), name="second", permissions=Permissions(filesystem
 """
 
 
+@pytest.mark.slow
 def test_a_keyed_call_with_files_repeats_its_result_and_shares_them_with_no_other_tool(stack, tmp_path):
     def call(path, tool, out):
         options = ("--key", tmp_path.name, "--file", "given.txt", "--out", out)

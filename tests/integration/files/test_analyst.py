@@ -8,6 +8,8 @@ from examples import analyst
 from tests.support.components import PROJECT
 from toolcell import Agent, ScriptedModel
 
+pytestmark = pytest.mark.slow
+
 SALES = """date,region,amount
 2026-01-05, north ,10
 2026-01-05,North,10

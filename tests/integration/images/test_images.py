@@ -85,6 +85,7 @@ def derive(engine, own, folder, lines):
     return own(build_image(engine, f"toolcell-test-base:{secrets.token_hex(6)}", folder))
 
 
+@pytest.mark.slow
 def test_an_image_is_built_once_for_all_who_wait_and_a_new_runner_keeps_its_dependencies(
     engine, builds, package, monkeypatch
 ):

@@ -138,6 +138,7 @@ def run_example(name, env):
 
 
 @pytest.mark.parametrize("name", ["openai_loop", "pydantic_ai_agent"])
+@pytest.mark.slow
 def test_the_examples_of_other_loops(stack, provider, name):
     calls = [
         ("get_temperature", {"city": "Oslo"}),

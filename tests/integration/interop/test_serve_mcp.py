@@ -146,6 +146,7 @@ def test_stdout_holds_only_the_protocol_even_with_the_embedded_stack(engine, sho
 
 
 @pytest.mark.parametrize("ending", ["stdin", signal.SIGTERM])
+@pytest.mark.slow
 def test_ending_the_server_cancels_its_calls(stack, shop_path, busy, ending):
     with begin(shop_path, stack.env, "wait", {}) as server:
         eventually(busy)
@@ -209,6 +210,7 @@ def test_the_code_tools_are_one_session_for_each_connection(talk, client, tmp_pa
     assert (tmp_path / "out" / "late").read_text() == "1"
 
 
+@pytest.mark.slow
 def test_a_long_call_reports_progress(talk):
     async def conversation(client):
         heard = asyncio.Queue()

@@ -5,6 +5,8 @@ import pytest
 from tests.support.images import programs_image
 from tests.support.package_index import PASSWORD, TOKEN, serving_index
 
+pytestmark = pytest.mark.slow
+
 TOOLS = """
 # /// script
 # dependencies = DEPENDENCIES
@@ -105,12 +107,10 @@ def test_pip_installs_a_project_for_editing(run):
     assert run(f"{project}; pip install -q -e .; cd /; python -c 'import mine'") == "1\n"
 
 
-@pytest.mark.slow
 def test_pip_installs_into_a_virtual_environment(run):
     assert run("python -m venv v; v/bin/pip install -q greeting; v/bin/greet; test ! -e .local") == "hello\n"
 
 
-@pytest.mark.slow
 def test_uv_installs_too(load):
     assert load("uv")("uv venv -q; uv pip install -q greeting; .venv/bin/greet") == "hello\n"
 

@@ -207,6 +207,7 @@ def test_nothing_of_an_abandoned_connection_reaches_the_next_call(world):
         assert world.run("anywhere", "round_trip", "echo.test", world.echo.port, 1000).output is True
 
 
+@pytest.mark.slow
 def test_a_thread_that_outlives_its_call_does_not_spoil_the_next(world):
     for _ in range(2):
         assert world.run("anywhere", "keep_connecting_in_a_thread", "echo.test", world.echo.port).ok

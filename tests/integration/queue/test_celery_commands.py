@@ -48,6 +48,7 @@ def running(fleet, tools):
             celery(fleet, "control", "revoke", id)
 
 
+@pytest.mark.slow
 def test_no_task_event_is_sent_until_someone_listens_and_then_none_has_arguments(fleet, tools, tmp_path):
     with fleet.redis.connection.pubsub() as channels:
         channels.psubscribe("*")
@@ -101,12 +102,14 @@ def test_flower_shows_the_workers_and_the_calls_and_can_revoke_a_jobs_step(fleet
         assert job.result(30).finish_reason == "cancelled"
 
 
+@pytest.mark.slow
 def test_what_would_change_nothing_is_refused_with_toolcells_own_way(fleet):
     assert "Use @tool(timeout=...)" in celery(fleet, "control", "time_limit", "toolcell.call", "1", "2")
     refused = subprocess.run([*CELERY, "worker"], env=os.environ | fleet.env, capture_output=True, timeout=60)
     assert (refused.returncode, b"`toolcell worker`" in refused.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_shutdown_drains_a_role(fleet):
     role = fleet.start_role("orchestrator")
     celery(fleet, "control", "shutdown", "--destination", f"{role.id}@{os.uname().nodename}")

@@ -45,6 +45,7 @@ def wait_until_missed_twice(group):
     eventually(lambda: group.connection.pttl(missing) > 4800)
 
 
+@pytest.mark.slow
 def test_a_frozen_primary_is_left_by_calls_blocking_reads_and_celery(fleet, group, tools, effects, threads):
     group.wait_until_ready()
     patient = f"{group.url}&socket_timeout=600"

@@ -24,6 +24,8 @@ from toolcell_runner.supervisor.link import SILENCE_SECONDS
 from toolcell_workers.engine.connection import base_image_name
 from toolcell_workers.retries import RERUNS_AFTER_START
 
+pytestmark = pytest.mark.slow
+
 SERVER = Path(__file__).parents[1] / "interop" / "notebook_server.py"
 TOOLS = """
 import os, socket, subprocess, time
@@ -196,7 +198,6 @@ def test_a_harmless_call_with_no_retries_runs_again(scene, tools, proxy, engine,
     assert cause in scene.log
 
 
-@pytest.mark.slow
 def test_a_harmless_call_runs_again_after_a_real_engine_restarts(engine, start_stack, tmp_path, threads):
     (tmp_path / "tools.py").write_text(TOOLS.replace("PORT", "1"))
     with PrivateEngine() as private:
@@ -214,7 +215,6 @@ def test_a_harmless_call_runs_again_after_a_real_engine_restarts(engine, start_s
     assert result.ok and result.output > 1, result
 
 
-@pytest.mark.slow
 def test_a_rerun_uses_up_none_of_the_tools_retries(scene, tools, engine, threads):
     call = threads.submit(tools.call, "flaky")
     engine.api.kill(scene.waiting_container())
@@ -222,7 +222,6 @@ def test_a_rerun_uses_up_none_of_the_tools_retries(scene, tools, engine, threads
     assert call.result(60).output == 3
 
 
-@pytest.mark.slow
 def test_reruns_come_to_an_end(scene, tools, engine, threads):
     call, killed = threads.submit(tools.call, "harmless", {"waits": 100}), []
     for _ in range(1 + RERUNS_AFTER_START):
@@ -248,7 +247,6 @@ def test_a_call_waits_for_room_on_the_engines_disk(scene, tools, client, proxy):
     assert "no room" in scene.log
 
 
-@pytest.mark.slow
 def test_a_tool_that_prints_while_redis_is_paused_gives_its_result(scene, tools, client, fleet):
     job = client.submit(
         Agent(ScriptedModel(("chatty", {}), "{{result}}"), tools=[tools.only("chatty")]), "Go."
@@ -277,7 +275,6 @@ def test_the_wait_for_redis_at_the_gate_is_not_the_tools_but_a_hang_after_it_is(
     assert (result.error and result.error.kind, effects.total) == ("timeout" if hangs else None, 1)
 
 
-@pytest.mark.slow
 def test_a_harmless_call_runs_again_after_the_worker_and_redis_were_frozen(
     scene, tools, fleet, engine, threads
 ):
@@ -290,7 +287,6 @@ def test_a_harmless_call_runs_again_after_the_worker_and_redis_were_frozen(
     assert "lost its connection to the worker" in scene.log
 
 
-@pytest.mark.slow
 def test_a_call_goes_on_after_its_whole_machine_was_paused(scene, tools, fleet, engine, threads):
     call = threads.submit(tools.call, "chatty")
     container = scene.waiting_container()
@@ -329,7 +325,6 @@ def test_what_a_tool_wrote_waits_for_the_store(scene, tools, client, threads, si
     assert (result.output, result.attempts, len(workspace.read("new"))) == ("written", 1, size)
 
 
-@pytest.mark.slow
 def test_a_sessions_files_and_variables_are_saved_once_the_store_is_back(scene, client, fleet):
     with client.session() as session:
         session.run_python("1")
@@ -344,7 +339,6 @@ def test_a_sessions_files_and_variables_are_saved_once_the_store_is_back(scene, 
             assert copy.run_python("print(x)").stdout == "5\n"
 
 
-@pytest.mark.slow
 def test_a_cell_whose_sandbox_is_removed_is_not_blamed_and_the_next_waits_for_the_store(
     scene, client, fleet, engine, threads
 ):
@@ -363,7 +357,6 @@ def test_a_cell_whose_sandbox_is_removed_is_not_blamed_and_the_next_waits_for_th
         assert result.stdout == "5\n" and "as they were before that call" in result.lost.message
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("in_job", "attempts"), [(True, 1), (False, 1 + RERUNS_AFTER_START)])
 def test_an_mcp_server_is_not_blamed_and_runs_again_only_where_it_has_no_state(
     scene, client, engine, threads, in_job, attempts
@@ -390,7 +383,6 @@ def test_an_mcp_server_is_not_blamed_and_runs_again_only_where_it_has_no_state(
     assert (result.error.kind, result.error.retryable, result.attempts) == ("unavailable", True, attempts)
 
 
-@pytest.mark.slow
 def test_a_load_outlasts_a_short_outage_of_the_package_index(start_stack, tmp_path):
     outage = [503]
 
@@ -413,7 +405,6 @@ def test_a_load_outlasts_a_short_outage_of_the_package_index(start_stack, tmp_pa
     assert "could not fetch the dependencies" in stack.logs()
 
 
-@pytest.mark.slow
 def test_a_sessions_traffic_stops_while_its_worker_cannot_know_that_it_still_has_it(
     scene, client, fleet, effects
 ):
@@ -429,7 +420,6 @@ def test_a_sessions_traffic_stops_while_its_worker_cannot_know_that_it_still_has
         eventually(lambda: effects.total > before)
 
 
-@pytest.mark.slow
 def test_a_cell_is_not_charged_for_the_time_that_its_traffic_is_held(scene, client, fleet, effects, threads):
     code = f"import os; os.system('sleep 777; curl -s localhost:{effects.port}')"
     with client.session(allow=[f"network:localhost:{effects.port}"]) as session:

@@ -46,6 +46,7 @@ def results(job):
     return {event.name: event.result for event in job.events() if event.type == "tool_result"}
 
 
+@pytest.mark.slow
 def test_a_tool_that_lasts_three_leases_has_one_effect(tools, effects):
     result = tools.call("post", {"seconds": 9})
     assert (result.ok, result.attempts, effects.total) == (True, 1, 1)
@@ -104,6 +105,7 @@ def test_a_message_delivered_twice_has_one_effect(fleet, tools, effects, threads
     assert effects.total == 2
 
 
+@pytest.mark.slow
 def test_work_resumes_after_each_of_three_restarts_of_redis(fleet, client, tools, effects):
     jobs = []
     for _ in range(3):
@@ -159,6 +161,7 @@ def test_a_second_signal_ends_running_tools_and_gives_back_the_safe_ones(fleet, 
     assert (outcome["destroy"].error.kind, outcome["put"].output) == ("outcome_unknown", 2)
 
 
+@pytest.mark.slow
 def test_a_direct_call_that_no_worker_serves_fails_clearly(fleet, tools):
     for worker in fleet.workers:
         worker.terminate()

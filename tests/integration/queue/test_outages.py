@@ -9,6 +9,8 @@ from tests.support.engine import EngineLine
 from tests.support.stack import eventually
 from toolcell import UnavailableError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def line(engine):

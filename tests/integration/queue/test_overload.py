@@ -31,6 +31,7 @@ def tools_path(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_jobs_that_return_more_than_redis_can_hold_all_finish(stack, tools_path):
     client = stack.client()
     script = ScriptedModel(("repeat", {"text": "{{prompt}} ", "times": 100_000}), "{{result}}")

@@ -51,6 +51,7 @@ def test_a_role_stays_live_through_an_hour_without_redis_and_just_after(vitals, 
     assert vitals.why_not_ready() == ""
 
 
+@pytest.mark.slow
 def test_probes_follow_redis_and_give_the_age_of_each_queue(start_stack):
     stack, port = start_stack(workers=0, orchestrators=0), free_port()
     stack.start_role("orchestrator", "--probe-port", port, "--concurrency", 1)

@@ -26,6 +26,7 @@ def test_a_malformed_url_is_explained(url):
         Client(settings=Settings(redis_url=url))
 
 
+@pytest.mark.slow
 def test_a_job_runs_over_tls_and_a_role_warns_of_a_redis_that_could_lose_it(start_stack, tmp_path):
     tls = Tls(tmp_path)
     stack = start_stack(

@@ -253,6 +253,7 @@ def test_a_role_works_if_it_may_publish_but_not_subscribe(start_stack):
     assert re.search("'subscribe'.*gives the ACL", stack.logs())
 
 
+@pytest.mark.slow
 def test_a_role_starts_and_works_while_redis_is_full(start_stack):
     stack = start_stack(workers=0, orchestrators=0)
     # With INFO, the ledger would hold back the job's start.

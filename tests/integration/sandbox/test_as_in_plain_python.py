@@ -46,6 +46,7 @@ def load(start_module_stack, tmp_path_factory):
     return lambda source, **options: cell.load(HEAD + textwrap.dedent(source), **options)
 
 
+@pytest.mark.slow
 def test_a_library_finds_its_cache_afresh_in_every_call_and_prints_nothing_again(load):
     tools = load("""
         import sensitive

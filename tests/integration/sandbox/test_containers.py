@@ -110,6 +110,7 @@ def proxy(engine, monkeypatch):
 
 
 @pytest.mark.parametrize("step", ["create", "start"])
+@pytest.mark.slow
 def test_a_request_that_stalls_is_repeated_without_a_second_container(proxy, start_worker, monkeypatch, step):
     monkeypatch.setattr(containers, "REQUEST_SECONDS", 3)
     worker = start_worker()
@@ -230,6 +231,7 @@ def test_a_dependency_never_reaches_the_supervisor_and_a_backport_hides_nothing(
     ("fate", "spins", "kind"),
     [("pause", True, "unavailable"), ("stop", False, "unavailable"), ("stop", True, "timeout")],
 )
+@pytest.mark.slow
 def test_a_call_whose_supervisor_never_answers_ends_and_is_blamed_only_if_it_hogs_the_cpu(
     start_worker, engine, monkeypatch, fate, spins, kind
 ):

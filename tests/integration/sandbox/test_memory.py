@@ -67,6 +67,7 @@ def most_at_once(spans):
     return max(sum(start <= moment < end for start, end in spans) for moment, _ in spans)
 
 
+@pytest.mark.slow
 def test_eight_code_calls_on_two_workers_of_a_small_engine_run_two_at_a_time(small, engine):
     second = small.stack.start_role("worker")
     tools = small.client.load(code_tools())
@@ -244,6 +245,7 @@ def tight_machine(engine, tmp_path):
         group.rmdir()
 
 
+@pytest.mark.slow
 def test_a_call_that_is_ended_for_the_machines_sake_runs_again(tight_machine, start_stack, tmp_path):
     def take_much_at_first():
         return len(b"x" * (300 if ctx.attempt == 1 else 1) * 2**20)  # noqa: F821

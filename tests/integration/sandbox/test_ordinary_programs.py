@@ -130,6 +130,7 @@ def wheel(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_ordinary_programs_behave_in_a_sandbox_as_they_do_outside(client, tools, outside, wheel, name):
     workspace, folder = client.workspace(files=[wheel]), f"/tmp/{name}"
     copy = 'mkdir "$1" && echo $3 | base64 -d > "$1/$2"'

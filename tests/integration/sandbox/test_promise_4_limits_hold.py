@@ -68,6 +68,7 @@ def test_a_timeout_keeps_the_prints_and_frees_a_grandchilds_port(cell, mode):
 
 
 @modes()
+@pytest.mark.slow
 def test_a_file_that_hangs_when_imported_for_a_call_times_out(cell):
     tools = cell.load("""
         import os, time
@@ -347,6 +348,7 @@ def test_many_small_records_arrive_whole_and_redacted_as_a_result_or_a_failure(c
     ],
     ids=["exits", "hangs", "outgrows the ceiling"],
 )
+@pytest.mark.slow
 def test_an_import_that_meets_a_limit_is_one_clear_error(strict_cell, line, reason, preload):
     with pytest.raises(LoadError, match=reason):
         strict_cell.load(line, preload=preload)

@@ -108,6 +108,7 @@ def start_an_endless_call(cell):
 
 @modes()
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.slow
 def test_a_lost_workers_containers_go_and_a_live_workers_stay(own_cell, cells, engine, fate):
     def identity():
         return os.stat("/toolset").st_ctime_ns  # noqa: PTH116
@@ -135,6 +136,7 @@ def running(engine, worker_id):
     return {each["Id"] for each in engine.api.containers(filters={"label": f"toolcell.worker={worker_id}"})}
 
 
+@pytest.mark.slow
 def test_a_forced_shutdown_ends_a_running_tool_and_leaves_no_container(own_cell, engine):
     worker = own_cell.stack.workers[0]
     start_an_endless_call(own_cell)

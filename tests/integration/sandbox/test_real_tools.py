@@ -7,6 +7,8 @@ import pytest
 from tests.integration.sandbox.cell import SECRET, modes
 from toolcell import Agent, ScriptedModel
 
+pytestmark = pytest.mark.slow
+
 CONCURRENT = """
     import asyncio, multiprocessing, subprocess, sys
     from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -139,7 +141,6 @@ def test_preload_executes_the_file_once_and_still_keeps_no_state(cell, preload, 
     assert (len(set(models)), counts) == (imports, (1, 1, 1))
 
 
-@pytest.mark.slow
 def test_a_toolset_that_needs_more_than_the_default_memory_to_import_loads(cell):
     tools = cell.load("""
         import time

@@ -166,6 +166,7 @@ def test_a_session_and_its_fork_outlive_the_server_and_closing_keeps_the_files(s
     assert bakery.http.get(f"/v1/workspaces/{first['id']}/files/note").content == b"kept"
 
 
+@pytest.mark.slow
 def test_a_tenant_is_told_why_a_sessions_files_cannot_be_stored(florist):
     session = florist.send("POST", "/sessions", 201, json={"disk": "16MB"})
     shell(florist, session, "truncate -s 10M a b")

@@ -74,6 +74,7 @@ def test_a_client_closes_the_sessions_that_it_made_unless_they_are_kept(stack):
     kept.close()
 
 
+@pytest.mark.slow
 def test_a_session_ends_with_a_program_that_never_closes_its_client(stack):
     program = "import toolcell; print(toolcell.Client(tenant='careless').session())"
     assert b"<Session" in subprocess.check_output([sys.executable, "-c", program], env=os.environ | stack.env)
@@ -84,6 +85,7 @@ def test_a_session_ends_with_a_program_that_never_closes_its_client(stack):
     ("options", "words"),
     [({"memory": "100GB"}, "at most"), ({"disk": "1MB", "files": {"big": bytes(2 * 1024**2)}}, "disk")],
 )
+@pytest.mark.slow
 def test_a_session_that_is_refused_raises_at_once_and_leaves_nothing(stack, options, words):
     client = stack.client("refused")
     with pytest.raises(UsageError, match=words):
@@ -92,6 +94,7 @@ def test_a_session_that_is_refused_raises_at_once_and_leaves_nothing(stack, opti
     assert not list(stack.redis.connection.hscan_iter("toolcell:workspaces", "refused/*"))
 
 
+@pytest.mark.slow
 def test_env_is_there_for_cells_and_commands(client):
     with client.session(env={"TZ": "XYZ-3", "ODD": "a'\n\"é"}) as session:
         assert printed(session.run_python("import time; print(time.strftime('%z'))")) == "+0300"

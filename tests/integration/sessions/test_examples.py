@@ -11,6 +11,8 @@ import pytest
 from tests.support.components import PROJECT
 from tests.support.package_index import PASSWORD, serving_index
 
+pytestmark = pytest.mark.slow
+
 
 def run_example(stack, name, *arguments):
     command = [sys.executable, PROJECT / "examples" / f"{name}.py", *arguments]
@@ -33,7 +35,6 @@ def write_sales(path, rows):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.slow
 def test_an_analyst_loads_200_mb_once_and_survives_a_cross_join_and_an_endless_loop(stack, tmp_path):
     copies, part = 10, write_sales(tmp_path / "part.csv", 510_000)
     heading, rows = (tmp_path / "part.csv").read_text().split("\n", 1)

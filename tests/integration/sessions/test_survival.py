@@ -111,6 +111,7 @@ def test_a_command_that_takes_too_much_memory_is_killed_and_not_the_kernel(sessi
 
 
 @pytest.mark.parametrize(("code", "kind"), [(STUCK_IN_C, "timeout"), ("os.abort()", "crashed")])
+@pytest.mark.slow
 def test_a_kernel_that_has_to_be_killed_gets_its_variables_back(session, code, kind):
     session.run_python("__import__('time').sleep(1)")  # This much work is worth a save before the next cell.
     result = session.run_python(f"rows.clear(); {code}", timeout=0.5)

@@ -19,6 +19,8 @@ from toolcell import Agent, Client, ScriptedModel
 from toolcell.stack.jaeger import jaeger_command
 from toolcell_runtime.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 NUMPY_TOOL = '''
 # /// script
 # dependencies = ["numpy"]
@@ -76,7 +78,6 @@ def test_up_serves_every_client_and_traces_to_jaeger_until_down(home, engine, mo
     assert run_cli("down").stdout == "No stack was up.\n"
 
 
-@pytest.mark.slow
 def test_up_rewrites_its_log_after_a_deletion_while_it_runs(home, engine):
     word, folder = secrets.token_hex(8), Path(os.environ["TOOLCELL_HOME"])
     run_cli("up")
@@ -116,7 +117,6 @@ def test_build_base_names_the_program_that_it_needs():
     assert "apt-get install mmdebstrap" in done.stderr
 
 
-@pytest.mark.slow
 def test_a_base_built_from_debians_packages_runs_a_tool_with_compiled_wheels(home, engine, tmp_path):
     (tmp_path / "tools.py").write_text(NUMPY_TOOL)
     tag = f"toolcell-test-base:{secrets.token_hex(6)}"

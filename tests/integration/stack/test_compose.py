@@ -152,6 +152,7 @@ def run_job(api):
     return api.get(path).json()
 
 
+@pytest.mark.slow
 def test_compose_runs_a_job_on_scaled_workers_and_jaeger_has_its_trace(engine, compose, deployment):
     def services(field):
         return [

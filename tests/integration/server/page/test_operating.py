@@ -129,6 +129,7 @@ def test_a_double_click_approves_one_call(page, visit, submit):
     assert sum(event.type == "decision" for event in job.history()) == 1
 
 
+@pytest.mark.slow
 def test_a_decision_that_came_second_is_told_so(page, visit, submit):
     job = submit([("pay", {}), ("pay", {}), ("pay", {})], "Done.")
     late = visit(job, page.context.new_page(), "bob")
