@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.providers import ProviderServer, Say
 
+pytestmark = pytest.mark.slow
+
 MODEL = ("--model", "google:gemini-3.8-flash")
 
 

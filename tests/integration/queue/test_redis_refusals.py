@@ -20,6 +20,8 @@ from toolcell_runtime.ledger.connection import BlockingConnection
 from toolcell_runtime.ledger.script import UnreachableError, key, operation, source
 from toolcell_runtime.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 MANUAL = (Path(__file__).parents[3] / "docs" / "deploying.md").read_text("utf-8")
 LEAST_ACL = re.search(r"ACL SETUSER toolcell on >PASSWORD (.*)", MANUAL)[1]
 
@@ -231,7 +233,6 @@ def test_trouble_that_lasts_is_named(server, trouble):
         connection.execute(operation("status"), patience_seconds=0)
 
 
-@pytest.mark.slow
 def test_a_role_that_starts_while_redis_refuses_says_why_and_can_be_stopped_or_goes_on(start_stack):
     stack = start_stack(workers=0, orchestrators=0)
     stack.client().status()
@@ -244,7 +245,6 @@ def test_a_role_that_starts_while_redis_refuses_says_why_and_can_be_stopped_or_g
     patient.wait_until_ready()
 
 
-@pytest.mark.slow
 def test_a_role_works_if_it_may_publish_but_not_subscribe(start_stack):
     stack = start_stack(workers=0, orchestrators=0)
     stack.env["TOOLCELL_REDIS_URL"] = url_with(stack.redis, "~* &* +@all -subscribe")
@@ -253,7 +253,6 @@ def test_a_role_works_if_it_may_publish_but_not_subscribe(start_stack):
     assert re.search("'subscribe'.*gives the ACL", stack.logs())
 
 
-@pytest.mark.slow
 def test_a_role_starts_and_works_while_redis_is_full(start_stack):
     stack = start_stack(workers=0, orchestrators=0)
     # With INFO, the ledger would hold back the job's start.
@@ -266,7 +265,6 @@ def test_a_role_starts_and_works_while_redis_is_full(start_stack):
     assert stack.cli("health").returncode == 0
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_calls_and_roles_outlast_a_long_outage(start_stack, effects, tmp_path):
     stack = start_stack(env=effects.env)

@@ -34,6 +34,8 @@ from toolcell_workers.executor import Executor
 from toolcell_workers.sandbox import call_clock
 from toolcell_workers.tasks import Tasks
 
+pytestmark = pytest.mark.slow
+
 SOURCE = """
 import os, subprocess
 from toolcell import tool
@@ -110,7 +112,6 @@ def proxy(engine, monkeypatch):
 
 
 @pytest.mark.parametrize("step", ["create", "start"])
-@pytest.mark.slow
 def test_a_request_that_stalls_is_repeated_without_a_second_container(proxy, start_worker, monkeypatch, step):
     monkeypatch.setattr(containers, "REQUEST_SECONDS", 3)
     worker = start_worker()
@@ -231,7 +232,6 @@ def test_a_dependency_never_reaches_the_supervisor_and_a_backport_hides_nothing(
     ("fate", "spins", "kind"),
     [("pause", True, "unavailable"), ("stop", False, "unavailable"), ("stop", True, "timeout")],
 )
-@pytest.mark.slow
 def test_a_call_whose_supervisor_never_answers_ends_and_is_blamed_only_if_it_hogs_the_cpu(
     start_worker, engine, monkeypatch, fate, spins, kind
 ):

@@ -17,6 +17,8 @@ from toolcell_proto.limits import MB
 from toolcell_runtime.ledger.memory import Footprint
 from toolcell_workers.engine.options import WORKER_LABEL
 
+pytestmark = pytest.mark.slow
+
 BUDGET = 1536 * MB
 SMALL = {"TOOLCELL_ENGINE_MEMORY": "2GB", "TOOLCELL_POOL_MEMORY": ""}
 HEAVY = """
@@ -67,7 +69,6 @@ def most_at_once(spans):
     return max(sum(start <= moment < end for start, end in spans) for moment, _ in spans)
 
 
-@pytest.mark.slow
 def test_eight_code_calls_on_two_workers_of_a_small_engine_run_two_at_a_time(small, engine):
     second = small.stack.start_role("worker")
     tools = small.client.load(code_tools())
@@ -119,7 +120,6 @@ def test_a_large_call_that_will_be_denied_costs_no_session_its_processes(small):
         assert is_awake(small.stack, session.id)
 
 
-@pytest.mark.slow
 def test_a_large_import_is_given_more_step_by_step_and_so_runs_beside_other_work(start_stack, tmp_path):
     cell = Cell(start_stack(env={"TOOLCELL_ENGINE_MEMORY": "4GB"}, orchestrators=0), tmp_path)
     with ThreadPoolExecutor(1) as threads, cell.client.session() as session:
@@ -131,13 +131,11 @@ def test_a_large_import_is_given_more_step_by_step_and_so_runs_beside_other_work
         assert not long.done()
 
 
-@pytest.mark.slow
 def test_an_import_that_outgrows_the_engine_is_refused(small):
     with pytest.raises(UsageError, match="needs more than 1408 MB"):
         small.load(HEAVY.format(megabytes=1600, options=""))
 
 
-@pytest.mark.slow
 def test_a_toolset_whose_import_needs_more_than_the_default_waits_for_more(small):
     tools = small.load(HEAVY.format(megabytes=600, options='(memory="700MB")'))
 
@@ -167,7 +165,6 @@ def test_an_idle_session_is_put_away_to_make_room_and_wakes_with_its_variables(s
         assert (printed(result), result.lost) == ("150\n", None)
 
 
-@pytest.mark.slow
 def test_past_their_share_idle_sessions_give_way_and_those_with_processes_last(start_stack, tmp_path):
     cell = Cell(start_stack(env={"TOOLCELL_POOL_MEMORY": "1MB"}, orchestrators=0), tmp_path)
     with cell.client.session() as serving, cell.client.session() as plain, cell.client.session() as latest:
@@ -180,7 +177,6 @@ def test_past_their_share_idle_sessions_give_way_and_those_with_processes_last(s
         assert printed(plain.run_python("print(kept)")) == "1\n"
 
 
-@pytest.mark.slow
 def test_running_out_of_a_lowered_default_says_how_to_get_more(small):
     with small.client.session() as session:
         result = session.run_python("import time; x = b'x' * 600 * 2**20; time.sleep(9)")
@@ -189,7 +185,6 @@ def test_running_out_of_a_lowered_default_says_how_to_get_more(small):
     assert "processes and files have 690 MB together" in result.for_model()
 
 
-@pytest.mark.slow
 def test_a_session_that_grows_while_idle_gives_way_to_running_work(small):
     grow = "import time; time.sleep(3); x = b'x' * 400 * 2**20; time.sleep(600)"
     slow = small.load(SIZED.replace('return "ran"', "time.sleep(15)").replace("1100MB", "1000MB"))
@@ -245,7 +240,6 @@ def tight_machine(engine, tmp_path):
         group.rmdir()
 
 
-@pytest.mark.slow
 def test_a_call_that_is_ended_for_the_machines_sake_runs_again(tight_machine, start_stack, tmp_path):
     def take_much_at_first():
         return len(b"x" * (300 if ctx.attempt == 1 else 1) * 2**20)  # noqa: F821

@@ -10,6 +10,8 @@ from tests.support.server import TOKENS, Server, read_events
 from tests.support.stack import eventually
 from toolcell.server import limits
 
+pytestmark = pytest.mark.slow
+
 
 def python(tenant, session, code, **fields):
     return tenant.send("POST", f"/sessions/{session['id']}/python", json={"code": code, **fields})
@@ -166,7 +168,6 @@ def test_a_session_and_its_fork_outlive_the_server_and_closing_keeps_the_files(s
     assert bakery.http.get(f"/v1/workspaces/{first['id']}/files/note").content == b"kept"
 
 
-@pytest.mark.slow
 def test_a_tenant_is_told_why_a_sessions_files_cannot_be_stored(florist):
     session = florist.send("POST", "/sessions", 201, json={"disk": "16MB"})
     shell(florist, session, "truncate -s 10M a b")

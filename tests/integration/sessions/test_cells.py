@@ -5,6 +5,8 @@ import pytest
 from tests.support.package_index import serving_index
 from tests.support.sessions import printed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def client(start_module_stack, tmp_path_factory):
@@ -20,7 +22,6 @@ def session(client):
         yield session
 
 
-@pytest.mark.slow
 def test_an_analysts_cells_work_and_their_state_survives_a_fork(session):
     assert (
         printed(session.run_python("import sys; {'pandas', 'matplotlib.pyplot'} <= {*sys.modules}"))
@@ -44,7 +45,6 @@ def test_an_analysts_cells_work_and_their_state_survives_a_fork(session):
     assert (printed(result), result.lost) == ("[3]\n/workspace/data\n", None)
 
 
-@pytest.mark.slow
 def test_an_installed_package_is_used_even_if_another_version_was_imported(session):
     result = session.run_python("x = [1]\n%pip install -q greeting>=1\nimport greeting\ngreeting.text")
     assert (printed(result), result.output["stderr"], result.files) == ("'hello'\n", "", ())

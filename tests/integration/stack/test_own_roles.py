@@ -19,6 +19,8 @@ from toolcell import Agent, Client, ScriptedModel, UnavailableError
 from toolcell.stack.joining import join_stack
 from toolcell_runtime.settings import load_settings
 
+pytestmark = pytest.mark.slow
+
 TOOLS = '''
 import time
 from toolcell import Permissions, ToolContext, tool
@@ -103,7 +105,6 @@ def test_a_worker_that_dies_is_replaced(home, engine):
         stack.ensure_roles("worker")
 
 
-@pytest.mark.slow
 def test_a_dropped_client_keeps_its_roles_only_while_something_of_it_is_in_use(
     home, engine, tmp_path, monkeypatch
 ):
@@ -132,7 +133,6 @@ def test_a_dropped_clients_session_ends_with_it(stack):
     eventually(lambda: not watcher.sessions())
 
 
-@pytest.mark.slow
 def test_a_restarted_server_carries_on_every_tenants_jobs_unasked(home, engine, tmp_path):
     embedded = SimpleNamespace(folder=tmp_path, env={})
     with Client() as watcher:
