@@ -116,7 +116,7 @@ class Status(NamedTuple):
     processes: Sequence[str] = ()
     """The command lines of the tool's background processes."""
     killed: Sequence[str] = ()
-    """Those ended for their memory since the last outcome."""
+    """Those ended for their memory since the last status."""
     kernel_end: str = ""
     """Why there is no kernel."""
 

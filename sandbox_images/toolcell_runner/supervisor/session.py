@@ -49,13 +49,8 @@ class Session:
         gauge: MemoryGauge,
         relay: "Relay | None",
     ) -> None:
-        self._poller, self._template, self._link, self._gauge, self._relay = (
-            poller,
-            template,
-            link,
-            gauge,
-            relay,
-        )
+        self._poller, self._template, self._link = poller, template, link
+        self._gauge, self._relay = gauge, relay
         self._freezer = Freezer() if setup.server_command else None
         self._folders: dict[Kind, LiveFolder] = {}
         self._children: list[Resident] = []
@@ -69,6 +64,8 @@ class Session:
         self._limit_bytes = self._allowed_bytes = setup.memory_bytes + OWN_BYTES
         self._used_bytes, self._gauge_at, self._kills = 0, 0.0, 0
         self._killed: list[str] = []
+        self._commands: list[str] = []
+        """Those of the background processes, at the last status."""
 
     def serve(self) -> None:
         """Returns when the session is over, and none of its processes or workspace is left."""
@@ -113,9 +110,8 @@ class Session:
     def _halt(self) -> None:
         self._run_until(lambda: not self._unreported)
         signal_tool(signal.SIGKILL)
-        for (
-            child
-        ) in self._children:  # One that was just forked is not the tool's yet, and needs another signal.
+        # One that was just forked is not the tool's yet, and needs another signal.
+        for child in self._children:
             child.fail("cancelled")
         self._run_until(lambda: not self._children)
         self._template.child_exit = -signal.SIGKILL
@@ -173,8 +169,7 @@ class Session:
         for child in (each for each in self._children if each.pid == pid):
             child.has_exited = True
             child.drain()  # One that has answered may exit before its answer is read.
-            earlier_kills, self._kills = self._kills, self._gauge.count_kills()
-            if code == -signal.SIGKILL and self._kills > earlier_kills:
+            if code == -signal.SIGKILL and self._has_new_kills():
                 child.fail("out_of_memory")
             child.fail_by_exit(code)
 
@@ -207,15 +202,21 @@ class Session:
         if child.called:
             child.read_last_prints()
             child.end_call(self._status())
-            self._killed = []
         if child.has_exited:
             child.close()
 
     def _status(self) -> Frame:
         has_changes = bool(self._folders) and self._folders[Kind.WORKSPACE].has_changes()
         commands = [] if self._freezer else processes.describe(self._background_pids())
-        status = Status(self._used_bytes, has_changes, commands, self._killed, self._kernel_end)
-        return Kind.STATUS, status.encode()
+        # Files can bring the container to its own limit first, and Linux does not say whom it kills then.
+        if (commands or self._commands) and self._has_new_kills():
+            self._killed += [each for each in self._commands if each not in commands]
+        killed, self._killed, self._commands = self._killed, [], commands
+        return Kind.STATUS, Status(self._used_bytes, has_changes, commands, killed, self._kernel_end).encode()
+
+    def _has_new_kills(self) -> bool:
+        earlier_kills, self._kills = self._kills, self._gauge.count_kills()
+        return self._kills > earlier_kills
 
     def _reply(self, *frames: Frame) -> None:
         self._link.send((Kind.CHANNEL, COUNT.pack(self._channel)), *frames)
@@ -251,10 +252,8 @@ class Session:
 
     def _free_memory(self) -> None:
         """End the largest running call or background process. An idle kernel goes only if it is to blame."""
-        kernel, running = (
-            self._kernel,
-            {each.pid: each for each in self._children if each.called and each.pid},
-        )
+        kernel = self._kernel
+        running = {each.pid: each for each in self._children if each.called and each.pid}
         pids = {*running, *(() if self._freezer else self._background_pids())}
         largest = max(pids, key=processes.resident_bytes, default=0)
         is_idle = kernel and not kernel.called

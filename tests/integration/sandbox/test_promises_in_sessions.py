@@ -127,6 +127,42 @@ def test_a_background_process_is_held_to_the_memory_limit_between_calls(cell):
         assert printed(session.run_python("kept")) == "1\n"
 
 
+def test_a_process_that_is_killed_while_the_variables_are_saved_is_named_once(cell):
+    grows_during_a_save = """
+import subprocess
+hog = subprocess.Popen(["python", "-c", "input(); x = b'x' * 500_000_000; input()"], stdin=-1, bufsize=0)
+class Trigger:
+    def __reduce__(self):
+        if hog.poll() is None:
+            hog.stdin.write(b"\\n")
+            hog.wait()
+        return int, ()
+trigger = Trigger()
+"""
+    with cell.client.session(memory="256MB", disk="512MB") as session:
+        printed(session.run_python(grows_during_a_save))
+        wait_until_saved(cell.stack, session.id)
+
+        result = session.run_python("hog.returncode")
+        assert printed(result) == "-9\n"
+        assert "500_000_000" in result.lost.processes[0]
+        assert session.run_python("1").lost is None
+
+
+def test_a_background_process_that_the_containers_own_limit_kills_is_named(cell, engine):
+    hog = "input(); x = b'x' * 700_000_000"
+    with cell.client.session(memory="1GB") as session:
+        session.run_shell(f'mkfifo /tmp/go; python -c "{hog}" <> /tmp/go & echo $! > /tmp/pid')
+        containers = containers_of(engine, cell.stack.workers[0].id)
+        [container] = eventually(lambda: [c for c in containers if "700_000_000" in processes_of(engine, c)])
+        # As on a small engine, where files can leave the processes less than the session's limit.
+        engine.api.update_container(container, mem_limit="300m", memswap_limit="300m")
+        session.run_shell("true")
+
+        result = session.run_shell("echo > /tmp/go; tail -s 0.05 --pid $(< /tmp/pid) -f /dev/null")
+        assert "700_000_000" in result.lost.processes[0]
+
+
 @in_each_runtime
 def test_a_full_disk_costs_only_the_write(cell):
     with cell.client.session(memory="256MB", disk="16MB") as session:

@@ -52,7 +52,7 @@ class Session(ABC):
         self.changes = 0
         """How often a call has outdated the save."""
         self._gate: Gate | None = None
-        self.link = Link(sandbox.stream, self._receive_network)
+        self.link = Link(sandbox.stream, self._receive_network, self.losses)
 
     @property
     def memory_bytes(self) -> int:
@@ -105,7 +105,7 @@ class Session(ABC):
         result: CallResult | None
         with self.link.channel() as channel, attempt.span(SpanName.SANDBOX) as timer:
             if not attempt.begin_in_session():
-                return Execution(results.cancelled()), self.status._replace(killed=(), kernel_end="")
+                return Execution(results.cancelled()), self.status._replace(kernel_end="")
             reader = CallReader(
                 seconds, memory_bytes, order.secrets, order.services, attempt.report_print, channel.send
             )

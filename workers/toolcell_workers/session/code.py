@@ -194,7 +194,6 @@ class CodeSession(Session):
                     notices = (_STORE_FAILED,)
         if has_shared_files:
             update["files"] = list_changes(before, self._workspace.entries)
-        self.losses.add(losses.killed_for_memory(status.killed))
         if name not in SILENT_TOOLS:
             warning, self._warning = self._warning, ""
             notices += (*(self._gate.take_notes() if self._gate else ()), *([warning] if warning else ()))
@@ -222,7 +221,6 @@ class CodeSession(Session):
                 return
             variables, left_out = self._kernel.saved, self._kernel.left_out
             status = self.status = self.link.ask_status()
-            killed = losses.killed_for_memory(status.killed)
             processes = self._halted_processes or losses.tidy((*status.processes, *left_out.processes))
             if occasion == "job_ended":
                 status, self._halted_processes = self.link.ask_status(halt=True), processes
@@ -234,7 +232,7 @@ class CodeSession(Session):
                 variables=left_out.variables, processes=processes, files=self._files_left_out(has_scratch)
             )
             self._warn_if(self._kernel.is_too_large or not has_scratch)
-            unsaved = losses.join(self.losses.peek(), killed, losses.left_behind(self._left_out))
+            unsaved = losses.join(self.losses.peek(), losses.left_behind(self._left_out))
             self._hosting.save(digest, calls, self._inventory(), unsaved)
             self._scratch.committed = self._scratch.manifest if has_scratch else EMPTY
             self._kernel.committed = variables or EMPTY
@@ -290,9 +288,8 @@ class CodeSession(Session):
         try:
             return self._run_in_kernel(order)
         finally:
-            if (
-                order.nested
-            ):  # A child that is still writing would keep the cell's files from being committed.
+            # A child that is still writing would keep the cell's files from being committed.
+            if order.nested:
                 order.nested.end()
             self._precaution.note_cell(time.monotonic() - began)
 

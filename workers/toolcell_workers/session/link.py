@@ -19,6 +19,7 @@ from toolcell_workers.engine.stream import AttachStream
 from toolcell_workers.sandbox.call_clock import GRACE_SECONDS
 from toolcell_workers.sandbox.call_reader import CallReader
 from toolcell_workers.sandbox.sandbox import SYNC_SILENCE_SECONDS, StaleError
+from toolcell_workers.session.losses import Losses, killed_for_memory
 
 _MAX_WAITING_FRAMES = 16
 _MAX_STATUS_BYTES = 512 * 1024
@@ -31,11 +32,11 @@ Inbox = SimpleQueue[Frame | Exception]
 class Channel:
     """One call's share of the stream. Failures are OSErrors and FrameErrors, and end the sandbox."""
 
-    def __init__(self, stream: AttachStream, number: int) -> None:
+    def __init__(self, stream: AttachStream, number: int, losses: Losses) -> None:
         self.inbox: Inbox = SimpleQueue()
         self.status = Status()
         """As the call left the sandbox."""
-        self._stream = stream
+        self._stream, self._losses = stream, losses
         self._heading = encode(Kind.CHANNEL, COUNT.pack(number))
 
     def send(self, kind: Kind, *pieces: bytes | memoryview) -> None:
@@ -55,7 +56,7 @@ class Channel:
             while True:
                 kind, payload = _take(self.inbox, clock)
                 if kind is Kind.STATUS:
-                    self.status = _read_status(payload)
+                    self.read_status(payload)
                 elif kind is Kind.TAINTED:
                     return None
                 elif kind is Kind.CANCEL:
@@ -66,13 +67,23 @@ class Channel:
         finally:
             reader.close()
 
+    def read_status(self, payload: bytes) -> Status:
+        try:
+            self.status = _STATUS.validate_json(payload[:_MAX_STATUS_BYTES])
+        except ValidationError:
+            raise FrameError("a malformed status") from None
+        # A killed process is named in one status only, which may be that of a save.
+        self._losses.add(killed_for_memory(self.status.killed))
+        return self.status
+
 
 class Link:
-    def __init__(self, stream: AttachStream, on_network: Callable[[bytes], None]) -> None:
+    def __init__(self, stream: AttachStream, on_network: Callable[[bytes], None], losses: Losses) -> None:
         self.error: Exception | None = None
         """Why nothing more will be read."""
         self._stream = stream
         self._on_network = on_network
+        self._losses = losses
         self._numbers = itertools.count(1)
         self._inboxes: dict[int, Inbox] = {}
         self._files: dict[Kind, Inbox] = {Kind.WORKSPACE: SimpleQueue(), Kind.SCRATCH: SimpleQueue()}
@@ -82,7 +93,7 @@ class Link:
 
     @contextmanager
     def channel(self) -> Iterator[Channel]:
-        channel = Channel(self._stream, number := next(self._numbers))
+        channel = Channel(self._stream, number := next(self._numbers), self._losses)
         self._inboxes[number] = channel.inbox
         try:
             if self.error:
@@ -95,7 +106,7 @@ class Link:
         """With `halt`, the session's processes are killed first."""
         with self.channel() as channel:
             channel.send(Kind.HALT if halt else Kind.STATUS)
-            return _read_status(_take(channel.inbox, Countdown(_ANSWER_SECONDS))[1])
+            return channel.read_status(_take(channel.inbox, Countdown(_ANSWER_SECONDS))[1])
 
     def receive_files(self, kind: Kind) -> bytes:
         return _take(self._files[kind], Countdown(SYNC_SILENCE_SECONDS))[1]
@@ -148,10 +159,3 @@ def _take(inbox: Inbox, countdown: Countdown) -> Frame:
         inbox.put(item)  # For the next reader too.
         raise item
     return item
-
-
-def _read_status(payload: bytes) -> Status:
-    try:
-        return _STATUS.validate_json(payload[:_MAX_STATUS_BYTES])
-    except ValidationError:
-        raise FrameError("a malformed status") from None
