@@ -91,7 +91,13 @@ Size = Annotated[ByteSize, Field(ge=0), BeforeValidator(_read_size)]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
+        defer_build=True,  # An embedded role is handed settings that have been checked.
+    )
 
 
 class Ceiling(_Section):
@@ -170,7 +176,7 @@ class Settings(_Section):
     """These secrets enter no sandbox. The gate puts each into requests to its own hosts."""
     trust_proxy: bool = False
     """The upstream proxy resolves names and refuses private addresses itself."""
-    ceiling: Ceiling = Ceiling()
+    ceiling: Ceiling = Field(default_factory=Ceiling)
     tenants: dict[str, Ceiling] = Field(default_factory=dict)
 
     api_tokens: dict[str, SecretStr] = Field(default_factory=dict)

@@ -123,8 +123,8 @@ def test_an_image_is_built_once_for_all_who_wait_and_a_new_runner_keeps_its_depe
         ensure(workers[0], dependencies=(package,), requires_python="<3")
     assert len(builds) == 2
 
-    upgraded = layers.runner_context() + bytes(512)
-    monkeypatch.setattr(layers, "runner_context", lambda: upgraded)
+    upgraded = {**layers.read_runner(), "runner/new.py": b""}
+    monkeypatch.setattr(layers, "read_runner", lambda: upgraded)
     assert ensure(new_images(engine), dependencies=(package,)) != tag
     assert [name.partition(":")[0] for name in builds[2:]] == ["toolcell-sandbox"]
 

@@ -1,19 +1,14 @@
 import ast
-import io
-import tarfile
 
-from toolcell_workers.engine.images.layers import runner_context
+from toolcell_workers.engine.images.layers import read_runner
 
 
 def test_an_image_gets_exactly_the_modules_of_proto_that_the_runner_needs():
-    with tarfile.open(fileobj=io.BytesIO(runner_context())) as archive:
-        trees = {
-            name.removeprefix("runner/").removesuffix(".py").replace("/", "."): ast.parse(
-                archive.extractfile(name).read()
-            )
-            for name in archive.getnames()
-            if name.endswith(".py") and not name.endswith("__init__.py")
-        }
+    trees = {
+        name.removeprefix("runner/").removesuffix(".py").replace("/", "."): ast.parse(source)
+        for name, source in read_runner().items()
+        if name.endswith(".py") and not name.endswith("__init__.py")
+    }
     needed, pending = set(), [name for name in trees if name.startswith("toolcell_runner")]
     while pending:
         needed.add(name := pending.pop())

@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from docker.errors import APIError
-from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_fixed
 
 from toolcell_proto.errors import UnavailableError
 from toolcell_proto.limits import MB
@@ -35,6 +34,8 @@ HEARTBEAT_SECONDS = 3
 ABANDONED_SECONDS = 30
 _STARTS_AT_ONCE = 4  # More only makes the engine slower at each.
 _CONFLICT = 409
+_RETRIES = 2
+_RETRY_SECONDS = 0.2
 _SWAP_CHECK_SECONDS = 60  # Swap can be turned on at any time.
 _SHIM_BYTES = 8 * MB  # The engine's own process for a container, which is outside its cgroup.
 
@@ -211,8 +212,11 @@ def held_bytes(memory_stats: dict[str, Any]) -> int | None:
 
 def _with_retries(request: Callable[..., Reply], *arguments: object) -> Reply:
     """Repeat a request that the engine did not answer. One that it refused is not repeated."""
-    unanswered = retry_if_exception(
-        lambda error: isinstance(error, OSError) and not isinstance(error, APIError)
-    )
-    retrying = Retrying(retry=unanswered, stop=stop_after_attempt(3), wait=wait_fixed(0.2), reraise=True)
-    return retrying(request, *arguments)
+    for _ in range(_RETRIES):  # Importing tenacity would hold up a worker's first container.
+        try:
+            return request(*arguments)
+        except APIError:
+            raise
+        except OSError:
+            time.sleep(_RETRY_SECONDS)
+    return request(*arguments)

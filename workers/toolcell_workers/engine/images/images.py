@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import io
 import re
 import shutil
 import threading
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 from docker import DockerClient
@@ -21,7 +20,6 @@ from toolcell_proto.errors import LoadError, UnavailableError
 from toolcell_proto.spans import SpanName
 from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.settings import Settings
-from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.connection import (
     DEBIAN_BASE,
     OFFICIAL_BASE,
@@ -48,6 +46,9 @@ from toolcell_workers.engine.images.npm import (
 from toolcell_workers.engine.images.output import BUILDS_FOLDER, BuildError, Output, Recipe, RunBuild
 from toolcell_workers.engine.images.restrictions import Restrictions
 from toolcell_workers.engine.images.wheels import RUNNER_DEPENDENCY, check_dependencies
+
+if TYPE_CHECKING:
+    from toolcell_workers.attempt import Attempt
 
 _STOP_CHECK_SECONDS = 0.1
 _SCRATCH_SECONDS = 6 * 3600  # Far longer than any build may take.
@@ -95,9 +96,8 @@ class Images:
         self._cache = ImageCache(docker)
         self._find_interpreter = cache(partial(find_interpreter, docker))
         self._recipes = {name: layers.read_dockerfile(name) for name in ("packages", "node", "npm")}
-        # Read now, so that sandboxes speak this worker's protocol even after an upgrade on disk.
-        self._runner = layers.runner_context()
-        self._runner_digest = _digest(self._runner)
+        self._runner = layers.read_runner()
+        self._runner_digest = _digest(*self._runner, *self._runner.values())
         self._in_progress: WeakValueDictionary[str, Future[None]] = WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -106,7 +106,7 @@ class Images:
         return cls(connect_docker(), settings, run_build)
 
     @engine_errors("The sandbox's image could not be prepared")
-    def ensure(self, toolset: ToolsetSource, attempt: Attempt) -> str:
+    def ensure(self, toolset: ToolsetSource, attempt: "Attempt") -> str:
         """The name of the toolset's image. It is good for days, but ask again for each container."""
         dependencies = check_dependencies(toolset.dependencies)
         npm_packages = None if toolset.npm_packages is None else check_npm_packages(toolset.npm_packages)
@@ -183,7 +183,7 @@ class Images:
 
         tag = self._cache.todays_tag(f"toolcell-sandbox:{_digest(top.key, self._runner_digest)}")
         if self._cache.take(tag) is None:
-            build = partial(layers.build, docker, tag, str(top.image.id), io.BytesIO(self._runner))
+            build = partial(layers.build_runner, docker, tag, str(top.image.id), self._runner)
             make(tag, build, "the sandbox's image to be built")
         return tag
 
@@ -232,7 +232,7 @@ class Images:
                     return fuller
         return None
 
-    def _make(self, tag: str, make: Callable[[], None], reason: str, attempt: Attempt) -> Image:
+    def _make(self, tag: str, make: Callable[[], None], reason: str, attempt: "Attempt") -> Image:
         """Wait for `make`, which has a thread of its own so that any one waiter can give up."""
         with self._lock:
             if (made := self._in_progress.get(tag)) is None or made.done():

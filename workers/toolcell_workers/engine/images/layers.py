@@ -5,6 +5,7 @@ import json
 import tarfile
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +18,6 @@ from toolcell_workers.engine.connection import post
 from toolcell_workers.engine.images.interpreter import Interpreter
 from toolcell_workers.engine.images.output import MAX_BUILD_SECONDS, Build, add_output
 from toolcell_workers.engine.images.restrictions import Restrictions
-from toolcell_workers.engine.images.sources import install_packages
 
 PYTHON_LABEL = "toolcell.python"
 MAX_DEPENDENCIES_BYTES = 16 * 1024 * MB
@@ -45,16 +45,18 @@ def read_dockerfile(name: str) -> bytes:
     return (_locate("toolcell_runner") / "dockerfiles" / f"{name}.Dockerfile").read_bytes()
 
 
-def runner_context() -> bytes:
-    """The runner's build context. The same source always gives the same bytes."""
-    context = io.BytesIO()
-    with tarfile.open(fileobj=context, mode="w") as archive:
-        _add_dockerfile(archive, "sandbox")
-        for package, modules in (("toolcell_proto", _PROTO_MODULES), ("toolcell_runner", ["**/*"])):
-            root = _locate(package)
-            for path in sorted(path for module in modules for path in root.glob(f"{module}.py")):
-                archive.add(path, f"runner/{path.relative_to(root.parent)}", filter=_readable_by_all)
-    return context.getvalue()
+@cache
+def read_runner() -> Mapping[str, bytes]:
+    """The files of the runner's build context, by path.
+
+    They are read once, so that sandboxes speak this worker's protocol even after an upgrade on disk.
+    """
+    files = {"Dockerfile": read_dockerfile("sandbox")}
+    for package, modules in (("toolcell_proto", _PROTO_MODULES), ("toolcell_runner", ["**/*"])):
+        root = _locate(package)
+        for path in sorted(path for module in modules for path in root.glob(f"{module}.py")):
+            files[f"runner/{path.relative_to(root.parent)}"] = path.read_bytes()
+    return files
 
 
 def build_packages(
@@ -67,23 +69,26 @@ def build_packages(
     restrictions: Restrictions,
     run: Build | None,
 ) -> None:
+    from toolcell_workers.engine.images.sources import install_packages  # Most workers build nothing.
+
     with tempfile.TemporaryDirectory(dir=scratch) as site, tempfile.TemporaryFile(dir=scratch) as context:
         with tempfile.TemporaryDirectory(dir=scratch) as lists:
             install_packages(dependencies, interpreter, Path(site), restrictions.uv_options(Path(lists)), run)
         if sum(path.lstat().st_size for path in Path(site).rglob("*")) > MAX_DEPENDENCIES_BYTES:
             raise LoadError(f"The dependencies unpack to over {MAX_DEPENDENCIES_BYTES // MB} MB, the limit.")
         with tarfile.open(fileobj=context, mode="w") as archive:
-            _add_dockerfile(archive, "packages")
+            _add_file(archive, "Dockerfile", read_dockerfile("packages"))
             archive.add(site, "site", filter=_readable_by_all)
         context.seek(0)
         build(docker, tag, base_id, context, {PYTHON_LABEL: interpreter.version})
 
 
 def build_node(docker: DockerClient, tag: str, base_id: str, node_id: str) -> None:
-    context = io.BytesIO()
-    with tarfile.open(fileobj=context, mode="w") as archive:
-        _add_dockerfile(archive, "node")
-    build(docker, tag, base_id, io.BytesIO(context.getvalue()), NODE=node_id)
+    build(docker, tag, base_id, _context_of({"Dockerfile": read_dockerfile("node")}), NODE=node_id)
+
+
+def build_runner(docker: DockerClient, tag: str, base_id: str, files: Mapping[str, bytes]) -> None:
+    build(docker, tag, base_id, _context_of(files))
 
 
 def build_npm(
@@ -91,7 +96,7 @@ def build_npm(
 ) -> None:
     with run("npm", packages, MAX_BUILD_SECONDS) as output, tempfile.TemporaryFile(dir=scratch) as context:
         with tarfile.open(fileobj=context, mode="w") as archive:
-            _add_dockerfile(archive, "npm")
+            _add_file(archive, "Dockerfile", read_dockerfile("npm"))
             add_output(archive, output, "npm")
         context.seek(0)
         build(docker, tag, base_id, context)
@@ -135,11 +140,20 @@ def _locate(package: str) -> Path:
     return Path(spec.origin).parent
 
 
-def _add_dockerfile(archive: tarfile.TarFile, name: str) -> None:
-    text = read_dockerfile(name)
-    member = tarfile.TarInfo("Dockerfile")
-    member.size = len(text)
-    archive.addfile(member, io.BytesIO(text))
+def _context_of(files: Mapping[str, bytes]) -> IO[bytes]:
+    context = io.BytesIO()
+    with tarfile.open(fileobj=context, mode="w") as archive:
+        for path, content in files.items():
+            _add_file(archive, path, content)
+    context.seek(0)
+    return context
+
+
+def _add_file(archive: tarfile.TarFile, path: str, content: bytes) -> None:
+    """Root owns it, and all can read it."""
+    member = tarfile.TarInfo(path)
+    member.size = len(content)
+    archive.addfile(member, io.BytesIO(content))
 
 
 def _readable_by_all(member: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import IO, Literal, NamedTuple, Protocol
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from toolcell_proto.errors import LoadError
 
@@ -26,6 +26,8 @@ class BuildError(LoadError):
 
 class Entry(BaseModel):
     """It has no owner and no mode, so a build can make no device and no set-uid program."""
+
+    model_config = ConfigDict(defer_build=True)
 
     path: str
     kind: Literal["folder", "file", "program", "link"]
