@@ -6,6 +6,7 @@ from contextlib import closing
 from toolcell_proto.calls import Call, Load
 from toolcell_proto.errors import UsageError
 from toolcell_proto.routing import CALL_QUEUES, LOAD_QUEUE
+from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.descriptors import allow_many_connections
 from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.role import Role, RoleOptions
@@ -23,7 +24,7 @@ _COLLECT_SECONDS = 600
 _RECOVER_SECONDS = 0.5
 
 
-def run_worker(settings: Settings, options: RoleOptions) -> None:
+def run_worker(settings: Settings, options: RoleOptions, first_load: ToolsetSource | None = None) -> None:
     if unknown := set(options.queues) - set(CALL_QUEUES):
         raise UsageError(f"There is no queue {min(unknown)!r}. Choose from: {', '.join(CALL_QUEUES)}.")
     queues = (*(options.queues or CALL_QUEUES), LOAD_QUEUE)
@@ -58,6 +59,8 @@ def run_worker(settings: Settings, options: RoleOptions) -> None:
         closing(Telemetry("worker")) as telemetry,
         closing(Executor(settings, store, role.id, role.membership)) as executor,
     ):
+        if first_load:
+            executor.sandboxes.expect(first_load)
         telemetry.observe_queues(lambda: role.membership.status().queues)
         tasks = Tasks(settings, executor, telemetry)
         memory = MemoryManager(

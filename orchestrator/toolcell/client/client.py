@@ -202,6 +202,7 @@ class AsyncClient:
     ) -> AsyncToolset:
         """Load what `toolcell_runtime.bundles` has packed."""
         loading = Loading(self.services, source, archive, allow, origin)
+        await self.services.offload(self.services.stack.expect_load, source)
         await self.services.start_roles("worker")
         toolset = loading.finish(await loading.work.perform())
         await self._ledger.save_toolset(toolset.id, toolset.spec)

@@ -6,8 +6,6 @@ import signal
 import time
 from contextlib import ExitStack, closing, suppress
 
-from pydantic import SecretStr
-
 from toolcell.stack.private_redis import RedisUser
 from toolcell.stack.processes import READY, is_locked, lock_file, start_module, tell_parent
 from toolcell.stack.role_process import RoleProcess
@@ -74,9 +72,8 @@ def stop_background(settings: Settings) -> bool:
 def _serve(settings: Settings, held: ExitStack) -> None:
     from toolcell.stack.jaeger import start_jaeger
 
-    url = held.enter_context(closing(RedisUser(settings))).url
+    settings = held.enter_context(closing(RedisUser(settings))).settings_for_roles()
     jaeger = start_jaeger(settings, held)
-    settings = settings.model_copy(update={"redis_url": SecretStr(url)})
     env = jaeger.env | dict(os.environ)
     roles = {name: RoleProcess(name, "", settings, env) for name in ROLES}
     held.callback(_drain, roles)

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from pydantic import SecretStr
-
 from toolcell.stack.background import find_background
 from toolcell.stack.private_redis import RedisUser
 from toolcell.stack.role_process import RoleProcess
 from toolcell_proto.errors import UnavailableError
+from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.settings import Settings
 
 # Once a client has closed, nobody waits for its calls. This is enough to export its last job's trace.
@@ -43,6 +42,9 @@ class Stack:
         This is cheap to repeat, and a later call raises why an orchestrator could not start.
         """
 
+    def expect_load(self, toolset: ToolsetSource) -> None:
+        """Start a worker if none is running, without waiting. It starts the toolset's container at once."""
+
     def before_closing(self, action: Callable[[], None]) -> None:
         """`action` runs before the roles stop. It must not refer to this stack, which it would keep."""
         self._held.callback(action)
@@ -59,9 +61,7 @@ class _OwnStack(Stack):
         super().__init__(redis.url, settings.jaeger_url, redis)
         self.id = os.urandom(6).hex()
         drain_seconds = min(settings.drain_seconds, _DRAIN_SECONDS)
-        self._settings = settings.model_copy(
-            update={"redis_url": SecretStr(redis.url), "drain_seconds": drain_seconds}
-        )
+        self._settings = redis.settings_for_roles().model_copy(update={"drain_seconds": drain_seconds})
         self._roles: dict[str, RoleProcess] = {}
         self._lock = threading.Lock()
         self._closed = False
@@ -72,19 +72,22 @@ class _OwnStack(Stack):
             if not role.ready and (role.name == "worker" or role.ended.is_set()):
                 self._wait_for(role)
 
+    def expect_load(self, toolset: ToolsetSource) -> None:
+        self._running("worker", toolset)
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
         super().close()
 
-    def _running(self, name: str) -> RoleProcess:
+    def _running(self, name: str, first_load: ToolsetSource | None = None) -> RoleProcess:
         """The role, started if it never was or has died. One that failed to start is kept, to raise why."""
         with self._lock:
             if self._closed:
                 raise UnavailableError("This client is closed. Make a new one.")
             role = self._roles.get(name)
             if role is None or (role.ready and role.ended.is_set()):
-                role = self._roles[name] = RoleProcess(name, self.id, self._settings)
+                role = self._roles[name] = RoleProcess(name, self.id, self._settings, first_load=first_load)
             return role
 
     def _wait_for(self, role: RoleProcess) -> None:

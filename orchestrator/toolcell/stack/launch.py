@@ -1,5 +1,9 @@
-"""Starts a role. This is the only code that knows both the orchestrator and the workers."""
+"""Starts a role. This is the only code that knows both the orchestrator and the workers.
 
+Nearly all of a role's start is imports, so they are made in the functions below, and not at the top.
+"""
+
+import gc
 import os
 import pickle
 import signal
@@ -8,42 +12,55 @@ import threading
 import time
 import traceback
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from pydantic import SecretStr
-
-from toolcell.stack.private_redis import RedisUser
 from toolcell.stack.processes import READY, tell_parent
 from toolcell_proto.errors import ToolcellError
-from toolcell_runtime.role import SAVING_SECONDS, RoleOptions
-from toolcell_runtime.settings import Settings
-from toolcell_runtime.telemetry import configure_logging
 
-_EXIT_SECONDS = SAVING_SECONDS + 20  # How long after its drain an embedded role may take to end.
+if TYPE_CHECKING:
+    from toolcell_proto.tools import ToolsetSource
+    from toolcell_runtime.role import RoleOptions
+    from toolcell_runtime.settings import Settings
+
+_READY_SECONDS = 10  # How long a stop may be put off for a role that is starting.
+_EXIT_SECONDS = 20  # How long an embedded role may take to end, once it has drained and saved its sessions.
+# Imports make many objects and little garbage, so the collector is held back until the role is ready.
+_STARTING_GC_THRESHOLD = 1_000_000
+_USUAL_GC_THRESHOLDS = gc.get_threshold()
 
 
-def run_role(name: str, settings: Settings, options: RoleOptions) -> NoReturn:
+def run_role(name: str, settings: "Settings", options: "RoleOptions") -> NoReturn:
     """Serve until SIGTERM or SIGINT, then exit. With no Redis configured, the role joins the private one."""
-    _serve(name, settings, options)
+    gc.set_threshold(_STARTING_GC_THRESHOLD)
+    _serve(name, settings, replace(options, on_ready=_resume_gc))
     os._exit(0)  # Python would wait for Celery's pool threads.
 
 
-def _serve(name: str, settings: Settings, options: RoleOptions) -> None:
+def _serve(
+    name: str, settings: "Settings", options: "RoleOptions", first_load: "ToolsetSource | None" = None
+) -> None:
+    from toolcell.stack.private_redis import RedisUser
+    from toolcell_runtime.telemetry import configure_logging
+
     configure_logging(name, json=options.json_logs)
     _never_import_from_working_folder()
     with ExitStack() as held:
         if settings.redis_url is None:
-            url = held.enter_context(closing(RedisUser(settings))).url
-            settings = settings.model_copy(update={"redis_url": SecretStr(url)})
+            settings = held.enter_context(closing(RedisUser(settings))).settings_for_roles()
         if name == "worker":
             from toolcell_workers.role import run_worker
 
-            run_worker(settings, options)
+            run_worker(settings, options, first_load)
         else:
             from toolcell.loop.role import run_orchestrator
 
             run_orchestrator(settings, options)
+
+
+def _resume_gc() -> None:
+    gc.set_threshold(*_USUAL_GC_THRESHOLDS)
 
 
 def _never_import_from_working_folder() -> None:
@@ -55,10 +72,24 @@ def _never_import_from_working_folder() -> None:
 
 def _serve_parent(name: str, stack_id: str) -> None:
     """The other end of a `RoleProcess`. Settings come on stdin. A further byte, or its end, means stop."""
+    may_stop = threading.Event()
+
+    def on_ready() -> None:
+        _resume_gc()
+        may_stop.set()
+        tell_parent(READY)
+
+    gc.set_threshold(_STARTING_GC_THRESHOLD)
     try:
-        settings = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_end_with_parent, args=[settings.drain_seconds], daemon=True).start()
-        _serve(name, settings, RoleOptions(stack_id=stack_id, on_ready=lambda: tell_parent(READY)))
+        settings, first_load = pickle.load(sys.stdin.buffer)
+        if first_load is None:  # SIGTERM kills a role that is not ready, which could leave a container.
+            may_stop.set()
+        threading.Thread(
+            target=_end_with_parent, args=[may_stop, settings.drain_seconds], daemon=True
+        ).start()
+        from toolcell_runtime.role import RoleOptions
+
+        _serve(name, settings, RoleOptions(stack_id=stack_id, on_ready=on_ready), first_load)
     except ToolcellError as error:
         tell_parent(str(error))
     except Exception:
@@ -67,10 +98,13 @@ def _serve_parent(name: str, stack_id: str) -> None:
         _end_process_group()
 
 
-def _end_with_parent(drain_seconds: float) -> None:
+def _end_with_parent(may_stop: threading.Event, drain_seconds: float) -> None:
     sys.stdin.buffer.read(1)
+    may_stop.wait(_READY_SECONDS)
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(drain_seconds + _EXIT_SECONDS)
+    from toolcell_runtime.role import SAVING_SECONDS
+
+    time.sleep(drain_seconds + SAVING_SECONDS + _EXIT_SECONDS)
     _end_process_group()
 
 

@@ -8,6 +8,8 @@ import sys
 import threading
 from typing import IO
 
+from pydantic import SecretStr
+
 from toolcell.stack.processes import READY, is_locked, lock_file, start_module
 from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.settings import Settings
@@ -40,6 +42,9 @@ class RedisUser:
             self._lock.close()
             raise
         threading.Thread(target=self._watch, name="toolcell-redis", daemon=True).start()
+
+    def settings_for_roles(self) -> Settings:
+        return self._settings.model_copy(update={"redis_url": SecretStr(self.url)})
 
     def close(self) -> None:
         if os.getpid() == self._pid and not self._lock.closed:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from toolcell.stack.private_redis import lock_redis
 from toolcell.stack.processes import READY, start_module
 from toolcell_proto.errors import UnavailableError
+from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.settings import Settings
 
 MAX_START_SECONDS = 120
@@ -15,7 +16,12 @@ MAX_START_SECONDS = 120
 
 class RoleProcess:
     def __init__(
-        self, name: str, stack_id: str, settings: Settings, env: Mapping[str, str] | None = None
+        self,
+        name: str,
+        stack_id: str,
+        settings: Settings,
+        env: Mapping[str, str] | None = None,
+        first_load: ToolsetSource | None = None,
     ) -> None:
         self.name = name
         self._log = settings.folder("logs") / f"{name}.log"
@@ -27,7 +33,7 @@ class RoleProcess:
             self._process = start_module(
                 "toolcell.stack.launch", name, stack_id, log=self._log, locks=[redis_lock], env=env
             )
-        self._send(pickle.dumps(settings))
+        self._send(pickle.dumps((settings, first_load)))
         threading.Thread(target=self._watch, daemon=True).start()
 
     @property

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from tests.support.server import TOKENS, Server
 from tests.support.stack import eventually, run_cli
 from toolcell import Agent, Client, ScriptedModel, UnavailableError
 from toolcell.stack.joining import join_stack
+from toolcell_runtime.bundles import pack
 from toolcell_runtime.settings import load_settings
 
 pytestmark = pytest.mark.slow
@@ -103,6 +105,28 @@ def test_a_worker_that_dies_is_replaced(home, engine):
     home.wait_until_empty()
     with pytest.raises(UnavailableError, match="closed"):
         stack.ensure_roles("worker")
+
+
+def test_a_new_worker_starts_the_container_for_its_first_load_unasked(home, engine, tmp_path):
+    (tmp_path / "tools.py").write_text(TOOLS)
+    with Client() as earlier:
+        earlier.load(tmp_path / "tools.py")  # Builds the image.
+    home.wait_until_empty()
+
+    with Client() as client:
+        client.inner.services.stack.expect_load(pack(tmp_path / "tools.py")[0])
+        ids = eventually(lambda: [role.id for role in client.status().roles])
+        (ahead,) = eventually(lambda: sandboxes_of(engine, ids))
+        client.load(tmp_path / "tools.py")
+        assert [container["Id"] for container in sandboxes_of(engine, ids)] == [ahead["Id"]]
+    home.wait_until_empty()
+    assert not sandboxes_of(engine, ids)
+
+    with closing(join_stack(load_settings())) as stack:  # This one is stopped while it starts.
+        stack.expect_load(pack(tmp_path / "tools.py")[0])
+    home.wait_until_empty()
+    ids = re.findall(r"worker-\w+", (home.path / "logs/worker.log").read_text())
+    assert len(set(ids)) == 3 and not sandboxes_of(engine, ids)
 
 
 def test_a_dropped_client_keeps_its_roles_only_while_something_of_it_is_in_use(

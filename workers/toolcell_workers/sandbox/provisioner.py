@@ -77,6 +77,11 @@ class Provisioner:
             self._standby.maintain(idle_seconds=0)
         return freed_bytes
 
+    def expect(self, toolset: ToolsetSource) -> None:
+        """It is about to be loaded, so have a container started for it."""
+        if image := self._images.find(toolset):
+            self._standby.prepare(image)
+
     def start_cold(self, key: SandboxKey, toolset: ToolsetSource, attempt: Attempt) -> Sandbox:
         start = partial(self._start, key, toolset, self._images.ensure(toolset, attempt))
         with attempt.span(SpanName.COLD_START):

@@ -10,18 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
 from weakref import WeakValueDictionary
 
 from docker import DockerClient
 from docker.models.images import Image
 
-from toolcell_proto.errors import LoadError, UnavailableError
+from toolcell_proto.errors import LoadError, ToolcellError, UnavailableError
 from toolcell_proto.spans import SpanName
 from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.settings import Settings
 from toolcell_workers.engine.connection import (
     DEBIAN_BASE,
+    ENGINE_ERRORS,
     OFFICIAL_BASE,
     OFFICIAL_CODE_BASE,
     connect_docker,
@@ -108,14 +109,17 @@ class Images:
     @engine_errors("The sandbox's image could not be prepared")
     def ensure(self, toolset: ToolsetSource, attempt: "Attempt") -> str:
         """The name of the toolset's image. It is good for days, but ask again for each container."""
-        dependencies = check_dependencies(toolset.dependencies)
-        npm_packages = None if toolset.npm_packages is None else check_npm_packages(toolset.npm_packages)
-        contents = _Contents(dependencies, Restrictions.of(toolset), npm_packages, toolset.requires_python)
-        name = choose_base(self._docker, self._settings, toolset)
-        if npm_packages is not None and name == DEBIAN_BASE and find_image(self._docker, DEBIAN_NODE_BASE):
-            name = DEBIAN_NODE_BASE
-        make = partial(self._make, attempt=attempt)
-        return self._assemble(self._fetch(name, make), contents, make)
+        return self._provide(toolset, partial(self._make, attempt=attempt))
+
+    def find(self, toolset: ToolsetSource) -> str | None:
+        """The same, if nothing has to be pulled or built. Whatever is wrong is left for `ensure` to say."""
+
+        def refuse(name: str, *_: object) -> NoReturn:
+            raise UnavailableError(f"The engine lacks {name}.")
+
+        with suppress(ToolcellError, *ENGINE_ERRORS):
+            return self._provide(toolset, refuse)
+        return None
 
     @engine_errors("Old images could not be removed")
     def reclaim(self) -> None:
@@ -125,6 +129,15 @@ class Images:
             with suppress(FileNotFoundError):  # Its build has just ended, or another worker came first.
                 if path.stat().st_mtime < time.time() - _SCRATCH_SECONDS:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def _provide(self, toolset: ToolsetSource, make: MakeOnce) -> str:
+        dependencies = check_dependencies(toolset.dependencies)
+        npm_packages = None if toolset.npm_packages is None else check_npm_packages(toolset.npm_packages)
+        contents = _Contents(dependencies, Restrictions.of(toolset), npm_packages, toolset.requires_python)
+        name = choose_base(self._docker, self._settings, toolset)
+        if npm_packages is not None and name == DEBIAN_BASE and find_image(self._docker, DEBIAN_NODE_BASE):
+            name = DEBIAN_NODE_BASE
+        return self._assemble(self._fetch(name, make), contents, make)
 
     def _fetch(self, name: str, make: MakeOnce) -> _Base:
         return _Base(name, fetch_base(self._docker, name, make))
