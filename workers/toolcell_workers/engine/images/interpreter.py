@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from docker import DockerClient
 from docker.errors import APIError
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 from toolcell_proto.errors import LoadError
@@ -57,8 +56,12 @@ def wheel_platform(machine: str, libc: str, libc_version: str) -> str:
 
 
 def check_python(version: str, required: str | None) -> None:
+    if not required:
+        return
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet  # Slow to import.
+
     try:
-        fits = SpecifierSet(required or "").contains(version)
+        fits = SpecifierSet(required).contains(version)
     except InvalidSpecifier:
         raise LoadError(f'requires-python is {required!r}, which is not a range such as ">=3.11".') from None
     if not fits:

@@ -2,16 +2,16 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from toolcell_proto.errors import LoadError, UnavailableError
 from toolcell_proto.tools import ToolsetSource
+from toolcell_workers.engine.images.wheels import read_requirement
 
 _UV_SECONDS = 30
 
@@ -47,13 +47,10 @@ class Restrictions(NamedTuple):
 
 def _checked(text: str) -> str:
     """In a requirements file, uv would obey an option, fetch a URL and expand a variable."""
-    try:
-        requirement = Requirement(text)
-        requirement.name = canonicalize_name(requirement.name)
-        if not requirement.url and (line := str(requirement)).isprintable() and not {*"$\\#"} & {*line}:
-            return line
-    except (InvalidRequirement, RecursionError):
-        pass
+    if (requirement := read_requirement(text)) and not requirement.url:
+        with suppress(RecursionError):  # A marker may be nested deeply.
+            if (line := str(requirement)).isprintable() and not {*"$\\#"} & {*line}:
+                return line
     raise LoadError(f"The constraint {text[:80]!r} is refused. It may have a name, versions and a marker.")
 
 

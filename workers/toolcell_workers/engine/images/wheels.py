@@ -11,15 +11,16 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from toolcell_proto.errors import LoadError, UnavailableError
 from toolcell_proto.limits import MAX_DEPENDENCIES
 from toolcell_workers.engine.images.interpreter import Interpreter
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 MAX_DEPENDENCY_LENGTH = 300
 MAX_INSTALL_SECONDS = 900
@@ -128,19 +129,27 @@ def run_uv(
     return Resolution([Release(*each) for each in _CHOSEN.findall(message)], passed_over, failure)
 
 
-def _parse(text: str) -> Requirement:
-    if len(text) > MAX_DEPENDENCY_LENGTH:
-        raise LoadError(f"The dependency {text[:40]!r}... is over {MAX_DEPENDENCY_LENGTH} characters long.")
-    refusal = LoadError(
-        f'The dependency {text!r} is refused. Name a package on the index, as in "pandas>=2": '
-        "URLs, paths and options are not accepted."
-    )
+def read_requirement(text: str) -> "Requirement | None":
+    """None if it is not one."""
+    from packaging.requirements import InvalidRequirement, Requirement  # Slow to import.
+    from packaging.utils import canonicalize_name
+
     try:
         requirement = Requirement(text)
     except (InvalidRequirement, RecursionError):
-        raise refusal from None
+        return None
     # This also takes the dots out of a name such as "x.tar.gz", which uv would read as a file.
     requirement.name = canonicalize_name(requirement.name)
-    if requirement.url and requirement.name != "toolcell":
-        raise refusal
+    return requirement
+
+
+def _parse(text: str) -> "Requirement":
+    if len(text) > MAX_DEPENDENCY_LENGTH:
+        raise LoadError(f"The dependency {text[:40]!r}... is over {MAX_DEPENDENCY_LENGTH} characters long.")
+    requirement = read_requirement(text)
+    if requirement is None or (requirement.url and requirement.name != "toolcell"):
+        raise LoadError(
+            f'The dependency {text!r} is refused. Name a package on the index, as in "pandas>=2": '
+            "URLs, paths and options are not accepted."
+        )
     return requirement
