@@ -2,19 +2,13 @@
 
 import logging
 import threading
-from typing import Any
-
-from tenacity import (
-    RetryCallState,
-    Retrying,
-    retry_if_exception_type,
-    stop_after_delay,
-    stop_when_event_set,
-    wait_exponential,
-)
+from typing import TYPE_CHECKING, Any
 
 from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.store import FileStore
+
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +26,14 @@ class PatientStore:
         return getattr(self._store, name)
 
     def add(self, *arguments: Any, **options: Any) -> str:
+        from tenacity import (  # Slow to import.
+            Retrying,
+            retry_if_exception_type,
+            stop_after_delay,
+            stop_when_event_set,
+            wait_exponential,
+        )
+
         retrying = Retrying(
             retry=retry_if_exception_type(UnavailableError),
             stop=stop_after_delay(PATIENCE_SECONDS) | stop_when_event_set(self._interrupted),
@@ -46,6 +48,6 @@ class PatientStore:
         self._interrupted.wait(seconds)
 
 
-def _log_first_failure(state: RetryCallState) -> None:
+def _log_first_failure(state: "RetryCallState") -> None:
     if state.attempt_number == 1 and state.outcome:
         logger.warning("A call's files wait for the store. %s", state.outcome.exception())
