@@ -8,6 +8,7 @@ A span that has ended never changes, whatever events follow.
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from toolcell.models.specs import model_name
 from toolcell.timeline.entries import Phase, PhaseKind, State
@@ -30,7 +31,7 @@ from toolcell_proto.events import (
     ToolOutput,
     ToolRetried,
 )
-from toolcell_proto.jobs import JobResult, JobSpec
+from toolcell_proto.jobs import JobResult, JobSpec, job_id_of
 from toolcell_proto.spans import Attributes, Span, SpanName, TraceContext
 from toolcell_runtime.telemetry import as_content, tool_span
 from toolcell_runtime.telemetry.usage import usage_attributes
@@ -39,6 +40,8 @@ RUNNING = "toolcell.running"
 """The attribute of a span that has not ended. Its end is the time at which it was read."""
 REPEATED = "toolcell.repeated"
 """The attribute of a request that was made again, because the orchestrator that first made it was lost."""
+JOB_ATTEMPT = "toolcell.job.attempt"
+"""The attribute of a retried job's span, from its second attempt on."""
 
 _MS = 1_000_000
 _GAP_NS = 250 * _MS
@@ -52,9 +55,9 @@ _WAITS: dict[PhaseKind, str] = {
 def whole_trace(spec: JobSpec, events: Sequence[Event]) -> list[Span]:
     """All the job's spans, the root first, without content, as far as the job has come."""
     spans: list[Span] = []
-    for attempt, its_events in _attempts(spec, events):
+    for attempt in _attempts(spec, events):
         job = _SpanBuilder(attempt, with_content=False)
-        job.add(its_events)
+        job.add(attempt.events)
         spans += [*job.own(), *job.workers]
     return spans
 
@@ -66,29 +69,35 @@ def spans_since(
 
     Unless the job has finished, the events may begin at any `StepFinished` up to the cursor.
     """
-    found = [_spans_since(*attempt, cursor, with_content) for attempt in _attempts(spec, events)]
+    found = [_spans_since(attempt, cursor, with_content) for attempt in _attempts(spec, events)]
     return [span for own, _ in found for span in own], [span for _, workers in found for span in workers]
 
 
-def _attempts(spec: JobSpec, events: Sequence[Event]) -> Iterator[tuple[JobSpec, list[Event]]]:
-    """Each attempt of a retried job, as if it were a job of its own."""
+class _Attempt(NamedTuple):
+    """One attempt at a job, as if it were a job of its own."""
+
+    number: int
+    spec: JobSpec
+    events: Sequence[Event]
+
+
+def _attempts(spec: JobSpec, events: Sequence[Event]) -> Iterator[_Attempt]:
     current: list[Event] = []
+    number = 1
     for event in events:
         if isinstance(event, JobRetried):
             result = JobResult(finish_reason=event.finish_reason, error=event.error, usage=event.usage)
             current.append(Finished(id=event.ending_id, result=result))
-            yield spec.model_copy(update={"trace": event.trace}), current
-            spec = spec.model_copy(update={"trace": event.next_trace})
+            yield _Attempt(number, spec.model_copy(update={"trace": event.trace}), current)
+            number, spec = event.attempt, spec.model_copy(update={"trace": event.next_trace})
             current = [Started(id=event.id, prompt=spec.prompt)]
         else:
             current.append(event)
-    yield spec, current
+    yield _Attempt(number, spec, current)
 
 
-def _spans_since(
-    spec: JobSpec, events: Sequence[Event], cursor: str | None, with_content: bool
-) -> tuple[list[Span], list[Span]]:
-    job = _SpanBuilder(spec, with_content)
+def _spans_since(attempt: _Attempt, cursor: str | None, with_content: bool) -> tuple[list[Span], list[Span]]:
+    job, events = _SpanBuilder(attempt, with_content), attempt.events
     seen = sum(order_of(event.id) <= order_of(cursor) for event in events) if cursor else 0
     job.add(events[:seen])
     sent, workers_sent = {span.id for span in job.own() if RUNNING not in span.attributes}, len(job.workers)
@@ -100,11 +109,12 @@ def _spans_since(
 class _SpanBuilder:
     """The timeline says what happened when, and how it ended. Events add the spans that roles measured."""
 
-    def __init__(self, spec: JobSpec, with_content: bool) -> None:
+    def __init__(self, attempt: _Attempt, with_content: bool) -> None:
         self.workers: list[Span] = []
-        self._spec = spec
+        self._spec = attempt.spec
+        self._attempt_number = attempt.number
         self._with_content = with_content
-        self._timeline = Timeline(spec.id, max_chars=1)
+        self._timeline = Timeline(attempt.spec.id, max_chars=1)  # Only its times and states are used.
         self._places: dict[str, TraceContext] = {}
         """Where each call's span is, by the id of its track."""
         self._calls: dict[str, ToolCalled] = {}
@@ -114,7 +124,7 @@ class _SpanBuilder:
         """The spans that a track's own events hold."""
         self._requests: list[Span] = []
         self._ends: dict[tuple[str, int], str | None] = {}
-        """The attempts and requests that an event has ended, by track and phase. A lost one has an error."""
+        """By track and phase number: each attempt or request whose end is recorded, and any error to show."""
         self._finish: Finished | None = None
         self._start_ns = self._end_ns = self._last_ns = 0
 
@@ -140,21 +150,19 @@ class _SpanBuilder:
         match event:
             case StepStarted():
                 self._steps[f"step-{event.step}"] = None
-            case StepRetried() | StepFinished():
+            case StepRetried() | Summarised() | StepFinished():
                 self._steps[id := f"step-{event.step}"] = None
                 self._requests += event.spans
                 self._note_end(id, event.spans, None)
-            case Summarised():
-                self._requests += event.spans
             case ToolCalled():
                 self._calls[event.call_id] = event
                 above = self._places.get(event.parent_id or "", self._spec.trace)
                 self._places[event.call_id] = above.child(event.call_id)
             # The results of a sub-agent's requests are repeated here. Its own job has their spans.
-            case ToolRetried() | ToolFinished() if event.call_id.startswith(f"{self._spec.id}."):
+            case ToolRetried() | ToolFinished() if job_id_of(event.call_id) == self._spec.id:
                 self.workers += event.spans
                 error = event.error if isinstance(event, ToolRetried) else event.result.error
-                # The worker of a cancelled call lives, and exports the attempt itself.
+                # An attempt with no spans lost its worker, unless it was cancelled: its worker exports that.
                 is_lost = not event.spans and error and error.kind is not ErrorKind.CANCELLED
                 self._note_end(event.call_id, event.spans, "worker_lost" if is_lost else None)
                 if isinstance(event, ToolFinished):
@@ -232,7 +240,7 @@ class _SpanBuilder:
             yield span
             return
         within = (each for each in self._measured[track.id] if span.start_ns <= each.start_ns <= span.end_ns)
-        # With no gap, the orchestrator was lost before it had asked anything.
+        # The time before a repeated request is the lost one's. If it is short, none had been sent.
         if (
             (first := next(within, None))
             and REPEATED in first.attributes
@@ -270,6 +278,8 @@ class _SpanBuilder:
             "toolcell.job.id": spec.id,
             "toolcell.tenant": spec.tenant,
         }
+        if self._attempt_number > 1:
+            attributes[JOB_ATTEMPT] = self._attempt_number
         for part in parts:
             if provider := part.attributes.get("gen_ai.provider.name"):
                 attributes["gen_ai.provider.name"] = provider

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.text import Text
 
 from toolcell.timeline.entries import Entry, State
-from toolcell.trace.spans import RUNNING
+from toolcell.trace.spans import JOB_ATTEMPT, RUNNING
 from toolcell_proto.spans import Span, SpanName
 from toolcell_runtime.terminal import escape_controls
 
@@ -28,13 +28,12 @@ def waterfall(spans: Sequence[Span], width: int, entries: Iterable[Entry] = ()) 
     ]
     label_width = min(max(label.cell_len for _, label in rows), width * 3 // 5)
     bar_width = max(width - label_width - _DURATION_WIDTH - 3, 10)
-    # The root is only the first attempt of a retried job.
-    ends = [span.end_ns for span in spans if span.name == spans[0].name]
-    whole = spans[0].model_copy(update={"end_ns": max(ends)})
+    # A retried job goes on after its root has ended.
+    start_ns, end_ns = spans[0].start_ns, max(span.end_ns for span in spans)
     for span, label in rows:
         label.truncate(label_width, overflow="ellipsis", pad=True)
         duration = _duration(span.end_ns - span.start_ns).rjust(_DURATION_WIDTH)
-        yield Text.assemble(label, " ", duration, "  ", _bar(span, whole, bar_width))
+        yield Text.assemble(label, " ", duration, "  ", _bar(span, start_ns, end_ns, bar_width))
 
 
 def _walk(spans: Sequence[Span]) -> Iterator[tuple[str, Span]]:
@@ -53,6 +52,8 @@ def _walk(spans: Sequence[Span]) -> Iterator[tuple[str, Span]]:
 
 def _label(branches: str, span: Span, call: Entry | None) -> Text:
     label = Text.assemble((branches, "dim"), (_one_line(span.name), "dim" if span.name in _WAITS else ""))
+    if attempt := span.attributes.get(JOB_ATTEMPT):
+        label.append(_one_line(f", attempt {attempt}"))
     if call and call.state is not State.SUCCEEDED:
         label.append(*((f" ({call.label})", "yellow") if call.is_open else (f" ✗ {call.label}", "red")))
     elif span.error:
@@ -62,9 +63,10 @@ def _label(branches: str, span: Span, call: Entry | None) -> Text:
     return label
 
 
-def _bar(span: Span, root: Span, width: int) -> Text:
-    cell_ns = max(root.end_ns - root.start_ns, 1) / width
-    first = min(max(math.floor((span.start_ns - root.start_ns) / cell_ns), 0), width - 1)
+def _bar(span: Span, start_ns: int, end_ns: int, width: int) -> Text:
+    """The span's part of a row that runs from `start_ns` to `end_ns`."""
+    cell_ns = max(end_ns - start_ns, 1) / width
+    first = min(max(math.floor((span.start_ns - start_ns) / cell_ns), 0), width - 1)
     cells = min(round((span.end_ns - span.start_ns) / cell_ns), width - first)
     waits = span.name in _WAITS
     colour = (

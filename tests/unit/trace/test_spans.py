@@ -5,7 +5,7 @@ from toolcell.trace.spans import REPEATED, RUNNING, spans_since, whole_trace
 from toolcell.trace.waterfall import waterfall
 from toolcell_proto import events as e
 from toolcell_proto.calls import CallError, CallResult, ErrorKind
-from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec, ModelSpec
+from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec, ModelSpec, Usage
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.spans import Span, TraceContext, new_span_id
 
@@ -149,7 +149,22 @@ def test_nested_calls_callers_tools_denials_and_summaries_have_their_spans():
     assert beneath("j.2.3") == ["answer wait"]
     assert beneath("j.2.2") == ["approval wait"]
     assert (calls["j.2.2"].error, calls["j.2.2"].end_ns) == ("denied", 2001 * MS)
-    assert "chat summary" in [span.name for span in spans]
+    last_step = [span.name for span in spans if span.start_ns >= 2700 * MS and RUNNING not in span.attributes]
+    assert last_step == ["chat summary", "chat flash"]
+
+
+def test_each_later_attempt_of_a_retried_job_is_numbered():
+    ending = {"finish_reason": FinishReason.ERROR, "usage": Usage(), "ending_id": "500-0", "trace": TRACE}
+    events = [
+        e.Started(id="100-0", prompt=SPEC.prompt),
+        e.JobRetried(id="600-0", attempt=2, **ending),
+        EVENTS[-1],
+    ]
+
+    first, second = (line.plain for line in waterfall(whole_trace(SPEC, events), 100))
+
+    assert first.startswith("invoke_agent agent ✗ error")
+    assert second.startswith("└ invoke_agent agent, attempt 2 ")
 
 
 @given(st.integers(1, len(VARIED)), st.sets(st.integers(1, len(VARIED))))
