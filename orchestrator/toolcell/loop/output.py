@@ -27,7 +27,7 @@ def output_tool(schema: dict[str, Any]) -> OfferedTool:
 
 def output_from_call(schema: dict[str, Any], arguments: str) -> Any:
     """Raises ValueError, in words for the model."""
-    value = parse_arguments(arguments)
+    value = parse_arguments(arguments, output_tool(schema).parameters)
     if _is_object(schema):
         return _validated(schema, value)
     if _WRAPPER not in value:
@@ -37,7 +37,7 @@ def output_from_call(schema: dict[str, Any], arguments: str) -> Any:
 
 def output_from_text(schema: dict[str, Any], text: str) -> Any:
     """Many models write the JSON as their reply, and not every model can be forced to call."""
-    return _validated(schema, parse_json(_FENCE.sub("", text.strip())))
+    return _validated(schema, parse_json(_FENCE.sub("", text.strip()), schema))
 
 
 def check_output_schema(schema: dict[str, Any]) -> None:

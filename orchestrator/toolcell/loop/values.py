@@ -11,8 +11,29 @@ from toolcell_proto.limits import MAX_ARGUMENTS_BYTES, MAX_JSON_DEPTH, is_too_de
 from toolcell_runner.authoring.conforming import keep_digits
 
 
-def parse_json(text: str) -> Any:
-    """Raises ValueError, in words for the model."""
+def parse_json(text: str, schema: Mapping[str, Any] | None = None) -> Any:
+    """Raises ValueError, in words for the model.
+
+    A number keeps the digits that a float would lose, if its place in `schema` can hold them.
+    """
+    value = _parse(text)
+    if schema:
+        with suppress(
+            AttributeError, TypeError
+        ):  # A tool's schema comes from a sandbox, and may be malformed.
+            if (exact := keep_digits(text, lambda: dict(schema))) is not text:
+                return _parse(exact)
+    return value
+
+
+def parse_arguments(text: str, schema: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    arguments = parse_json(text, schema) if text.strip() else {}
+    if not isinstance(arguments, dict):
+        raise ValueError("not a JSON object")
+    return arguments
+
+
+def _parse(text: str) -> Any:
     encoded = text.encode(errors="surrogatepass")
     if len(encoded) > MAX_ARGUMENTS_BYTES:
         raise ValueError(f"longer than {MAX_ARGUMENTS_BYTES} bytes")
@@ -27,15 +48,3 @@ def parse_json(text: str) -> Any:
     except ValueError:
         raise ValueError("not valid JSON: a number is too large") from None
     return value
-
-
-def parse_arguments(text: str, schema: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """With a tool's schema, a number keeps the digits that a float would lose, if it can."""
-    arguments = parse_json(text) if text.strip() else {}
-    if not isinstance(arguments, dict):
-        raise ValueError("not a JSON object")
-    if schema:
-        with suppress(AttributeError, TypeError):  # The schema is a sandbox's word, and may be malformed.
-            if (exact := keep_digits(text, lambda: dict(schema))) is not text:
-                arguments = parse_json(exact)
-    return dict(arguments)

@@ -1,4 +1,5 @@
 import json
+from decimal import Decimal
 
 import pytest
 from pydantic import BaseModel, TypeAdapter
@@ -24,6 +25,15 @@ def test_an_answer_that_is_no_plain_object_is_wrapped_for_the_tool(kind, value):
     assert output_from_call(schema, json.dumps({"result": value})) == value
     with pytest.raises(ValueError, match="not as the schema asks"):
         output_from_call(schema, '{"result": "other"}')
+
+
+def test_a_decimal_in_an_answer_keeps_every_digit():
+    digits = "12345678901234567.89"
+    alone, named = (TypeAdapter(kind).json_schema() for kind in (Decimal, dict[str, Decimal]))
+
+    assert output_from_call(alone, f'{{"result": {digits}}}') == digits
+    assert output_from_call(named, f'{{"total": {digits}}}') == {"total": digits}
+    assert output_from_text(named, f'{{"total": {digits}}}') == {"total": digits}
 
 
 def test_an_answer_may_be_text_in_a_fence():
