@@ -1,7 +1,7 @@
 """Mistakes in an agent that can be found before any model is asked. It imports no SDK."""
 
 from collections import Counter
-from itertools import islice
+from itertools import islice, product
 
 from pydantic_core import to_json
 
@@ -23,7 +23,7 @@ MAX_SCHEMAS_BYTES = 2 * MB
 
 
 def check_agent(agent: AgentSpec) -> None:
-    """With its sub-agents."""
+    """Raise UsageError for the first mistake in the agent or in any beneath it."""
     check_tree(agent)
     for _, each in agent.walk():
         _check_one(each)
@@ -55,52 +55,78 @@ def _depth(agent: AgentSpec) -> int:
 
 
 def _check_one(agent: AgentSpec) -> None:
+    """Without its sub-agents."""
     for tool in agent.caller_tools:
         check_schema(tool.parameters, schema_subject(tool))
     provider_of(agent.model)
     check_settings(agent.settings)
     check_hosted_tools(agent.hosted_tools)
-    names = Counter(tool.name for toolset in agent.toolsets for tool in toolset.tools)
-    names.update(tool.name for tool in outside_tools(agent))
+    _check_names(agent)
+    if agent.output_schema is not None:
+        check_output_schema(agent.output_schema)
+    _check_tool_choice(agent)
+    _check_rules(agent)
+
+
+def _check_names(agent: AgentSpec) -> None:
+    names = Counter(_offered_names(agent))
     for name, count in names.items():
         if count > 1:
             raise UsageError(
                 f"The agent has {count} tools named {name!r}. Leave one out, with without({name!r}), "
                 "or rename it."
             )
-    if agent.output_schema is not None:
-        check_output_schema(agent.output_schema)
-        if OUTPUT_TOOL in names:
-            raise UsageError(f"output_type needs the tool name {OUTPUT_TOOL!r} for itself. Rename your tool.")
+    if agent.output_schema is not None and OUTPUT_TOOL in names:
+        raise UsageError(f"output_type needs the tool name {OUTPUT_TOOL!r} for itself. Rename your tool.")
+    # A client finds a request's function and its approver by a path such as `reader/lookup`.
+    for tool, sub in product(outside_tools(agent), agent.agents):
+        if tool.name.startswith(f"{sub.name}/"):
+            raise UsageError(
+                f"{tool.name!r} would be taken for a tool of the sub-agent {sub.name!r}. Rename it."
+            )
+
+
+def _check_tool_choice(agent: AgentSpec) -> None:
+    names = _offered_names(agent)
     if agent.tool_choice == "required" and not names:
         raise UsageError('tool_choice="required" needs a tool that is not hosted, and the agent has none.')
     if agent.tool_choice not in (choices := ["auto", "required", "none", *names]):
         raise UsageError(
             f"tool_choice cannot be {agent.tool_choice!r}. {suggest(agent.tool_choice, choices)}"
         )
+
+
+def _check_rules(agent: AgentSpec) -> None:
+    """A misspelt rule would leave the tool that it was meant for unguarded."""
     if len(agent.approval) > MAX_RULES or any(len(pattern) > MAX_NAME_LENGTH for pattern in agent.approval):
         raise UsageError(
             f"An agent may have {MAX_RULES} approval rules, of up to {MAX_NAME_LENGTH} characters each."
         )
-    names.update(tool.name for tool in tools_for_code(agent))
-    beneath = {name for sub in agent.agents for _, each in sub.agent.walk() for name in _tool_names(each)}
+    own = _callable_names(agent)
+    beneath = {name for sub in agent.agents for _, each in sub.agent.walk() for name in _callable_names(each)}
     for pattern, rule in agent.approval.items():
-        # A misspelt rule would leave the tool that it was meant for unguarded.
-        if pattern in agent.hosted_tools and pattern not in names:
+        if pattern in own or is_pattern(pattern):
+            continue
+        if pattern in agent.hosted_tools:
             raise UsageError(
                 f"The provider runs {pattern!r}, so no rule can hold it back. Remove the rule or the tool."
             )
-        if pattern in names or is_pattern(pattern):
-            continue
         if pattern not in beneath:
-            hint = suggest(pattern, names | Counter(beneath))
+            hint = suggest(pattern, sorted(own | beneath))
             raise UsageError(f"The approval rule for {pattern!r} names no tool. {hint}")
         if rule == "ask":
             raise UsageError(
-                f"{pattern!r} is a sub-agent's tool, and only `deny` holds from above. Put that rule there."
+                f"{pattern!r} is a sub-agent's tool, and a parent's rule can only deny it. "
+                "To ask first, put the rule on the sub-agent."
             )
 
 
-def _tool_names(agent: AgentSpec) -> list[str]:
+def _offered_names(agent: AgentSpec) -> list[str]:
+    """Of the tools that the model is offered, with any repeats."""
     loaded = [tool for toolset in agent.toolsets for tool in toolset.tools]
-    return [tool.name for tool in (*loaded, *outside_tools(agent), *tools_for_code(agent))]
+    return [tool.name for tool in (*loaded, *outside_tools(agent))]
+
+
+def _callable_names(agent: AgentSpec) -> set[str]:
+    """Of the tools that the model or its code can call."""
+    return {*_offered_names(agent), *(tool.name for tool in tools_for_code(agent))}

@@ -5,12 +5,15 @@ import pytest
 
 from toolcell.loop.checks import check_agent
 from toolcell_proto.errors import UsageError
-from toolcell_proto.jobs import AgentSpec, ModelSpec
+from toolcell_proto.jobs import AgentSpec, ModelSpec, SubAgent
 from toolcell_proto.tools import ToolsetSource, ToolsetSpec, ToolSpec
 
 
 def toolset(name):
     return ToolsetSpec(source=ToolsetSource(name="tools.py", bundle="0"), tools=(ToolSpec(name=name),))
+
+
+READER = SubAgent(name="reader", description="", agent=AgentSpec(model=ModelSpec(name="google:gemini")))
 
 
 @pytest.mark.parametrize(
@@ -43,6 +46,7 @@ def toolset(name):
         ({"approval": {"web_search": "ask"}, "hosted_tools": ("web_search",)}, "The provider runs"),
         ({"toolsets": (toolset("twin"), toolset("twin"))}, "2 tools named 'twin'"),
         ({"toolsets": (toolset("final_result"),), "output_schema": {}}, "Rename your tool"),
+        ({"agents": (READER,), "caller_tools": (ToolSpec(name="reader/ask"),)}, "of the sub-agent 'reader'"),
     ],
 )
 def test_a_mistake_is_named_with_its_remedy(fields, words):
