@@ -1,36 +1,32 @@
 """An agent: a model, its tools and its limits. It holds no state of any run, so it can be reused."""
 
-import logging
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from toolcell.agent.deadline import Deadline
-from toolcell.agent.output_checks import python_only_check
+from toolcell.agent.output_checks import python_only_check, schema_for_sub_agent
+from toolcell.agent.run import Run
 from toolcell.agent.toolsets import gather_toolsets
 from toolcell.client.blocking import Client, Job, Toolset
 from toolcell.client.caller_tools import Callbacks, CallerTool
 from toolcell.client.checks import Prompt
 from toolcell.client.client import AsyncClient
-from toolcell.client.job import JobTimeoutError, OnApproval
+from toolcell.client.job import OnApproval
 from toolcell.client.services import Archive
 from toolcell.client.toolset import AsyncToolset
 from toolcell.coding import CodeTools
 from toolcell.loop.checks import check_agent, check_tree
 from toolcell.models.specs import HasSpec, check_hosted_tools, to_model_spec
 from toolcell_proto.errors import UsageError
-from toolcell_proto.events import ApprovalRequested, Event, ToolRequested
 from toolcell_proto.fields import check_fields
 from toolcell_proto.grants import describe_missing, parse_grants
-from toolcell_proto.jobs import AgentSpec, ApprovalRule, JobResult, JobStatus, ModelSpec, SubAgent
+from toolcell_proto.jobs import AgentSpec, ApprovalRule, JobResult, ModelSpec, SubAgent
 from toolcell_proto.tools import ToolSpec
-
-log = logging.getLogger(__name__)
 
 DEFAULT_NAME = "agent"
 
@@ -53,14 +49,18 @@ class AgentTool:
     agent: "Agent"
     name: str
     description: str
+    output_schema: dict[str, Any] | None = field(default=None, compare=False)
+    """If it is set, it replaces the agent's own."""
 
     @property
     def callbacks(self) -> Callbacks:
         return self.agent.callbacks.beneath(self.name, self.agent.on_approval)
 
     def as_spec(self, agent: AgentSpec) -> SubAgent:
-        named = agent.model_copy(update={"name": self.name}) if agent.name == DEFAULT_NAME else agent
-        return SubAgent(name=self.name, description=self.description, agent=named)
+        update: dict[str, Any] = {"name": self.name} if agent.name == DEFAULT_NAME else {}
+        if self.output_schema is not None:
+            update["output_schema"] = self.output_schema
+        return SubAgent(name=self.name, description=self.description, agent=agent.model_copy(update=update))
 
 
 class Agent:
@@ -69,6 +69,8 @@ class Agent:
     `allow` grants permissions to the functions among them; a toolset has the grants that it was loaded with.
     The code tools have an `allow` of their own, and take only `packages` from this one.
     `output_type` is a type, or a JSON Schema, that the final answer must fit.
+    `client` is where `run` submits. Without it, that is the client that loaded the agent's toolsets,
+    or else one that the agent starts for itself.
     """
 
     def __init__(
@@ -87,10 +89,11 @@ class Agent:
         output_type: Any = None,
         settings: Mapping[str, Any] | None = None,
         name: str = DEFAULT_NAME,
+        client: Client | None = None,
     ) -> None:
         tools = () if tools is None else tools
         tools = list(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else [tools]
-        # The servers of an `mcpServers` file are several toolsets.
+        # What `load_mcp_config` returns stands for one toolset for each server.
         tools = [each for item in tools for each in (item if hasattr(item, "write_back") else [item])]
         self._tools = [item for item in tools if not isinstance(item, HostedTool | CallerTool | AgentTool)]
         self._given_tools = tools
@@ -105,6 +108,11 @@ class Agent:
             raise UsageError(
                 "on_approval is a function. To approve every call, pass approval={'*': 'allow'}."
             )
+        if client is not None and not isinstance(client, Client):
+            raise UsageError(
+                "client= takes a Client. With an AsyncClient, use `await client.submit(agent, ...)`."
+            )
+        self._given_client = client
         self._own_client: Client | None = None
         self._starting = threading.Lock()
         self.on_approval = on_approval
@@ -131,6 +139,7 @@ class Agent:
                 f"The agent's {where} cannot be {fault['input']!r:.200}. {fault['msg']}."
             ) from None
         check_fields("agent", self._spec)
+        # The sub-agents' toolsets are left out until `resolve` has loaded them.
         outlines = tuple(each.as_spec(each.agent._spec) for each in self._agents)
         self._spec = self._spec.model_copy(update={"agents": outlines})
 
@@ -141,11 +150,11 @@ class Agent:
         """
         return self.stream(prompt, timeout=timeout, **options).result()
 
-    def stream(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> "Run":
+    def stream(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> Run:
         """Start a job, to iterate over its events. Leaving the loop early cancels it."""
         deadline = Deadline(timeout)
         with deadline.while_submitting(self.client) as client:
-            return Run(self, client.submit(self, prompt, **options), deadline)
+            return Run(client.submit(self, prompt, **options), deadline, self)
 
     def conversation(self) -> "Conversation":
         return Conversation(self)
@@ -161,13 +170,15 @@ class Agent:
                 f"A sub-agent cannot have the name {name!r:.200} and that description. A name is up to 128 "
                 "letters, digits, '_' and '-', and a description is a text."
             ) from None
-        if self.output_type is not None and (check := python_only_check(self.output_type)):
+        if self.output_type in (None, str):
+            return AgentTool(self, name, description)
+        if check := python_only_check(self.output_type):
             raise UsageError(
                 f"The output_type of {name} has {check}, which only Python can check, and a sub-agent's "
                 "output never reaches this process. Use plain types and bounds, or to do without that check, "
                 "pass output_type=TypeAdapter(YourType).json_schema()."
             )
-        return AgentTool(self, name, description)
+        return AgentTool(self, name, description, schema_for_sub_agent(self.output_type))
 
     @property
     def callbacks(self) -> Callbacks:
@@ -175,7 +186,9 @@ class Agent:
 
     @property
     def client(self) -> Client:
-        """Where `run` submits: to the client that loaded the agent's toolsets, or else to one of its own."""
+        """Where `run` submits."""
+        if self._given_client:
+            return self._given_client
         if loaded := next((item for item in self._all_tools() if isinstance(item, Toolset)), None):
             return Client.over(loaded.inner.services)
         with self._starting:
@@ -206,55 +219,12 @@ class Agent:
         return self._spec.model_copy(update=parts), archives
 
     def _all_tools(self) -> Iterator[Any]:
-        """With those of its sub-agents."""
+        """The sandboxed tools of the agent and its sub-agents. Code tools stand for those that they call."""
         check_tree(self._spec)
         for item in self._tools:
             yield from item.calls if isinstance(item, CodeTools) else [item]
         for each in self._agents:
             yield from each.agent._all_tools()
-
-
-class Run(AbstractContextManager["Run"]):
-    """A job that someone is following, and that is cancelled if they stop."""
-
-    def __init__(self, agent: Agent, job: Job, deadline: Deadline) -> None:
-        self._agent = agent  # Kept alive, because its client and embedded stack end with it.
-        self._deadline = deadline
-        self.job = job
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.cancel()
-
-    def __iter__(self) -> Iterator[Event]:
-        last = None
-        try:
-            for last in self.job.events(timeout=self._deadline.seconds_left):
-                yield last
-        except JobTimeoutError as error:
-            self.cancel()
-            if self.job.status is JobStatus.CANCELLED:
-                raise self._deadline.missed(f"Job {self.job.id} was cancelled", error.activity) from None
-            yield from self.job.events(after=last)  # It ended just in time.
-        except BaseException:
-            self.cancel()
-            raise
-
-    def result(self) -> JobResult:
-        job = self.job
-        for event in self:
-            if isinstance(event, ApprovalRequested) and not job.inner.approver_of(event) and job.pending:
-                log.warning("%s waits for on_approval= or `toolcell approve %s`.", event.name, event.call_id)
-            if isinstance(event, ToolRequested) and event.full_name not in job.inner.callbacks.functions:
-                log.warning(
-                    "%s has no function, and waits for job.answer(%r, ...).", event.name, event.call_id
-                )
-        return self.job.result()
-
-    def cancel(self) -> None:
-        self.job.cancel()
 
 
 class Conversation:

@@ -1,8 +1,9 @@
 """The `timeout` of a run, which counts from before its job is submitted."""
 
 import math
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from toolcell.client.blocking import Client
@@ -22,6 +23,23 @@ class Deadline:
 
     def missed(self, outcome: str, activity: str) -> TimeoutError:
         return TimeoutError(f"{outcome} at its timeout of {self._timeout:g} s. It was {activity}.")
+
+    @contextmanager
+    def timer(self, action: Callable[[], None]) -> Iterator[None]:
+        """Call `action` if the deadline comes during this block.
+
+        It has a thread of its own, since the caller's may be held up, as by an `on_approval` that waits.
+        """
+        timer = threading.Timer(seconds := self.seconds_left, action)
+        timer.daemon = True
+        if seconds <= 0:
+            action()
+        elif seconds < threading.TIMEOUT_MAX:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     @contextmanager
     def while_submitting(self, client: Client) -> Iterator[Client]:

@@ -11,7 +11,7 @@ from toolcell.loop.output import OUTPUT_TOOL, output_from_call, output_from_text
 from toolcell.loop.outside import schema_subject
 from toolcell.loop.rules import rule_on
 from toolcell.loop.turn import Turn
-from toolcell.loop.validation import find_flaws
+from toolcell.loop.validation import find_flaws, unquote_scalars
 from toolcell.loop.values import parse_arguments
 from toolcell.models.exchange import Ending, Fault, Reply, RequestedCall
 from toolcell.schemas.names import function_name, suggest
@@ -54,8 +54,7 @@ def pauses_other_jobs(fault: Fault, attempt: int) -> bool:
 
 
 def review_reply(job: JobSpec, turn: Turn, outcome: Reply | Fault, spans: Sequence[Span] = ()) -> ReplyRecord:
-    step = StepFinished(step=turn.next_step, usage=turn.last.usage, spans=tuple(spans))
-    step = step.model_copy(update={"usage": step.usage + outcome.usage})
+    step = StepFinished(step=turn.next_step, usage=turn.usage + outcome.usage, spans=tuple(spans))
     if isinstance(outcome, Fault):
         return _end(step, FinishReason.ERROR, outcome.message)
     texts = [outcome.text, *(text for call in outcome.calls for text in (call.name, call.arguments))]
@@ -174,7 +173,10 @@ class _Review:
         rule, reason = rule_on(tool, self._job.agent.approval, self._job.rules_above)
         if rule == "deny":
             return call, refuse(call, ErrorKind.DENIED, reason)
-        if flaw := flaw or (None if toolset else self._flaw_in(arguments, tool)):
+        if not (flaw or toolset):  # No sandbox will check these.
+            arguments, flaw = self._check_arguments(arguments, tool)
+            call = call.model_copy(update={"arguments": arguments})
+        if flaw:
             return call, refuse(call, ErrorKind.INVALID_ARGUMENTS, flaw)
         if rule == "ask":
             return call, ApprovalRequested(
@@ -192,15 +194,20 @@ class _Review:
             return f"Only code can call {name!r}. Call {function_name(name)}(...) inside {CELL_TOOL}."
         return f"There is no tool {name!r}. {suggest(name, self._tools)}"
 
-    def _flaw_in(self, arguments: Any, tool: ToolSpec) -> str | None:
-        """For a call that no sandbox will check."""
+    def _check_arguments(self, arguments: Any, tool: ToolSpec) -> tuple[Any, str | None]:
+        """The arguments to use, and what is wrong with them. As in a sandbox, "3" will do for a number."""
         if time.monotonic() > self._checking_deadline:
-            return "Nothing ran: these calls took too long to check. Make fewer or smaller ones."
+            return arguments, "Nothing ran: these calls took too long to check. Make fewer or smaller ones."
+        schema, subject = tool.parameters, schema_subject(tool)
         try:
-            flaws = find_flaws(tool.parameters, arguments, schema_subject(tool))
+            if not (flaws := find_flaws(schema, arguments, subject)):
+                return arguments, None
+            unquoted = unquote_scalars(schema, arguments, subject)
+            if not find_flaws(schema, unquoted, subject):
+                return unquoted, None
         except UsageError as error:
-            return f"Nothing ran: the arguments could not be checked. {error}"
-        return f"Nothing ran: the arguments are not as the schema asks. {'; '.join(flaws)}" if flaws else None
+            return arguments, f"Nothing ran: the arguments could not be checked. {error}"
+        return arguments, f"Nothing ran: the arguments are not as the schema asks. {'; '.join(flaws)}"
 
     def _is_output(self, call: RequestedCall) -> bool:
         return call.name == OUTPUT_TOOL and self._job.agent.output_schema is not None

@@ -5,17 +5,25 @@ This happens outside any sandbox, so the schema may neither fetch a reference no
 
 import time
 from collections.abc import Callable, Hashable, Iterator
-from functools import cache, partial
+from contextlib import suppress
+from copy import deepcopy
+from functools import cache, partial, reduce
 from itertools import islice
+from operator import getitem
 from typing import Any, cast
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema, to_json
 
+from toolcell.loop.values import parse_json
 from toolcell_proto.errors import UsageError
 from toolcell_proto.json_schema import objects_in
 
 MAX_SCHEMA_BYTES = 256 * 1024
 MAX_VALIDATION_SECONDS = 2
+
+_MAX_FLAWS = 10
+_MAX_UNQUOTED = 1000
+_MAX_SCALAR_CHARS = 100
 
 # The deadline is checked only between keywords, and each of these can take hours. Each has a substitute.
 _UNBOUNDED = {
@@ -42,6 +50,28 @@ def check_schema(schema: dict[str, Any], subject: str) -> None:
 
 
 def find_flaws(schema: Any, value: Any, subject: str, **options: Any) -> list[str]:
+    errors = _find_errors(schema, value, subject, _MAX_FLAWS, **options)
+    return [f"{error.json_path}: {error.message[:300]}" for error in errors]
+
+
+def unquote_scalars(schema: Any, arguments: dict[str, Any], subject: str) -> dict[str, Any]:
+    """A copy with 3 for "3" and true for "true", wherever the schema refuses a string."""
+    arguments = deepcopy(arguments)
+    errors = _find_errors(schema, arguments, subject, _MAX_UNQUOTED)
+    while errors:
+        error = errors.pop()
+        errors += error.context  # Why each branch of an `anyOf` failed.
+        if error.validator == "type" and isinstance(text := error.instance, str) and error.absolute_path:
+            with suppress(ValueError):
+                if len(text) <= _MAX_SCALAR_CHARS and isinstance(scalar := parse_json(text), int | float):
+                    *path, last = error.absolute_path
+                    holder = reduce(getitem, path, arguments)
+                    if holder[last] == text:  # With `propertyNames`, the text is a key.
+                        holder[last] = scalar
+    return arguments
+
+
+def _find_errors(schema: Any, value: Any, subject: str, limit: int, **options: Any) -> list[Any]:
     import attrs
     from jsonschema import Draft202012Validator, validators
     from referencing import Registry
@@ -55,8 +85,7 @@ def find_flaws(schema: Any, value: Any, subject: str, **options: Any) -> list[st
     # At a nested `$schema`, jsonschema's own `evolve` would switch to a validator without these limits.
     limited.evolve = attrs.evolve
     try:
-        found = limited(schema, registry=Registry(), **options).iter_errors(value)
-        return [f"{flaw.json_path}: {flaw.message[:300]}" for flaw in islice(found, 10)]
+        return list(islice(limited(schema, registry=Registry(), **options).iter_errors(value), limit))
     except Unresolvable as error:
         raise UsageError(f"{subject} refers to {error.ref!r}, which it does not define.") from None
     except RecursionError:
@@ -88,7 +117,10 @@ def _has_format(validator: SchemaValidator, value: object) -> bool:
 
 
 def linear_matcher(pattern: str) -> SchemaValidator | None:
-    """Python's `re` can backtrack for years, holding the GIL. Look-arounds need it, so they get None."""
+    """A matcher that takes linear time, or None for a pattern with look-arounds or back-references.
+
+    Python's `re` has those, but it can backtrack for years while it holds the GIL.
+    """
     try:
         return SchemaValidator(core_schema.str_schema(pattern=pattern))
     except SchemaError:

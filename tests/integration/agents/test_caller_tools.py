@@ -264,6 +264,26 @@ def test_a_run_that_times_out_is_cancelled_and_says_what_it_waited_for(client, t
     assert chat.job.status == "cancelled"
 
 
+def test_a_run_is_cancelled_at_its_timeout_while_on_approval_blocks(client):
+    def approve_too_late(request):
+        eventually(lambda: run.job.status == "cancelled", seconds=10)
+        return True
+
+    agent = agent_of(ASK, {"city": "A"}, approval={"ask": "ask"}, on_approval=approve_too_late, client=client)
+    run = agent.stream("Go.", timeout=1)
+    eventually(lambda: run.job.pending)
+
+    with pytest.raises(TimeoutError, match="It was waiting for approval"):
+        run.result()
+    assert not {"decision", "tool_request"} & {event.type for event in run.job.history()}
+
+
+def test_an_agent_with_no_toolset_runs_on_the_client_that_it_is_given(client):
+    result = Agent(ScriptedModel("Hi."), client=client).run("Go.")
+
+    assert client.job(result.job_id).status == "succeeded"
+
+
 def test_mistakes_with_a_callers_tool_name_the_remedy(client):
     job = client.submit(agent_of(ASK, {"city": "A"}), "Go.")
     loose = caller_tool(name="x", json_schema={"type": "object", "patternProperties": {}})
@@ -277,6 +297,7 @@ def test_mistakes_with_a_callers_tool_name_the_remedy(client):
         '"type": "object"': lambda: caller_tool(name="x", json_schema={"type": "string"}),
         "The schema of x cannot use patternProperties": lambda: client.submit(agent_of(loose), "Go."),
         "Did you mean 'ask'": lambda: client.job(job.id, tools=[caller_tool(lambda: 1, name="asks")]),
+        "takes a Client": lambda: Agent("google:any", client=client.inner),
         "seconds above 0": lambda: agent_of(ASK).run("Go.", timeout=-1),
     }
     for words, mistake in mistakes.items():
