@@ -75,7 +75,7 @@ def task(stack: Stack, provider: ProviderServer, records: int) -> Iterator[tuple
     }
     for way, (offered, replies) in ways.items():
         provider.expect(*(Say(calls=calls) for calls in replies), Say(f"{records // 10} are late."))
-        agent = Agent("anthropic:claude-sonnet-4-5", tools=[offered], max_steps=records + 1)
+        agent = Agent("anthropic:claude-sonnet-4-6", tools=[offered], max_steps=records + 1)
         job = client.submit(agent, f"How many of the orders 1 to {records} are late?")
         assert job.result().ok
         results = [each for each in job.history() if each.type == "tool_result" and each.name == "get_order"]

@@ -6,7 +6,7 @@ from tests.support.providers import KEY, Raw, Say, chat
 from tests.support.stack import eventually
 from toolcell import Agent, NotFoundError, code_tools
 
-CLAUDE = "anthropic:claude-sonnet-4-5"
+CLAUDE = "anthropic:claude-sonnet-4-6"
 COST = (10 * 3 + 5 * 15) / 1e6  # Of each of the loopback server's replies.
 CALL = ("sum_numbers", {"a": 1, "b": 2})
 

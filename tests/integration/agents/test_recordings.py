@@ -156,7 +156,7 @@ def test_a_paused_turn_is_sent_back_last_with_nothing_added(replay, provider):
 @pytest.mark.parametrize("max_steps", [1, 2])
 def test_a_conversation_goes_on_after_a_paused_turn_finished_or_not(max_steps, client, provider):
     provider.expect(*recorded_replies("anthropic/pause_turn")[:max_steps], Say("Yes."))
-    agent = Agent("anthropic:claude-sonnet-4-5", tools=[hosted_tool("web_search")], max_steps=max_steps)
+    agent = Agent("anthropic:claude-sonnet-4-6", tools=[hosted_tool("web_search")], max_steps=max_steps)
 
     first = Ended(client.submit(agent, "Search."))
 

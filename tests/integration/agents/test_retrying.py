@@ -10,7 +10,7 @@ from toolcell import Agent, ScriptedModel, UsageError, code_tools
 from toolcell.trace.spans import spans_since, whole_trace
 from toolcell_runtime.ledger.script import key
 
-CLAUDE = "anthropic:claude-sonnet-4-5"
+CLAUDE = "anthropic:claude-sonnet-4-6"
 APPEND = Say(calls=[("append", {"line": "once"})])
 SUM = Say(calls=[("sum_numbers", {"a": 1, "b": 2})])
 REFUSAL = http_error(400, "Out of credit.")

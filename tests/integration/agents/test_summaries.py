@@ -121,7 +121,7 @@ def test_a_history_of_ten_windows_is_summarised_once_for_all_later_jobs(window, 
     assert len(prompts(second.result)) == 102 and "NOTES" not in json.dumps(second.result.messages)
     assert first.result.usage.input_tokens == 10 * (len(model.summaries) + 1)
     assert {span.name for event in first.of("summary") for span in event.spans} == {
-        "summarise claude-sonnet-4-5"
+        "summarise claude-sonnet-4-6"
     }
 
 

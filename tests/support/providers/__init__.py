@@ -6,7 +6,7 @@ from tests.support.providers.server import KEY, ProviderServer
 MODELS = [
     "google:gemini-3.8-flash",
     "openai:gpt-6.2-sol",
-    "anthropic:claude-sonnet-4-5",
+    "anthropic:claude-sonnet-4-6",
     "llamacpp:local",
 ]
 """One model for each protocol."""

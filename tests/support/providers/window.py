@@ -15,7 +15,7 @@ def _coded(message, status=400, **fields):
     return Raw({"error": {"code": status, "message": message, **fields}}, status)
 
 
-GEMINI, OPENAI, CLAUDE = "google:gemini-3.8-flash", "openai:gpt-6.2-sol", "anthropic:claude-sonnet-4-5"
+GEMINI, OPENAI, CLAUDE = "google:gemini-3.8-flash", "openai:gpt-6.2-sol", "anthropic:claude-sonnet-4-6"
 CHAT = "openai-chat:gateway"
 
 _RESPONSES = "Your input exceeds the context window of this model. Please adjust your input and try again."

@@ -9,7 +9,7 @@ from tests.support.providers import Raw, Say, anthropic, chat, gemini, responses
 from tests.support.providers.recordings import interactions, recording_names
 from toolcell_runtime.prices import Price
 
-CLAUDE, GPT, GEMINI = "anthropic:claude-sonnet-4-5", "openai:gpt-6.2-sol", "google:gemini-3.8-flash"
+CLAUDE, GPT, GEMINI = "anthropic:claude-sonnet-4-6", "openai:gpt-6.2-sol", "google:gemini-3.8-flash"
 CACHED_CLAUDE = {"input_tokens": 100, "cache_read_input_tokens": 1000, "cache_creation_input_tokens": 200}
 
 
@@ -33,12 +33,16 @@ def tokens(usage):
             (1300, 1000, 50, 0),
             100 * 3 + 1000 * 0.3 + 200 * 3.75 + 50 * 15,
         ),
-        (  # Over 200,000 tokens of input, cached or not, every rate is higher.
-            CLAUDE,
-            anthropic,
-            {"input_tokens": 100, "cache_read_input_tokens": 200_000, "output_tokens": 50},
-            (200_100, 200_000, 50, 0),
-            100 * 6 + 200_000 * 0.6 + 50 * 22.5,
+        (  # Over 272,000 tokens of input, cached or not, every rate is higher.
+            GPT,
+            responses,
+            {
+                "input_tokens": 272_100,
+                "input_tokens_details": {"cached_tokens": 272_000},
+                "output_tokens": 50,
+            },
+            (272_100, 272_000, 50, 0),
+            100 * 4 + 272_000 * 0.2 + 50 * 15,
         ),
         (
             GPT,

@@ -14,7 +14,7 @@ from tests.support.server import Server
 from tests.support.stack import eventually
 from toolcell import Agent, ScriptedModel, caller_tool, code_tools
 
-MODEL = "anthropic:claude-sonnet-4-5"
+MODEL = "anthropic:claude-sonnet-4-6"
 HOLDERS = {"ada": "submit approve", "bob": "approve", "leaver": "read"}
 TOOLS = Path(__file__).with_name("office.py")
 
