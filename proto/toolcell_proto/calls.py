@@ -13,7 +13,7 @@ from toolcell_proto.spans import TraceContext
 from toolcell_proto.tools import ToolsetSource, ToolsetSpec, ToolSpec
 
 MAX_CALLS_PER_CELL = 1000
-MAX_BYTES_PER_CELL = 256 * 1024 * 1024  # Of its calls' arguments and results, which a job keeps.
+MAX_BYTES_PER_CELL = 256 * 1024 * 1024  # For the arguments and results of its calls together.
 
 
 class Callee(Message):
@@ -32,7 +32,7 @@ class Callees(Message):
     """Each without its tools, and with the session that its calls run in."""
     approval_seconds: float
     agent_path: str | None = None
-    """That of the cell's job, if it is a sub-agent's."""
+    """The `agent_path` of the cell's job, if that job is a sub-agent."""
 
 
 class Call(Message):
@@ -48,7 +48,7 @@ class Call(Message):
     context: dict[str, Any] = Field(default_factory=dict)
     workspace_id: str | None = None
     idempotency_key: str | None = None
-    """For the tool, if it is not the call's id. It stays the same when a failed keyed call is made again."""
+    """The key that the tool is given, by default the call's id. A repeat of a failed keyed call keeps it."""
     session_id: str | None = None
     """Calls with one session share a sandbox that keeps its processes. With none, a call starts clean."""
     streams: bool = False
@@ -169,7 +169,7 @@ class CallResult(Message):
     dropped_bytes: int = 0
     """How much was cut from the prints."""
     prints_are_output: bool = Field(default=False, exclude_if=lambda value: not value)
-    """The tool was stopped, and has declared that the model should then read what it had printed."""
+    """The tool was stopped, and its spec asks that the model be given its prints with the error."""
     files: tuple[FileChange, ...] = ()
     files_discarded: bool = Field(default=False, exclude_if=lambda value: not value)
     """The tool could write to the workspace and failed, so nothing that it wrote was saved."""
@@ -178,7 +178,7 @@ class CallResult(Message):
     lost: Lost | None = Field(default=None, exclude_if=lambda value: value is None)
     """What the call's session lost before or during it."""
     server_restarted: bool = False
-    """What was lost is an MCP server's memory of earlier calls."""
+    """The call's MCP server was restarted, and has forgotten earlier calls."""
     attempts: int = 0
     trace_id: str = ""
 
@@ -225,7 +225,7 @@ def plain_text(text: str) -> str:
 
 
 def both_ends(text: str) -> str:
-    """As much of an output as a model is given, in plain text."""
+    """The start and the end of a long output, in plain text, for a model."""
     text = plain_text(text)
     if (cut := len(text) - 2 * _PRINT_END_CHARS) <= 0:
         return text

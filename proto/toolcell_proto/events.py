@@ -187,14 +187,14 @@ class JobRetried(BaseEvent):
 
     type: Literal["job_retry"] = "job_retry"
     attempt: int
-    """The one that begins."""
+    """The number of the attempt that begins."""
     finish_reason: FinishReason
     error: str | None = None
     usage: Usage
     ending_id: str
-    """That of the `finish` event."""
+    """The id of the `finish` event that this replaces."""
     trace: TraceContext
-    """Of the attempt that ended. The next one's spans go beneath it."""
+    """The span of the attempt that ended. The next attempt's spans go beneath it."""
     step: int = 0
     """The last step that counts. It is 0 if the job had made no call, and so starts over."""
     correction: str | None = None

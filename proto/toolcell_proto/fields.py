@@ -42,7 +42,7 @@ def _check_field(owner: str, name: str, value: Any) -> None:
 
 
 def _size(subject: str, value: Any, limit: int) -> int:
-    """The bytes of a text in UTF-8, or of anything else as JSON. Past the limit, it may say fewer."""
+    """The bytes of a text in UTF-8, or of anything else as JSON. Counting a text stops past the limit."""
     try:
         return len(value[: limit + 1].encode() if isinstance(value, str) else to_json(value))
     except UnicodeEncodeError as error:

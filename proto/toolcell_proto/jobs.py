@@ -50,7 +50,7 @@ class AgentSpec(Message):
 
     @property
     def all_toolsets(self) -> list[ToolsetSpec]:
-        """With those of its sub-agents."""
+        """Its own toolsets and those of its sub-agents."""
         return [toolset for _, agent in self.walk() for toolset in agent.toolsets]
 
 
@@ -71,7 +71,7 @@ class JobSpec(Message):
     tenant: str
     agent: AgentSpec
     prompt: str
-    """Its text alone."""
+    """The text of the prompt, without its images."""
     prompt_parts: tuple[str | Image, ...] = ()
     """The whole prompt in order, if it has images."""
     history_length: int = 0
@@ -81,11 +81,11 @@ class JobSpec(Message):
     metadata: dict[str, Any] = Field(default_factory=dict)
     """The caller's own fields, for exports. Neither the model nor a tool sees them."""
     first_limits: dict[str, Any] = Field(default_factory=dict)
-    """Those of the agent's limits that a retry has raised, as they were submitted."""
+    """The original value of each of the agent's limits that a retry has raised."""
     group: str | None = None
     key: str | None = None
     files_digest: str | None = None
-    """Of the files that a job with a key was submitted with."""
+    """For a job with a key: the digest of the files that it was submitted with."""
     after: str | None = None
     """The job whose messages and workspace this one continues."""
     conversation_id: str
@@ -97,14 +97,14 @@ class JobSpec(Message):
     workspace_id: str | None = None
     """Of a sub-agent: the workspace of the job at the top, which it shares."""
     budgets_above: tuple[Budget, ...] = ()
-    """Those of the jobs above it, nearest first."""
+    """The budgets of the jobs above it, nearest first."""
     rules_above: tuple[dict[str, ApprovalRule], ...] = ()
     """The approval rules of the agents above it. What one of them denies stays denied."""
     trace: TraceContext
 
     @property
     def budgets(self) -> tuple[Budget, ...]:
-        """All that it must keep to, its own first."""
+        """Every budget that the job must keep to, its own first."""
         return Budget(max_tokens=self.agent.max_tokens, max_cost=self.agent.max_cost), *self.budgets_above
 
     @property
@@ -150,7 +150,7 @@ class FinishReason(StrEnum):
     CANCELLED = "cancelled"
 
 
-# The job's own error says which limit to raise, and a model cannot do that.
+# What the parent's model reads. The job's own error says to raise a limit, which a model cannot do.
 _CAUSES_FOR_PARENT = {
     FinishReason.MAX_STEPS: "It used all its steps. A smaller task may fit.",
     FinishReason.MAX_TOKENS: "It reached a limit on tokens.",

@@ -26,7 +26,7 @@ MAX_FIELD_BYTES = {
     "options": 32 * MB,  # A model's, which may be a script or a chat template.
     "toolsets": 64 * MB,  # The descriptions of all of an agent's tools.
     "agents": 64 * MB,  # All that an agent's sub-agents are made of.
-    "tools": 32 * MB,  # Those of one toolset's.
+    "tools": 32 * MB,  # The descriptions of one toolset's tools.
     "description": 1 * MB,
     "parameters": 4 * MB,
     "returns": 4 * MB,

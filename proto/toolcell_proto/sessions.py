@@ -26,7 +26,10 @@ SILENT_TOOLS = frozenset({TRANSFER_TOOL, FETCH_TOOL, SYNC_TOOL, CHECKPOINT_TOOL}
 HIDDEN_TOOLS = SILENT_TOOLS | {COMMAND_TOOL, SAVE_TOOL, RESTORE_TOOL}
 
 Overlap = Literal["later", "all"]
-"""A session's calls run in order. But none waits for one with `later`, and one with `all` waits for none."""
+"""A session's calls run in order, with two exceptions.
+
+With `later`, later calls do not wait for this one. With `all`, it does not wait for earlier ones either.
+"""
 OVERLAPS: dict[str, Overlap] = {
     SHELL_TOOL: "later",
     **dict.fromkeys((COMMAND_TOOL, TRANSFER_TOOL, FETCH_TOOL, SYNC_TOOL), "all"),
@@ -40,7 +43,7 @@ MAX_NAMED = 200
 
 
 def job_session_id(job_id: str) -> str:
-    """That of a job's code tools. The ledger knows this suffix, and copies such a session to a later job."""
+    """The session of a job's code tools. The ledger finds it by this suffix, to copy it to a later job."""
     return f"{job_id}.code"
 
 

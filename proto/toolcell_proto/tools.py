@@ -92,7 +92,7 @@ class ToolsetSource(Message):
 
     @property
     def lifetime(self) -> Lifetime:
-        """An MCP server with files has no session, since its writes land whole or not at all."""
+        """An MCP server with files starts anew for each call, so a failed call's writes can be dropped."""
         is_server = self.mcp and not self.mcp.permissions.filesystem
         return "session" if is_server or self.has_kernel else "call"
 

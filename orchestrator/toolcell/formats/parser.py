@@ -5,6 +5,7 @@ that a failed one had covered.
 """
 
 from dataclasses import dataclass
+from enum import IntEnum, auto
 
 from toolcell.formats.family import Means, Rule
 from toolcell.formats.grammar import grammar_for
@@ -17,6 +18,15 @@ MAX_FALSE_STARTS = 20_000
 
 _CUT_OFF = "it was cut off"
 _FENCE = "```"
+
+
+class _Evidence(IntEnum):
+    """How surely a marker shows the format, from the weakest up."""
+
+    NONE = auto()
+    GENERIC = auto()
+    OWN_MARKER = auto()
+    CALL_SYNTAX = auto()
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,7 @@ class StreamParser:
         self._scan = Scanner()
         self._reply = Reply(tools, starts_in_reasoning, self._grammar.looks_back)
         self._reply.format = format
-        self._evidence = 0
+        self._evidence = _Evidence.NONE
         self._in_code = False
         self._broken_calls = 0
         self._false_starts = 0
@@ -202,9 +212,11 @@ class StreamParser:
                 reply.end_unopened_reasoning()
 
     def _identify(self, rule: Rule, family: str) -> None:
-        """Guess the format: by call syntax first, then by a family's other markers, then by generic ones."""
-        evidence = 1 if rule.is_generic or family == "standard" else 3 if rule.read else 2
-        if evidence > self._evidence or evidence == self._evidence == 1:
+        """Guess the format from the strongest evidence so far."""
+        evidence = _Evidence.CALL_SYNTAX if rule.read else _Evidence.OWN_MARKER
+        if rule.is_generic or family == "standard":
+            evidence = _Evidence.GENERIC
+        if evidence > self._evidence or evidence == self._evidence == _Evidence.GENERIC:
             self._evidence, self._reply.format = evidence, family
 
 

@@ -59,12 +59,14 @@ class Reply:
         """There has been neither text nor a call."""
         self.follows_call = False
         self.is_quoting = False
+        """It has repeated guarded text, so only calls with a marker count from here on."""
         self.muted = False
         """Text is dropped from here on: it is the rest of a broken call, or about an invented result."""
         self.ended = False
         self.last_call_at = 0
         """The number of pieces of content before the last call."""
         self.broken_draft: str | None = None
+        """Why the last call in an open block of reasoning could not be read."""
         self._drafts: list[ToolCall] = []
         self._has_reasoned = in_reasoning
         self._looks_back = looks_back
@@ -137,7 +139,7 @@ class Reply:
         self.end_reasoning()
 
     def finish(self) -> None:
-        """A call that ends an unclosed block of reasoning was meant."""
+        """A call at the end of a block of reasoning that was never closed is no draft, and counts."""
         self.release()
         self.calls += self._drafts
         if self.broken_draft:

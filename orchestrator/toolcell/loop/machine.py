@@ -21,8 +21,10 @@ from toolcell_proto.jobs import AgentSpec, FinishReason, JobResult, JobSpec, Out
 from toolcell_proto.sessions import job_session_id
 from toolcell_proto.tools import ToolsetSpec, ToolSpec
 
-# Of one job, and of one sub-agent. The levels multiply, and one operation of the ledger cancels them all.
-MAX_PARALLEL_AGENTS, MAX_PARALLEL_INNER_AGENTS = 16, 4
+# How many sub-agents a job runs at once. The levels multiply, and the ledger must cancel a whole tree in one
+# operation, so a job that is itself a sub-agent gets fewer.
+MAX_PARALLEL_AGENTS = 16
+MAX_PARALLEL_INNER_AGENTS = 4
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ def finish(turn: Turn, reason: FinishReason, error: str | None = None, output: o
 
 
 def _finish_if_spent(job: JobSpec, turn: Turn) -> Finished | None:
-    """A job keeps to its own budget and to those above it. Each counts the sub-agents beneath its job."""
+    """A job keeps to its own budget and to those of the jobs above it. A budget covers sub-agents too."""
     for height, (budget, used) in enumerate(zip(job.budgets, turn.totals or [turn.usage], strict=False)):
         whose = " of the job that delegated this" if height else ""
         if budget.max_tokens and used.total_tokens >= budget.max_tokens:
@@ -120,7 +122,10 @@ def _finish_if_spent(job: JobSpec, turn: Turn) -> Finished | None:
 
 
 def _unblocked(job: JobSpec, calls: Sequence[ToolCalled]) -> Iterator[tuple[ToolCalled, LoadedTool]]:
-    """Workspace users wait for earlier writers. Destructive calls keep their order, as do a session's.
+    """The calls that can start now.
+
+    A call that uses the workspace waits for earlier ones that write to it. Destructive calls keep their
+    order, and so do the calls of one session.
 
     A started reader has its own copy of the files, so a writer waits only for readers that have not started.
     The ledger orders started calls too, but cannot know of a call that is held back here.
@@ -181,7 +186,7 @@ def _session_of(job: JobSpec, toolset: ToolsetSpec) -> str | None:
 
 
 def _request(agent: AgentSpec, turn: Turn) -> ChatRequest:
-    """Only the choice varies between a job's requests: some models tie their thinking to all the rest."""
+    """Only `tool_choice` may vary from step to step. Some models refuse their past thinking if more does."""
     tools = [
         OfferedTool(tool.name, tool.description, tool.parameters) for tool, _ in tools_of(agent).values()
     ]

@@ -37,7 +37,7 @@ def hand_over(job: JobSpec, call: ToolCalled) -> tuple[ToolRequested | AgentStar
 
 
 def _as_tool(sub: SubAgent) -> ToolSpec:
-    """It uses the workspace as its own tools do, which decides what it waits for in a batch."""
+    """It has the widest access to the workspace that any of its tools has, so a batch orders it as one."""
     uses = {tool.permissions.filesystem for toolset in sub.agent.all_toolsets for tool in toolset.tools}
     permissions = Permissions(filesystem=True if True in uses else "read" if "read" in uses else False)
     return ToolSpec(
@@ -47,7 +47,8 @@ def _as_tool(sub: SubAgent) -> ToolSpec:
 
 def _sub_job(parent: JobSpec, call: ToolCalled, agent: AgentSpec) -> JobSpec:
     trace = parent.trace.child(call.call_id).child("agent")
-    # A repeated step gives the same id. A later job with the parent's key, and so its id, gives another.
+    # From the trace, so that a repeated step gives the same id. The parent's id would not do: a later job
+    # with the same key has it too.
     id = trace.span_id + trace.trace_id[-4:]
     return JobSpec(
         id=id,

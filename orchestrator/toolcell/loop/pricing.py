@@ -15,7 +15,7 @@ def stated_price(model: ModelSpec, prices: Mapping[str, Price]) -> Price | None:
 
 
 def check_costs_are_known(job: JobSpec, turn: Turn, prices: Mapping[str, Price]) -> None:
-    """Before each request under a `max_cost`, which an unknown cost would never reach. Sub-agents count."""
+    """Refuse to go on under a `max_cost` if any cost is unknown, since the limit would never be reached."""
     totals = zip(job.budgets, turn.totals or [turn.usage] * len(job.budgets), strict=False)
     if not (limited := [spent for budget, spent in totals if budget.max_cost]):
         return

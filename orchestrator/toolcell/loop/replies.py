@@ -49,7 +49,7 @@ def retry_delay(fault: Fault, attempt: int, jitter: float) -> float | None:
 
 
 def pauses_other_jobs(fault: Fault, attempt: int) -> bool:
-    """Whether all jobs of the model wait too. Repeated 429s with no stated wait may be just this job's."""
+    """Whether the model's other jobs wait too. Repeated 429s with no stated wait may be only this job's."""
     return fault.rate_limited and (attempt == 1 or fault.retry_after_seconds is not None)
 
 
@@ -67,6 +67,7 @@ def review_reply(job: JobSpec, turn: Turn, outcome: Reply | Fault, spans: Sequen
 
 
 def _end(step: StepFinished, reason: FinishReason, error: str) -> ReplyRecord:
+    """Fail the job. The history keeps only the reply's text, and nothing of a reply that was blocked."""
     kept = "" if reason is FinishReason.BLOCKED else step.text
     return ReplyRecord([step, finish(Turn(step), reason, error)], replacement=kept)
 
@@ -156,6 +157,7 @@ class _Review:
     def _check_call(
         self, call_id: str, requested: RequestedCall
     ) -> tuple[ToolCalled, ToolFinished | ApprovalRequested | None]:
+        """The call's event, and the refusal or the request for approval that keeps it from starting."""
         arguments: Any
         schema = self._tools[requested.name].spec.parameters if requested.name in self._tools else None
         try:

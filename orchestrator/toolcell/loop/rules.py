@@ -20,7 +20,7 @@ class Ruling(NamedTuple):
 
 
 def rule_on(tool: ToolSpec, rules: Rules, rules_above: Iterable[Rules] = ()) -> Ruling:
-    """Of the rules of the agents above, only their denials count."""
+    """Whether the tool may run. `rules_above` are those of a sub-agent's parents, and can only deny."""
     for each in rules_above:
         pattern, rule = _closest_rule(tool.name, each)
         if rule == "deny":

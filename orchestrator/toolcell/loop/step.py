@@ -6,23 +6,18 @@ If the history does not fit the model, the step first saves a summary, and start
 
 import logging
 import random
-import time
 from dataclasses import replace
 from enum import Enum, auto
-from typing import NamedTuple
 
 from toolcell.loop import summarising
-from toolcell.loop.chat_span import chat_span
+from toolcell.loop.asking import Asked, Asker
 from toolcell.loop.checks import check_agent
 from toolcell.loop.machine import Ask, Record, finish, next_action
 from toolcell.loop.pricing import check_costs_are_known, stated_price
 from toolcell.loop.replies import pauses_other_jobs, retry_delay, review_reply
-from toolcell.loop.rules import check_model_allowed, requests_per_minute
-from toolcell.loop.spending import UsageReporter
-from toolcell.loop.streaming import Deduplicator
+from toolcell.loop.rules import check_model_allowed
 from toolcell.loop.summarising import Progress
 from toolcell.loop.turn import Turn
-from toolcell.models.direct import Exchange
 from toolcell.models.exchange import ChatRequest, Fault, Reply
 from toolcell.models.faults import MAX_MESSAGE_CHARS
 from toolcell.models.history import History
@@ -38,20 +33,15 @@ from toolcell_runtime.telemetry import Telemetry, log_context
 
 log = logging.getLogger(__name__)
 
-# Of text since the last summary, which a step holds in memory. Only a model that never refuses gets this far.
+# A step holds the text since the last summary in memory. Past this size it is summarised, even if the model
+# would take it.
 MAX_HISTORY_BYTES = 64 * MB
 
 
 class _End(Enum):
-    GOES_ON = auto()
-    OVER = auto()
+    READ_AGAIN = auto()  # Progress towards a summary was saved, and the step goes on.
+    STEP_OVER = auto()
     JOB_FINISHED = auto()
-
-
-class _Asked(NamedTuple):
-    outcome: Reply | Fault
-    span: Span
-    last_deltas: list[Event]
 
 
 def run_step(lease: StepLease, settings: Settings, telemetry: Telemetry) -> None:
@@ -59,10 +49,10 @@ def run_step(lease: StepLease, settings: Settings, telemetry: Telemetry) -> None
         return
     job = record.spec
     with log_context(job_id=job.id, trace_id=job.trace.trace_id):
-        end = _End.GOES_ON
-        while record and end is _End.GOES_ON:
+        end = _End.READ_AGAIN
+        while record and end is _End.READ_AGAIN:
             end = _End.JOB_FINISHED if record.finished else _Step(lease, record, settings, telemetry).run()
-            record = lease.read() if end is _End.GOES_ON else None
+            record = lease.read() if end is _End.READ_AGAIN else None
         if end is _End.JOB_FINISHED:
             lease.release()
 
@@ -72,12 +62,12 @@ class _Step:
         self._lease = lease
         self._record = record
         self._settings = settings
-        self._telemetry = telemetry
         self._job = record.spec
         self._progress = Progress.model_validate_json(record.progress or "{}")
         self._turn = Turn.of(record.turn)
         self._turn.last = self._turn.last.model_copy(update={"usage": record.usage})
         self._turn.totals = record.totals
+        self._asker = Asker(lease, self._turn, self._job.trace, settings, telemetry)
 
     def run(self) -> _End:
         try:
@@ -113,15 +103,14 @@ class _Step:
             progress := summarising.begin(self._progress, request, history, job.id)
         ):
             cause = f"The conversation is over {MAX_HISTORY_BYTES // MB} MB."
-            return self._save(progress, self._refusal(cause), request, history)
+            return self._save(progress, self._overflow_event(cause), request, history)
 
-        deduplicator = Deduplicator(self._turn.next_step, self._turn.shown)
-        if (asked := self._request(request, history, deduplicator)) is None:
-            return _End.OVER
+        if (asked := self._asker.ask(request, history, is_shown=True)) is None:
+            return _End.STEP_OVER
         if asked.outcome.overflow:
             unanswered, reply_chars = self._prompted_history(ask), _chars_of(asked.outcome)
             if progress := summarising.begin(self._progress, request, unanswered, job.id, reply_chars):
-                return self._save(progress, self._refusal_of(asked), request, unanswered)
+                return self._save(progress, self._note_overflow(asked), request, unanswered)
         return self._review(asked, history)
 
     def _summarise(self, request: ChatRequest, history: History) -> _End:
@@ -129,14 +118,14 @@ class _Step:
         assert piece, "A summary is due only while a piece is left."
         transcript = History(())
         transcript.say(piece.prompt)
-        if (asked := self._request(piece.request, transcript)) is None:
-            return _End.OVER
+        if (asked := self._asker.ask(piece.request, transcript, is_shown=False)) is None:
+            return _End.STEP_OVER
         asked = asked._replace(
             span=asked.span.model_copy(update={"name": f"summarise {model_name(request.model)}"})
         )
         outcome = asked.outcome
         if outcome.overflow and (progress := summarising.halve(self._progress, piece)):
-            return self._save(progress, self._refusal_of(asked), request, history)
+            return self._save(progress, self._note_overflow(asked), request, history)
         if isinstance(outcome, Fault):
             return self._review(asked, history)
         progress = summarising.advance(self._progress, piece, outcome)
@@ -144,7 +133,7 @@ class _Step:
             step=self._turn.next_step,
             text=progress.text,
             messages=history.summary.covers + progress.done,
-            usage=self._count(outcome),
+            usage=self._report_usage(outcome),
             spans=(asked.span,),
         )
         return self._save(progress, summarised, request, history)
@@ -155,24 +144,24 @@ class _Step:
             summary = summarising.conclude(progress, history, self._job.id).model_dump_json().encode()
         progress = progress.model_copy(update={"is_due": summary is None, "saves": progress.saves + 1})
         saved = self._lease.save_summary(event, progress.model_dump_json().encode(), summary)
-        return _End.GOES_ON if saved else _End.OVER
+        return _End.READ_AGAIN if saved else _End.STEP_OVER
 
-    def _refusal_of(self, asked: _Asked) -> StepRetried:
-        self._count(outcome := asked.outcome)
+    def _note_overflow(self, asked: Asked) -> StepRetried:
+        self._report_usage(outcome := asked.outcome)
         cause = outcome.message if isinstance(outcome, Fault) else "The reply filled the context window."
-        return self._refusal(cause, asked.span)
+        return self._overflow_event(cause, asked.span)
 
-    def _refusal(self, cause: str, *spans: Span) -> StepRetried:
+    def _overflow_event(self, cause: str, *spans: Span) -> StepRetried:
         error = f"The history is too long for the model, and is being shortened. {cause}"
         return StepRetried(
             step=self._turn.next_step, attempt=self._progress.saves + 1, error=error, spans=spans
         )
 
-    def _review(self, asked: _Asked, history: History) -> _End:
+    def _review(self, asked: Asked, history: History) -> _End:
         outcome = asked.outcome
         if isinstance(outcome, Fault):
             if self._postpone(outcome, asked.span):
-                return _End.OVER
+                return _End.STEP_OVER
             if outcome.overflow:
                 outcome = replace(outcome, message=f"{outcome.message} {summarising.CANNOT_FIT}")
         record = review_reply(self._job, self._turn, outcome, [asked.span])
@@ -182,52 +171,19 @@ class _Step:
             history.drop_unanswered_prompt()
         return self._commit(Record([*asked.last_deltas, *record.events], record.calls), history)
 
-    def _request(
-        self, request: ChatRequest, history: History, shown: Deduplicator | None = None
-    ) -> _Asked | None:
-        """None if the step is over: it must wait for a rate limit, or its lease is lost."""
-        limit = requests_per_minute(request.model.name, self._settings.rate_limits)
-        if not self._lease.begin_request(self._turn.next_step, limit):
-            return None
-        start_ns = time.time_ns()
-        exchange = Exchange(request, history)
-        last_deltas = self._stream(exchange, shown)
-        if stopped := self._lease.stopped.is_set():
-            outcome: Reply | Fault = Fault("cancelled", "", usage=exchange.usage_so_far())
-        else:
-            outcome = exchange.outcome()
-        content = exchange.content() if self._telemetry.captures_content else {}
-        span = chat_span(self._job.trace, request, outcome, start_ns, content, repeated=self._lease.lost > 0)
-        if outcome.usage.requests:
-            self._telemetry.record_tokens(span)
-        return None if stopped else _Asked(outcome, span, last_deltas)
-
-    def _stream(self, exchange: Exchange, shown: Deduplicator | None) -> list[Event]:
-        """Stream the reply. Its last events are returned, so that the step's one write can include them."""
-        reporter = UsageReporter(self._turn.last.usage, self._lease.report_usage)
-        self._lease.on_stop(exchange.cancel)
-        try:
-            while exchange.wait():
-                reporter.update(exchange.usage_so_far)
-                if shown and (events := shown.feed(exchange.take_deltas())):
-                    self._lease.emit(*events)
-        finally:
-            self._lease.on_stop(None)
-            exchange.cancel()
-        return [*shown.feed(exchange.take_deltas()), *shown.close()] if shown else []
-
-    def _count(self, outcome: Reply | Fault) -> Usage:
+    def _report_usage(self, outcome: Reply | Fault) -> Usage:
         """Record what a request has used, when the step's commit will not. Returns the job's total."""
-        total = self._turn.last.usage + outcome.usage
+        total = self._turn.usage + outcome.usage
         if outcome.usage.requests:
             self._lease.report_usage(total)
         return total
 
     def _postpone(self, fault: Fault, span: Span) -> bool:
+        """Have the step repeated after a wait. False if the fault is final."""
         attempt = self._lease.failures + 1
         if (seconds := retry_delay(fault, attempt, random.random())) is None:
             return False
-        self._count(fault)
+        self._report_usage(fault)
         step = self._turn.next_step
         retried = StepRetried(
             step=step, attempt=attempt, error=fault.message, delay_seconds=seconds, spans=(span,)
@@ -239,6 +195,7 @@ class _Step:
         return True
 
     def _prompted_history(self, ask: Ask) -> History:
+        """The answered history, and then the job's prompt or a correction."""
         history = self._answered_history()
         if self._turn.last.step == 0:
             history.say(self._job.prompt_parts or self._job.prompt, self._job.id)
@@ -247,6 +204,7 @@ class _Step:
         return history
 
     def _answered_history(self) -> History:
+        """The stored history, and then the results of its last calls, which may be an earlier job's."""
         history = History(self._record.messages, self._record.summary)
         turn = self._turn if self._turn.last.step else Turn.of(self._record.inherited)
         history.answer(turn.answers, self._job.agent.settings.get("max_result_chars"))
@@ -254,7 +212,7 @@ class _Step:
 
     def _commit(self, record: Record, history: History | None = None) -> _End:
         recorded = self._lease.commit(record.events, history.dump_added() if history else (), record.calls)
-        return _End.JOB_FINISHED if recorded and record.finishes else _End.OVER
+        return _End.JOB_FINISHED if recorded and record.finishes else _End.STEP_OVER
 
 
 def _chars_of(outcome: Reply | Fault) -> int:

@@ -42,9 +42,11 @@ class Progress(Message):
     saves: int = 0
     """Makes each save differ from the last, since the ledger takes an equal one for a repeat."""
     is_due: bool = False
+    """A piece is left to summarise."""
     piece_chars: int = 0
+    """The most that one request for a summary may hold."""
     history_chars: int = 0
-    """A size of history that is too much."""
+    """A size of history that the model is known to refuse. The summary and the kept turns are parts of it."""
     done: int = 0
     """How many messages since the last summary are in `text`."""
     text: str = ""
@@ -59,7 +61,7 @@ class Piece(NamedTuple):
 def begin(
     progress: Progress, request: ChatRequest, history: History, job_id: str, reply_chars: int = 0
 ) -> Progress | None:
-    """None if it would not help: nearly all of the request is its instructions, tools, prompt and reply."""
+    """Start a summary. None if it cannot help, as when instructions, tools and prompt fill the request."""
     tools = sum(len(tool.description) + len(json.dumps(tool.parameters)) for tool in request.tools)
     task, rest = history.sizes(job_id)
     fixed = len(request.instructions or "") + tools + task + reply_chars
@@ -108,7 +110,7 @@ def halve(progress: Progress, piece: Piece) -> Progress | None:
 
 
 def advance(progress: Progress, piece: Piece, reply: Reply) -> Progress:
-    """A model that will not summarise a piece must not hold up the conversation for good."""
+    """Take the reply as the new notes. If the model wrote none, the piece is skipped so the job goes on."""
     is_written = reply.text.strip() and reply.ending is not Ending.BLOCKED
     text = reply.text.strip() if is_written else f"{progress.text}\n{_LEFT_OUT}".strip()
     limit = max(progress.history_chars // 3, _MIN_NOTES_CHARS)

@@ -25,7 +25,8 @@ _MAX_FLAWS = 10
 _MAX_UNQUOTED = 1000
 _MAX_SCALAR_CHARS = 100
 
-# The deadline is checked only between keywords, and each of these can take hours. Each has a substitute.
+# These are refused, because one can take hours and the deadline is checked only between keywords.
+# Each maps to the keyword to use instead.
 _UNBOUNDED = {
     "patternProperties": "propertyNames",
     "unevaluatedProperties": "additionalProperties",

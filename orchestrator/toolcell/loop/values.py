@@ -18,9 +18,8 @@ def parse_json(text: str, schema: Mapping[str, Any] | None = None) -> Any:
     """
     value = _parse(text)
     if schema:
-        with suppress(
-            AttributeError, TypeError
-        ):  # A tool's schema comes from a sandbox, and may be malformed.
+        # A tool's schema comes from a sandbox, and may be malformed.
+        with suppress(AttributeError, TypeError):
             if (exact := keep_digits(text, lambda: dict(schema))) is not text:
                 return _parse(exact)
     return value

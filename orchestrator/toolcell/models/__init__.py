@@ -1,1 +1,1 @@
-"""Models. `specs` and `script` import no SDK, so a client can use them. The rest is for an orchestrator."""
+"""Requests to models. A client uses `catalog`, `specs`, `script` and `local`, which import no SDK."""

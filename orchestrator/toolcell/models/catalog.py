@@ -114,7 +114,7 @@ PROVIDERS |= {
     for name in ("anthropic", "bedrock", "google-cloud", "groq", "openai", "openai-chat", "openai-responses")
 }
 
-# pydantic-ai knows these too.
+# Providers that pydantic-ai has and a job may not name, each with the reason.
 WITHHELD = {
     "claude-agent": "it runs a program on the orchestrator, outside any sandbox",
     "github": "GitHub has retired the service",

@@ -4,7 +4,6 @@ A template is a program, so it comes from the operator or the operator's server 
 """
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from pydantic_ai.usage import RequestUsage
 from toolcell.formats import Delta, StreamParser, stop_markers
 from toolcell.formats.grammar import special_markers
 from toolcell.formats.templates import TemplateError, load_template
+from toolcell.models.catalog import variable
 from toolcell.models.completion_prompt import call_schema, chat_messages, thinking_variables
 from toolcell.models.parsed_stream import ParsedStream, offered_tools
 from toolcell.models.providers import connect
@@ -40,7 +40,7 @@ _SET_TEMPLATE = "Set COMPLETION_TEMPLATE to the path of the model's Jinja chat t
 def build(spec: ModelSpec) -> Model:
     if spec.options:
         raise UsageError(f"A completion model takes no options. {_SET_TEMPLATE} where the orchestrator runs.")
-    if not os.environ.get("COMPLETION_BASE_URL", "").strip():
+    if not variable("COMPLETION_BASE_URL"):
         raise UsageError(
             "Set COMPLETION_BASE_URL where the orchestrator runs, such as http://127.0.0.1:8080/v1."
         )
@@ -100,7 +100,7 @@ class _CompletionModel(Model):
 
     async def _find_template(self) -> tuple[str, str]:
         """The template and the end-of-sequence token. Not kept: the server may restart with another model."""
-        if path := os.environ.get("COMPLETION_TEMPLATE", "").strip():
+        if path := variable("COMPLETION_TEMPLATE"):
             try:
                 return Path(path).expanduser().read_text(encoding="utf-8-sig"), ""
             except (OSError, UnicodeError) as error:

@@ -88,23 +88,22 @@ class Exchange:
             response = self._response.result()
             ending, detail = _ending(response)
         except Exception as error:
-            outcome, told = classify(error, self._request), self.usage_so_far()
-            return replace(outcome, usage=told) if told.requests else outcome
+            outcome, usage = classify(error, self._request), self.usage_so_far()
+            return replace(outcome, usage=usage) if usage.requests else outcome
         calls = [
             RequestedCall(self._names.from_wire(call.tool_name), _argument_text(call))
             for call in response.tool_calls
         ]
         self._repair_calls(response)
         self._history.add_reply(response)
+        is_calling = calls and ending is Ending.COMPLETE
         return Reply(
             ending,
             text=response.text or "",
             calls=calls,
             usage=usage_of(response, self._request),
             detail=detail,
-            finish_reason="tool_call"
-            if calls and ending is Ending.COMPLETE
-            else response.finish_reason or "stop",
+            finish_reason="tool_call" if is_calling else response.finish_reason or "stop",
             model=response.model_name,
             id=response.provider_response_id,
             overflow=detail == WINDOW_FILLED,
@@ -162,7 +161,7 @@ class Exchange:
             settings["max_retries"] = 0  # The ledger retries instead, so that no thread waits.
         # An SDK's own timeout starts again at each chunk, so pings or endless text would outlast it.
         settings["request_timeout"] = settings.get("timeout", MAX_REQUEST_SECONDS)
-        # Other models cache unasked. Writing to the cache costs extra, and pays if a request follows.
+        # Only Claude must be told to cache. That costs extra, so it pays only if a tool call can follow.
         if _is_claude(model) and not all(tool.is_output for tool in request.tools):
             settings.setdefault("cache", True)
         if request.tool_choice in ("required", "none"):

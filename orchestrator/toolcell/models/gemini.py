@@ -1,7 +1,7 @@
 """A Gemini model that hands its SDK the conversation ready for the wire.
 
-The SDK validates and converts every turn at each request, which takes five times as long as all the rest.
-It sends an `extra_body` as it is.
+The SDK validates and converts every message at each request, which takes five times as long as all the rest.
+So the messages go in an `extra_body`, which it sends as it is.
 """
 
 from functools import cache
@@ -20,17 +20,19 @@ class GeminiModel(GoogleModel):
         self, *arguments: Any, **options: Any
     ) -> tuple[list[ContentUnionDict], GenerateContentConfigDict]:
         contents, config = await super()._build_content_and_config(*arguments, **options)
-        turns = to_jsonable_python(contents, bytes_mode="base64", by_alias=False, exclude_none=True)
+        messages = to_jsonable_python(contents, bytes_mode="base64", by_alias=False, exclude_none=True)
         body = {
-            "contents": [_Turn(role=turn["role"], parts=list(map(_spell, turn["parts"]))) for turn in turns]
+            "contents": [
+                _Content(role=each["role"], parts=list(map(_spell, each["parts"]))) for each in messages
+            ]
         }
         cast(dict[str, Any], config["http_options"])["extra_body"] = body
         return ["This is replaced by the extra body."], config
 
 
-class _Turn(dict[str, Any]):
+class _Content(dict[str, Any]):
     def __deepcopy__(self, memo: object) -> Self:
-        return self  # The SDK copies its options several times, and changes no turn.
+        return self  # The SDK copies its options several times, and changes no message.
 
 
 def _spell(part: dict[str, Any]) -> dict[str, Any]:

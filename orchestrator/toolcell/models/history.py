@@ -6,9 +6,7 @@ reply comes back with its signatures. So a reply is stored whole, or else only i
 A step holds only what lies after the last summary, with the few messages that the summary has kept.
 """
 
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +24,7 @@ from pydantic_ai.messages import (
 )
 
 from toolcell.models.images import CANNOT_SEE, NOT_STORED, REFUSED, fit_images, images_of, withhold_images
+from toolcell.models.results import adapt_results
 from toolcell.models.summary import Summary, cut, is_prompt, shorten, size_of, transcribe
 from toolcell_proto.calls import CallError, CallResult, ErrorKind, Image
 from toolcell_proto.limits import MB
@@ -35,7 +34,7 @@ MAX_STORED_IMAGE_BYTES = 48 * MB  # Later images go with one request, and only a
 
 _MIN_CUT_CHARS = 200
 
-# In a reply's metadata: the model, and the conversation's first message from which it was sent no images.
+# A key of a reply's metadata. It names a model that refused images, and the first message that lost them.
 _IMAGES_REFUSED = "toolcell_images_refused"
 
 _CUT_SHORT = CallResult(
@@ -155,7 +154,11 @@ class History:
     def for_provider(
         self, provider: str, model: str, sees_images: bool, binds_thinking: bool = False
     ) -> list[ModelMessage]:
-        """A model that `binds_thinking` to all that came before refuses what it thought before a summary."""
+        """The messages to send.
+
+        A model that `binds_thinking` refuses its past thinking once the text before that has changed, as a
+        summary changes it.
+        """
         recent = self._shortened()
         if binds_thinking:
             recent[: len(self.summary.kept)] = map(_without_thinking, recent[: len(self.summary.kept)])
@@ -169,10 +172,7 @@ class History:
                     message = replace(message, parts=[*paused.parts, *message.parts])
                 else:  # It was never continued, so its hosted call has no result.
                     messages += _as_text(paused, paused.text)
-            if isinstance(message, ModelRequest) and any(map(_needs_adapting, message.parts)):
-                returns = (part for part in message.parts if isinstance(part, ToolReturnPart))
-                message = ModelRequest([_adapt(part, provider) for part in returns])
-            messages.append(message)
+            messages.append(adapt_results(message, provider))
         return messages
 
     def _can_split_at(self, index: int) -> bool:
@@ -181,6 +181,7 @@ class History:
         return is_prompt(message) or (message.kind == "response" and not is_continued)
 
     def _shortened(self) -> list[ModelMessage]:
+        """The messages, with the cuts that the summary has asked for."""
         messages = list(self._messages)
         if max_chars := self.summary.max_chars:
             for index, message in enumerate(messages[: len(self.summary.kept) + 1]):
@@ -233,32 +234,3 @@ def _as_text(reply: ModelResponse, text: str | None) -> list[ModelMessage]:
 def _image_bytes(message: ModelMessage) -> int:
     """As they are stored, in base64."""
     return sum(len(image.data) for image in images_of(message)) * 4 // 3
-
-
-def _needs_adapting(part: object) -> bool:
-    return isinstance(part, ToolReturnPart) and (
-        part.outcome == "failed" or any(map(_is_blank, _items(part)))
-    )
-
-
-def _items(part: ToolReturnPart) -> list[Any]:
-    return part.content if isinstance(part.content, list) else [part.content]
-
-
-def _is_blank(item: object) -> bool:
-    return isinstance(item, str) and not item.strip()
-
-
-def _adapt(part: ToolReturnPart, provider: str) -> ToolReturnPart:
-    if provider in ("anthropic", "bedrock") and any(map(_is_blank, _items(part))):  # They take no blank text.
-        images = [item for item in _items(part) if not _is_blank(item)]
-        return replace(part, content=images or "[The result is empty.]")
-    # A failure's text is `{"error": ...}` already, and pydantic-ai would wrap it in that again.
-    # Anthropic has a flag instead, and Gemini takes an object.
-    if part.outcome != "failed" or provider == "anthropic":
-        return part
-    if provider not in ("google", "google-cloud"):
-        return replace(part, outcome="success")
-    with suppress(ValueError, TypeError):  # A text that was cut is no longer JSON.
-        return replace(part, outcome="success", content=json.loads(part.content))  # type: ignore[arg-type]
-    return part

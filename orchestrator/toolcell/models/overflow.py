@@ -1,4 +1,4 @@
-"""Recognises a provider's word that a request is more than its model can take."""
+"""Recognises the errors by which providers say that a request is too long for the model."""
 
 import re
 

@@ -44,9 +44,11 @@ _SETTING_WORDS = {
 }
 # Some SDKs put the name in a URL, or take it for one. Other names could send the operator's key elsewhere.
 _PLAIN_NAME = re.compile(r"(?!.*(\.\.|//))[\w@~][\w./@:+-]*")
-_NAME_IN_PATH = {"gcp.gemini": ":", "gcp.vertex_ai": ":", "azure.ai.openai": ":/"}  # What must not be in it.
+# These providers put the name in a URL's path, where these characters would choose another route.
+_FORBIDDEN_IN_NAME = {"gcp.gemini": ":", "gcp.vertex_ai": ":", "azure.ai.openai": ":/"}
 # An ARN, a Vertex resource and an OpenRouter preset each choose something in an account.
 _RESOURCE = re.compile(r"(bedrock[\w-]*:arn:|google-cloud:projects/|openrouter:.*@preset/)", re.IGNORECASE)
+# The provider that someone who wrote one of these words probably meant.
 _MEANT = {
     "gemini": "google",
     "gpt": "openai",
@@ -92,7 +94,7 @@ def _check_name(name: str, provider: str) -> None:
     entry = PROVIDERS[provider]
     if entry.otel_name in ("openai", "anthropic", "scripted") or (entry.needs_url and not entry.needs_key):
         return  # The name goes only in the body, and a self-hosted model's may be any path.
-    if not _PLAIN_NAME.fullmatch(name) or set(name) & set(_NAME_IN_PATH.get(entry.otel_name, "")):
+    if not _PLAIN_NAME.fullmatch(name) or set(name) & set(_FORBIDDEN_IN_NAME.get(entry.otel_name, "")):
         raise UsageError(f"{name!r} cannot be a model's name at {provider.capitalize()}.")
 
 

@@ -27,7 +27,7 @@ _NO_ROOM = "the model's context has no room for it"
 
 
 class Summary(Message):
-    """All that a step needs of the messages that were stored before it."""
+    """It stands for every message that was stored before it, so a step need not load those."""
 
     text: str = ""
     covers: int = 0
@@ -40,7 +40,7 @@ class Summary(Message):
     """Texts are cut to this in the kept messages, and in the results of their last calls."""
 
     def opening(self, following: list[ai.ModelMessage]) -> list[ai.ModelMessage]:
-        """`following` is the task, if there is one, and all that comes after it."""
+        """The notes as messages, and then `following`: the task, if any, and all that comes after it."""
         if not self.text:
             return following
         notes: list[ai.ModelMessage] = [_say(_INTRODUCTION), ai.ModelResponse([ai.TextPart(self.text)])]
@@ -50,7 +50,7 @@ class Summary(Message):
 
 
 def size_of(message: ai.ModelMessage) -> int:
-    """In characters, which stand in for tokens: only sizes' ratios are used."""
+    """In characters. They can stand in for tokens, because sizes are only compared with each other."""
     texts = (text for _, text in _texts(message))
     return sum(map(len, texts)) + len(message.parts) * 20 + len(images_of(message)) * IMAGE_CHARS
 
@@ -71,7 +71,7 @@ def transcribe(messages: Sequence[ai.ModelMessage], max_chars: int) -> str:
 
 
 def shorten(message: ai.ModelMessage, max_chars: int) -> ai.ModelMessage:
-    """Cut a reply's or its results' long texts. The user's words are never cut."""
+    """Cut the long texts of a reply, or of its results. The user's words are never cut."""
     if is_prompt(message):
         return message
     if max_chars < IMAGE_CHARS:

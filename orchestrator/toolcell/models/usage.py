@@ -19,7 +19,7 @@ from toolcell.models.specs import model_name, provider_name, provider_of
 from toolcell_proto.jobs import ModelSpec, Usage
 from toolcell_runtime.prices import Price
 
-# Self-hosted servers speak these providers' protocols too, and can serve their open models.
+# A base URL for one of these may be a self-hosted server, where an open-weight model has no list price.
 _IMITATED = ("openai", "openai-responses", "google", "google-interactions")
 _OPEN_WEIGHTS = re.compile("gpt-oss|gemma", re.IGNORECASE)
 
@@ -38,7 +38,7 @@ def usage_of(response: ModelResponse, request: ChatRequest) -> Usage:
 
 
 def usage_so_far(stream: StreamedResponse | None, request: ChatRequest) -> Usage:
-    """Nothing, not even a request, until the provider has told of some tokens."""
+    """Of a request in flight. It does not count as a request until the provider has reported tokens."""
     if stream is None or not stream.usage.total_tokens:
         return Usage()
     return usage_of(ModelResponse([], usage=stream.usage, model_name=stream.model_name), request)

@@ -56,7 +56,7 @@ def error_parts(label: str, error: CallError) -> Iterator[Part]:
 
 
 def prints_of(name: str, result: CallResult) -> dict[str, str]:
-    """By stream. A program's are in its output, and the call's own prints only mirror their start."""
+    """By stream. For a code tool they come from its output, since its own prints hold only the start."""
     output = result.output if is_program(name, result) else {}
     prints = {stream: str(output.get(stream) or getattr(result, stream)) for stream in STREAMS}
     return {stream: text for stream, text in prints.items() if text}

@@ -8,7 +8,7 @@ from toolcell.timeline.parts import argument_parts, error_parts, part, prints_of
 from toolcell.timeline.track import Track
 from toolcell_proto import events
 from toolcell_proto.grants import needed_grants
-from toolcell_proto.jobs import FinishReason
+from toolcell_proto.jobs import FinishReason, job_id_of
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.spans import Span, SpanName
 from toolcell_runtime.ledger.progress import WorkProgress
@@ -38,7 +38,7 @@ class Timeline:
         """In the order of their last change."""
         self._open: dict[str, Track] = {}
         self._step = 0
-        """The last that finished."""
+        """The number of the last step that finished."""
         self._attempt = 1
         self._due_ms = 0
         """When the next step could start."""
@@ -85,7 +85,7 @@ class Timeline:
         return found[::-1]
 
     def open_entries(self, work: Sequence[WorkProgress], seen: str = START) -> Iterator[Entry]:
-        """Those that have not changed since the event `seen` come without their parts."""
+        """The unfinished entries. One that has not changed since the event `seen` has no parts."""
         by_id = {each.id: each for each in work}
         step = by_id.get(self._job_id)
         for track in self._open.values():
@@ -102,7 +102,7 @@ class Timeline:
 
     def _is_own(self, call: Track) -> bool:
         """A sub-agent's requests are repeated among the events of each job above it."""
-        return call.id.startswith(f"{self._job_id}.")
+        return job_id_of(call.id) == self._job_id
 
     def _start(self, id: str, kind: EntryKind, name: str, start_ms: int) -> Track:
         track = Track(id, len(self._tracks), kind, name, start_ms, self._max_chars, self.last_event_id)
@@ -170,7 +170,7 @@ class Timeline:
             case events.StepRetried():
                 self._end_request(step, event.spans, failed=True)
                 step.backoff_until_ms = now_ms + round(event.delay_seconds * 1000)
-                step.attempts += 1  # The event counts faults and overflows apart.
+                step.attempts += 1  # Not `event.attempt`, which numbers faults and overflows separately.
                 step.add([part("error", f"attempt {step.attempts}", event.error)])
             case events.Summarised():
                 self._end_request(step, event.spans, failed=False)
@@ -200,7 +200,7 @@ class Timeline:
     def _request(self, event: _Request) -> None:
         call = self._touch(event.call_id) if event.call_id in self._tracks else self._start_call(event)
         if not self._is_own(call):
-            call.job_id = event.call_id.partition(".")[0]
+            call.job_id = job_id_of(event.call_id)
             call.parent_id = self._call_above(call.job_id, event.agent or "")
         call.parts = list(argument_parts(event.arguments))  # Never cut: a person has to judge them.
         if isinstance(event, events.ToolRequested):
@@ -243,10 +243,8 @@ class Timeline:
                 call.write("prints", event.stream, event.text)
             case events.ToolRetried():
                 self._end_attempt(call, event.spans, failed=True)
-                call.attempts, call.backoff_until_ms = (
-                    event.attempt,
-                    now_ms + round(event.delay_seconds * 1000),
-                )
+                call.attempts = event.attempt
+                call.backoff_until_ms = now_ms + round(event.delay_seconds * 1000)
                 call.keep_streamed()
                 call.add(error_parts(f"attempt {event.attempt}", event.error))
             case events.ToolFinished():
@@ -272,7 +270,7 @@ class Timeline:
         self._close(call, outcome)
 
     def _end_attempt(self, call: Track, spans: Iterable[Span], *, failed: bool) -> None:
-        """The worker's spans say when it began. One that was lost or cancelled has none."""
+        """The worker's spans say when the attempt began. A lost or cancelled attempt has no spans."""
         # The first of each name is the worker's, since a tool may give its own spans any name.
         starts = {span.name: min(span.start_ns // 1_000_000, self._now_ms) for span in reversed(list(spans))}
         begun_ms = starts.get(SpanName.ATTEMPT, min(call.backoff_until_ms, self._now_ms))

@@ -74,16 +74,18 @@ class Track:
         self.streamed = {}
 
     def advance(self, kind: PhaseKind, until_ms: int, *, failed: bool = False) -> None:
+        """Add a phase from `reached_ms` to `until_ms`."""
         if phases := self._phases_until([(kind, until_ms)], failed=failed):
             self.phases += phases
             self.reached_ms = max(self.reached_ms, until_ms)
 
     def wait_until(self, until_ms: int, queued_ms: int = 0) -> None:
-        """Account for the time before an attempt, which entered the queue at `queued_ms` if that is known."""
+        """Add the phases of waiting up to `until_ms`. `queued_ms` is when it entered the queue, if known."""
         for kind, end_ms in self._waits(until_ms, queued_ms):
             self.advance(kind, end_ms)
 
     def begin(self, wait: PhaseKind | None, now_ms: int) -> None:
+        """End the current wait, and start this one."""
         self.advance(self.wait or "held", now_ms)
         self.wait = wait
 

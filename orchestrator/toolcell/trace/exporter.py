@@ -1,7 +1,7 @@
 """Exports the spans of jobs as they end, from a thread of each orchestrator.
 
 A job's cursor moves only after a collector has taken its spans, so none is lost with a process. If one dies
-between the two, the next sends the same spans again, unchanged, which lets Jaeger drop the repeats.
+between the two, the next sends the same spans again, unchanged, so that a backend can drop the repeats.
 """
 
 import logging
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.2
 _CLOSE_SECONDS = 5
 _MAX_BACKOFF_SECONDS = 30
-_REST_FACTOR = 10  # A job with a huge turn gets at most a tenth of a core.
+_REST_FACTOR = 10  # A job is not read again for ten times as long as its last reading took.
 
 
 class _Export(NamedTuple):
@@ -45,7 +45,7 @@ class TraceExporter:
         self._exports = exports
         self._telemetry = telemetry
         self._unrecorded: list[Claim] = []
-        """Those that are done with, while Redis has not been told so."""
+        """Claims whose outcome Redis has not taken yet. Kept so that an outage does not send spans twice."""
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="toolcell-traces", daemon=True)
 
@@ -68,7 +68,7 @@ class TraceExporter:
         """Returns how many jobs were brought up to date."""
         self._record()
         exports = list(map(self._prepare, self._exports.claim(is_last=is_last)))
-        # One that has failed goes alone, in case it is what the collector refuses.
+        # A job whose export has failed is sent alone, in case its spans are what the collector refuses.
         together = [each for each in exports if not each.claim.failures]
         alone = ([each] for each in exports if each.claim.failures)
         return sum(self._send(group) for group in (together, *alone) if group)
@@ -93,8 +93,8 @@ class TraceExporter:
             return self._read(claim)
         except Exception as error:  # One job's records must not hold up the others' spans.
             log.warning("The spans of job %s could not be read. %s", claim.id, error)
-            may_pass = isinstance(error, UnavailableError) and not isinstance(error, DamagedValueError)
-            return _Export(claim, _failed(claim) if may_pass else claim)
+            is_transient = isinstance(error, UnavailableError) and not isinstance(error, DamagedValueError)
+            return _Export(claim, _failed(claim) if is_transient else claim)
 
     def _read(self, claim: Claim) -> _Export:
         started = time.thread_time()
