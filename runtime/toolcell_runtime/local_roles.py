@@ -13,6 +13,10 @@ from toolcell_proto.errors import UsageError
 from toolcell_runtime.settings import Settings
 
 
+def new_role_id(name: str) -> str:
+    return f"{name}-{os.urandom(6).hex()}"
+
+
 def register_local_role(settings: Settings, ledger_id: str, role_id: str) -> None:
     with suppress(OSError, UsageError):  # An orchestrator works without a home that it can write.
         list_local_roles(settings, ledger_id)

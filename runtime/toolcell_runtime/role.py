@@ -3,7 +3,6 @@
 import gc
 import logging
 import math
-import os
 import re
 import signal
 import socket
@@ -22,7 +21,7 @@ from toolcell_runtime.ledger.replies import Ticket
 from toolcell_runtime.ledger.script import UnreachableError
 from toolcell_runtime.ledger.status import RoleStatus
 from toolcell_runtime.ledger.values import Values
-from toolcell_runtime.local_roles import register_local_role
+from toolcell_runtime.local_roles import new_role_id, register_local_role
 from toolcell_runtime.probes import Vitals, serve_probes
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store.objects import FileStore
@@ -55,6 +54,8 @@ class RoleOptions:
     on_ready: Callable[[], None] | None = None
     json_logs: bool = False
     probe_address: tuple[str, int] | None = None
+    id: str = ""
+    """Set if the role has had to use its id already."""
 
 
 class Role:
@@ -65,7 +66,7 @@ class Role:
             raise UnavailableError("A role needs a Redis. Set TOOLCELL_REDIS_URL, or use `toolcell up`.")
         url = settings.redis_url.get_secret_value()
         self.ledger_id = identify(url)
-        self.id = f"{name}-{os.urandom(6).hex()}"
+        self.id = options.id or new_role_id(name)
         self._status = RoleStatus(
             id=self.id, name=name, host=socket.gethostname(), queues=queues, slots=slots
         )

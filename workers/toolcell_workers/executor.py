@@ -22,8 +22,7 @@ from toolcell_runtime.store import FileStore
 from toolcell_runtime.store.objects import DamagedObjectError, MissingObjectError
 from toolcell_workers import policy
 from toolcell_workers.attempt import Attempt
-from toolcell_workers.engine.containers import Containers
-from toolcell_workers.engine.images import Images
+from toolcell_workers.engine.engine import Engine
 from toolcell_workers.engine.options import ContainerSpec
 from toolcell_workers.nested import NestedCalls
 from toolcell_workers.network import Gate
@@ -60,12 +59,12 @@ class Outcome(NamedTuple):
 
 
 class Executor:
-    def __init__(self, settings: Settings, store: FileStore, worker_id: str, membership: Membership) -> None:
+    def __init__(self, settings: Settings, store: FileStore, engine: Engine, membership: Membership) -> None:
         self._settings = settings
-        self._containers = Containers(settings, worker_id)
+        self._containers = engine.containers
         self.builder = Builder(settings, store, self._containers)
-        self._images = Images.connect(settings, self.builder.run)
-        self.sandboxes = Provisioner(settings, store, self._containers, self._images, membership.fetch_bundle)
+        self._images = engine.images(self.builder.run)
+        self.sandboxes = Provisioner(settings, store, engine, self._images, membership.fetch_bundle)
         idle_bytes = (
             self._containers.engine_memory_bytes // 2
             if settings.pool_memory is None

@@ -6,7 +6,6 @@ from contextlib import closing
 from toolcell_proto.calls import Call, Load
 from toolcell_proto.errors import UsageError
 from toolcell_proto.routing import CALL_QUEUES, LOAD_QUEUE
-from toolcell_proto.tools import ToolsetSource
 from toolcell_runtime.descriptors import allow_many_connections
 from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.role import Role, RoleOptions
@@ -14,6 +13,7 @@ from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore, bytes_held, collect_garbage
 from toolcell_runtime.telemetry import Telemetry
 from toolcell_workers.engine.connection import engine_answers
+from toolcell_workers.engine.engine import Engine
 from toolcell_workers.executor import Executor
 from toolcell_workers.memory import TEND_SECONDS, MemoryManager
 from toolcell_workers.secrets import check_bindings, held_secrets
@@ -24,7 +24,8 @@ _COLLECT_SECONDS = 600
 _RECOVER_SECONDS = 0.5
 
 
-def run_worker(settings: Settings, options: RoleOptions, first_load: ToolsetSource | None = None) -> None:
+def run_worker(settings: Settings, options: RoleOptions, engine: Engine | None = None) -> None:
+    """`engine` is given if it has been opened already."""
     if unknown := set(options.queues) - set(CALL_QUEUES):
         raise UsageError(f"There is no queue {min(unknown)!r}. Choose from: {', '.join(CALL_QUEUES)}.")
     queues = (*(options.queues or CALL_QUEUES), LOAD_QUEUE)
@@ -57,10 +58,8 @@ def run_worker(settings: Settings, options: RoleOptions, first_load: ToolsetSour
 
     with (
         closing(Telemetry("worker")) as telemetry,
-        closing(Executor(settings, store, role.id, role.membership)) as executor,
+        closing(Executor(settings, store, engine or Engine(settings, role.id), role.membership)) as executor,
     ):
-        if first_load:
-            executor.sandboxes.expect(first_load)
         telemetry.observe_queues(lambda: role.membership.status().queues)
         tasks = Tasks(settings, executor, telemetry)
         memory = MemoryManager(

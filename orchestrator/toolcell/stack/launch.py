@@ -11,7 +11,8 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from toolcell_proto.tools import ToolsetSource
     from toolcell_runtime.role import RoleOptions
     from toolcell_runtime.settings import Settings
+    from toolcell_workers.engine.engine import Engine
 
 _READY_SECONDS = 10  # How long a stop may be put off for a role that is starting.
 _EXIT_SECONDS = 20  # How long an embedded role may take to end, once it has drained and saved its sessions.
@@ -38,9 +40,7 @@ def run_role(name: str, settings: "Settings", options: "RoleOptions") -> NoRetur
     os._exit(0)  # Python would wait for Celery's pool threads.
 
 
-def _serve(
-    name: str, settings: "Settings", options: "RoleOptions", first_load: "ToolsetSource | None" = None
-) -> None:
+def _serve(name: str, settings: "Settings", options: "RoleOptions", engine: "Engine | None" = None) -> None:
     from toolcell.stack.private_redis import RedisUser
     from toolcell_runtime.telemetry import configure_logging
 
@@ -52,7 +52,7 @@ def _serve(
         if name == "worker":
             from toolcell_workers.role import run_worker
 
-            run_worker(settings, options, first_load)
+            run_worker(settings, options, engine)
         else:
             from toolcell.loop.role import run_orchestrator
 
@@ -87,15 +87,30 @@ def _serve_parent(name: str, stack_id: str) -> None:
         threading.Thread(
             target=_end_with_parent, args=[may_stop, settings.drain_seconds], daemon=True
         ).start()
-        from toolcell_runtime.role import RoleOptions
+        with _head_start(settings, first_load) as engine:
+            from toolcell_runtime.role import RoleOptions
 
-        _serve(name, settings, RoleOptions(stack_id=stack_id, on_ready=on_ready), first_load)
+            options = RoleOptions(stack_id=stack_id, on_ready=on_ready, id=engine.worker_id if engine else "")
+            _serve(name, settings, options, engine)
     except ToolcellError as error:
         tell_parent(str(error))
     except Exception:
         traceback.print_exc()
     finally:
         _end_process_group()
+
+
+@contextmanager
+def _head_start(settings: "Settings", first_load: "ToolsetSource | None") -> "Iterator[Engine | None]":
+    """A container takes about as long to start as the rest of a worker's imports, so it goes first."""
+    if first_load is None:
+        yield None
+        return
+    from toolcell_workers.engine.engine import Engine
+
+    with closing(Engine(settings)) as engine:
+        engine.expect(first_load)
+        yield engine
 
 
 def _end_with_parent(may_stop: threading.Event, drain_seconds: float) -> None:

@@ -29,6 +29,7 @@ from toolcell_runtime.settings import load_settings
 from toolcell_workers import unparsed
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine import containers
+from toolcell_workers.engine.engine import Engine
 from toolcell_workers.engine.options import WORKER_LABEL
 from toolcell_workers.executor import Executor
 from toolcell_workers.sandbox import call_clock
@@ -57,7 +58,10 @@ class Worker:
         self.id, self.bundles, self._engine = f"test-{os.urandom(4).hex()}", {}, engine
         settings = load_settings().model_copy(update=settings)
         self.executor = Executor(
-            settings, None, self.id, Mock(fetch_bundle=lambda _, digest: self.bundles[digest])
+            settings,
+            None,
+            Engine(settings, self.id),
+            Mock(fetch_bundle=lambda _, digest: self.bundles[digest]),
         )
 
     def call(self, version="", arguments="{}", tool=WHERE, source=SOURCE, services=None, **options):
@@ -166,7 +170,10 @@ def test_another_tenant_is_told_that_its_toolset_has_expired_but_not_the_cause_o
 
     with closing(
         Executor(
-            load_settings(), None, "test-expiry", Mock(fetch_bundle=Mock(side_effect=fault("The cause.")))
+            load_settings(),
+            None,
+            Engine(load_settings()),
+            Mock(fetch_bundle=Mock(side_effect=fault("The cause."))),
         )
     ) as executor:
         Tasks(load_settings(), executor, Mock()).run_call(lease)

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,3 +55,11 @@ def test_redis_in_docker_runs_as_the_owner_of_its_folder(security, options, monk
     monkeypatch.setattr("os.getuid", lambda: 1000)
     monkeypatch.setattr("os.getgid", lambda: 100)
     assert owner_options(security, Path("/r")) == options
+
+
+def test_a_container_can_be_started_before_the_slow_libraries_are_imported():
+    modules = "toolcell.stack.launch, toolcell_workers.engine.engine"
+    imported = subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"])
+
+    assert b"docker" in imported.split()
+    assert not {b"redis", b"celery", b"asyncio"} & {*imported.split()}

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from toolcell_proto.limits import MB
 from toolcell_runtime.settings import Settings
 from toolcell_workers.engine.options import DEFAULT_SPEC
+from toolcell_workers.engine.standby import Standby
 from toolcell_workers.sandbox import pool as pool_module
 from toolcell_workers.sandbox.pool import Pool
 from toolcell_workers.sandbox.provisioner import Provisioner, SandboxKey
@@ -167,7 +168,8 @@ def test_a_busy_toolset_keeps_its_sandboxes_at_the_cost_of_forgotten_ones(clock)
 
 def new_provisioner(monkeypatch, sandbox_bytes, engine_bytes, **settings):
     monkeypatch.setattr(Provisioner, "_start", lambda *_: Mock(memory_bytes=sandbox_bytes))
-    return Provisioner(Settings(**settings), None, Mock(engine_memory_bytes=engine_bytes), Mock(), None)
+    engine = Mock(containers=Mock(engine_memory_bytes=engine_bytes), standby=Standby(None))
+    return Provisioner(Settings(**settings), None, engine, Mock(), None)
 
 
 def lend(provisioner, toolset_id):

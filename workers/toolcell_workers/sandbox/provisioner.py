@@ -14,14 +14,13 @@ from toolcell_proto.wire.messages import Lifetime, Setup
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore
 from toolcell_workers.attempt import Attempt
-from toolcell_workers.engine.containers import Containers
+from toolcell_workers.engine.engine import Engine
 from toolcell_workers.engine.images import Images
 from toolcell_workers.engine.options import ContainerSpec
 from toolcell_workers.network.trust import authorities_for
 from toolcell_workers.sandbox.meter import Idle
 from toolcell_workers.sandbox.pool import Pool
 from toolcell_workers.sandbox.sandbox import Sandbox
-from toolcell_workers.sandbox.standby import Standby
 from toolcell_workers.secrets import placeholder_for
 
 _MOST_IDLE_BYTES = 4096 * MB
@@ -44,20 +43,20 @@ class Provisioner:
         self,
         settings: Settings,
         store: FileStore,
-        containers: Containers,
+        engine: Engine,
         images: Images,
         fetch_bundle: Callable[[str, str], bytes],
     ) -> None:
         self._settings = settings
         self._store = store
-        self._containers = containers
+        self._containers = containers = engine.containers
         self._images = images
         self._fetch_bundle = fetch_bundle
         idle_bytes: int | None = settings.pool_memory
         if idle_bytes is None:
             idle_bytes = min(_MOST_IDLE_BYTES, containers.engine_memory_bytes // 4)
         self._pool: Pool[SandboxKey, Sandbox] = Pool(idle_bytes)
-        self._standby = Standby(containers)
+        self._standby = engine.standby
         self.take_warm, self.start_ahead = self._pool.take, self._pool.start_ahead
         self.has_enough_idle, self.recount = self._pool.has_enough_idle, self._pool.recount
         self.engine_id, self.engine_memory_bytes = containers.engine_id, containers.engine_memory_bytes
@@ -76,11 +75,6 @@ class Provisioner:
             freed_bytes += self._standby.idle_bytes
             self._standby.maintain(idle_seconds=0)
         return freed_bytes
-
-    def expect(self, toolset: ToolsetSource) -> None:
-        """It is about to be loaded, so have a container started for it."""
-        if image := self._images.find(toolset):
-            self._standby.prepare(image)
 
     def start_cold(self, key: SandboxKey, toolset: ToolsetSource, attempt: Attempt) -> Sandbox:
         start = partial(self._start, key, toolset, self._images.ensure(toolset, attempt))

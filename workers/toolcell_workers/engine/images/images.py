@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
 from docker import DockerClient
@@ -25,7 +25,6 @@ from toolcell_workers.engine.connection import (
     ENGINE_ERRORS,
     OFFICIAL_BASE,
     OFFICIAL_CODE_BASE,
-    connect_docker,
     engine_errors,
     find_image,
 )
@@ -101,10 +100,6 @@ class Images:
         self._runner_digest = _digest(*self._runner, *self._runner.values())
         self._in_progress: WeakValueDictionary[str, Future[None]] = WeakValueDictionary()
         self._lock = threading.Lock()
-
-    @classmethod
-    def connect(cls, settings: Settings, run_build: RunBuild | None = None) -> Self:
-        return cls(connect_docker(), settings, run_build)
 
     @engine_errors("The sandbox's image could not be prepared")
     def ensure(self, toolset: ToolsetSource, attempt: "Attempt") -> str:
