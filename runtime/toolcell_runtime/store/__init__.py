@@ -7,10 +7,11 @@ A manifest's digest is all that it takes to read a workspace. It is therefore on
 the ledger, never from a caller or a sandbox.
 """
 
+from toolcell_runtime.store.downloads import download
 from toolcell_runtime.store.garbage import collect_garbage
 from toolcell_runtime.store.manifest import merge
 from toolcell_runtime.store.objects import FileStore
-from toolcell_runtime.store.transfer import Files, download, upload
+from toolcell_runtime.store.uploads import Files, upload
 from toolcell_runtime.store.usage import bytes_held
 
 __all__ = ["FileStore", "Files", "bytes_held", "collect_garbage", "download", "merge", "upload"]

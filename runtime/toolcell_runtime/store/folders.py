@@ -1,6 +1,7 @@
 """What goes into a workspace from a file or a folder on the caller's disk."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from toolcell_runtime.store.git_index import GitIndex, find_index
 from toolcell_runtime.store.manifest import FOLDER, Entry
 from toolcell_runtime.store.objects import sha256
 from toolcell_runtime.store.paths import confine_link, name_some
+
+_GIT_REF = re.compile(r"\.git/(.+/)?refs/")
 
 
 class Substitute(NamedTuple):
@@ -69,7 +72,7 @@ def read_path(name: str, path: Path, omissions: Omissions) -> Iterator[tuple[str
         for child in sorted(os.scandir(root / folder), key=lambda child: child.name):
             inner = folder + child.name
             is_secret = not wants_credentials and is_credential(root, inner)
-            # Leaving out what `.git` holds would hide nothing, and a commit in the sandbox would delete it.
+            # A tracked credential is in `.git` anyway. Left out, a commit in the sandbox would delete it.
             if is_secret and not (git_index and git_index.tracks(Path(child))):
                 omissions.credentials.add(prefix + inner)
             elif is_secret and git_index and child.is_file(follow_symlinks=False):
@@ -95,14 +98,15 @@ def copy_mode(status: os.stat_result) -> int:
 def is_credential(root: Path, path: str) -> bool:
     """Whether the file or folder at this path under `root` is, or is inside, a likely credential."""
     whole = f"{root.name}/{path}"
-    if ".git/" in whole and "refs/" in whole:  # A branch may have any name.
+    if _GIT_REF.search(whole):  # A branch may have any name.
         return False
     if any(map(credentials.is_credential_name, path.split("/"))):
         return True
     status = (root / path).lstat()
-    if not stat.S_ISREG(status.st_mode) or status.st_size > credentials.HEAD_BYTES:
+    if not stat.S_ISREG(status.st_mode):
         return False
-    return credentials.is_credential_file(whole, (root / path).read_bytes())
+    is_small = status.st_size <= credentials.HEAD_BYTES  # A larger file is judged by its path alone.
+    return credentials.is_credential_file(whole, (root / path).read_bytes() if is_small else b"")
 
 
 def path_digest(path: Path) -> str:

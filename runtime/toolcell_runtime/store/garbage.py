@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _MARKED = "condemned.json"
 _DRAFT = re.compile(r"condemned\.[0-9a-f]{16}")  # Left by a process that was killed as it wrote the marks.
-_UNLISTED_SECONDS = 900  # How long after its hour an object that no live manifest lists surely remains.
+_UNLISTED_SECONDS = 900  # An object that no manifest lists is safe for this long after its hour.
 
 
 class _Marks(Message):
@@ -45,7 +45,7 @@ _unsaved_marks: WeakKeyDictionary[FileStore, _Marks] = WeakKeyDictionary()
 
 
 def lasting_locations(own: Manifest, committed: Manifest) -> dict[str, Location]:
-    """The chunks that a writer may still refer to: those that the ledger keeps alive, and its recent own."""
+    """The chunks that a writer can reuse safely: the committed ones, and those that it wrote recently."""
     moment = time.time() - _UNLISTED_SECONDS
     unlisted = own.locations.keys() - committed.locations.keys()
     recent = {d: own.locations[d] for d in unlisted if not written_before(own.locations[d].name, moment)}
@@ -86,7 +86,7 @@ def collect_garbage(
 
 
 def _read_marks(store: FileStore, latest: float) -> _Marks:
-    """The newer of the store's and this process's. To lose marks only puts deletion off by a pass."""
+    """The newer of the store's and this process's. Lost marks only delay deletion by a pass."""
     found = [_unsaved_marks.get(store, _Marks())]
     with suppress(UnavailableError, ValidationError):
         found.append(_Marks.model_validate_json(bytes(store.get(_MARKED))))

@@ -51,7 +51,7 @@ class Manifest(NamedTuple):
 
     @classmethod
     def of(cls, entries: Mapping[str, Entry], locations: Mapping[str, Location]) -> "Manifest":
-        """With only the chunks in use, since garbage collection will delete the others."""
+        """Keeps only the locations that the entries use, since garbage collection deletes the rest."""
         return cls(entries, {digest: locations[digest] for e in entries.values() for digest in e.digests})
 
     def find_file(self, path: str) -> Entry:

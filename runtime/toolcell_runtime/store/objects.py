@@ -80,11 +80,11 @@ class FileStore:
         return self._folder is None
 
     def identify(self) -> str:
-        """A name that is the same for all who reach this store, and for nobody else."""
+        """An id that is the same in every process that uses this store, and differs between stores."""
         if not self._folder:
             self.put(_IDENTITY, b"")  # To find out whether this process has access.
             return sha256(str(self).rstrip("/").encode())[:16]
-        # A path can mean another folder on each machine.
+        # A path can mean another folder on each machine, so the id is random, and kept in the folder.
         path, draft = (self._folder / self._prefix / name for name in (_IDENTITY, os.urandom(8).hex()))
         try:
             if not path.exists():
@@ -99,7 +99,7 @@ class FileStore:
             raise UnavailableError(f"Cannot use the file store at {self} ({error.strerror}).") from None
 
     def check_present(self) -> None:
-        """For a store that has been identified. Tells one that is away from one that has lost an object."""
+        """Raises if the whole store is missing, and not just an object. `identify` must have run before."""
         if not self.has(_IDENTITY):
             raise UnavailableError(f"The file store at {self} is not there. Is its volume mounted?")
 
@@ -131,13 +131,15 @@ class FileStore:
             return memoryview(self._client.get(f"{self._prefix}/{name}").bytes())
 
     def get_checked(self, name: str, is_whole: Callable[[memoryview], bool]) -> memoryview:
-        """Equal content is written again under the same name, and some servers show it half written."""
+        """A bucket is read again if the check fails, since some show an object while it is rewritten."""
         pauses = list(_REREAD_SECONDS if self.is_remote else ())
-        while not is_whole(data := self.get(name)):
+        while True:
+            with suppress(DamagedObjectError):
+                if is_whole(data := self.get(name)):
+                    return data
             if not pauses:
-                raise self.damaged()
+                raise self._damaged()
             time.sleep(pauses.pop(0))
-        return data
 
     def names(self) -> Iterator[str]:
         with self._explaining_errors():
@@ -150,7 +152,9 @@ class FileStore:
             self._client.delete([f"{self._prefix}/{name}" for name in names])
             return set(names)
         deleted, failures = set(), 0
-        for name in random.sample(list(names), len(names)):  # So that the same few cannot always end it.
+        for name in random.sample(
+            list(names), len(names)
+        ):  # Or the same few could stop every pass.
             try:
                 with suppress(MissingObjectError), self._explaining_errors():
                     self._client.delete(f"{self._prefix}/{name}")
@@ -162,7 +166,7 @@ class FileStore:
                     raise
         return deleted
 
-    def damaged(self) -> DamagedObjectError:
+    def _damaged(self) -> DamagedObjectError:
         return DamagedObjectError(
             f"The file store at {self} holds damaged content. Restore it from a backup."
         )
@@ -191,6 +195,8 @@ class FileStore:
         fault = _SERVER_FAULT.search(str(error))
         if isinstance(error, FileNotFoundError) and (not fault or fault[1] in _NO_SUCH_OBJECT):
             return MissingObjectError(f"The workspace's files are not in the store at {self}. {remedy}")
+        if "status code: 416" in str(error):  # A read was resumed, and the object had become shorter.
+            return self._damaged()
         cause = re.split(r"\n|: <", str(error))[0].replace(self._url, str(self))
         if fault:
             cause = ": ".join(filter(None, [cause.rpartition("status code: ")[2], *fault.groups()]))

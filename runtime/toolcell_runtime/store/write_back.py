@@ -1,18 +1,19 @@
 """Carries a workspace's changes back to the files and folders that it was copied from."""
 
 import logging
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from toolcell_proto.errors import UsageError
+from toolcell_runtime.store.downloads import BESIDE, download
 from toolcell_runtime.store.folders import is_credential
 from toolcell_runtime.store.git_controls import controls_git
 from toolcell_runtime.store.git_index import stages_the_same
 from toolcell_runtime.store.manifest import FOLDER, Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
 from toolcell_runtime.store.paths import name_some, parents
-from toolcell_runtime.store.transfer import BESIDE, download
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def write_back(store: FileStore, before: Manifest, after: Manifest, roots: Mappi
         names = {
             str(PurePosixPath(path).relative_to(start)): path
             for path in changed[root]
-            # Links are held inside `folder`, which for a single file is more than the server was given.
+            # A single file never becomes a link, which could point to one of its neighbours.
             if (path != root if is_folder else after.entries.get(path, FOLDER).kind != "link")
         }
         pairs = {name: (before.entries.get(path), after.entries.get(path)) for name, path in names.items()}
@@ -65,7 +66,10 @@ def changed_paths(before: Manifest, after: Manifest) -> set[str]:
 
 
 def _is_refreshed_index(store: FileStore, before: Manifest, path: str, original: Path) -> bool:
-    """Even `git status` rewrites the index. Keeping that one would stage the undoing of a server's commit."""
+    """Whether this is a Git index that was rewritten with nothing new staged, as `git status` does.
+
+    It must not count as the user's change: the old index would show the server's commit as undone.
+    """
     is_index = original.name == "index" and ".git" in original.parts and original.is_file()
     return (is_index and before.entries[path].kind == "file") and any(
         stages_the_same(original, b"".join(chunks)) for _, chunks in before.contents(store, [path])
@@ -103,9 +107,11 @@ def _apply(
 
 
 def _is_as_copied(path: Path, entry: Entry | None) -> bool:
-    """Copying keeps a file's time, in both directions."""
+    """Whether the disk still has what the entry describes. A file's time tells, since copying keeps it."""
     if entry is None or path.is_symlink() != (entry.kind == "link"):
         return False
     if entry.kind == "file":
         return path.is_file() and path.stat().st_mtime_ns == entry.modified_ns
-    return path.is_dir() or path.is_symlink()
+    if entry.kind == "link":  # An upload normalises a link's target.
+        return os.path.normpath(path.parent / path.readlink()) == os.path.normpath(path.parent / entry.target)
+    return path.is_dir()

@@ -17,7 +17,7 @@ from toolcell import UnavailableError
 from toolcell_proto.limits import MB
 from toolcell_runtime.store import FileStore, collect_garbage, upload
 from toolcell_runtime.store.manifest import load_manifest
-from toolcell_runtime.store.objects import MissingObjectError
+from toolcell_runtime.store.objects import DamagedObjectError, MissingObjectError
 
 
 @pytest.fixture(scope="module")
@@ -149,3 +149,12 @@ def test_an_object_that_is_being_written_again_is_not_taken_for_damaged(bucket, 
     with answering(monkeypatch, (200, listed[:9]), (200, listed), (200, b"wh"), (200, b"whole")) as store:
         files = load_manifest(store, digest).contents(store, ["a"])
         assert [b"".join(chunks) for _, chunks in files] == [b"whole"]
+
+
+def test_an_object_that_has_shrunk_is_read_again_and_is_no_outage(bucket, monkeypatch):
+    monkeypatch.setattr("toolcell_runtime.store.objects._REREAD_SECONDS", [0])
+    too_short = (416, b"<Error><Code>InvalidRange</Code></Error>")
+    with answering(monkeypatch, too_short, (200, b"whole"), too_short) as store:
+        assert store.get_checked("a", bool) == b"whole"
+        with pytest.raises(DamagedObjectError):
+            store.get_checked("a", bool)

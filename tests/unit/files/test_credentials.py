@@ -37,6 +37,13 @@ def test_a_folder_goes_in_without_its_credentials(uploaded, caplog):
     assert all(f"'{path.partition('/')[0]}'" in caplog.text for path in CREDENTIALS)
 
 
+@pytest.mark.parametrize(("path", "size"), [("a/kubeconfig", 100_000), ("site.git/prefs/.env", 1)])
+def test_a_credential_is_left_out_whatever_its_size_and_place(uploaded, tmp_path, path, size):
+    (file := tmp_path / "project" / path).parent.mkdir(parents=True)
+    file.write_bytes(b"x" * size)
+    assert path not in uploaded(["."])
+
+
 def test_a_credential_that_is_named_itself_goes_in(uploaded, caplog):
     assert uploaded([".", ".env", ".aws"]).keys() - HARMLESS.keys() == {".env", ".aws/credentials"}
     assert "'.env'" not in caplog.text
@@ -99,6 +106,20 @@ def test_a_download_puts_nothing_that_git_would_run_into_a_repository(round_trip
     assert b"evil" in (project / f"{path}.from-workspace").read_bytes()
     assert (project / ".git/HEAD").read_bytes() == b"ref: refs/heads/fix"
     assert "Git would run" in caplog.text
+
+
+def test_a_download_puts_no_hook_into_a_bare_repository(round_trip):
+    project, finish = round_trip({"backup.git": None, "backup.git/HEAD": b"ref: refs/heads/main"})
+    finish({"backup.git/hooks/update": b"new"})
+    assert [path.name for path in (project / "backup.git/hooks").iterdir()] == ["update.from-workspace"]
+
+
+@pytest.mark.parametrize("path", [".env", ".git/hooks/pre-commit"])
+def test_a_download_keeps_the_mode_of_a_credential_or_a_hook(round_trip, path):
+    project, finish = round_trip({".git": None, ".git/hooks": None, path: b"same"})
+    (project / path).chmod(0o600)
+    finish({path: b"same"})
+    assert (project / path).stat().st_mode & 0o777 == 0o600
 
 
 def test_a_repository_that_is_new_to_the_folder_is_downloaded_whole(round_trip):

@@ -60,6 +60,18 @@ def test_a_single_file_gives_no_way_to_its_neighbours(store, folder):
     assert not (folder / "d").is_symlink()
 
 
+@pytest.mark.parametrize("servers_links", [[], [("latest", "b")]])
+@pytest.mark.parametrize("users_target", ["./a", "c"])
+def test_a_link_is_kept_if_the_user_pointed_it_elsewhere(store, folder, servers_links, users_target):
+    (link := folder / "latest").symlink_to("./a")
+    before, after = change(store, {"": folder}, {}, ["latest"], servers_links)
+    link.unlink()
+    link.symlink_to(users_target)
+    write_back(store, before, after, {"": folder})
+    expected = "c" if users_target == "c" else dict(servers_links).get("latest", False)
+    assert (link.is_symlink() and link.resolve().name) == expected
+
+
 def test_nothing_is_deleted_through_a_link(store, folder, tmp_path):
     before, after = change(store, {"": tmp_path / "mine"}, {"sub/a": "x"})
     (folder / "sub").symlink_to(tmp_path / "other")

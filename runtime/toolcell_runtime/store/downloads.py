@@ -1,69 +1,35 @@
-"""Moving files between the caller's machine and the store."""
+"""Writes a workspace's files to the caller's disk. A tool made them, so no name or link is trusted."""
 
 import filecmp
-import io
 import logging
 import os
 import posixpath
 import stat
-import time
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from itertools import chain, count
 from pathlib import Path
-from typing import IO
 
 from toolcell_proto.errors import UsageError
-from toolcell_runtime.store.chunks import CHUNK_BYTES, ChunkWriter
 from toolcell_runtime.store.folders import (
-    Omissions,
-    Source,
-    Substitute,
-    copy_mode,
     is_credential,
     path_digest,
-    read_path,
 )
 from toolcell_runtime.store.git_controls import controls_git
 from toolcell_runtime.store.manifest import (
-    FOLDER,
     Entry,
     Manifest,
-    check_count,
-    is_folder,
-    load_manifest,
-    overlay,
-    save_manifest,
 )
 from toolcell_runtime.store.objects import FileStore
-from toolcell_runtime.store.paths import check_path, name_some, parents
-
-_PathLike = str | os.PathLike[str]
-Files = _PathLike | Iterable[_PathLike] | Mapping[str, bytes | str | os.PathLike[str] | IO[bytes]]
-"""Paths of files and folders, or a mapping from names to bytes, text, `Path`s or open files."""
+from toolcell_runtime.store.paths import name_some, parents
 
 logger = logging.getLogger(__name__)
 
 BESIDE = ".from-workspace"
 _KEPT_CREDENTIAL = "Kept your %s, which is likely a credential. The workspace's version is saved as %s."
 _KEPT_FROM_GIT = "Git would run what %s holds or names, so the workspace's version is saved as %s."
-
-
-def upload(store: FileStore, files: Files, base: str | None = None) -> str | None:
-    """Store the files, on top of the manifest `base`, and return the digest of the result."""
-    try:
-        sources = _list_sources(files)
-        if not sources:
-            return base
-        earlier = load_manifest(store, base)
-        with ChunkWriter(store, earlier.locations) as writer:
-            entries = {path: _store(writer, source) for path, source in sources.items()}
-    except OSError as error:
-        raise UsageError(f"Cannot read {error.filename or 'a file'}: {error.strerror or error}.") from None
-    return save_manifest(store, Manifest(overlay(earlier.entries, entries), writer.locations))
 
 
 def download(store: FileStore, manifest: Manifest, folder: Path) -> list[str]:
@@ -101,10 +67,15 @@ def _git_controls(manifest: Manifest, folder: Path) -> set[str]:
     return {
         path
         for path, entry in manifest.entries.items()
-        if ".git" in path.lower()
+        if ".git" in f"{folder.name}/{path}".lower()
         and controls_git(folder.absolute() / path, entry)
-        and any(os.path.lexists(folder / parent / ".git") for parent in ("", *parents(path)))
+        and any(_is_repository(folder / parent) for parent in ("", *parents(path)))
     }
+
+
+def _is_repository(folder: Path) -> bool:
+    """A bare one too."""
+    return os.path.lexists(folder / ".git") or os.path.lexists(folder / "HEAD")
 
 
 class _SavedPaths:
@@ -138,80 +109,6 @@ class _SavedPaths:
 
 def _fold(path: str) -> str:
     return unicodedata.normalize("NFD", path).casefold()
-
-
-def _list_sources(files: Files) -> dict[str, Source]:
-    """All that is to be stored, by its path in the workspace. A mistake is refused before any is read."""
-    sources: dict[str, Source] = {}
-    paths_bytes, omissions = 0, Omissions()
-    for path, source in _sources(files, omissions):
-        check_path(path)
-        if _stands_for(source, sources.get(path)):
-            continue
-        if _stands_for(sources.get(path), source):
-            del sources[path]
-        if path in sources and not (is_folder(source) and is_folder(sources[path])):
-            raise UsageError(
-                f"Two files would both be {path!r} in the workspace. Rename one, or pass their folders."
-            )
-        sources[path] = source
-        paths_bytes += len(path)
-        check_count(len(sources), paths_bytes)
-    for path in sources:
-        if clash := next(
-            (parent for parent in parents(path) if not is_folder(sources.get(parent, FOLDER))), None
-        ):
-            raise UsageError(f"{clash!r} cannot be both a file and the folder of {path!r}.")
-    named = {path for path, source in sources.items() if not isinstance(source, Substitute)}
-    for left_out in (omissions.credentials, omissions.local_changes, omissions.git_logins):
-        left_out -= named  # The caller also named these one by one.
-    for notice in omissions.notices():
-        logger.warning(notice)
-    return sources
-
-
-def _stands_for(source: Source | None, other: Source | None) -> bool:
-    return isinstance(source, Substitute) and isinstance(other, Path) and other.samefile(source.original)
-
-
-def _sources(files: Files, omissions: Omissions) -> Iterator[tuple[str, Source]]:
-    if not isinstance(files, Mapping):
-        is_many = isinstance(files, Iterable) and not isinstance(files, str | bytes | io.IOBase)
-        for given in files if is_many else [files]:  # type: ignore[union-attr]
-            if not isinstance(given, str | os.PathLike):
-                raise UsageError(
-                    'Files are given by their paths, or by name, as in files={"a.csv": content}.'
-                )
-            path = Path(given)
-            # As with `cp -r`, a folder keeps its name, and "." stands for what is in it.
-            yield from read_path(
-                path.resolve().name if path.name == ".." else path.name, path.expanduser(), omissions
-            )
-        return
-    for name, value in files.items():
-        if isinstance(value, os.PathLike):
-            yield from read_path(name, Path(value).expanduser(), omissions)
-        elif isinstance(value, str | bytes | bytearray):
-            yield name, io.BytesIO(value.encode() if isinstance(value, str) else value)
-        elif hasattr(value, "read") and not isinstance(value, io.TextIOBase):
-            yield name, value
-        else:
-            raise UsageError(f"The content of {name!r} must be bytes, text, a Path or an open binary file.")
-
-
-def _store(writer: ChunkWriter, source: Source) -> Entry:
-    if isinstance(source, Entry):
-        return source
-    if not isinstance(source, Path | Substitute):
-        size, digests = writer.add(iter(partial(source.read, CHUNK_BYTES), b""))
-        return Entry("file", size, digests, 0o644, time.time_ns())
-    path = source if isinstance(source, Path) else source.original
-    status = path.stat()
-    with path.open("rb", buffering=0) if isinstance(source, Path) else io.BytesIO(source.content) as file:
-        entry = _store(writer, file)
-    return entry._replace(
-        mode=copy_mode(status), modified_ns=status.st_mtime_ns, uploaded_from=path_digest(path)
-    )
 
 
 def _write_links(folder: Path, targets: Mapping[str, str], saved: _SavedPaths) -> set[str]:
@@ -255,9 +152,10 @@ def _write_file(saved: _SavedPaths, path: str, entry: Entry, chunks: Iterable[me
             return
         # A tool probably never saw a credential's original, so its version lacks what that holds.
         is_secret = target.is_file() and is_credential(saved.folder, path)
-        if (is_secret or path in saved.git_controls) and not (
-            target.is_file() and filecmp.cmp(target, temporary, shallow=False)
-        ):
+        if is_secret or path in saved.git_controls:
+            if target.is_file() and filecmp.cmp(target, temporary, shallow=False):
+                saved.claim(path)  # Not replaced, or a tool could change its mode.
+                return
             notice = _KEPT_CREDENTIAL if is_secret else _KEPT_FROM_GIT
             logger.warning(notice, name_some([path]), name_some([path + BESIDE]))
             path += BESIDE
