@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from toolcell.cli.code_calls import CallFromCode
-from toolcell.cli.options import TOOLS_HELP
+from toolcell.cli.options import Tools
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class AgentOptions:
     trust_agent: Annotated[
         bool, Option("--trust-agent", help="Agree, for this command, to what that file grants and waives.")
     ] = False
-    tools: Annotated[list[str] | None, Option("--tools", "-t", metavar="PATH", help=TOOLS_HELP)] = None
+    tools: Tools = None
     call_from_code: CallFromCode = False
     hosted_tools: Annotated[
         list[str] | None, Option("--hosted-tool", metavar="NAME", help="A provider's own, as web_search.")

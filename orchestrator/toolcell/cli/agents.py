@@ -53,6 +53,7 @@ class AgentPlan:
         tools += [each for each in hosted if each not in tools]
         agent = Agent(model, tools=tools, **self._arguments)
         flags = self._options
+        # A mistake is blamed on the file only if no flag could have caused it.
         is_changed = flags.tools or flags.approval or flags.tool_choice or flags.output_schema
         with self._file.blaming() if self._file and not is_changed else nullcontext():
             spec, _ = run_now(agent.resolve(client.inner))
@@ -72,7 +73,7 @@ class AgentPlan:
         entries = (tools for each in file.walk() for tools in each.table.all_tools) if file else ()
         if configs := [str(each.path) for each in entries if is_config(str(each.path))]:
             check_options(
-                configs, ToolOptions(write_back=loading.write_back), stays=client.services.runs_jobs
+                configs, ToolOptions(write_back=loading.write_back), runs_jobs=client.services.runs_jobs
             )
             loading = replace(loading, write_back=loading.write_back and any(map(is_config, paths)))
         if self._options.call_from_code:
@@ -123,7 +124,7 @@ def _lay_over(arguments: dict[str, Any], options: AgentOptions) -> dict[str, Any
     settings = {name: _as_value(text) for name, text in parse_pairs(options.settings, "--setting").items()}
     check_settings(settings)
     rules = parse_pairs(options.approval, "--approval", "TOOL=allow, TOOL=ask or TOOL=deny")
-    # The closest pattern decides, so a file's waiver for one tool would otherwise outrank --approval '*=ask'.
+    # The most specific pattern wins. So drop the file's rules that would weaken a flag's wider pattern.
     kept = {
         pattern: rule
         for pattern, rule in arguments.get("approval", {}).items()

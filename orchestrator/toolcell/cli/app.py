@@ -1,3 +1,5 @@
+"""Puts the commands together."""
+
 from importlib import import_module
 from typing import Annotated
 
@@ -10,8 +12,9 @@ _COMMANDS = {
     "run": ("run", "submit", "watch"),
     "tools": ("call", "tools"),
     "sessions": ("session", "sessions"),
-    "jobs": ("jobs", "status", "approve", "deny", "cancel"),
-    "answer": ("answer",),
+    "status": ("status",),
+    "jobs": ("jobs", "cancel"),
+    "deciding": ("approve", "deny", "answer"),
     "groups": ("groups", "retry", "delete"),
     "files": ("files",),
     "trace": ("trace",),

@@ -1,27 +1,23 @@
-"""What `toolcell run` does about a job that waits for a person, or that takes too long."""
+"""What a command does about a job that waits for a person: it asks, or says how to answer later."""
 
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import typer
 
 from toolcell.cli import console
-from toolcell.cli.answer import explain_requests
 from toolcell.client.blocking import Job
-from toolcell.coding.checks import check_seconds
 from toolcell.timeline.parts import spell_out
-from toolcell_proto.errors import ToolcellError, UsageError
-from toolcell_proto.events import Event, ToolRequested
+from toolcell_proto.errors import UsageError
+from toolcell_proto.events import ApprovalRequested, Event, ToolRequested
 
 _CHECK_SECONDS = 0.25
-_MAX_TIMER_SECONDS = 10**8
 
 
 def events_while_moving(job: Job) -> Iterator[Event]:
-    """They end early once the job can only wait for a person.
+    """The job's events, until it ends or can only wait for a person.
 
-    Not at the first request: an embedded stack ends with the command, and would take running calls with it.
+    They go on past a request while other calls run, since an embedded stack would end those with the command.
     """
     last: Event | None = None
     was_still = False
@@ -32,7 +28,7 @@ def events_while_moving(job: Job) -> Iterator[Event]:
             return
         state = job.state()
         is_still = bool(state.pending or state.requests) and not state.has_work
-        if is_still and was_still:  # The round between the two has shown the events that led here.
+        if is_still and was_still:  # Twice, so that the events which led here have been read.
             return
         was_still = is_still
 
@@ -43,30 +39,22 @@ def attend_to(job: Job, request: ToolRequested, *, asks: bool) -> None:
         _ask(job, request) if asks else explain_requests([request])
 
 
+def explain_requests(requests: Iterable[ToolRequested]) -> None:
+    for request in requests:
+        advice = f"toolcell answer {request.call_id} OUTPUT"
+        console.note(f"Answer needed: {describe_call(request)}\n  {advice}", color="yellow")
+
+
+def describe_call(request: ApprovalRequested | ToolRequested) -> str:
+    """Nothing is cut or hidden: a person must see all that they respond to."""
+    return spell_out(f"{request.full_name}({console.as_json(request.arguments)})")
+
+
 def _ask(job: Job, request: ToolRequested) -> None:
-    call = spell_out(f"{request.full_name}({console.as_json(request.arguments)})")
-    console.note(f"Answer needed: {call}", color="yellow")
+    console.note(f"Answer needed: {describe_call(request)}", color="yellow")
     output = typer.prompt("Answer, or nothing to refuse", default="", show_default=False, err=True)
     error = None if output else typer.prompt("Reason for the model", default="No answer.", err=True)
     try:
         job.answer(request.call_id, output or None, error=error)
     except UsageError as refusal:  # Someone else has answered meanwhile.
         console.note(str(refusal), color="yellow")
-
-
-@contextmanager
-def time_limit(seconds: float | None) -> Iterator[None]:
-    """Interrupts the block as Ctrl-C would, which also ends a load or a question at the terminal."""
-    if seconds is None:
-        yield
-        return
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, min(check_seconds(seconds, "--timeout"), _MAX_TIMER_SECONDS))
-    try:
-        yield
-    except (KeyboardInterrupt, typer.Abort):
-        if signal.getitimer(signal.ITIMER_REAL)[0]:
-            raise
-        raise ToolcellError(f"The run was stopped at its --timeout of {seconds:g} s.") from None
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)

@@ -29,8 +29,7 @@ class Cells:
         result = self._session.run_python(code, on_output=None if self._json else _show_output)
         self.changed_files |= bool(result.files)
         if self._json:
-            record = {"ok": result.ok, "session_id": self._session.id}
-            console.show_json(record | result.model_dump(mode="json"))
+            console.show_json({"session_id": self._session.id, **console.result_record(result)})
         else:
             for stream, text in ("stdout", result.stdout), ("stderr", result.stderr):
                 if cut := _CUT.search(text):

@@ -66,7 +66,7 @@ class CommandClient(Client):
             )
         if not paths and options != ToolOptions():
             raise UsageError("--allow, --image and --isolation apply to tools. Name some with --tools PATH.")
-        check_options(configs, options, stays=self.services.runs_jobs)
+        check_options(configs, options, runs_jobs=self.services.runs_jobs)
         names = {path: server_names(path, options) for path in configs}
         servers = {f"{path}:{name}": name for path in configs for name in names[path]}
         grants = assign_grants(others, options.allow or (), servers)
@@ -106,7 +106,7 @@ class CommandClient(Client):
     def check_group(self, group: str) -> None:
         if not any(self.counts(group=group).values()):
             raise NotFoundError(
-                f"There are no jobs in the group {group!r}. `toolcell jobs` shows the groups."
+                f"There are no jobs in the group {group!r}. `toolcell groups` lists the groups."
             )
 
     def note_if_nothing_runs(self, watch: str) -> None:

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Literal
 
 import typer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from rich.status import Status
 
     from toolcell_proto.calls import CallError, CallResult
+    from toolcell_proto.jobs import JobResult
 
 
 class _Progress:
@@ -69,6 +71,15 @@ def read_if_dash(argument: str, max_bytes: int) -> str:
     raise UsageError("The standard input is not UTF-8 text. Save it as UTF-8.")
 
 
+def confirm(question: str, *, yes: bool) -> None:
+    """Stops the command unless the user agrees, with --yes or at a terminal."""
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise UsageError("There is no terminal to ask at. To agree to what is listed above, pass --yes.")
+    typer.confirm(question, abort=True, err=True)
+
+
 def write(text: str, stream: Literal["stdout", "stderr"] = "stdout") -> None:
     """Part of a result, with no newline added."""
     if text:
@@ -100,6 +111,11 @@ def result_text(result: "CallResult") -> str:
     return result.model_copy(update={"notices": (), "lost": None, "server_restarted": restarted}).for_model()
 
 
+def result_record(result: "CallResult | JobResult") -> dict[str, Any]:
+    """A result as --json prints it."""
+    return {"ok": result.ok, **result.model_dump(mode="json")}
+
+
 def note_notices(result: "CallResult") -> None:
     if result.lost:
         note(f"Lost: {result.lost.message}", color="yellow")
@@ -112,8 +128,20 @@ def dollars(cost: float | None) -> str:
     return "" if cost is None else f"${cost:.4f}" if cost >= 0.0001 or not cost else "under $0.0001"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def age(since: datetime) -> str:
+    seconds = max(0, (datetime.now(UTC) - since).total_seconds())
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
 def note_saved(count: int, folder: object) -> None:
-    note(f"Saved {count} {'file' if count == 1 else 'files'} in {folder}.", dim=True)
+    note(f"Saved {counted(count, 'file')} in {folder}.", dim=True)
 
 
 def note_error(error: "CallError") -> None:

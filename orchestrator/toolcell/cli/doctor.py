@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
+from toolcell.cli.console import counted
 from toolcell.client.blocking import Client
 from toolcell.stack.joining import join_stack
 from toolcell.stack.redis_daemon import find_program
@@ -102,7 +103,7 @@ def _check_redis(settings: Settings) -> str:
             except UnavailableError as error:
                 faults.append(f"no replica can be waited for. {str(error).rstrip('.')}")
         run_now(connection.close())
-    waiting = f" toolcell waits for {replicas} replica{'s' * (replicas > 1)}." if replicas else ""
+    waiting = f" toolcell waits for {counted(replicas, 'replica')}." if replicas else ""
     if faults:
         raise _Warning(f"It could lose accepted jobs: {'; '.join(faults)}.{waiting}")
     if settings.redis_url:

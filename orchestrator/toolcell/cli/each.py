@@ -26,7 +26,7 @@ class ArgumentsFile:
     def __init__(self, path: Path) -> None:
         self._path = None if str(path) == "-" else path
         self.numbers: deque[int] = deque()
-        """Those of the lines that have been read and have no result yet."""
+        """The numbers of the lines that have been read and have no result yet."""
         is_pipe = not self._path or path.is_fifo() or path.is_char_device()
         self.count = None if is_pipe else sum(1 for _ in self._lines("Nothing ran."))
         if self.count == 0:
@@ -71,36 +71,58 @@ class ArgumentsFile:
             yield number, text
 
 
+class _Tally:
+    done = failed = last_line = 0
+
+    def add(self, line: int, result: CallResult) -> None:
+        self.done, self.failed, self.last_line = self.done + 1, self.failed + (not result.ok), line
+
+    def __str__(self) -> str:
+        return f"{self.done - self.failed} of {self.done} calls succeeded."
+
+
 def call_each(toolset: AsyncToolset, name: str, file: ArgumentsFile, **options: Any) -> bool:
     """Whether every call succeeded. `options` are those of `map`."""
     refusal = toolset.find_tool(name, options["approved"])
     if isinstance(refusal, CallResult) and refusal.error:
         raise UsageError(refusal.error.message)
-    with progress_bar() as bar:
-        bar.add_task("", total=file.count)
-        done, failed = asyncio.run(_call_each(toolset, name, file, bar, options))
-    console.note(
-        f"{done - failed} of {done} calls succeeded.", color="red" if failed else None, dim=not failed
-    )
-    return not failed
+    tally = _Tally()
+    try:
+        with progress_bar() as bar:
+            bar.add_task("", total=file.count)
+            asyncio.run(_call_each(toolset, name, file, bar, tally, options))
+    except KeyboardInterrupt:
+        place = f"after line {tally.last_line}" if tally.done else "before the first result"
+        warning = " Calls of later lines may have run." if file.numbers else ""
+        advice = " To go on, run the same command again." if options["key"] else ""
+        console.note(f"{tally} Stopped {place}.{warning}{advice}", color="yellow")
+        raise
+    console.note(str(tally), color="red" if tally.failed else None, dim=not tally.failed)
+    return not tally.failed
 
 
 async def _call_each(
-    toolset: AsyncToolset, name: str, file: ArgumentsFile, bar: Progress, options: dict[str, Any]
-) -> tuple[int, int]:
-    connection, done, failed = AsyncConnection(toolset.services.stack.redis_url), 0, 0
+    toolset: AsyncToolset,
+    name: str,
+    file: ArgumentsFile,
+    bar: Progress,
+    tally: _Tally,
+    options: dict[str, Any],
+) -> None:
+    connection = AsyncConnection(toolset.services.stack.redis_url)
     services = toolset.services.with_ledger(connection, toolset.services.ledger.tenant)
     tools = AsyncToolset(services.telling(partial(show_wait, bar)), toolset.spec, toolset.archive)
     try:
         async with aclosing(tools.map(name, file.read(), **options)) as results:
             async for result in results:
-                record = {"line": file.numbers.popleft(), "ok": result.ok, **result.model_dump(mode="json")}
+                line = file.numbers.popleft()
+                record = {"line": line, **console.result_record(result)}
                 if sys.stdout.isatty() and not bar.disable:  # Above the bar, and not through it.
                     bar.console.out(console.as_json(record, ascii_only=True), highlight=False)
                 else:
                     console.show_json(record)
-                done, failed = done + 1, failed + (not result.ok)
-                bar.update(bar.task_ids[0], completed=done, description=f"{failed} failed" if failed else "")
+                tally.add(line, result)
+                failures = f"{tally.failed} failed" if tally.failed else ""
+                bar.update(bar.task_ids[0], completed=tally.done, description=failures)
     finally:
         await connection.close()
-    return done, failed

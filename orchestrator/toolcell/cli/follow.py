@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -10,14 +10,13 @@ from pathlib import Path
 import typer
 
 from toolcell.cli import console
-from toolcell.cli.attending import attend_to, events_while_moving
+from toolcell.cli.attending import attend_to, describe_call, events_while_moving
+from toolcell.cli.console import result_record as result_record
 from toolcell.cli.narrator import Narrator
 from toolcell.client.blocking import Job
 from toolcell.client.job import OnApproval
-from toolcell.timeline.parts import spell_out
 from toolcell_proto import events
 from toolcell_proto.grants import needed_grants
-from toolcell_proto.jobs import JobResult
 from toolcell_runtime.ledger.connection import run_now
 
 
@@ -28,7 +27,8 @@ def approval_prompt() -> OnApproval | None:
 def follow(job: Job, *, after: str | None = None, json: bool = False, is_own: bool = False) -> bool:
     """Show events, and say whether the job has ended.
 
-    For its own job, a command asks for the caller's answers, or with no terminal leaves it waiting.
+    `is_own` is for a job that this command submitted. A terminal is then asked to answer the caller's
+    tools. With no terminal, this returns once the job can only wait for a person.
     """
     narrator = Narrator(partial(_read_events, job))
     for event in events_while_moving(job) if is_own and not sys.stdin.isatty() else job.events(after):
@@ -49,16 +49,15 @@ def _read_events(top: Job, job_id: str, after: str) -> Iterator[events.Event]:
         after = found[-1].id
 
 
-def explain_approvals(pending: list[events.ApprovalRequested]) -> None:
+def explain_approvals(pending: Iterable[events.ApprovalRequested]) -> None:
     for request in pending:
         console.note(f"{describe_request(request)}\n  toolcell approve {request.call_id}", color="yellow")
         console.note(f"  toolcell deny {request.call_id} --reason TEXT", color="yellow")
 
 
 def describe_request(request: events.ApprovalRequested) -> str:
-    """The arguments are never cut: a person must see all that they agree to."""
     grants = ", ".join(needed_grants(request.permissions))
-    call = spell_out(f"{request.full_name}({console.as_json(request.arguments)})")
+    call = describe_call(request)
     text = f"Approval needed: {call}\n  {request.reason}" + (f" It can use: {grants}." if grants else "")
     if request.deadline:
         text += f" It is denied at {datetime.fromtimestamp(request.deadline).astimezone():%X} unless decided."
@@ -82,7 +81,7 @@ def report_and_exit(job: Job, out: Path | None, *, json: bool = False) -> None:
 
 
 def _trace_of(job: Job) -> str:
-    """Its link, or else its id. A short job's spans may be a moment away."""
+    """The trace's link, or else its id. It waits a second for spans that are still being exported."""
     deadline = time.monotonic() + 1
     while (
         (link := job.trace_link()).absent
@@ -91,10 +90,6 @@ def _trace_of(job: Job) -> str:
     ):
         time.sleep(0.05)
     return link.url or job.trace_id
-
-
-def result_record(result: JobResult) -> dict[str, object]:
-    return {"ok": result.ok, **result.model_dump(mode="json")}
 
 
 def _ask(request: events.ApprovalRequested) -> bool | str:

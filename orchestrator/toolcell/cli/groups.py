@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from toolcell.cli import console
 from toolcell.cli.connect import open_client
-from toolcell.cli.options import AnyJob, Group, Json
+from toolcell.cli.options import TABLE_ROWS, AnyJob, Group, Json, check_job_or_group
 from toolcell_proto.errors import NotFoundError, UsageError
 
 if TYPE_CHECKING:
@@ -22,7 +22,6 @@ MaxTokens = Annotated[
     int | None, Option("--group-max-tokens", metavar="N", help="The whole group's budget in tokens.")
 ]
 
-_SHOWN = 50
 _MAX_EXPLAINED = 10
 
 
@@ -41,7 +40,8 @@ def groups(
       toolcell groups --group sums --group-max-cost 20
     """
     with open_client() as client:
-        found = [client.group(group).summary()] if group else client.groups(limit=None if json else _SHOWN)
+        limit = None if json else TABLE_ROWS
+        found = [client.group(group).summary()] if group else client.groups(limit=limit)
         change_budget(client, group, max_cost, max_tokens, anew=no_budget)
         if group:
             found = [found[0].model_copy(update={"budget": client.group(group).budget()})]
@@ -49,6 +49,8 @@ def groups(
         console.show_json(found[0] if group else found)
     elif found:
         console.show_table(("GROUP", "JOBS", "TOKENS", "COST", "BUDGET"), map(_group_row, found))
+        if len(found) == TABLE_ROWS:
+            console.note(f"These are the newest {TABLE_ROWS}; --json lists them all.", dim=True)
     else:
         console.note("There are no groups.")
 
@@ -68,8 +70,7 @@ def retry(
       toolcell retry --group sums
       toolcell retry --group sums --group-max-cost 20
     """
-    if bool(job) == bool(group):
-        raise UsageError("Give either a job's id or --group NAME.")
+    check_job_or_group(job, group)
     with open_client(runs_jobs=False) as client:
         if group:
             client.check_group(group)
@@ -80,7 +81,9 @@ def retry(
             client.note_if_nothing_runs(job)
         elif group:
             done = client.group(group).retry(cancelled=cancelled)
-            console.show_either(json, done, f"Queued {_jobs(done.retried)} of {group} again.")
+            console.show_either(
+                json, done, f"Queued {console.counted(done.retried, 'job')} of {group} again."
+            )
             for id, reason in list(done.skipped.items())[:_MAX_EXPLAINED]:
                 console.note(f"Job {id} was left as it is: {reason}.", color="yellow")
             if len(done.skipped) > _MAX_EXPLAINED:
@@ -110,9 +113,8 @@ def delete(
         if group:
             console.progress.show(f"deleting {group}")
             count = client.group(group).delete()
-            console.show_either(
-                json, {"group": group, "deleted": count}, f"Deleted {group}, with {_jobs(count)}."
-            )
+            text = f"Deleted {group}, with {console.counted(count, 'job')}."
+            console.show_either(json, {"group": group, "deleted": count}, text)
         elif id:
             kind, kept_by = _delete_by_id(client, id)
             console.show_either(json, {"id": id, "kind": kind, "kept_by": kept_by}, f"Deleted {kind} {id}.")
@@ -164,7 +166,3 @@ def _group_row(group: "GroupSummary") -> tuple[object, ...]:
         console.dollars(usage.cost) or ("unknown" if usage.requests else ""),
         ", ".join(str(limit) for limit in limits if limit),
     )
-
-
-def _jobs(count: int) -> str:
-    return f"{count} job{'s' * (count != 1)}"

@@ -11,7 +11,7 @@ from toolcell.cli.options import TOOLS_HELP, Files, Out, ToolOptions, note_unuse
 
 
 def mcp(
-    tools: Annotated[list[str], Option(metavar="PATH", help=TOOLS_HELP, show_default=False)],
+    tools: Annotated[list[str], Option("--tools", "-t", metavar="PATH", help=TOOLS_HELP, show_default=False)],
     loading: ToolOptions,
     call_from_code: CallFromCode = False,
     files: Files = None,

@@ -18,7 +18,7 @@ _CallEvent = events.ToolCalled | events.AgentStarted | events.ToolOutput | event
 class Narrator:
     """Shows each event in a line or two. A call that code or a sub-agent made is indented beneath its parent.
 
-    A sub-agent's calls are told when it ends, and before each request, so that a person has its context.
+    A sub-agent's calls are shown when it ends, and before each request, so that a person sees what led to it.
     """
 
     def __init__(self, read_events: ReadEvents) -> None:
@@ -35,12 +35,13 @@ class Narrator:
             for call_id in list(self._agents):
                 if call_id == event.call_id or (isinstance(event, events.Request) and event.agent):
                     self._catch_up(call_id, event.id)
-        # A sub-agent's result is told from its own events, in its place among them.
+        # The job repeats some results of its sub-agents' calls. `_catch_up` shows those, in their order.
         if not (isinstance(event, events.ToolFinished) and job_id_of(event.call_id) in self._indents):
             self._tell(event)
 
     def _catch_up(self, call_id: str, until: str) -> None:
-        if call_id not in self._agents:  # It has ended, as the sub-agent above it has just told.
+        """Show what the sub-agent that this call started has done, up to the time of the event `until`."""
+        if call_id not in self._agents:  # It is no sub-agent, or its end has been shown.
             return
         job_id, after = self._agents[call_id]
         for event in self._read_events(job_id, after):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 CODE = "code"
 MCP_PREFIX = "mcp:"
+TABLE_ROWS = 50
 TOOLS_HELP = (
     "A file or a folder of tools, `code` for the code tools, a .json file of MCP servers, "
     "or `mcp:COMMAND` for one."
@@ -39,6 +40,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 JobId = Annotated[str, Argument(metavar="JOB", help="A job's id.", show_default=False)]
 AnyJob = Annotated[str | None, Argument(metavar="[JOB]", help="A job's id.", show_default=False)]
 Group = Annotated[str | None, Option(metavar="NAME", help="A group of jobs.")]
+Tools = Annotated[list[str] | None, Option("--tools", "-t", metavar="PATH", help=TOOLS_HELP)]
 Files = Annotated[
     list[Path] | None, Option("--file", metavar="PATH", help="A file or a folder to put in the workspace.")
 ]
@@ -75,6 +77,11 @@ class ToolOptions:
     write_back: Annotated[
         bool, Option("--write-back", help="Make MCP servers' changes to your own files, not only to copies.")
     ] = False
+
+
+def check_job_or_group(job: str | None, group: str | None) -> None:
+    if bool(job) == bool(group):
+        raise UsageError("Give either a job's id or --group NAME.")
 
 
 def parse_env(options: Iterable[str] | None) -> dict[str, str]:

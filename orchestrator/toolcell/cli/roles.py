@@ -11,7 +11,9 @@ from toolcell.cli import console
 from toolcell.cli.connect import open_client
 from toolcell.cli.options import Json
 
-Concurrency = Annotated[int | None, Option(min=1, max=1024, metavar="N", help="How many tasks at once.")]
+Concurrency = Annotated[
+    int | None, Option(min=1, max=1024, metavar="N", help="How much work it runs at once.")
+]
 JsonLogs = Annotated[bool, Option("--json", help="Log JSON, as happens anyway away from a terminal.")]
 ProbePort = Annotated[
     int | None, Option(min=1, max=65535, metavar="P", help="Serve /live, /ready and /queues over HTTP.")

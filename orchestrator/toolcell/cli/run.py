@@ -12,7 +12,7 @@ from toolcell.cli import console
 from toolcell.cli.agent_options import AgentOptions, RequestOptions
 from toolcell.cli.connect import open_client
 from toolcell.cli.groups import MaxCost, MaxTokens, change_budget
-from toolcell.cli.options import AnyJob, Files, Group, Json, Out, ToolOptions
+from toolcell.cli.options import AnyJob, Files, Group, Json, Out, ToolOptions, check_job_or_group
 from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MAX_PROMPT_BYTES
 
@@ -45,8 +45,8 @@ def run(
       toolcell run "What is 15 + 27?" --agent agent.toml --max-cost 0.50
     """
     from toolcell.cli.agents import AgentPlan, read_request
-    from toolcell.cli.attending import time_limit
     from toolcell.cli.follow import approval_prompt, follow, report_and_exit
+    from toolcell.cli.time_limit import time_limit
 
     asked = read_request(console.read_if_dash(prompt, MAX_PROMPT_BYTES), request)
     plan = AgentPlan(options, loading)
@@ -87,17 +87,18 @@ def submit(
 ) -> None:
     """Queue a job, or a file of them, and return at once.
 
-    A line of the file is a JSON string, or an object with "prompt" and, if you like, "key", "context" and
-    "files". Other fields go to the export, as "metadata". Submitting the file to the same group again adds
-    only its new lines.
+    A line of the file is a JSON string, or an object with "prompt" and, if you like, "key", "context",
+    "files" and "metadata". Any other field is added to "metadata", which only the export shows. Submitting
+    the file to the same group again adds only its new lines.
 
     \b
     Examples:
       toolcell submit "What is 15 + 27?" --tools tools.py --model google:gemini-3.8-flash
       toolcell submit --jsonl prompts.jsonl --group sums --tools tools.py --model google:gemini-3.8-flash
     """
-    from toolcell.cli import bulk
     from toolcell.cli.agents import AgentPlan, read_request
+    from toolcell.cli.bulk import submit_lines
+    from toolcell.cli.job_lines import read_lines
 
     if (prompt is None) == (jsonl is None):
         raise UsageError("Give either a prompt or --jsonl FILE.")
@@ -105,7 +106,7 @@ def submit(
         raise UsageError("--jsonl needs --group NAME, and takes each job's key from its line's \"key\".")
     if jsonl and request != RequestOptions():
         raise UsageError('--history, --prompt-image and --context are for one job. A line has its "context".')
-    lines = bulk.read_lines(jsonl, group) if jsonl and group else []
+    lines = read_lines(jsonl, group) if jsonl and group else []
     asked = None if prompt is None else read_request(console.read_if_dash(prompt, MAX_PROMPT_BYTES), request)
     plan = AgentPlan(options, loading)
     with open_client(runs_jobs=False) as client:
@@ -117,7 +118,7 @@ def submit(
             console.show_either(json, job.summary, job.id)
             client.note_if_nothing_runs(job.id)
         elif group:
-            bulk.submit_lines(client, agent, lines, group, files or (), after, json=json)
+            submit_lines(client, agent, lines, group, files or (), after, json=json)
 
 
 def watch(
@@ -138,14 +139,13 @@ def watch(
     from toolcell.cli.follow import approval_prompt, follow, report_and_exit
     from toolcell.cli.servers import save_servers_of
 
-    if (job is None) == (group is None):
-        raise UsageError("Give either a job's id or --group NAME.")
-    if group is not None and (after or out):
+    check_job_or_group(job, group)
+    if group and (after or out):
         raise UsageError("--after and --out are for one job. For a group, see `toolcell jobs --export`.")
     with open_client() as client:
-        if group is not None:
+        if group:
             watch_group(client, group, json=json)
-        elif job is not None:
+        elif job:
             found = client.job(job, on_approval=approval_prompt())
             with nullcontext() if json else _typed_answer(found):
                 follow(found, after=after, json=json)

@@ -1,10 +1,13 @@
+"""The command that serves the HTTP API and the page."""
+
+import shlex
 from typing import Annotated
 
 from typer import Option
 
 from toolcell.cli import console
 from toolcell.cli.connect import open_client
-from toolcell.cli.options import TOOLS_HELP, Json, ToolOptions
+from toolcell.cli.options import Json, ToolOptions, Tools
 
 
 def serve(
@@ -13,7 +16,7 @@ def serve(
         str, Option(metavar="ADDRESS", help="Beyond loopback, put a proxy with TLS in front.")
     ] = "127.0.0.1",
     *,
-    tools: Annotated[list[str] | None, Option(metavar="PATH", help=TOOLS_HELP)] = None,
+    tools: Tools = None,
     loading: ToolOptions,
     json: Json = False,
 ) -> None:
@@ -27,8 +30,6 @@ def serve(
     Example:
       toolcell serve --port 8700
     """
-    import shlex
-
     from toolcell.server import serving
     from toolcell.server.tokens import load_tokens
     from toolcell_runtime.settings import load_settings

@@ -24,13 +24,13 @@ def server_names(path: str, options: ToolOptions) -> list[str]:
     return ConfigFile(path, options.servers).names
 
 
-def check_options(configs: Sequence[str], options: ToolOptions, *, stays: bool) -> None:
-    """`stays` says that the command runs until its tools have been used."""
+def check_options(configs: Sequence[str], options: ToolOptions, *, runs_jobs: bool) -> None:
+    """A command without `runs_jobs` ends before its tools are used."""
     if not configs and (options.servers or options.share or options.write_back):
         raise UsageError("--server, --share and --write-back are for a .json file of MCP servers.")
     if options.servers and len(configs) > 1:
         raise UsageError('--server chooses from one file. With several, use "disabled": true in them.')
-    if options.write_back and not stays:
+    if options.write_back and not runs_jobs:
         raise UsageError(
             "This command does not wait for the servers' changes, so it cannot --write-back. "
             "Get them later with `toolcell files ID --out DIR`, for which it prints each ID."
@@ -38,7 +38,7 @@ def check_options(configs: Sequence[str], options: ToolOptions, *, stays: bool) 
 
 
 def save_servers_of(client: Client, job: Job, out: Path) -> None:
-    """For a job that another command loaded the servers of."""
+    """Save the files of the job's MCP servers, which the command that submitted it had loaded."""
     names = {each.workspace_id: each.source.name for each in reversed(job.spec().agent.toolsets)}
     for id, name in names.items():
         if id:
@@ -72,9 +72,7 @@ class ServerFiles:
     def deliver(self) -> None:
         for servers in self.loaded if self.writes_back else ():
             if written := servers.write_back():
-                console.note(
-                    f"Wrote back {len(written)} changed {'file' if len(written) == 1 else 'files'}.", dim=True
-                )
+                console.note(f"Wrote back {console.counted(len(written), 'changed file')}.", dim=True)
         for copy, name in self._copies().items():
             version = run_now(copy.workspace.version())
             if self.out and self.downloaded.get(copy) != version:

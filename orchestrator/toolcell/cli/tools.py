@@ -70,11 +70,11 @@ def call(
             result = toolset.call(tool, arguments, workspace=workspace, key=key, approved=approved)
             is_ok = result.ok
             if json:
-                console.show_json({"ok": result.ok, **result.model_dump(mode="json")})
+                console.show_json(console.result_record(result))
             else:
                 _show_result(result)
-        if workspace and out:
-            workspace.download(out)
+        if workspace and out and not toolset.inner.spec.workspace_id:  # A server's are saved at the end.
+            console.note_saved(len(workspace.download(out)), out)
     raise Exit(0 if is_ok else 1)
 
 

@@ -1,3 +1,5 @@
+"""The command that draws a job's trace in the terminal."""
+
 from typing import TYPE_CHECKING
 
 from toolcell.cli import console
@@ -14,7 +16,7 @@ def trace(job_id: JobId, json: Json = False) -> None:
 
     \b
     Example:
-      toolcell trace 3f9c2a71be04d85c6a10
+      toolcell trace 5f0c9a1e7b2d4c6a8e10
     """
     from rich.console import Console
 
@@ -36,7 +38,7 @@ def trace(job_id: JobId, json: Json = False) -> None:
 
 
 def _entries(client: "Client", job: "Job") -> "list[Entry]":
-    """Its sub-agents' come last, so that they override what its own events repeat of their requests."""
+    """The job's timeline, then its sub-agents'. Both list a sub-agent's requests, and the later one wins."""
     from toolcell.timeline.timeline import Timeline
     from toolcell_proto.events import AgentStarted
     from toolcell_runtime.ledger.connection import run_now

@@ -1,7 +1,6 @@
 """The command that marks a folder's toolcell.toml, or an agent file, as trusted."""
 
 import re
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -36,10 +35,11 @@ def trust(
         Path | None,
         typer.Option(metavar="FILE", help="Trust what this agent file grants and waives instead."),
     ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Agree without being asked.")] = False,
     revoke: Annotated[bool, typer.Option("--revoke", help="Stop trusting it.")] = False,
     json: Json = False,
 ) -> None:
-    """Show what this folder's toolcell.toml sets, and trust it until it changes. A terminal is asked first.
+    """Show what this folder's toolcell.toml sets, and ask whether to trust it until it changes.
 
     \b
     Examples:
@@ -53,7 +53,8 @@ def trust(
         from toolcell.cli.agent_file.consent import trust_agent
         from toolcell.cli.agent_file.reading import read_agent_file
 
-        record = {"path": str(agent.absolute()), "trusted": True, "asks": trust_agent(read_agent_file(agent))}
+        asks = trust_agent(read_agent_file(agent), yes=yes)
+        record = {"path": str(agent.absolute()), "trusted": True, "asks": asks}
         console.show_either(json, record, f"{agent.absolute()} is trusted until it asks for something else.")
         return
     path = (agent or FOLDER_FILE).absolute()
@@ -69,8 +70,7 @@ def trust(
             console.note(f"{name} = {console.as_json(value, ascii_only=True)}")
             if name in _WARNINGS:
                 console.note(f"  {_WARNINGS[name]}", color="yellow")
-        if sys.stdin.isatty():
-            typer.confirm("Trust these settings?", abort=True, err=True)
+        console.confirm("Trust these settings?", yes=yes)
         record_trust(path, content)
     text = f"{path} is {'not trusted' if revoke else 'trusted until it changes'}."
     console.show_either(json, {"path": str(path), "trusted": not revoke, "settings": shown}, text)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -33,6 +34,18 @@ def test_a_pipe_is_answered_while_it_is_silent_up_to_a_bad_line(stack, tools_pat
 
     assert (json.loads(rest)["output"], process.returncode) == (4, 2)
     assert "line 3: This is not one whole JSON value" in errors
+
+
+def test_ctrl_c_says_how_far_the_calls_got(stack, tools_path):
+    command = [sys.executable, "-m", "toolcell", "call", tools_path, "add", "--each", "-"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, env={**os.environ, **stack.env}, text=True, **pipes) as process:
+        print('\n{"a": 1, "b": 2}', file=process.stdin, flush=True)
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        errors = process.stderr.read()
+
+    assert (process.returncode, "1 of 1 calls succeeded. Stopped after line 2." in errors) == (130, True)
 
 
 @pytest.mark.parametrize(

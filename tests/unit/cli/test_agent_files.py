@@ -194,7 +194,7 @@ def test_what_reaches_beyond_the_folder_or_waives_approval_needs_consent(folder,
 def test_trust_lasts_until_the_file_asks_for_something_else(folder):
     assert asked_by(read(folder, 'toolsets = ["tools.py"]\napproval."*" = "ask"\n[code_tools]')) == []
 
-    trust_agent(read(folder, 'code_tools.allow = ["packages"]'))
+    trust_agent(read(folder, 'code_tools.allow = ["packages"]'), yes=True)
     require_consent(read(folder, 'instructions = "New."\ncode_tools.allow = ["packages"]'), is_given=False)
     for text, name in [('["packages", "network"]', "agent.toml"), ('["packages"]', "copy.toml")]:
         with pytest.raises(UsageError, match="you have not agreed"):
@@ -205,7 +205,8 @@ def test_trust_lasts_until_the_file_asks_for_something_else(folder):
 def test_the_trust_command_agrees_to_a_file_and_takes_that_back(folder):
     file = read(folder, 'code_tools.allow = ["network"]')
 
-    trusted = run_cli("trust", "--agent", "agent.toml", "--json", cwd=folder)
+    assert run_cli("trust", "--agent", file.path).returncode == 2
+    trusted = run_cli("trust", "--agent", "agent.toml", "--yes", "--json", cwd=folder)
     assert json.loads(trusted.stdout)["asks"] == asked_by(file)
     require_consent(file, is_given=False)
 

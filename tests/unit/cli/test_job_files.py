@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolcell import UsageError
-from toolcell.cli.bulk import read_lines
+from toolcell.cli.job_lines import read_lines
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +43,11 @@ def test_a_lines_key_follows_its_content_and_group_but_not_its_place(read):
     assert first.key == moved.key != read(b'"a"', "other")[0].key
 
 
+def test_a_lines_own_metadata_is_joined_by_its_other_fields(read):
+    lines = read(b'{"prompt": "a", "metadata": {"row": 1}, "expected": 2}\n{"prompt": "b", "metadata": "x"}')
+    assert [line.metadata for line in lines] == [{"row": 1, "expected": 2}, {"metadata": "x"}]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -56,8 +61,21 @@ def test_a_lines_key_follows_its_content_and_group_but_not_its_place(read):
         ('"café"'.encode("cp1252"), "Save the file as UTF-8"),
         (b'{"prompt": "a", "context": {"n": NaN}}', "not one whole JSON value"),
         (b"[" * 100_000, "not one whole JSON value"),
+        (b'{"prompt": "a", "row": 1, "metadata": {"row": 2}}', "'row' is both"),
     ],
-    ids=["comma", "array", "empty", "key", "file", "long path", "no path", "encoding", "nan", "deep"],
+    ids=[
+        "comma",
+        "array",
+        "empty",
+        "key",
+        "file",
+        "long path",
+        "no path",
+        "encoding",
+        "nan",
+        "deep",
+        "twice",
+    ],
 )
 def test_a_bad_line_is_named(read, line, message):
     with pytest.raises(UsageError, match=f"line 2: .*{message}"):

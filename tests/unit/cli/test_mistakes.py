@@ -24,6 +24,7 @@ def test_version():
         (("session", "--env", "TZ"), "NAME=VALUE"),
         (("sessions", "--close", "a", "--fork", "b"), "either"),
         (("watch", "--group", "sums", "--out", "results"), "are for one job"),
+        (("jobs", "--brief"), "--brief is for --export"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused(arguments, message):

@@ -5,9 +5,10 @@ import pytest
 from typer.testing import CliRunner
 
 from toolcell.cli.app import build_app
+from toolcell.cli.attending import explain_requests
 from toolcell.cli.narrator import Narrator
 from toolcell_proto.calls import CallResult, ErrorKind
-from toolcell_proto.events import ToolFinished
+from toolcell_proto.events import ToolFinished, ToolRequested
 from toolcell_proto.sessions import Lost
 
 NOTICE = "The file a.txt was not kept."
@@ -40,3 +41,8 @@ def test_following_a_job_shows_notices_however_long_the_result(result, capsys):
     Narrator(lambda *_: []).show(event)
     shown = capsys.readouterr().err
     assert NOTICE in shown and LOST.message in shown
+
+
+def test_a_request_for_an_answer_shows_characters_that_cannot_be_seen(capsys):
+    explain_requests([ToolRequested.model_construct(call_id="1", name="f", arguments={"to": "ad\u2060min"})])
+    assert "\u2060" not in capsys.readouterr().err

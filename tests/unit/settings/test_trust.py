@@ -46,7 +46,7 @@ def test_commands_and_roles_refuse_an_untrusted_file(command):
 
 
 def test_trust_is_for_one_content_at_one_path_until_it_is_revoked(clone, tmp_path, monkeypatch):
-    assert run_cli("trust").returncode == 0
+    assert run_cli("trust", "--yes").returncode == 0
     assert load_settings().tenant == "theirs"
 
     with monkeypatch.context() as elsewhere:
@@ -56,7 +56,7 @@ def test_trust_is_for_one_content_at_one_path_until_it_is_revoked(clone, tmp_pat
 
     FILE.write_text('tenant = "others"\n')
     assert "has changed" in refusal()
-    run_cli("trust")
+    run_cli("trust", "--yes")
     assert load_settings().tenant == "others"
     run_cli("trust", "--revoke")
     assert "is not trusted" in refusal()
@@ -64,7 +64,7 @@ def test_trust_is_for_one_content_at_one_path_until_it_is_revoked(clone, tmp_pat
 
 def test_a_folder_cannot_bring_its_own_record_of_trust(clone, tmp_path, monkeypatch):
     FILE.write_text('home = ".toolcell"')
-    run_cli("trust")
+    run_cli("trust", "--yes")
     (tmp_path / ".toolcell").rename(clone / ".toolcell")
     monkeypatch.setenv("TOOLCELL_HOME", ".toolcell")
     assert "is not trusted" in refusal()
@@ -76,7 +76,7 @@ def test_trust_shows_what_the_file_grants_and_none_of_its_secrets():
         'private_hosts = ["db:5432"]\nmodel = "\\u001b[2J"\n[api_tokens]\nacme = "hunter2"'
         '\n[named_tokens.alice]\ntoken = "hunter2"\nscopes = ["read"]'
     )
-    trusted = run_cli("trust", "--json")
+    trusted = run_cli("trust", "--yes", "--json")
     assert 'private_hosts = ["db:5432"]\n  Tools can reach these hosts' in trusted.stderr
     shown = json.loads(trusted.stdout)["settings"]
     assert shown["redis_url"] == "redis://***@db.example:1/0?a=@b&password=***"
@@ -91,6 +91,13 @@ def test_at_a_terminal_the_answer_no_trusts_nothing():
     os.close(ours)
     os.close(theirs)
     assert (asked.returncode, b'tenant = "theirs"' in asked.stderr) == (1, True)
+    assert "is not trusted" in refusal()
+
+
+def test_with_no_terminal_to_ask_nothing_is_trusted():
+    refused = run_cli("trust")
+    assert (refused.returncode, 'tenant = "theirs"' in refused.stderr) == (2, True)
+    assert "--yes" in refused.stderr
     assert "is not trusted" in refusal()
 
 

@@ -9,8 +9,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import typer
-
 from toolcell.cli import console
 from toolcell.cli.agent_file.reading import AgentFile
 from toolcell.cli.agent_file.tables import ServerFile
@@ -20,7 +18,7 @@ from toolcell_runtime.trust import check_trusted, record_trust
 
 
 def asked_by(file: AgentFile) -> list[str]:
-    """A sentence for each thing, with those of its sub-agents."""
+    """A sentence for each thing that the file, or one of its sub-agents, asks for."""
     reach = Reach(file.path.parent.resolve(), ())
     lines = (
         line if each is file else f"In the sub-agent {each.table.name!r}: {line}"
@@ -46,22 +44,26 @@ def require_consent(file: AgentFile, *, is_given: bool) -> None:
         )
 
 
-def trust_agent(file: AgentFile) -> list[str]:
-    """A terminal is asked first."""
+def trust_agent(file: AgentFile, *, yes: bool = False) -> list[str]:
+    """Show what the file asks for, and record the user's consent. Returns what was shown."""
     asked = asked_by(file)
     _show(asked)
-    if asked and sys.stdin.isatty():
-        typer.confirm(f"Trust {str(file.path)!r} with this?", abort=True, err=True)
-    record_trust(file.path, console.as_json(asked, ascii_only=True).encode())
+    if asked:
+        console.confirm(f"Trust {str(file.path)!r} with this?", yes=yes)
+    record_trust(file.path, _as_bytes(asked))
     return asked
 
 
 def _is_trusted(file: AgentFile, asked: list[str]) -> bool:
     try:
-        check_trusted(file.path, console.as_json(asked, ascii_only=True).encode())
+        check_trusted(file.path, _as_bytes(asked))
     except UsageError:
         return False
     return True
+
+
+def _as_bytes(asked: list[str]) -> bytes:
+    return console.as_json(asked, ascii_only=True).encode()
 
 
 def _show(asked: list[str], *, dim: bool = False) -> None:

@@ -18,7 +18,7 @@ from toolcell.server import bodies
 from toolcell_proto.errors import LoadError, UsageError
 from toolcell_runtime.settings import MAX_FILE_BYTES, parse_file
 
-# The table that a key is in, by the last name or tag on the way to it.
+# Which table an unknown key is in, by the nearest of these in the location of pydantic's error.
 _TABLES: dict[str, type[BaseModel]] = {
     "<inline>": tables.AgentTable,
     "<file>": tables.AgentInFile,
@@ -46,7 +46,7 @@ _EXPECTED = {
 class AgentFile:
     path: Path
     keys: str
-    """Those that lead to the agent's table in the file, such as `agents[1].`"""
+    """The keys that lead to the agent's table in the file, such as `agents[1].`"""
     table: tables.AgentTable
     agents: tuple[Self, ...]
 
@@ -72,7 +72,7 @@ def read_agent_file(path: Path) -> AgentFile:
 def _with_sub_agents(
     path: Path, keys: str, table: tables.AgentTable, files: Sequence[Path], numbers: Iterator[int]
 ) -> AgentFile:
-    """`files` are those on the way here."""
+    """`files` are this agent's and its ancestors', to find cycles. `numbers` counts the agents so far."""
     agents = []
     for position, entry in enumerate(table.agents):
         check_agent_count(next(numbers))

@@ -197,7 +197,7 @@ class AgentTable(bodies.AgentFields):
         return [*self.toolsets, *(self.code_tools.calls if self.code_tools else ())]
 
     def plain_arguments(self) -> dict[str, Any]:
-        """Those of `Agent`, but for its model and its tools."""
+        """The arguments of `Agent`, except its model and its tools."""
         names = {"name", "max_steps", "max_tokens", "max_cost", "tool_choice", "approval", "settings"}
         instructions, schema = self.instructions_file, self.output_schema_file
         return {name: getattr(self, name) for name in names} | {
