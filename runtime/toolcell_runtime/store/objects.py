@@ -152,9 +152,7 @@ class FileStore:
             self._client.delete([f"{self._prefix}/{name}" for name in names])
             return set(names)
         deleted, failures = set(), 0
-        for name in random.sample(
-            list(names), len(names)
-        ):  # Or the same few could stop every pass.
+        for name in random.sample(list(names), len(names)):  # Or the same few could stop every pass.
             try:
                 with suppress(MissingObjectError), self._explaining_errors():
                     self._client.delete(f"{self._prefix}/{name}")

@@ -12,7 +12,7 @@ from toolcell_proto.wire.tunnel import MAX_CONNECTIONS
 
 # Where to listen for a host that has no port in its grant: web, mail, databases and brokers.
 USUAL_PORTS = (22, 80, 443, 465, 587, 993, 1433, 1521, 3306, 5432, 5671, 5672, 6379, 8080, 8443, 9092, 27017)
-_MAX_LISTENERS = 400  # Past this the oldest go, until their names are looked up again.
+_MAX_LISTENERS = 400  # Past this the oldest are closed, until their names are looked up again.
 _MAX_NAMES = NAMED_ADDRESSES.num_addresses - 1
 
 
@@ -50,7 +50,7 @@ class Resolver:
         for port in self._ports_of(*LOOPBACK_NAMES):
             if host := allowlist.on_worker(port):
                 self._listen(("127.0.0.1", port), host)
-        # No lookup would bring these back, so they are kept apart from those that may go.
+        # Listeners for the worker's ports are never evicted, since no lookup would bring them back.
         self._worker_listeners, self._listeners = self._listeners, {}
 
     def address_of(self, name: str) -> IPv4Address:

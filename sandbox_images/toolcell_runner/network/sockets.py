@@ -49,7 +49,7 @@ def use_proxy(allowlist: Allowlist) -> None:
     """Call it in the template, before any import."""
     url = "http://{}:{}".format(*PROXY_ADDRESS)
     os.environ.update(dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], url))
-    # The relay listens on 127.0.0.1 for each granted port of the worker's. Only the proxy can serve the rest.
+    # Loopback bypasses the proxy only if the relay listens there, on every granted port of the worker's.
     if not allowlist.ports_of("::1") and not any(None in allowlist.ports_of(name) for name in LOOPBACK_NAMES):
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join([*LOOPBACK_NAMES, "0.0.0.0"])
     if allowlist.flags & (Flag.PACKAGES | Flag.CODE_TOOLS):

@@ -223,8 +223,9 @@ def test_other_protocols_pass_as_they_are(sandbox, greeting, opening):
         assert read_all(connection) == opening + KEY.placeholder
 
 
-def test_a_fault_in_the_gate_ends_the_connection_and_is_logged_without_its_text(sandbox, monkeypatch):
-    monkeypatch.setattr(interception, "Rewriter", Mock(side_effect=ValueError(KEY.value)))
+@pytest.mark.parametrize("part", ["Rewriter", "Exchange"])
+def test_a_fault_in_the_gate_ends_the_connection_and_is_logged_without_its_text(sandbox, monkeypatch, part):
+    monkeypatch.setattr(interception, part, Mock(side_effect=ValueError(KEY.value)))
     monkeypatch.setattr(gate, "logger", logger := Mock())
     with serving(echo) as server:
         sandbox.connect(server.port).sendall(GET % server.port + b"\r\n")

@@ -127,11 +127,9 @@ class Exchange:
                     return
                 self._begin_next_if_done()
         except (h11.ProtocolError, zlib.error):  # Their messages quote the reply.
-            if self._tool.http.our_state is h11.SEND_RESPONSE and self._server.http.trailing_data == (
-                b"",
-                True,
-            ):
-                return  # It hung up without a word, after which clients know to try again.
+            has_hung_up = self._server.http.trailing_data == (b"", True)
+            if has_hung_up and self._tool.http.our_state is h11.SEND_RESPONSE:
+                return  # The tool sees the same, and clients then try again.
             if self._is_reply_due:
                 raise HttpRefusal(502, f"A broken reply came from {self._rewriter.subject}") from None
 

@@ -25,6 +25,7 @@ from toolcell_workers.attempt import SpanTimer
 from toolcell_workers.network.addresses import is_public
 from toolcell_workers.network.dialer import Dialer, RefusedError, describe_failure
 from toolcell_workers.network.interfaces import is_own
+from toolcell_workers.network.local_server import local_server
 from toolcell_workers.secrets import BoundSecret
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class Gate:
     ) -> None:
         """`may_carry` is asked about each message from the sandbox. While it blocks, nothing leaves.
 
-        With `npm_registry`, the package index is npm's: the operator's if there is one, or else that.
+        With `npm_registry`, the gate serves npm packages and not Python's. The operator's own registry wins.
         """
         self._npm_registry = npm_registry
         self._may_carry = may_carry
@@ -214,14 +215,7 @@ class Gate:
         is_private = bool(address) and not is_public(ip_address(str(address)), is_own)
         self._intercepted.add(stream)
         try:
-            await intercept(
-                stream,
-                server,
-                host,
-                self._secrets,
-                lambda text: self._note(text, text),
-                is_private=is_private,
-            )
+            await intercept(stream, server, host, self._secrets, self._note, is_private=is_private)
         finally:
             self._intercepted.remove(stream)
 
@@ -231,25 +225,13 @@ class Gate:
         from toolcell_workers.network.npm import NpmProxy
         from toolcell_workers.network.packages import PackageProxy
 
-        def note(text: str) -> None:
-            self._note(text, subject=text)
-
         registry = self._npm_registry
-        self._packages = self._packages or (
-            PackageProxy(note) if registry is None else NpmProxy(note, registry)
+        packages = self._packages = self._packages or (
+            PackageProxy(self._note) if registry is None else NpmProxy(self._note, registry)
         )
-        near, far = socket.socketpair()
-        with near, far:
-            near.setblocking(False)
-            far.setblocking(False)
-            serving = asyncio.create_task(self._packages.serve(far, attributes))
-            serving.add_done_callback(lambda _: far.close())
+        async with local_server(lambda to_tool: packages.serve(to_tool, attributes)) as connection:
             stream.send(Op.OPENED)
-            try:
-                await stream.carry(near)
-            finally:
-                serving.cancel()
-                await asyncio.wait([serving])
+            await stream.carry(connection)
 
     def _refuse(self, stream: Stream, span: SpanTimer, host: Host, kind: str, reason: str) -> None:
         span.error = kind
@@ -259,10 +241,10 @@ class Gate:
     def _note(self, text: str, subject: str = "") -> None:
         with self._lock:
             if len(self._notes) < _MAX_NOTES:
-                self._notes.setdefault(subject, text)
+                self._notes.setdefault(subject or text, text)
 
     def _begin_effect(self) -> None:
-        """It blocks the gate's thread, so that `close` cannot return while the ledger is being written."""
+        """Tell the ledger before the first connection. This blocks, so `close` cannot return meanwhile."""
         if not (begun := self._effect_begun):
             with suppress(Exception):  # If the ledger cannot be told, the connection must not open.
                 begun = self._effect_begun = self._owner.begin_effect()

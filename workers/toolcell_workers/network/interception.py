@@ -15,6 +15,7 @@ from toolcell_proto.hosts import Host
 from toolcell_proto.wire.tunnel import Stream
 from toolcell_workers.network import authority
 from toolcell_workers.network.exchange import Exchange
+from toolcell_workers.network.local_server import local_server
 from toolcell_workers.network.peer import Peer
 from toolcell_workers.network.rewriting import HttpRefusal, Rewriter
 from toolcell_workers.secrets import BoundSecret
@@ -45,7 +46,8 @@ async def intercept(
     rewriter = Rewriter(host, secrets, note, is_encrypted=is_encrypted, is_private=is_private)
     all_sent = asyncio.Event()
 
-    async def serve(tool: Peer, upstream: Peer) -> None:
+    async def serve(to_tool: socket.socket) -> None:
+        tool, upstream = Peer(to_tool), Peer(server)
         exchange = Exchange(tool, upstream, rewriter, note)
         with suppress(OSError):
             try:
@@ -59,27 +61,15 @@ async def intercept(
             all_sent.set()
             await tool.end()
             # Closing on a client that is still uploading would lose it the reply.
-            while await asyncio.get_running_loop().sock_recv(far, 64 * 1024):
+            while await asyncio.get_running_loop().sock_recv(to_tool, 64 * 1024):
                 await asyncio.sleep(0)
-
-    def hang_up(_: object) -> None:
         all_sent.set()
-        far.close()
 
-    near, far = socket.socketpair()
-    with near, far:
-        near.setblocking(False)
-        far.setblocking(False)
-        serving = asyncio.create_task(serve(Peer(far), Peer(server)))
-        serving.add_done_callback(hang_up)
-        try:
-            await stream.carry(near)
-            near.close()
-            with suppress(TimeoutError):  # The end of a request may still be on its way through.
-                await asyncio.wait_for(all_sent.wait(), _FLUSH_SECONDS)
-        finally:
-            serving.cancel()
-            await asyncio.wait([serving])
+    async with local_server(serve) as connection:
+        await stream.carry(connection)
+        connection.close()
+        with suppress(TimeoutError):  # The end of a request may still be on its way through.
+            await asyncio.wait_for(all_sent.wait(), _FLUSH_SECONDS)
     return None
 
 

@@ -39,7 +39,7 @@ Send = Callable[[h11.Event], Awaitable[None]]
 
 
 class Failure(Exception):
-    """Installers try again after a 502, and give up at once after any other of these."""
+    """The sandbox gets its status. Installers retry a 502, so a failure that would last is a 424."""
 
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
@@ -58,7 +58,7 @@ class PackageProxy:
         self._client: httpx2.AsyncClient | None = None
         self._pages = asyncio.Semaphore(_PAGES_AT_ONCE)
         self._listed: dict[str, tuple[Index, dict[str, str]]] = {}
-        """For recent projects, the index that has each, and the URL of each of its files."""
+        """By recent project: the index that has it, and its files' URLs by their names."""
 
     async def serve(self, connection: socket.socket, attributes: Attributes) -> None:
         """Answer one request. After a failure in mid-body, the client sees that the body is short."""

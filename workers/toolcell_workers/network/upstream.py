@@ -15,6 +15,7 @@ class Upstream(NamedTuple):
     name: str
     port: int
     headers: str
+    """For each CONNECT: the login, if there is one."""
 
 
 def upstream_for(host: Host) -> Upstream | None:
