@@ -55,7 +55,7 @@ class ToolcellConfig(BaseModel, frozen=True, extra="forbid"):
     disk: int | str = DISK_BYTES
 
     def __hash__(self) -> int:
-        """Inspect needs one, and `env` has none."""
+        """Inspect hashes configs, and `env` cannot be hashed."""
         return hash((self.packages, self.allow, self.image))
 
 
@@ -168,7 +168,7 @@ class ToolcellSandbox(SandboxEnvironment):
                 code, stdout, stderr, is_cut = await self._machine.run(
                     cmd, stdin=input, env=env, cwd=cwd, timeout=timeout, max_output_bytes=limit
                 )
-        except ValueError as error:  # Raised, a model's overlong command would end its sample.
+        except ValueError as error:  # Such as an overlong command. Raising would end the whole sample.
             return ExecResult(success=False, returncode=_CANNOT_EXECUTE, stdout="", stderr=str(error))
         if is_cut:
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, stdout + stderr)

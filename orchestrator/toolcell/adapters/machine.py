@@ -19,7 +19,7 @@ TIMEOUT_SECONDS = 3600.0
 
 _KILLED = 137  # What a shell reports after SIGKILL.
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Completed(NamedTuple):
@@ -59,7 +59,7 @@ class Machine:
     ) -> Completed:
         """The frameworks have no field for what a session lost or was refused, so that is added to stderr.
 
-        Without `with_notices` it waits for the next command, as nobody reads this one's stderr.
+        Without `with_notices`, nobody reads this command's stderr, so the notices are kept for the next.
         """
         limit = self.session.tools.tools[0].timeout_seconds
         result = await self.session.run_shell(
@@ -100,7 +100,7 @@ class Machine:
 
     def _keep_notices(self, result: CallResult) -> None:
         if result.lost:
-            _log.warning("Session %s: %s", self.session.id, result.lost.message)
+            log.warning("Session %s: %s", self.session.id, result.lost.message)
             self._notices.append(result.lost.message)
         self._notices += result.notices
 

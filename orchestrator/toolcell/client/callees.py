@@ -79,7 +79,7 @@ def _check(callees: Sequence[AsyncToolset], is_session: bool) -> None:
 
 
 def _without_texts(toolset: ToolsetSpec) -> ToolsetSpec:
-    """The stubs have them, and this travels with every cell."""
+    """Without descriptions and schemas, since it is sent with every cell and the stubs have them."""
     empty: dict[str, object] = {"description": "", "parameters": {}, "returns": None}
     return toolset.model_copy(
         update={"tools": tuple(tool.model_copy(update=empty) for tool in toolset.tools)}

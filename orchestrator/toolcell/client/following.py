@@ -14,8 +14,16 @@ OnApproval = Callable[[ApprovalRequested], bool | str | Awaitable[bool | str]]
 """Returns True to approve. False denies, and so does a string, which is the reason."""
 
 
+async def ask_approver(approver: OnApproval, request: ApprovalRequested) -> tuple[bool, str | None]:
+    """Whether it approves, and the reason if it gave one."""
+    answer = approver(request)
+    if inspect.isawaitable(answer):
+        answer = await answer
+    return answer is True, answer if isinstance(answer, str) else None
+
+
 class Follower:
-    """What a worker reports of each stream is the start of what the result will hold."""
+    """A worker reports only the start of each stream while the call runs, so `finish` delivers the rest."""
 
     def __init__(self, on_output: OnOutput | None, on_approval: OnApproval | None = None) -> None:
         self._on_output, self._on_approval = on_output, on_approval
@@ -48,16 +56,13 @@ class Follower:
         status = await ledger.inspect_work(request.call_id)
         if not (self._on_approval and status and status.state == "external"):
             return
-        answer = self._on_approval(request)
-        if inspect.isawaitable(answer):
-            answer = await answer
-        reason = answer if isinstance(answer, str) else None
+        approved, reason = await ask_approver(self._on_approval, request)
         check_fields("decision", [("reason", reason)])
         decision = ApprovalDecided(
             call_id=request.call_id,
             name=request.name,
             arguments=None,
-            approved=answer is True,
+            approved=approved,
             by="",
             reason=reason,
         )

@@ -72,8 +72,8 @@ class AsyncGroup:
         """Have each failed job go on from where it stopped, and with `cancelled` each cancelled one too."""
         await self.summary()
         retried, skipped = 0, {}
-        # In this order, or a cancelled job that fails at once would be retried twice.
-        for status in [JobStatus.FAILED, JobStatus.CANCELLED][: 1 + cancelled]:
+        # Failed jobs first, or a cancelled job that fails at once would be retried twice.
+        for status in [JobStatus.FAILED, JobStatus.CANCELLED] if cancelled else [JobStatus.FAILED]:
             async for id in job_ids(self._ledger, self.name, status):
                 try:
                     obstacle = await retry_job(self._ledger, id)
@@ -85,7 +85,7 @@ class AsyncGroup:
                     skipped[id] = obstacle
                     continue
                 retried += 1
-                if self._services.runs_jobs:  # At once, since the rest may have to wait for this one.
+                if self._services.runs_jobs:  # Now, since later retries may wait for this one to make room.
                     await self._services.start_roles("orchestrator", "worker")
         return Retried(retried=retried, skipped=skipped)
 

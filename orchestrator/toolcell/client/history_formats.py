@@ -15,16 +15,11 @@ from toolcell_proto.errors import UsageError
 
 Content = list[str | Image]
 
-# A model's own working, and pydantic-ai's notes to itself. The replies that they led to are read.
+# Kinds that are skipped, by prefix: reasoning, a provider's hosted tools, and pydantic-ai's own notes.
 _LEFT_OUT = (
     *("thinking", "redacted_thinking", "reasoning", "builtin-", "server_tool_use", "web_search", "web_fetch"),
-    *(
-        "code_execution",
-        "bash_code_execution",
-        "text_editor_code_execution",
-        "code_interpreter",
-        "file_search",
-    ),
+    *("code_execution", "bash_code_execution", "text_editor_code_execution"),
+    *("code_interpreter", "file_search"),
     *("cache-point", "capability", "instruction-", "model-settings-", "retry-feedback", "tool-availability-"),
 )
 
@@ -57,7 +52,7 @@ Part = Instructions | Question | Answer | ToolCall | ToolResult
 
 
 def read_message(message: Any) -> Iterator[Part]:
-    """Raises UsageError, in words that follow the message's position."""
+    """A UsageError's text continues a sentence that begins with `history[N]`."""
     match message:
         case {"kind": "request" | "response", "parts": list(parts)}:
             for part in parts:

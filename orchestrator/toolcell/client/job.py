@@ -1,7 +1,6 @@
 """A submitted job, from any process."""
 
 import getpass
-import inspect
 import math
 import re
 import time
@@ -15,6 +14,7 @@ from pydantic_core import to_json
 from toolcell.client import answering
 from toolcell.client.caller_tools import Callbacks, answer_of
 from toolcell.client.following import OnApproval as OnApproval
+from toolcell.client.following import ask_approver
 from toolcell.client.services import Services
 from toolcell.client.workspace import AsyncWorkspace
 from toolcell.trace.link import TraceLink, trace_link
@@ -72,7 +72,7 @@ class AsyncJob:
 
     @property
     def files(self) -> AsyncWorkspace:
-        """A sub-agent shares those of the job at the top."""
+        """Its workspace. A sub-agent shares that of the job at the top."""
         return AsyncWorkspace(self.services, (self.id, *self.summary.ancestor_ids)[-1])
 
     async def state(self) -> JobState:
@@ -226,11 +226,11 @@ class AsyncJob:
                 await self.services.start_roles("orchestrator", "worker")
 
     def approver_of(self, request: ApprovalRequested) -> OnApproval | None:
-        """The job's own, or else that of the highest sub-agent on the way to the request."""
+        """The job's `on_approval`, or else that of the outermost sub-agent that the request came through."""
         return self.on_approval or self.callbacks.approver_of(request)
 
     def _serve(self) -> None:
-        """Asked again at each wait, since the event loop that it was first asked on may have ended."""
+        """Serve the caller's tools. Repeated at each wait, as an earlier event loop may have ended."""
         if self.callbacks.functions:
             answering.serve(self.services, self.id, self.callbacks.functions)
 
@@ -277,12 +277,9 @@ class AsyncJob:
     async def _ask_callback(self, request: ApprovalRequested) -> None:
         if not ((approver := self.approver_of(request)) and await self._find_pending(request.call_id)):
             return
-        answer = approver(request)
-        if inspect.isawaitable(answer):
-            answer = await answer
-        reason = answer if isinstance(answer, str) else None
+        approved, reason = await ask_approver(approver, request)
         try:
-            await self._decide(request.call_id, approved=answer is True, reason=reason, by=None)
+            await self._decide(request.call_id, approved=approved, reason=reason, by=None)
         except UsageError:  # Someone else may have decided meanwhile, or the call may have ended.
             if await self._find_pending(request.call_id):
                 raise

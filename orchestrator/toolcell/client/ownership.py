@@ -36,7 +36,5 @@ class OwnedSessions:
         if not self._owners:
             return
         with suppress(ToolcellError):
-            identify(
-                self._redis_url
-            )  # This fails at once if Redis is gone, where a command would wait for it.
+            identify(self._redis_url)  # Fails at once if Redis is gone, where a command would wait.
             run_now(self.close(BlockingConnection(self._redis_url)))

@@ -40,7 +40,7 @@ class LocalCopy:
     roots: Mapping[str, Path]
     """The originals, by their paths in the workspace."""
     version: str | None
-    """The one that the originals were last the same as."""
+    """The workspace's version when it last matched the originals."""
 
     def describe(self) -> str:
         return ", ".join(
@@ -154,7 +154,7 @@ async def load_servers(
 
 
 def tell_apart(toolsets: Sequence[AsyncToolset]) -> list[AsyncToolset]:
-    """Put its server's name before that of each MCP tool whose name another toolset has too."""
+    """Where an MCP tool shares its name with another tool, prefix it with its server's name."""
     counts = Counter(tool.name for toolset in toolsets for tool in toolset.tools)
 
     def rename(tool: ToolSpec, server: str) -> ToolSpec:

@@ -1,7 +1,7 @@
 """Tells from a file's text which differences from the sandbox are harmless.
 
-No observation can: a cache that a test has filled looks like a store that the program has seeded, and a date
-looks like a constant. Hints never refuse a value that is seen to be the same on both sides.
+Values alone cannot tell: a cache that filled up by itself looks like a table that the program filled on
+purpose, and today's date looks like a constant. A value that is the same on both sides is never refused.
 """
 
 import ast

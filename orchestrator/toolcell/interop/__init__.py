@@ -1,1 +1,1 @@
-"""Adapters: a toolset as functions or schemas for other loops, and an MCP server as a toolset."""
+"""A toolset as functions or schemas for other loops, and an MCP server as a toolset."""
