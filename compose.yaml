@@ -69,7 +69,10 @@ services:
 
   worker:
     <<: *service
-    build: . # Once, for all three services.
+    build: # Once, for all three services.
+      context: .
+      args:
+        PACKAGES: ${TOOLCELL_COMPOSE_PACKAGES:-}
     command: [worker]
     environment: *environment
     env_file:

@@ -12,6 +12,7 @@ from unittest.mock import Mock
 
 import httpx2
 import pytest
+from docker.errors import BuildError
 
 from tests.integration.stack.sandboxes import sandboxes_of
 from tests.support.components import PROJECT, free_port, missing
@@ -140,6 +141,20 @@ def test_compose_will_not_start_without_credentials(compose):
     refused = compose("config")
     assert refused.returncode != 0
     assert "Put one in .env" in refused.stderr
+
+
+@pytest.mark.slow
+def test_the_image_gets_the_packages_that_compose_is_given(engine, compose, tmp_path):
+    names = ("REDIS_PASSWORD=a", "API_TOKEN=a", "PACKAGES='pip absent[extra]>=1'")
+    (tmp_path / ".env").write_text("".join(f"TOOLCELL_COMPOSE_{name}\n" for name in names))
+    build = json.loads(compose("config", "--format=json").stdout)["services"]["worker"]["build"]
+    arguments = build["args"] | {"BASE": libraries_image(engine, tmp_path)}
+
+    with pytest.raises(
+        BuildError
+    ) as failed:  # The base's pip has no index, so it can only say what it lacks.
+        engine.images.build(path=str(PROJECT), buildargs=arguments, network_mode="none", forcerm=True)
+    assert "No matching distribution found for absent" in str(list(failed.value.build_log))
 
 
 def run_job(api):
