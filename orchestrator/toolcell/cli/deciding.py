@@ -1,6 +1,6 @@
 """Commands for a call that waits for a person: for approval, or for its answer."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -9,9 +9,6 @@ from toolcell.cli.connect import open_client
 from toolcell.cli.options import Json
 from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MAX_RESULT_BYTES
-
-if TYPE_CHECKING:
-    pass
 
 Target = Annotated[
     str,

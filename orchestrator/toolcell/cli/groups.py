@@ -81,9 +81,8 @@ def retry(
             client.note_if_nothing_runs(job)
         elif group:
             done = client.group(group).retry(cancelled=cancelled)
-            console.show_either(
-                json, done, f"Queued {console.counted(done.retried, 'job')} of {group} again."
-            )
+            text = f"Queued {console.counted(done.retried, 'job')} of {group} again."
+            console.show_either(json, done, text)
             for id, reason in list(done.skipped.items())[:_MAX_EXPLAINED]:
                 console.note(f"Job {id} was left as it is: {reason}.", color="yellow")
             if len(done.skipped) > _MAX_EXPLAINED:

@@ -13,15 +13,9 @@ from itertools import chain, count
 from pathlib import Path
 
 from toolcell_proto.errors import UsageError
-from toolcell_runtime.store.folders import (
-    is_credential,
-    path_digest,
-)
+from toolcell_runtime.store.folders import is_credential, path_digest
 from toolcell_runtime.store.git_controls import controls_git
-from toolcell_runtime.store.manifest import (
-    Entry,
-    Manifest,
-)
+from toolcell_runtime.store.manifest import Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
 from toolcell_runtime.store.paths import name_some, parents
 

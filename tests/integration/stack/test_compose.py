@@ -150,9 +150,8 @@ def test_the_image_gets_the_packages_that_compose_is_given(engine, compose, tmp_
     build = json.loads(compose("config", "--format=json").stdout)["services"]["worker"]["build"]
     arguments = build["args"] | {"BASE": libraries_image(engine, tmp_path)}
 
-    with pytest.raises(
-        BuildError
-    ) as failed:  # The base's pip has no index, so it can only say what it lacks.
+    # The base's pip has no index, so it can only say what it lacks.
+    with pytest.raises(BuildError) as failed:
         engine.images.build(path=str(PROJECT), buildargs=arguments, network_mode="none", forcerm=True)
     assert "No matching distribution found for absent" in str(list(failed.value.build_log))
 

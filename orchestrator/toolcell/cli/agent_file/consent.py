@@ -40,7 +40,7 @@ def require_consent(file: AgentFile, *, is_given: bool) -> None:
         _show(asked)
         raise UsageError(
             f"{file.path} asks for what is listed above, and you have not agreed to that. Run "
-            f"`toolcell trust --agent {shlex.quote(str(file.path))}`, or pass --trust-agent for one command."
+            f"`toolcell trust --agent {shlex.quote(str(file.path))} --yes`, or pass --trust-agent this time."
         )
 
 
