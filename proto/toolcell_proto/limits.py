@@ -34,13 +34,20 @@ MAX_FIELD_BYTES = {
     "reason": 1 * MB,  # For a denial.
 }
 
+_SCALARS = {str, int, float, bool, type(None)}
+
 
 def is_too_deep(value: object) -> bool:
     """Whether JSON data is nested past the limit. It goes by levels, so no depth exhausts the stack."""
-    level = [value] if isinstance(value, list | tuple | dict) else []
+    containers = (list, tuple, dict)
+    level = [value] if isinstance(value, containers) else []
     for _ in range(MAX_JSON_DEPTH):
         if not level:
             break
-        inside = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in inside for item in items if isinstance(item, (list, tuple, dict))]
+        level = [
+            item
+            for each in level
+            for item in (each.values() if isinstance(each, dict) else each)
+            if type(item) not in _SCALARS and isinstance(item, containers)
+        ]
     return bool(level)

@@ -6,6 +6,7 @@ import json
 import sys
 import typing
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from inspect import Parameter
 from types import FunctionType, SimpleNamespace
 from typing import Annotated, Any, Literal, cast
@@ -27,6 +28,7 @@ Problem = tuple[tuple[str | int, ...], str]
 """A place in the arguments, and what is wrong there."""
 
 _MAX_PROBLEMS = 10
+_MANY_KEYS_BYTES = 64 * 1024  # Below this, the parser's cache of keys costs more in page faults than it saves.
 _SCALARS: tuple[Any, ...] = (str, int, float, bool)
 _CONTAINERS: tuple[Any, ...] = (
     list,
@@ -56,7 +58,8 @@ class Arguments:
 
             self._declared = JsonSchema(json_schema)
         self._is_one_model = len(self._named) == 1 and not self._rest and _is_model(self._named[0].annotation)
-        self._validator = self._common_validator() or self._adapter.validator
+        self._common = self._common_validator()
+        self._validator = self._common or self._adapter.validator
 
     def json_schema(self, descriptions: Mapping[str, str]) -> dict[str, Any]:
         if self._declared:
@@ -73,20 +76,17 @@ class Arguments:
         }
         return schema
 
-    def bind(self, text: str, context: ToolContext) -> tuple[list[Any], dict[str, Any]]:
+    def bind(self, text: str | bytes, context: ToolContext) -> tuple[list[Any], dict[str, Any]]:
         """The positional and the named arguments of the call."""
-        text = text.strip() or "{}"  # What some models send to a tool with no parameters.
-        given = _parse_object(text)
+        data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+        data = data.strip() or b"{}"  # What some models send to a tool with no parameters.
+        given = _parse_object(data)
         if self._declared and (problems := self._declared.check(given, limit=_MAX_PROBLEMS)):
             raise InvalidArguments(_describe(problems))
         if self._rest and (fixed := self._fixed & given.keys()):
             raise InvalidArguments(_describe([self._no_such_argument(name) for name in sorted(fixed)]))
         try:
-            text = keep_digits(text, self._hinted_schema)
-        except ValueError as error:
-            raise InvalidArguments(f"The arguments cannot be read: {error}.") from None
-        try:
-            values = self._validate(text)
+            values = self._validate(data, given)
         except ValidationError as error:
             found = error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS]
             raise InvalidArguments(_describe([self._explain(each) for each in found])) from None
@@ -97,15 +97,23 @@ class Arguments:
                 del named[each.name]
         return [named.pop(name) for name in self._positional], named
 
-    def _validate(self, text: str) -> Any:
+    def _validate(self, data: bytes, given: dict[str, Any]) -> Any:
+        if _may_be_rounded(data, given):
+            try:
+                data = keep_digits(data.decode(), self._hinted_schema).encode()
+            except ValueError as error:
+                raise InvalidArguments(f"The arguments cannot be read: {error}.") from None
+        elif self._common:  # Simple hints read parsed values as they read JSON, which saves parsing it again.
+            with suppress(ValidationError):  # An error is worded for JSON, below.
+                return self._common.validate_python(given)
         try:
-            return self._validator.validate_json(text)
+            return self._validator.validate_json(data)
         except ValidationError as error:
             problems = error.errors(include_url=False)
             refused = {step for each in problems if each["input"] is None for step in each["loc"]}
             if not refused:
                 raise
-        arguments = drop_default_nulls(from_json(text), self._hinted_schema(), refused)
+        arguments = drop_default_nulls(from_json(data), self._hinted_schema(), refused)
         return self._validator.validate_json(to_json(arguments))
 
     def _hinted_schema(self) -> dict[str, Any]:
@@ -294,10 +302,10 @@ def _with_default(parameter: Parameter) -> Any:
     return Annotated[parameter.annotation, default if isinstance(default, FieldInfo) else Field(default)]
 
 
-def _parse_object(text: str) -> dict[str, Any]:
+def _parse_object(data: bytes) -> dict[str, Any]:
     too_deep = f"The arguments are nested more than {MAX_JSON_DEPTH} levels deep."
     try:
-        value = from_json(text.encode(errors="surrogatepass"), allow_inf_nan=False, cache_strings=False)
+        value = from_json(data, allow_inf_nan=False, cache_strings=len(data) > _MANY_KEYS_BYTES and "keys")
     except ValueError as error:
         if "recursion limit" in str(error):
             raise InvalidArguments(too_deep) from None
@@ -307,6 +315,11 @@ def _parse_object(text: str) -> dict[str, Any]:
     if is_too_deep(value):
         raise InvalidArguments(too_deep)
     return value
+
+
+def _may_be_rounded(data: bytes, given: dict[str, Any]) -> bool:
+    """Whether parsing may have changed a number. It has not if the values are written back as they came."""
+    return not {float, list, dict}.isdisjoint(map(type, given.values())) and to_json(given) != data
 
 
 def _describe(problems: list[Problem]) -> str:

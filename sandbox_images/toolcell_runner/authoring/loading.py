@@ -171,7 +171,7 @@ def _execute(name: str, path: str) -> None:
         name = f"{_PACKAGE}_{name}"
     loader = _Loader(name, path)
     spec = ModuleSpec(name, loader, origin=path)
-    spec.has_location = True
+    spec.has_location, spec.cached = True, ""  # No bytecode is on disk, and naming its place is slow.
     if path.endswith("/__init__.py"):
         spec.submodule_search_locations = [path.removesuffix("/__init__.py")]
     module = sys.modules[name] = module_from_spec(spec)

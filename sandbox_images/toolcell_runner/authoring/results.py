@@ -74,7 +74,7 @@ def clean_text(text: str) -> str:
 def _to_json(value: Any, images: list[Image], depth: int) -> Any:
     kind = type(value)
     if kind is str:
-        return clean_text(value)
+        return value if value.isascii() else clean_text(value)
     if kind is int:
         return value if value.bit_length() <= _MAX_INTEGER_BITS else f"{Decimal(value):f}"
     if kind is float:
@@ -85,17 +85,27 @@ def _to_json(value: Any, images: list[Image], depth: int) -> Any:
         raise _NotJson(f"it contains itself, or is nested more than {MAX_JSON_DEPTH} levels deep")
     if kind is list or kind is tuple:
         return [_to_json(item, images, depth + 1) for item in value]
-    if kind is dict or isinstance(value, Mapping):
-        pairs = [(key, _to_json(item, images, depth + 1)) for key, item in value.items()]
-        by_text = {_to_key(key): item for key, item in pairs}
-        if len(by_text) == len(pairs):
-            return by_text
-        # Keys such as 1 and "1" would be one key in JSON.
-        return [[_to_json(key, images, depth + 2), item] for key, item in pairs]
+    if kind is dict:
+        for key in value:
+            if type(key) is not str or not key.isascii():
+                break
+        else:
+            return {key: _to_json(item, images, depth + 1) for key, item in value.items()}
+    if isinstance(value, Mapping):
+        return _respell_keys(value, images, depth)
     if isinstance(value, Image):
         images.append(value)
         return f"[image {len(images)}: {value.media_type}]"
     return _to_json(_simplify(value, images, depth), images, depth)
+
+
+def _respell_keys(value: Mapping[Any, Any], images: list[Image], depth: int) -> Any:
+    pairs = [(key, _to_json(item, images, depth + 1)) for key, item in value.items()]
+    by_text = {_to_key(key): item for key, item in pairs}
+    if len(by_text) == len(pairs):
+        return by_text
+    # Keys such as 1 and "1" would be one key in JSON.
+    return [[_to_json(key, images, depth + 2), item] for key, item in pairs]
 
 
 def _simplify(value: Any, images: list[Image], depth: int) -> Any:

@@ -34,6 +34,7 @@ FINGERPRINT_TOOL = "toolcell:fingerprint"
 
 _ATTRIBUTE = "__toolcell_tool__"
 _SPEC_FIELDS = {"timeout": "timeout_seconds", "memory": "memory_bytes", "disk": "disk_bytes"}
+_JSON_TYPES = {str, int, float, bool, list, dict, type(None)}  # Asking `inspect` costs page faults.
 _collectors: list[list["Tool"]] = []
 
 
@@ -86,12 +87,13 @@ class Tool:
         with suppress(Exception):
             _ = self._arguments
 
-    def invoke(self, arguments: str, context: ToolContext) -> CallResult:
+    def invoke(self, arguments: str | bytes, context: ToolContext) -> CallResult:
         """Run the function on JSON arguments. Whatever happens becomes a result."""
         try:
             positional, named = self._arguments.bind(arguments, context)
             value = outermost(self.function)(*positional, **named)
-            return returned(_wait_for(value) if inspect.isawaitable(value) else value)
+            is_awaitable = type(value) not in _JSON_TYPES and inspect.isawaitable(value)
+            return returned(_wait_for(value) if is_awaitable else value)
         except InvalidArguments as error:
             return CallResult.failure(ErrorKind.INVALID_ARGUMENTS, clean_text(str(error)))
         except ToolFailure as failure:

@@ -34,7 +34,7 @@ def receive(connection: socket.socket, start: bytes = b"") -> tuple[int, bytes]:
 def _read_exactly(connection: socket.socket, size: int) -> bytes:
     parts = []
     while size:
-        parts.append(connection.recv(size))
+        parts.append(connection.recv(size, socket.MSG_WAITALL))
         if not parts[-1]:
             raise EOFError
         size -= len(parts[-1])

@@ -215,7 +215,7 @@ class Toolset:
             from toolcell_runner.authoring.fingerprint import observe
 
             probe = Tool(partial(observe, tools, self._root, self.setup.modules[0]), {})
-            return probe.invoke(call.arguments.decode(), ToolContext())
+            return probe.invoke(call.arguments, ToolContext())
         return CallResult(output=[tool.spec for tool in tools.values()])
 
     def _advise(self, message: str) -> str:
@@ -232,7 +232,7 @@ def _invoke(tool: Tool, call: Invocation, folder: Path) -> CallResult:
     if context["secrets"]:
         os.environ.update(context["secrets"])
     context["workspace"] = folder
-    return tool.invoke(call.arguments.decode(), ToolContext(**context))
+    return tool.invoke(call.arguments, ToolContext(**context))
 
 
 def _encode_answer(result: CallResult, *, left_files: bool = False) -> bytes:
