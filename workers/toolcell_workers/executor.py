@@ -233,5 +233,5 @@ def _invocation(call: Call, attempt: Attempt, secrets: Secrets) -> Invocation:
         context=call.context,
     )
     name = call.tool.original_name or call.tool.name
-    arguments = call.arguments.encode(), attempt.large_arguments
-    return Invocation(call.tool.timeout_seconds, name, to_json(context), *arguments)
+    arguments = attempt.large_arguments or call.arguments.encode()
+    return Invocation(call.tool.timeout_seconds, name, to_json(context), arguments)

@@ -257,12 +257,18 @@ def _as_json_text(arguments: Arguments) -> str:
     data = arguments.encode() if isinstance(arguments, str) else to_json(arguments, fallback=_from_numpy)
     if len(data) > MAX_ARGUMENTS_BYTES:
         raise ValueError(f"they are over {MAX_ARGUMENTS_BYTES // MB} MB. Pass large data as files.")
-    if not isinstance(arguments, str) and (b"NaN" in data or b"Infinity" in data):
+    if _may_hold_floats(arguments) and (b"NaN" in data or b"Infinity" in data):
         try:
             from_json(data, allow_inf_nan=False)
         except ValueError:
             raise ValueError("JSON has no NaN or infinity. Pass None for a missing value.") from None
     return data.decode()
+
+
+def _may_hold_floats(arguments: object) -> bool:
+    """Searching a long text for NaN takes half as long as writing it did."""
+    values = arguments.values() if isinstance(arguments, dict) else [arguments]
+    return not {str, int, bool}.issuperset(map(type, values))
 
 
 def _from_numpy(value: Any) -> Any:

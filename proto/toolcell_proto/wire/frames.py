@@ -6,6 +6,7 @@ A frame is its kind (one byte), its payload's length (four) and the payload. One
     worker ◀── STDOUT, STDERR, DROPPED, SPANS, then ANSWER or FAILURE ── supervisor ◀── SPANS, ANSWER ── child
 """
 
+import io
 import struct
 from enum import IntEnum
 
@@ -15,6 +16,7 @@ SECONDS = struct.Struct("!d")
 
 CHUNK_BYTES = 1024 * 1024
 """The most that a NETWORK or WORKSPACE frame may carry."""
+_COPY_BYTES = 64 * 1024  # A larger payload costs more to copy than to handle apart.
 
 
 class Kind(IntEnum):
@@ -83,6 +85,7 @@ class Kind(IntEnum):
 
 
 Frame = tuple[Kind, bytes]
+Piece = bytes | memoryview
 _KINDS = {kind.value: kind for kind in Kind}
 
 
@@ -100,14 +103,23 @@ def encode(kind: Kind, payload: bytes = b"") -> bytes:
     return HEADER.pack(kind, len(payload)) + payload
 
 
+def encode_pieces(kind: Kind, *payload: Piece, heading: bytes = b"") -> list[Piece]:
+    """A frame, as pieces to write in turn, so that a large payload is not copied. `heading` goes before it."""
+    size = sum(map(len, payload))
+    pieces = [heading + HEADER.pack(kind, size), *payload]
+    return pieces if size > _COPY_BYTES else [b"".join(pieces)]
+
+
 class FrameReader:
     """Turns bytes into frames however they were chunked. An oversized frame is refused by its header."""
 
     def __init__(self, max_payload_bytes: int) -> None:
         self._max_payload_bytes = max_payload_bytes
         self._buffer = bytearray()
+        self._start: io.BytesIO | None = None
+        """What has come of a large payload. Unlike the buffer, it gives up its bytes without a copy."""
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: Piece) -> None:
         self._buffer += data
 
     def take(self) -> Frame | None:
@@ -120,9 +132,21 @@ class FrameReader:
             raise FrameError(f"a frame of unknown kind {number}")
         if size > self._max_payload_bytes:
             raise FrameTooLargeError(size)
+        if size > _COPY_BYTES:
+            return self._take_large(_KINDS[number], size)
         end = HEADER.size + size
         if len(buffer) < end:
             return None
         payload = bytes(memoryview(buffer)[HEADER.size : end])
         del buffer[:end]
         return _KINDS[number], payload
+
+    def _take_large(self, kind: Kind, size: int) -> Frame | None:
+        start = self._start = self._start or io.BytesIO()
+        count = start.write(memoryview(self._buffer)[HEADER.size : HEADER.size + size - start.tell()])
+        del self._buffer[HEADER.size : HEADER.size + count]
+        if start.tell() < size:
+            return None
+        del self._buffer[: HEADER.size]
+        self._start = None
+        return kind, start.getvalue()

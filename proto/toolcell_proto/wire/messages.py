@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self, TypedDict
 
 from toolcell_proto.hosts import Host
 from toolcell_proto.wire.allowlist import Allowlist
-from toolcell_proto.wire.frames import FrameError
+from toolcell_proto.wire.frames import FrameError, Piece
 
 Lifetime = Literal["call", "session"]
 """How long a sandbox keeps its processes and files."""
@@ -75,14 +75,13 @@ class Invocation(NamedTuple):
     tool: str = ""
     context: bytes = b""
     """A CallContext. This and the arguments are JSON, which only the child parses."""
-    arguments: bytes = b""
-    large_arguments: bytes | memoryview = b""
-    """In place of `arguments`. The worker sends them straight after the encoding, which saves a copy."""
+    arguments: Piece = b""
 
-    def encode(self) -> bytes:
+    def encode(self) -> tuple[bytes, Piece]:
+        """In two pieces, since the arguments may be too large to copy."""
         tool = self.tool.encode()
         header = _INVOCATION_HEADER.pack(self.timeout_seconds, len(tool), len(self.context))
-        return b"".join([header, tool, self.context, self.arguments])
+        return header + tool + self.context, self.arguments
 
     @classmethod
     def decode(cls, payload: bytes) -> Self:
@@ -90,7 +89,8 @@ class Invocation(NamedTuple):
         context_start = _INVOCATION_HEADER.size + tool_bytes
         arguments_start = context_start + context_bytes
         tool = payload[_INVOCATION_HEADER.size : context_start].decode()
-        return cls(seconds, tool, payload[context_start:arguments_start], payload[arguments_start:])
+        context = payload[context_start:arguments_start]
+        return cls(seconds, tool, context, memoryview(payload)[arguments_start:])
 
 
 class Failure(NamedTuple):

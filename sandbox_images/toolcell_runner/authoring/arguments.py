@@ -28,7 +28,9 @@ Problem = tuple[tuple[str | int, ...], str]
 """A place in the arguments, and what is wrong there."""
 
 _MAX_PROBLEMS = 10
-_MANY_KEYS_BYTES = 64 * 1024  # Below this, the parser's cache of keys costs more in page faults than it saves.
+_MANY_KEYS_BYTES = (
+    64 * 1024
+)  # Below this, the parser's cache of keys costs more in page faults than it saves.
 _SCALARS: tuple[Any, ...] = (str, int, float, bool)
 _CONTAINERS: tuple[Any, ...] = (
     list,

@@ -37,7 +37,7 @@ class Server:
 
     def _call(self, call: Invocation) -> CallResult:
         try:
-            values = from_json(call.arguments.strip() or b"{}", allow_inf_nan=False)
+            values = from_json(bytes(call.arguments).strip() or b"{}", allow_inf_nan=False)
         except ValueError as error:
             return CallResult.failure(ErrorKind.INVALID_ARGUMENTS, f"The arguments are not JSON: {error}.")
         if not isinstance(values, dict):

@@ -7,11 +7,21 @@ import socket
 from collections.abc import Callable
 
 from toolcell_proto.limits import MAX_RESULT_BYTES
-from toolcell_proto.wire.frames import Frame, FrameError, FrameReader, FrameTooLargeError, Kind, encode
+from toolcell_proto.wire.frames import (
+    Frame,
+    FrameError,
+    FrameReader,
+    FrameTooLargeError,
+    Kind,
+    Piece,
+    encode_pieces,
+)
 from toolcell_proto.wire.messages import Failure, Invocation
 from toolcell_runner.supervisor.poller import Poller
 from toolcell_runner.supervisor.prints import PrintPipe
 from toolcell_runner.supervisor.template import Template, as_tool
+
+_READ_BYTES = 64 * 1024  # The allocator would map and unmap a larger buffer for each read.
 
 
 class Child:
@@ -31,7 +41,7 @@ class Child:
         self._send_to_worker = send
         self._reader = FrameReader(MAX_RESULT_BYTES)
         self._spans: list[Frame] = []
-        self._unsent = memoryview(b"")
+        self._unsent: list[Piece] = []
         with as_tool():  # Or it could not open /dev/stdout and /dev/stderr.
             self._pipes = (PrintPipe(Kind.STDOUT, keeps_end), PrintPipe(Kind.STDERR, keeps_end))
         self._socket, theirs = socket.socketpair()
@@ -47,10 +57,10 @@ class Child:
 
     def begin(self, call: Invocation) -> None:
         self.called = True
-        self.send(Kind.CALL, call.encode())
+        self.send(Kind.CALL, *call.encode())
 
-    def send(self, kind: Kind, payload: bytes) -> None:
-        self._unsent = memoryview(bytes(self._unsent) + encode(kind, payload))
+    def send(self, kind: Kind, *payload: Piece) -> None:
+        self._unsent += encode_pieces(kind, *payload)
         self._write()
 
     def fail(self, kind: str, detail: str = "") -> None:
@@ -90,7 +100,9 @@ class Child:
 
     def _write(self) -> bool:
         try:
-            self._unsent = self._unsent[self._socket.send(self._unsent) :]
+            while self._unsent:
+                rest = memoryview(self._unsent[0])[self._socket.send(self._unsent[0]) :]
+                self._unsent[:1] = [rest] if rest else []
         except BlockingIOError:
             pass
         except ConnectionError:
@@ -98,13 +110,12 @@ class Child:
         if self._unsent:
             self._poller.add(self._socket.fileno(), self._write, select.POLLOUT)
         else:
-            self._unsent = memoryview(b"")  # An empty slice would still hold all of the arguments.
             self._poller.add(self._socket.fileno(), self._read)
         return True
 
     def _read(self) -> bool:
         try:
-            data = self._socket.recv(1024 * 1024)
+            data = self._socket.recv(_READ_BYTES)
             self._reader.feed(data)
             while not self.outcome and (frame := self._reader.take()):
                 self._accept(frame)

@@ -7,7 +7,7 @@ import sys
 import termios
 import threading
 
-from toolcell_proto.wire.frames import Frame, FrameReader, Kind, encode
+from toolcell_proto.wire.frames import Frame, FrameReader, Kind, encode, encode_pieces
 
 SILENCE_SECONDS = 20
 
@@ -38,10 +38,15 @@ class Link:
         return self._reader.take()
 
     def send(self, *frames: Frame) -> None:
-        unsent = memoryview(b"".join([encode(*frame) for frame in frames]))
+        """Of the frames, only the last may be large."""
+        if not frames:
+            return
+        heading = b"".join([encode(*frame) for frame in frames[:-1]])
         with self._sending:
-            while unsent:
-                unsent = unsent[os.write(1, unsent) :]
+            for piece in encode_pieces(*frames[-1], heading=heading):
+                unsent = memoryview(piece)
+                while unsent:
+                    unsent = unsent[os.write(1, unsent) :]
 
     def send_network(self, payload: bytes) -> None:
         self.send((Kind.NETWORK, payload))

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import ClassVar
 
 from toolcell_proto.limits import MAX_RESULT_BYTES, MB
-from toolcell_proto.wire.frames import HEADER, Kind, encode
+from toolcell_proto.wire.frames import HEADER, Kind, Piece, encode
 from toolcell_proto.wire.messages import MAX_PENDING_REQUESTS, Reply, Request, pack_message, unpack_message
 
 _NO_CALL = "Only the tool's own process can make a request, and only while its call is running."
@@ -71,10 +71,11 @@ class Channel:
         Channel.current = self
         return payload
 
-    def send_answer(self, frames: bytes) -> None:
+    def send_answer(self, pieces: list[Piece]) -> None:
         with self._sending:
             Channel.current = None
-            self._socket.sendall(frames)
+            for piece in pieces:
+                self._socket.sendall(piece)
             unanswered, self._pending = self._pending, {}
             for id, replies in unanswered.copy().items():
                 replies.put(Reply(id, _NO_CALL))

@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 
 from toolcell_proto.calls import CallResult, ErrorKind
 from toolcell_proto.errors import LoadError
-from toolcell_proto.wire.frames import Kind, encode
+from toolcell_proto.wire.frames import Kind, encode, encode_pieces
 from toolcell_proto.wire.layout import TOOL_UID, TOOLSET, WORKING_FOLDER, WORKSPACE
 from toolcell_proto.wire.messages import FIRST_KERNEL, LATER_KERNEL, Invocation, Setup
 from toolcell_runner.authoring import Tool, ToolContext
@@ -29,7 +29,7 @@ from toolcell_runner.template.shutdown import flush_prints, has_work_left, shut_
 if TYPE_CHECKING:
     from toolcell_runner.mcp.server import Server
 
-_SAMPLE_CALL = Invocation(1, "sample", b'{"secrets": {}}', b'{"number": 1, "text": "a"}').encode()
+_SAMPLE_CALL = b"".join(Invocation(1, "sample", b'{"secrets": {}}', b'{"number": 1, "text": "a"}').encode())
 
 
 def become_child(
@@ -82,7 +82,8 @@ def serve_calls(tools: "Toolset | Server", channel: Channel, spans: list[Any]) -
             return
         if call.tool and isinstance(tools, Toolset) and tools.finish(deadline):
             answer = _encode_answer(result, left_files=True)
-        channel.send_answer(encode(Kind.SPANS, to_json(spans)) + answer if spans else answer)
+        heading = encode(Kind.SPANS, to_json(spans)) if spans else b""
+        channel.send_answer(encode_pieces(Kind.ANSWER, answer, heading=heading))
         spans.clear()
 
 
@@ -215,7 +216,7 @@ class Toolset:
             from toolcell_runner.authoring.fingerprint import observe
 
             probe = Tool(partial(observe, tools, self._root, self.setup.modules[0]), {})
-            return probe.invoke(call.arguments, ToolContext())
+            return probe.invoke(bytes(call.arguments), ToolContext())
         return CallResult(output=[tool.spec for tool in tools.values()])
 
     def _advise(self, message: str) -> str:
@@ -232,7 +233,7 @@ def _invoke(tool: Tool, call: Invocation, folder: Path) -> CallResult:
     if context["secrets"]:
         os.environ.update(context["secrets"])
     context["workspace"] = folder
-    return tool.invoke(call.arguments, ToolContext(**context))
+    return tool.invoke(bytes(call.arguments), ToolContext(**context))
 
 
 def _encode_answer(result: CallResult, *, left_files: bool = False) -> bytes:
@@ -243,7 +244,7 @@ def _encode_answer(result: CallResult, *, left_files: bool = False) -> bytes:
         "error": result.error,
         "left_files": left_files,
     }
-    return encode(Kind.ANSWER, to_json(fields, inf_nan_mode="null"))
+    return to_json(fields, inf_nan_mode="null")
 
 
 def _sample(number: float, text: str) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Arguments and results keep their digits, their names, and whether they were given at all."""
 
 import functools
+import json
 import sqlite3
 from collections import namedtuple
 from decimal import Decimal
@@ -10,10 +11,13 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from tests.unit.authoring.test_invoking import invoke
 from tests.unit.authoring.test_results import seen
+from toolcell_runner.authoring.arguments import COMMON_HINTS
 
 LONG = "12345678901234567.89"
 
@@ -39,6 +43,34 @@ def test_a_number_arrives_with_every_digit_that_its_type_can_hold(hint, sent, re
         return repr(value)
 
     assert invoke(take, f'{{"value": {sent}}}').output == repr(received)
+
+
+scalars = (
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.sampled_from(
+        [0, 1, 1.0, 2.0**53 + 2, 1e22, 1e23, 2**64, 10**400, "1", "1.0", " 1", "true", "inf", "é"]
+    )
+)
+values = st.recursive(
+    scalars, lambda items: st.lists(items, max_size=2) | st.dictionaries(st.just("a"), items), max_leaves=3
+)
+
+
+@given(values)
+def test_simple_hints_take_a_value_as_they_do_beside_any_other_hint(value):
+    text = json.dumps({"value": value}, separators=(",", ":"), ensure_ascii=False)
+    for hint in COMMON_HINTS:
+
+        def simple(value: hint):
+            return repr(value)
+
+        def other(value: hint, price: Decimal = Decimal(0)):
+            return repr(value)
+
+        assert invoke(simple, text) == invoke(other, text + " "), hint
 
 
 @pytest.mark.parametrize(("hint", "sent"), [(int, "1.00000000000000000001"), (float, "1e400"), (str, LONG)])

@@ -1,6 +1,7 @@
 """No bytes from a sandbox crash the worker's reader, hang it, or make it allocate without bound."""
 
 import itertools
+import random
 import socket
 import struct
 import threading
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 
 from toolcell_proto.calls import CallResult
 from toolcell_proto.limits import MAX_PRINT_BYTES
-from toolcell_proto.wire.frames import HEADER, FrameError, FrameTooLargeError, Kind, encode
+from toolcell_proto.wire.frames import HEADER, FrameError, FrameTooLargeError, Kind, encode, encode_pieces
 from toolcell_proto.wire.messages import Invocation
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.countdown import Countdown
@@ -70,6 +71,17 @@ def test_frames_survive_any_chunking_and_any_noise_on_stderr(sent, by_docker, by
     stream = b"".join(multiplexed(chunk) + multiplexed(b"noise", 2) for chunk in chunks(stdout, by_docker))
 
     assert list(read_all(AttachReader(LIMIT), chunks(stream, by_network))) == sent
+
+
+@given(
+    st.lists(st.sampled_from([0, 7, 2**16, 2**16 + 1, 200_000]), max_size=4),
+    st.lists(st.sampled_from([1, 4, 2**16, 500_000])).map(lambda sizes: [*sizes, 30_000]),
+)
+def test_large_frames_survive_any_chunking_among_small_ones(lengths, by_network):
+    sent = [(Kind.ANSWER, random.Random(place).randbytes(length)) for place, length in enumerate(lengths)]
+    stream = b"".join(piece for kind, data in sent for piece in encode_pieces(kind, data[:3], data[3:]))
+
+    assert list(read_all(AttachReader(), chunks(multiplexed(stream), by_network))) == sent
 
 
 @given(st.lists(st.one_of(st.binary(), st.binary().map(multiplexed))), sizes)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from toolcell_proto.limits import MAX_RESULT_BYTES
-from toolcell_proto.wire.frames import CHUNK_BYTES, HEADER, Frame, FrameError, FrameReader, Kind, encode
+from toolcell_proto.wire.frames import Frame, FrameError, FrameReader, Kind, encode, encode_pieces
 from toolcell_workers.countdown import POLL_SECONDS, Countdown
 
 _DOCKER_HEADER = struct.Struct("!B3xI")
@@ -72,11 +72,8 @@ class AttachStream:
 
     def send(self, kind: Kind, *pieces: bytes | memoryview, heading: bytes = b"") -> None:
         """Send a frame whose payload is the pieces. `heading` is a frame that must come just before it."""
-        size = sum(map(len, pieces))
-        pieces = (heading + HEADER.pack(kind, size), *pieces)
         with self._sending:
-            # Copying a large payload would hold the GIL, and so hold up the worker's other calls.
-            for piece in pieces if size > CHUNK_BYTES else [b"".join(pieces)]:
+            for piece in encode_pieces(kind, *pieces, heading=heading):
                 self._write(piece, _SEND_SECONDS)
 
     def send_heartbeat(self) -> None:

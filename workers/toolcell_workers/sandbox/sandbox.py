@@ -133,7 +133,7 @@ class Sandbox:
         attempt.pause_clock = reader.clock.paused
         with closing(gate) if gate else nullcontext(), attempt.span(SpanName.SANDBOX) as timer:
             try:
-                self.stream.send(Kind.CALL, invocation.encode(), invocation.large_arguments)
+                self.stream.send(Kind.CALL, *invocation.encode())
             except OSError as error:
                 raise StaleError from error
             attempt.has_begun = True

@@ -48,7 +48,7 @@ class Channel:
 
     def call(self, kind: Kind, invocation: Invocation, reader: CallReader) -> CallResult | None:
         """None if the call has not begun, because there is no kernel."""
-        self.send(kind, invocation.encode(), invocation.large_arguments)
+        self.send(kind, *invocation.encode())
         to_stop = CHORE_INTERRUPT_SECONDS if kind is Kind.KERNEL_CHORE else INTERRUPT_SECONDS
         clock = reader.clock
         clock.seconds_left += to_stop
