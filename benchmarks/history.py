@@ -6,14 +6,13 @@ in the provider's SDK. The model calls a tool that does not exist, so no worker'
 """
 
 import statistics
-import tempfile
 import time
-from contextlib import closing
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Sequence
 
+from benchmarks.machine import running_stack
 from benchmarks.report import ms, print_table
 from tests.support.providers import MODELS, ProviderServer, Say
-from tests.support.stack import Stack
 from toolcell import Agent, Client, Job, ScriptedModel
 
 DEPTHS = (2, 20, 200)
@@ -36,31 +35,25 @@ def time_step(client: Client, provider: ProviderServer, model: str, history: Job
     return request.at - replied_at[0], int(request.headers["content-length"])
 
 
-def measure(client: Client, provider: ProviderServer) -> list[tuple[object, ...]]:
-    histories = {}
-    for depth in DEPTHS:
-        histories[depth] = client.submit(Agent(ScriptedModel(CALL), max_steps=depth - 1), "Take notes.")
-        histories[depth].result()
-    rows = []
-    for model in MODELS:
-        first = None
-        for depth, history in histories.items():
-            samples = [time_step(client, provider, model, history) for _ in range(SAMPLES)]
-            seconds, size = statistics.median(seconds for seconds, _ in samples), samples[0][1]
-            first = first or (seconds, size)
-            growth = f"{seconds / first[0]:.1f}x", f"{size / first[1]:.1f}x"
-            rows.append((model.partition(":")[0], depth, ms(seconds), f"{size / 1000:.1f} kB", *growth))
-    return rows
+def measure(models: Sequence[str], depths: Sequence[int]) -> dict[tuple[str, int], tuple[float, int]]:
+    """For each provider and depth, a step's median seconds and the bytes of its request."""
+    samples = defaultdict(list)
+    with ProviderServer() as provider, running_stack(provider.env, workers=0) as stack:
+        client = stack.client()
+        for depth in depths:
+            history = client.submit(Agent(ScriptedModel(CALL), max_steps=depth - 1), "Take notes.")
+            history.result()
+            for model in list(models) * SAMPLES:
+                samples[model.partition(":")[0], depth].append(time_step(client, provider, model, history))
+    return {case: statistics.median_low(steps) for case, steps in samples.items()}
 
 
 def main() -> None:
-    quiet = {"OTEL_TRACES_EXPORTER": "none", "OTEL_METRICS_EXPORTER": "none"}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProviderServer() as provider,
-        closing(Stack(Path(folder), env=provider.env | quiet, workers=0)) as stack,
-    ):
-        rows = measure(stack.client(), provider)
+    steps, rows = measure(MODELS, DEPTHS), []
+    for (name, depth), (seconds, size) in sorted(steps.items()):
+        first_seconds, first_size = steps[name, DEPTHS[0]]
+        growth = f"{seconds / first_seconds:.1f}x", f"{size / first_size:.1f}x"
+        rows.append((name, depth, ms(seconds), f"{size / 1000:.1f} kB", *growth))
     print_table(("Provider", "Steps of history", "Time a step", "Request", "Time grew", "Request grew"), rows)
 
 

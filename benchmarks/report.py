@@ -27,6 +27,10 @@ def ms(seconds: float) -> str:
     return f"{seconds * 1000:,.1f} ms" if seconds < 0.1 else f"{seconds * 1000:,.0f} ms"
 
 
+def verdict(advantage: float, target: float) -> tuple[str, str]:
+    return f"{advantage:.2f}x", f"{target:g}x, {'met' if advantage >= target else 'missed'}"
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """In Markdown, as the docs hold it."""
     cells = [list(headings), *([str(cell) for cell in row] for row in rows)]

@@ -17,8 +17,9 @@ from benchmarks.machine import running_stack, write_tools
 from benchmarks.peers.contenders import PEERS, DockerRun, SweRex, peer_image_and_network
 from benchmarks.peers.local import LOCAL_PEERS
 from benchmarks.peers.new_script import first_results_of_scripts
+from benchmarks.peers.own_costs import print_own_costs
 from benchmarks.peers.work import PANDAS, PYDANTIC, TRIVIAL, Work
-from benchmarks.report import ms, percentile_95, print_table, seconds_for
+from benchmarks.report import ms, percentile_95, print_table, seconds_for, verdict
 from tests.support.stack import Stack
 from toolcell import code_tools
 
@@ -80,8 +81,7 @@ class Row(NamedTuple):
 
     def cells(self, names: Sequence[str]) -> list[str]:
         advantage = min(self.advantage(name) for name in DOCKER_PEERS if name in self.samples)
-        verdict = f"{self.target:g}x, {'met' if advantage >= self.target else 'missed'}"
-        return [self.work, *map(self.cell, names), f"{advantage:.2f}x", verdict]
+        return [self.work, *map(self.cell, names), *verdict(advantage, self.target)]
 
 
 def add(contender: Any, work: Work) -> None:
@@ -188,6 +188,7 @@ def main() -> None:
     names = [Toolcell.name, *(kind.name for kind in kinds)]
     print("Medians, with 95th percentiles in brackets. The ratio is to the best Docker peer.\n")
     print_table(["Work", *names, "Ratio", "Target"], (row.cells(names) for row in rows))
+    print_own_costs(options.rounds)
     if options.save:
         medians = {row.work: {name: statistics.median(v) for name, v in row.samples.items()} for row in rows}
         options.save.write_text(json.dumps(medians))

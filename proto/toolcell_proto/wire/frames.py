@@ -104,7 +104,7 @@ def encode(kind: Kind, payload: bytes = b"") -> bytes:
 
 
 def encode_pieces(kind: Kind, *payload: Piece, heading: bytes = b"") -> list[Piece]:
-    """A frame, as pieces to write in turn, so that a large payload is not copied. `heading` goes before it."""
+    """A frame, as pieces to write in turn, so that a large payload is not copied. `heading` goes first."""
     size = sum(map(len, payload))
     pieces = [heading + HEADER.pack(kind, size), *payload]
     return pieces if size > _COPY_BYTES else [b"".join(pieces)]
