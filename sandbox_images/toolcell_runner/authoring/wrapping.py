@@ -25,7 +25,7 @@ def globals_of(function: Callable[..., Any]) -> dict[str, Any]:
 
 def outermost(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function as its file calls it: with any decorators that are written above `@tool`."""
-    if type(function) is FunctionType and function.__globals__.get(function.__name__) is function:
+    if getattr(function, "__globals__", {}).get(getattr(function, "__name__", "")) is function:
         return function
     named = globals_of(function).get(getattr(function, "__name__", ""))
     return named if callable(named) and _wraps(named, function, set()) else function
