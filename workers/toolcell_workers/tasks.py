@@ -101,9 +101,8 @@ class Tasks:
         result = self._handle_outage(outcome, call.tenant, may_give_back=may_run_again)
         update: dict[str, object] = {"attempts": attempt.number, "trace_id": call.trace.trace_id}
         if error := result.error and retries.assess(result.error, had_effect=outcome.had_effect):
-            if (
-                outcome.child_had_effect
-            ):  # A tool can vouch that it did nothing itself, but not for its children.
+            # A tool can vouch that it did nothing itself, but not for its children.
+            if outcome.child_had_effect:
                 error = error.model_copy(update={"retryable": False, "may_have_run": True})
             is_writer = call.tool.permissions.filesystem is True and not lease.session
             update["error"] = error

@@ -25,9 +25,11 @@ def globals_of(function: Callable[..., Any]) -> dict[str, Any]:
 
 def outermost(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function as its file calls it: with any decorators that are written above `@tool`."""
-    if getattr(function, "__globals__", {}).get(getattr(function, "__name__", "")) is function:
+    name = getattr(function, "__name__", "")
+    own_globals: dict[str, object] = getattr(function, "__globals__", {})
+    if own_globals.get(name) is function:  # The usual case, which needs no unwrapping.
         return function
-    named = globals_of(function).get(getattr(function, "__name__", ""))
+    named = globals_of(function).get(name)
     return named if callable(named) and _wraps(named, function, set()) else function
 
 
