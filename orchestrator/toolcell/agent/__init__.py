@@ -21,6 +21,7 @@ from toolcell.client.services import Archive
 from toolcell.client.toolset import AsyncToolset
 from toolcell.coding import CodeTools
 from toolcell.loop.checks import check_agent, check_tree
+from toolcell.loop.rules import check_model_allowed
 from toolcell.models.specs import HasSpec, check_hosted_tools, to_model_spec
 from toolcell_proto.errors import UsageError
 from toolcell_proto.fields import check_fields
@@ -201,6 +202,11 @@ class Agent:
         """The agent as the ledger stores it, and the code that it needs. Raises if it could not run."""
         spec, archives = await self._load(client)
         await client.services.offload(check_agent, spec)  # Checking a schema can be slow.
+        tenant = client.services.ledger.tenant
+        # With no limit here, the orchestrators may still have one. They check in any case.
+        if (allowed := client.services.settings.ceiling_for(tenant).models) != ("*",):
+            for _, agent in spec.walk():
+                check_model_allowed(agent.model.name, tenant, allowed)
         return spec, archives
 
     async def _load(self, client: AsyncClient) -> tuple[AgentSpec, list[Archive]]:

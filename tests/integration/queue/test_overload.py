@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.stack import eventually
-from toolcell import Agent, Client, QuotaError, ScriptedModel
+from toolcell import Agent, Client, QuotaError, ScriptedModel, UsageError
 
 TOOLS = '''
 from toolcell import tool
@@ -81,6 +81,15 @@ def test_a_tenant_may_name_only_its_own_models(stack):
 
     assert (allowed.text, refused.usage.requests) == ("Hello.", 0)
     assert "acme may not use scripted:script. It may use: openai:gpt-*" in refused.error
+
+
+def test_a_client_that_has_the_limit_on_models_refuses_the_submission(stack):
+    settings = stack.settings(tenants={"acme": {"models": "openai:gpt-*"}})
+    scripted = Agent(ScriptedModel("Hello."))
+    with Client(tenant="acme", settings=settings) as client:
+        for agent in (scripted, Agent("openai:gpt-6.2-sol", tools=[scripted.as_tool()])):
+            with pytest.raises(UsageError, match="acme may not use scripted:script"):
+                client.submit(agent, "Hi.")
 
 
 @pytest.mark.slow
