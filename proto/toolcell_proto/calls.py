@@ -43,7 +43,7 @@ class Call(Message):
     toolset: ToolsetSource
     tool: ToolSpec
     arguments: str
-    """JSON text, as the model wrote it. Only the sandbox parses and validates it."""
+    """JSON text. Only the sandbox validates it against the tool's signature."""
     grants: tuple[str, ...] = ()
     context: dict[str, Any] = Field(default_factory=dict)
     workspace_id: str | None = None

@@ -59,7 +59,7 @@ class Part(_Documented):
 class Approval(_Documented):
     reason: str
     powers: tuple[str, ...]
-    """What the tool may do, such as `destructive` or `network:example.com`."""
+    """What the tool may do, such as `destructive` or `network: example.com`."""
     deadline: float | None = None
     """The Unix time at which the call is denied, unless a person has decided."""
 
