@@ -27,6 +27,7 @@ from toolcell_proto.calls import (
 from toolcell_proto.errors import UnavailableError
 from toolcell_proto.events import ApprovalRequested, ToolCalled
 from toolcell_proto.limits import MAX_JSON_DEPTH, MAX_RESULT_BYTES, MB, is_too_deep
+from toolcell_proto.precheck import find_obvious_mistake
 from toolcell_proto.wire.messages import CALL_SERVICE
 from toolcell_runtime.ledger.children import Children
 from toolcell_workers.attempt import Attempt
@@ -107,6 +108,8 @@ class NestedCalls:
             return self._refuse(called, ErrorKind.DENIED, callee.reason)
         if checked is None:
             return self._refuse(called, ErrorKind.INVALID_ARGUMENTS, flaw)
+        if callee.rule == "ask" and (mistake := find_obvious_mistake(callee.tool.parameters, arguments)):
+            return self._refuse(called, ErrorKind.INVALID_ARGUMENTS, mistake)
         return self._call(callee, called, checked)
 
     def _call(self, callee: Callee, called: ToolCalled, arguments: str) -> bytes:

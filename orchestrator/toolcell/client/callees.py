@@ -13,6 +13,7 @@ from toolcell.coding import CodeTools
 from toolcell.coding.stubs import write_stubs
 from toolcell_proto.errors import UsageError
 from toolcell_proto.grants import describe_missing
+from toolcell_proto.precheck import types_only
 from toolcell_proto.tools import ToolsetSpec
 from toolcell_runner.authoring import tool_of
 
@@ -79,8 +80,12 @@ def _check(callees: Sequence[AsyncToolset], is_session: bool) -> None:
 
 
 def _without_texts(toolset: ToolsetSpec) -> ToolsetSpec:
-    """Without descriptions and schemas, since it is sent with every cell and the stubs have them."""
-    empty: dict[str, object] = {"description": "", "parameters": {}, "returns": None}
-    return toolset.model_copy(
-        update={"tools": tuple(tool.model_copy(update=empty) for tool in toolset.tools)}
+    """Without descriptions and schemas, since it is sent with every cell and the stubs have them.
+
+    The arguments' types stay, so that a call can be checked before a person is asked about it.
+    """
+    empty: dict[str, object] = {"description": "", "returns": None}
+    tools = (
+        tool.model_copy(update=empty | {"parameters": types_only(tool.parameters)}) for tool in toolset.tools
     )
+    return toolset.model_copy(update={"tools": tuple(tools)})

@@ -32,6 +32,8 @@ def callees_of(
     def describe(tool: ToolSpec, place: int) -> Callee:
         ruling = rule_on(tool, rules, rules_above)
         rule, reason = Ruling("deny", _NOBODY_TO_ASK) if ruling.rule == "ask" and not can_ask else ruling
+        if rule != "ask" and tool.parameters:  # Only a call that needs approval is checked by the worker.
+            tool = tool.model_copy(update={"parameters": {}})
         return Callee(tool=tool, toolset=place, rule=rule, reason=reason)
 
     return Callees(

@@ -20,6 +20,7 @@ from toolcell_proto.errors import UsageError
 from toolcell_proto.events import ApprovalRequested, Event, StepFinished, ToolCalled, ToolFinished
 from toolcell_proto.jobs import FinishReason, JobSpec
 from toolcell_proto.limits import MAX_CALLS_PER_STEP, MAX_REPLY_BYTES, MAX_TEXT_BYTES, MB
+from toolcell_proto.precheck import find_obvious_mistake
 from toolcell_proto.sessions import CELL_TOOL
 from toolcell_proto.spans import Span
 from toolcell_proto.tools import ToolSpec
@@ -178,6 +179,8 @@ class _Review:
         if not (flaw or toolset):  # No sandbox will check these.
             arguments, flaw = self._check_arguments(arguments, tool)
             call = call.model_copy(update={"arguments": arguments})
+        elif rule == "ask" and not flaw:
+            flaw = find_obvious_mistake(tool.parameters, arguments)
         if flaw:
             return call, refuse(call, ErrorKind.INVALID_ARGUMENTS, flaw)
         if rule == "ask":

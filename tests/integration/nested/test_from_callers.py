@@ -88,6 +88,15 @@ def test_with_no_job_a_destructive_tool_runs_only_if_the_caller_approves(session
     assert asked == [("refund", {"order": 1}, True), ("refund", {"order": 2}, True)]
 
 
+def test_nobody_is_asked_to_approve_an_argument_of_the_wrong_type(session):
+    asked = []
+    cell = CATCH + "print(catch(refund, 'seven').kind, refund('7'))"
+
+    result = session.run_python(cell, on_approval=lambda request: not asked.append(request.arguments))
+
+    assert (printed(result), asked) == ("invalid_arguments Refunded 7.", [{"order": "7"}])
+
+
 def test_a_cell_and_its_tools_see_each_others_files(session):
     cell = """
 from concurrent.futures import ThreadPoolExecutor
