@@ -12,21 +12,24 @@ from toolcell.cli.grants import assign_grants
 from toolcell.cli.options import CODE, MCP_PREFIX, ToolOptions, parse_env
 from toolcell.cli.servers import ServerFiles, check_options, is_config, server_names
 from toolcell.client.blocking import Client, Toolset
+from toolcell.client.client import AsyncClient
 from toolcell.client.servers import owner_of, tell_apart
+from toolcell.client.services import connect
 from toolcell.client.workspace import Workspace
 from toolcell.coding import code_tools
 from toolcell_proto.errors import NotFoundError, UsageError
 from toolcell_proto.jobs import JobResult
-from toolcell_runtime.ledger.connection import run_now
+from toolcell_runtime.ledger.connection import BlockingConnection, run_now
 from toolcell_runtime.ledger.progress import read_progress
 from toolcell_runtime.ledger.script import DamagedValueError
 
 
 class CommandClient(Client):
-    def __init__(self, *, runs_jobs: bool = True) -> None:
+    def __init__(self, *, runs_jobs: bool = True, loads_tools: bool = False) -> None:
         """Without `runs_jobs`, an embedded stack leaves the jobs that it is given in the queue."""
-        super().__init__(on_waiting=console.progress.show)
-        self.services = self.inner.services = replace(self.inner.services, runs_jobs=runs_jobs)
+        services = connect(BlockingConnection, None, None, console.progress.show, spare_worker=loads_tools)
+        self.services = replace(services, runs_jobs=runs_jobs)
+        self.inner = AsyncClient.over(self.services)
         self.stack = self.services.stack
         self.server_files = ServerFiles()
 

@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from toolcell.cli.client import CommandClient
 
 
-def open_client(*, runs_jobs: bool = True) -> "CommandClient":
+def open_client(*, runs_jobs: bool = True, loads_tools: bool = False) -> "CommandClient":
     from toolcell.cli.client import CommandClient
 
-    return CommandClient(runs_jobs=runs_jobs)
+    return CommandClient(runs_jobs=runs_jobs, loads_tools=loads_tools)

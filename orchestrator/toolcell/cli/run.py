@@ -50,7 +50,8 @@ def run(
 
     asked = read_request(console.read_if_dash(prompt, MAX_PROMPT_BYTES), request)
     plan = AgentPlan(options, loading)
-    with open_client() as client:
+    with open_client(loads_tools=True) as client:
+        client.stack.ensure_roles("orchestrator")  # It takes longer to start than the tools take to load.
         with time_limit(timeout):
             agent = plan.build(client, has_files=bool(files), out=out)
             job = client.submit(agent, **asked, files=files or (), after=after, on_approval=approval_prompt())

@@ -75,7 +75,7 @@ def session(
     # The prompt outlives a KeyboardInterrupt, so these must end the command in another way.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    with open_client() as client:
+    with open_client(loads_tools=True) as client:
         opened = client.session(id=id, keep=keep, **arguments)
         if keep and code is not None and not code.strip():
             console.show_either(json, {"ok": True, "session_id": opened.id}, opened.id)

@@ -49,7 +49,7 @@ def call(
             raise UsageError("With --each, the file holds the arguments. Leave out the JSON after the tool.")
         lines = ArgumentsFile(each)
     arguments = console.read_if_dash(arguments, MAX_ARGUMENTS_BYTES)
-    with open_client() as client:
+    with open_client(loads_tools=True) as client:
         toolsets = client.load_tools([path], loading, out=out)
         toolset = toolsets[0] if len(toolsets) == 1 else client.owner_of(tool, toolsets)
         if files and toolset.inner.spec.workspace_id:
@@ -85,7 +85,7 @@ def tools(path: ToolsPath, loading: ToolOptions, json: Json = False) -> None:
     Example:
       toolcell tools tools.py
     """
-    with open_client() as client:
+    with open_client(loads_tools=True) as client:
         found = [tool for toolset in client.load_tools([path], loading) for tool in toolset.tools]
         # Several embedded stacks can share a Redis, each with its own secrets.
         workers = [role for role in client.status().roles if role.stack_id == client.stack.id]

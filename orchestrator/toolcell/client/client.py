@@ -311,8 +311,10 @@ class AsyncClient:
         if history and earlier:
             raise UsageError("A job continues a history= or another job, and not both. Leave one out.")
         if self.services.runs_jobs:
-            await self.services.start_roles("orchestrator", "worker")
+            await self.services.start_roles("orchestrator")
         agent_spec, archives = await agent.resolve(self)
+        if self.services.runs_jobs:  # Only now, since a load that starts the worker gives it a head start.
+            await self.services.start_roles("worker")
         check_fields("agent", agent_spec)
         _check_files_are_seen(agent_spec, files)
         imported = ImportedHistory()

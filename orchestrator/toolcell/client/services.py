@@ -153,10 +153,12 @@ def connect(
     tenant: str | None,
     settings: Settings | None,
     on_waiting: OnWaiting | None,
+    *,
+    spare_worker: bool = True,
 ) -> Services:
     settings = settings or load_settings()
     with ExitStack() as on_failure:
-        stack = join_stack(settings)
+        stack = join_stack(settings, spare_worker=spare_worker)
         on_failure.callback(stack.close)
         ledger_id, connection = identify(stack.redis_url), connection_type(stack.redis_url)
         store = FileStore(settings.store_url, ledger_id)

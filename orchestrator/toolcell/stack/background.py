@@ -75,7 +75,7 @@ def _serve(settings: Settings, held: ExitStack) -> None:
     settings = held.enter_context(closing(RedisUser(settings))).settings_for_roles()
     jaeger = start_jaeger(settings, held)
     env = jaeger.env | dict(os.environ)
-    roles = {name: RoleProcess(name, "", settings, env) for name in ROLES}
+    roles = {name: RoleProcess(name, "", settings, env).serve(settings) for name in ROLES}
     held.callback(_drain, roles)
     for role in roles.values():
         role.wait_until_ready()
@@ -92,7 +92,7 @@ def _serve(settings: Settings, held: ExitStack) -> None:
         time.sleep(_RESTART_SECONDS)
         for name, role in roles.items():
             if role.ended.is_set():
-                roles[name] = RoleProcess(name, "", settings, env)
+                roles[name] = RoleProcess(name, "", settings, env).serve(settings)
 
 
 def _drain(roles: dict[str, RoleProcess]) -> None:

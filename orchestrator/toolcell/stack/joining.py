@@ -57,15 +57,20 @@ class Stack:
 class _OwnStack(Stack):
     """The private Redis, with roles that have this client's environment and take only its work."""
 
-    def __init__(self, settings: Settings, redis: RedisUser) -> None:
-        super().__init__(redis.url, settings.jaeger_url, redis)
+    def __init__(self, settings: Settings, *, spare_worker: bool) -> None:
         self.id = os.urandom(6).hex()
+        self._roles = {"worker": RoleProcess("worker", self.id, settings)} if spare_worker else {}
+        try:
+            redis = RedisUser(settings)
+        except BaseException:
+            _stop_roles(self._roles)
+            raise
+        super().__init__(redis.url, settings.jaeger_url, redis)
         drain_seconds = min(settings.drain_seconds, _DRAIN_SECONDS)
         self._settings = redis.settings_for_roles().model_copy(update={"drain_seconds": drain_seconds})
-        self._roles: dict[str, RoleProcess] = {}
         self._lock = threading.Lock()
         self._closed = False
-        self.before_closing(partial(_stop_roles, self._roles, os.getpid()))
+        self.before_closing(partial(_stop_roles, self._roles))
 
     def ensure_roles(self, *names: str) -> None:
         for role in [self._running(name) for name in names]:
@@ -86,8 +91,13 @@ class _OwnStack(Stack):
             if self._closed:
                 raise UnavailableError("This client is closed. Make a new one.")
             role = self._roles.get(name)
+            if role and role.is_spare and not role.is_as_new:
+                role.stop()
+                role = None
             if role is None or (role.ready and role.ended.is_set()):
-                role = self._roles[name] = RoleProcess(name, self.id, self._settings, first_load=first_load)
+                role = self._roles[name] = RoleProcess(name, self.id, self._settings)
+            if role.is_spare:
+                role.serve(self._settings, first_load)
             return role
 
     def _wait_for(self, role: RoleProcess) -> None:
@@ -101,19 +111,19 @@ class _OwnStack(Stack):
             raise
 
 
-def join_stack(settings: Settings) -> Stack:
+def join_stack(settings: Settings, *, spare_worker: bool = False) -> Stack:
+    """With `spare_worker`, an embedded stack starts its worker's imports now, before the worker is needed."""
     if settings.redis_url:
         return Stack(settings.redis_url.get_secret_value(), settings.jaeger_url)
-    redis = RedisUser(settings)
     if background := find_background(settings):
+        redis = RedisUser(settings)
         return Stack(redis.url, settings.jaeger_url or background.jaeger_url, redis)
-    return _OwnStack(settings, redis)
+    return _OwnStack(settings, spare_worker=spare_worker)
 
 
-def _stop_roles(roles: dict[str, RoleProcess], owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # A fork must not stop its parent's.
-        for role in list(roles.values()):
-            role.stop()
+def _stop_roles(roles: dict[str, RoleProcess]) -> None:
+    for role in list(roles.values()):
+        role.stop()
 
 
 def _close_in_thread(held: ExitStack) -> None:

@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -81,6 +82,10 @@ def _serve_parent(name: str, stack_id: str) -> None:
 
     gc.set_threshold(_STARTING_GC_THRESHOLD)
     try:
+        if name == "worker":  # Its settings may be some time in coming.
+            import_module("toolcell_workers.engine.engine")
+        if not sys.stdin.buffer.peek():  # type: ignore[union-attr]
+            return  # It was never needed.
         settings, first_load = pickle.load(sys.stdin.buffer)
         if first_load is None:  # SIGTERM kills a role that is not ready, which could leave a container.
             may_stop.set()

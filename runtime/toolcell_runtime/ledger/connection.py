@@ -10,23 +10,32 @@ Where Redis has replicas, a reply is returned only once they have all that the p
 nobody acts on anything that a failover could undo, whether they wrote it, wrote it before, or only read it.
 """
 
+from __future__ import annotations
+
 import asyncio
 import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
-from redis import exceptions
-
 from toolcell_proto.errors import UnavailableError
-from toolcell_runtime.ledger import redis_errors
-from toolcell_runtime.ledger.endpoint import Endpoint
-from toolcell_runtime.ledger.script import Command, explain, key, load_function, operation
+from toolcell_runtime.lazy import LazyModule
+from toolcell_runtime.ledger.script import Command, key, load_function, operation
 from toolcell_runtime.ledger.semaphore import FairSemaphore
-from toolcell_runtime.ledger.sentinel import NoSentinelError
+
+# redis-py is a third of a client's imports. Put off until the first connection, it loads as the stack starts.
+if TYPE_CHECKING:
+    from redis import exceptions
+
+    from toolcell_runtime.ledger import endpoint, redis_errors, sentinel
+else:
+    exceptions = LazyModule("redis.exceptions")
+    endpoint = LazyModule("toolcell_runtime.ledger.endpoint")
+    redis_errors = LazyModule("toolcell_runtime.ledger.redis_errors")
+    sentinel = LazyModule("toolcell_runtime.ledger.sentinel")
 
 T = TypeVar("T")
 
@@ -60,7 +69,7 @@ class Connection(ABC):
         self, url: str, *, patience_seconds: float = PATIENCE_SECONDS, waits_for_replicas: bool = True
     ) -> None:
         self.url = url
-        self.endpoint = Endpoint(url)
+        self.endpoint = endpoint.Endpoint(url)
         self._patience_seconds = patience_seconds
         self._waits_for_replicas = waits_for_replicas
         self._alone_until = 0.0
@@ -136,7 +145,7 @@ class Connection(ABC):
                     reply = await attempt()
             return reply
         except exceptions.RedisError as error:
-            raise explain(error, self.endpoint.name) from None
+            raise redis_errors.explain(error, self.endpoint.name) from None
 
     async def _exchange(self, commands: Sequence[Command]) -> Any:
         is_alone = not self._waits_for_replicas or time.monotonic() < self._alone_until
@@ -273,7 +282,7 @@ def identify(url: str) -> str:
         if redis_errors.code_of(error) in ("BUSY", "LOADING"):
             return _STARTING_SECONDS
         if has_sentinels:
-            return 0 if isinstance(error, NoSentinelError) else _STARTING_SECONDS
+            return 0 if isinstance(error, sentinel.NoSentinelError) else _STARTING_SECONDS
         return _DEMOTED_SECONDS if redis_errors.code_of(error) else 0
 
     async def greet() -> None:

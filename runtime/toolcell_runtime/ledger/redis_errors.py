@@ -4,6 +4,8 @@ import re
 
 from redis import exceptions
 
+from toolcell_proto.errors import BusyError, ToolcellError, UnavailableError
+from toolcell_runtime.ledger.script import BUSY, UnreachableError, find_refusal
 from toolcell_runtime.ledger.sentinel import SentinelRefusedError
 
 ACL_ADVICE = "docs/deploying.md gives the ACL that toolcell needs."
@@ -54,6 +56,14 @@ def code_of(error: exceptions.RedisError) -> str:
     if "cannot be used with replica" in str(error):  # WAIT's own way to say it.
         return "READONLY"
     return str(error.status_code or "")
+
+
+def explain(error: exceptions.RedisError, address: str) -> ToolcellError:
+    if refusal := find_refusal(error):
+        return refusal
+    if isinstance(error, exceptions.OutOfMemoryError):
+        return BusyError(BUSY)
+    return (UnreachableError if is_passing(error) else UnavailableError)(describe(error, address))
 
 
 def describe(error: exceptions.RedisError, address: str) -> str:

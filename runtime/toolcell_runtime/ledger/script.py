@@ -1,4 +1,4 @@
-"""The ledger's Lua script, and the errors that it and Redis can give."""
+"""The ledger's Lua script, and the errors that it can give."""
 
 import hashlib
 import re
@@ -7,7 +7,6 @@ from importlib.resources import files
 from typing import Any
 
 from pydantic_core import to_json
-from redis import exceptions
 
 from toolcell_proto.errors import (
     BusyError,
@@ -18,7 +17,6 @@ from toolcell_proto.errors import (
     UnavailableError,
     UsageError,
 )
-from toolcell_runtime.ledger.redis_errors import describe, is_passing
 
 # Each part uses only those before it.
 _PARTS = """
@@ -64,10 +62,10 @@ DAMAGED = (
     "restore it from a backup."
 )
 BUNDLE_EXPIRED = "The toolset's code has expired from Redis. Load the toolset again."
-_BUSY = "Redis is near its memory limit, so new work has to wait. Let jobs finish, or raise its maxmemory."
+BUSY = "Redis is near its memory limit, so new work has to wait. Let jobs finish, or raise its maxmemory."
 _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
     "budget_spent": (UsageError, "{} Nothing more was retried. Raise the budget first."),
-    "busy": (BusyError, _BUSY),
+    "busy": (BusyError, BUSY),
     "bytes_held": (
         QuotaError,
         "The tenant {} MB, so nothing was submitted. Delete workspaces, wait for jobs to expire, or have "
@@ -196,10 +194,9 @@ def present(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def explain(error: exceptions.RedisError, address: str) -> ToolcellError:
+def find_refusal(error: Exception) -> ToolcellError | None:
+    """The script's own refusal, if that is what the error is."""
     if refusal := re.search(r"TOOLCELL (\w+) (.*);", str(error), re.DOTALL):
         kind, message = _REFUSALS[refusal[1]]
         return kind(message.format(refusal[2]))
-    if isinstance(error, exceptions.OutOfMemoryError):
-        return BusyError(_BUSY)
-    return (UnreachableError if is_passing(error) else UnavailableError)(describe(error, address))
+    return None

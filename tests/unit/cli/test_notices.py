@@ -29,7 +29,7 @@ results = pytest.mark.parametrize(
 def test_call_shows_notices_apart_from_the_result(result, monkeypatch):
     client = MagicMock()
     client.__enter__().load_tools.return_value = [SimpleNamespace(call=lambda *_, **__: result)]
-    monkeypatch.setattr("toolcell.cli.tools.open_client", lambda: client)
+    monkeypatch.setattr("toolcell.cli.tools.open_client", lambda **_: client)
     called = CliRunner().invoke(build_app(), ["call", "a.py", "f"])
     assert called.stdout == (f"{LONG}\n" if result.ok else "")
     assert NOTICE in called.stderr and LOST.message in called.stderr
