@@ -1,10 +1,12 @@
 """A tour that needs no key. Only the model is scripted: the queue, the sandboxes and the results are real."""
 
+import shutil
 import statistics
 import sys
 import time
 from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
@@ -12,50 +14,81 @@ import typer
 from toolcell.cli import console
 from toolcell.cli.connect import open_client
 from toolcell.cli.options import Json
+from toolcell.cli.trace import trace
 from toolcell_proto.errors import UnavailableError
 
 if TYPE_CHECKING:
     from toolcell.cli.client import CommandClient
-    from toolcell.client.blocking import Toolset
+    from toolcell.client.blocking import Client, Toolset
     from toolcell.models.script import ScriptedStep
     from toolcell_proto.events import ApprovalRequested
     from toolcell_proto.jobs import JobResult
 
 _TIMED_CALLS = 100
+_NEXT_STEPS = """
+What to try next:
+  toolcell session   Type Python into a sandbox yourself.
+  toolcell up        Keep toolcell running, with Jaeger to show the traces of later jobs.
+To write a tool of your own, follow docs/tutorial.md in toolcell's repository."""
 
 
 class _Scene(NamedTuple):
     title: str
     prompt: str
     script: "list[ScriptedStep]"
+    writes_code: bool = False
+    """The model gets a session, and can use the tools only from its code."""
 
 
 _SCENES = (
     _Scene(
-        "A job with two calls at once",
-        "What is 15 + 27, and how many r are in strawberry?",
+        "The model calls two tools, which run in parallel",
+        "What is 15 + 27, and how many r's are in strawberry?",
         [
             [("sum_numbers", {"a": 15, "b": 27}), ("count_letter", {"word": "strawberry", "letter": "r"})],
-            "15 + 27 is {{results[0]}}, and strawberry has {{results[1]}} of the letter r.",
+            "15 + 27 is {{results[0]}}, and strawberry has {{results[1]}} r's.",
         ],
     ),
     _Scene(
-        "Every call starts clean, and limits hold",
-        "Look around twice, then spin. What did you find?",
+        "Each call starts clean, with no root, no network and a time limit",
+        "Look around twice, then loop forever. What did you find?",
         [
             ("look_around", {}),
             ("look_around", {}),
-            ("spin", {}),
-            "My second visit was number {{results[1].visits}}, and spin ended with {{result.error.kind}}.",
+            ("loop_forever", {}),
+            "On my second visit the counter was {{results[1].visits}} again. "
+            "The loop ended with a {{result.error.kind}}.",
         ],
     ),
     _Scene(
-        "A destructive call waits for a decision",
+        "A destructive call waits for a person's approval",
         "Delete draft.txt and thesis.txt.",
         [
             [("delete_file", {"path": "draft.txt"}), ("delete_file", {"path": "thesis.txt"})],
-            "I {{results[0]}}. The other call was {{results[1].error.kind}}.",
+            "I {{results[0]}}. Deleting thesis.txt was {{results[1].error.kind}}.",
         ],
+    ),
+    _Scene(
+        "A session keeps the variables of the model's code from call to call",
+        "In one cell, read the words of thesis.txt. In another, print the longest.",
+        [
+            ("run_python", {"code": "words = open('thesis.txt').read().split()"}),
+            ("run_python", {"code": "print(max(words, key=len), end='')"}),
+            "The longest word is {{result.stdout}}.",
+        ],
+        writes_code=True,
+    ),
+    _Scene(
+        "The model's code can call tools, each in a sandbox of its own",
+        "In one cell, use count_letter to total the r's in red, green and purple.",
+        [
+            (
+                "run_python",
+                {"code": "print(sum(count_letter(w, 'r') for w in ['red', 'green', 'purple']), end='')"},
+            ),
+            "They have {{result.stdout}} r's in all.",
+        ],
+        writes_code=True,
     ),
 )
 
@@ -76,12 +109,13 @@ def demo(
     from toolcell.cli.follow import result_record
     from toolcell.models.specs import to_model_spec
 
-    driver = to_model_spec(model).name if model else "scripted, and its answers quote the real results"
+    driver = to_model_spec(model).name if model else "scripted, so it needs no key. The calls are real"
     results: list[JobResult] = []
     with open_client() as client, redirect_stdout(sys.stderr) if json else nullcontext():
-        console.show(f"Each tool call goes through the queue into a Docker sandbox.\nThe model is {driver}.")
+        console.show("Each tool call runs in a Docker sandbox. Below, > is a call and < is its result.")
+        console.show(f"The model is {driver}.")
         client.stack.ensure_roles("orchestrator", "worker")
-        tools = client.load(Path(__file__).with_name("demo_tools.py"))
+        tools = load_demo_tools(client)
         for number, scene in enumerate(_SCENES, 1):
             _heading(number, scene.title)
             results.append(_play(client, tools, scene, model))
@@ -90,12 +124,21 @@ def demo(
         else:
             _heading(len(_SCENES) + 1, "Calls are quick")
             _time_calls(tools)
-            _suggest_next(results[0].job_id)
+            _heading(len(_SCENES) + 2, "Each job is one trace, which shows where its time went")
+            console.show(f"$ toolcell trace {results[0].job_id}")
+            trace(results[0].job_id)
+            console.show(_NEXT_STEPS)
     if json:
         console.show_json(
             {"ok": results[-1].ok, "model": model or "scripted", "jobs": [*map(result_record, results)]}
         )
     raise typer.Exit(0 if results[-1].ok else 1)
+
+
+def load_demo_tools(client: "Client") -> "Toolset":
+    """Load a copy of the file. The original would bring all of toolcell along, and its dependencies."""
+    with TemporaryDirectory() as folder:
+        return client.load(shutil.copy(Path(__file__).with_name("demo_tools.py"), folder))
 
 
 def _heading(number: int, title: str) -> None:
@@ -106,11 +149,17 @@ def _heading(number: int, title: str) -> None:
 def _play(client: "CommandClient", tools: "Toolset", scene: _Scene, model: str | None) -> "JobResult":
     from toolcell.agent import Agent
     from toolcell.cli.follow import follow, report_and_exit
+    from toolcell.coding import code_tools
     from toolcell.models.script import ScriptedModel
 
-    agent = Agent(model or ScriptedModel(*scene.script), instructions="Be brief.", tools=[tools], name="demo")
+    agent = Agent(
+        model or ScriptedModel(*scene.script),
+        instructions="Be brief.",
+        tools=[code_tools(calls=[tools]) if scene.writes_code else tools],
+        name="demo",
+    )
     console.show(f"Prompt: {scene.prompt}")
-    files = {"draft.txt": b"A first try.", "thesis.txt": b"Four years of work."}
+    files = {"draft.txt": b"A first try.", "thesis.txt": b"Four years of painstaking work."}
     job = client.submit(agent, scene.prompt, files=files, on_approval=_decide)
     try:
         follow(job)
@@ -137,11 +186,5 @@ def _time_calls(tools: "Toolset") -> None:
         seconds.append(time.perf_counter() - start)
     median_ms = statistics.median(seconds) * 1000
     console.show(
-        f"{_TIMED_CALLS} calls with no model, each in a clean process: {median_ms:.1f} ms at the median."
+        f"The median of {_TIMED_CALLS} calls, through the queue to a clean process, is {median_ms:.1f} ms."
     )
-
-
-def _suggest_next(job_id: str) -> None:
-    console.show("\nSee where the first job's time went, then try tools of your own:")
-    console.show(f"  toolcell trace {job_id}")
-    console.show('  toolcell run "What is 15 + 27?" --tools tools.py --model google:gemini-3.8-flash')

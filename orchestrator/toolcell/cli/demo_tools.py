@@ -28,15 +28,15 @@ def look_around() -> dict[str, object]:
     visits += 1
     return {
         "visits": visits,
-        "root": os.getuid() == 0,
-        "read_only": bool(os.statvfs("/").f_flag & os.ST_RDONLY),
-        "interfaces": [name for _, name in socket.if_nameindex()],
+        "is_root": os.getuid() == 0,
+        "read_only_system": bool(os.statvfs("/").f_flag & os.ST_RDONLY),
+        "network_interfaces": [name for _, name in socket.if_nameindex()],
     }
 
 
 @tool(timeout=0.5)
-def spin() -> None:
-    """Loop for ever."""
+def loop_forever() -> None:
+    """Loop forever."""
     while True:
         pass
 

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from tests.support.providers import MODELS, Say
+from toolcell.cli.demo import load_demo_tools
 
 DELETE = ("delete_file", {"path": "a.txt"})
 
@@ -85,11 +86,18 @@ def test_the_demo_says_that_it_is_scripted_and_answers_from_real_results(agent_s
 
     assert done.returncode == 0, done.stderr
     assert [job["text"] for job in json.loads(done.stdout)["jobs"]] == [
-        "15 + 27 is 42, and strawberry has 3 of the letter r.",
-        "My second visit was number 1, and spin ended with timeout.",
-        "I deleted draft.txt. The other call was denied.",
+        "15 + 27 is 42, and strawberry has 3 r's.",
+        "On my second visit the counter was 1 again. The loop ended with a timeout.",
+        "I deleted draft.txt. Deleting thesis.txt was denied.",
+        "The longest word is painstaking.",
+        "They have 3 r's in all.",
     ]
     assert "The model is scripted" in done.stderr
+    assert "execute_tool sum_numbers" in done.stderr  # A line of the trace.
+
+
+def test_the_demos_tools_need_no_packages_even_in_a_checkout(agent_stack):
+    assert not load_demo_tools(agent_stack.client()).inner.spec.source.dependencies
 
 
 def test_the_demo_with_a_real_model_stops_at_its_first_failure(agent_stack, provider):
