@@ -120,9 +120,9 @@ def test_a_background_process_is_held_to_the_memory_limit_between_calls(cell):
     hog = "import time; time.sleep(1); x = b'x' * 500_000_000; time.sleep(600)"
     with cell.client.session(memory="256MB", disk="512MB") as session:
         session.run_python("kept = 1")
-        session.run_shell(f'python -c "{hog}" &')
+        started = session.run_shell(f'python -c "{hog}" &')
 
-        lost = eventually(lambda: session.run_python("kept").lost, every=2)
+        lost = started.lost or eventually(lambda: session.run_python("kept").lost, every=2)
         assert "time.sleep" in lost.processes[0]
         assert printed(session.run_python("kept")) == "1\n"
 
