@@ -125,7 +125,7 @@ def _pack(tools: CodeTools, **options: Unpack[Options]) -> tuple[ToolsetSource, 
     sources |= {name: text.encode() for name, text in _write_files(tools).items()}
     source, archive = pack_files("code", sources, **options)
     extra = _KERNEL_PACKAGES if tools.is_session else ("pip",) * ("packages" in tools.grants)
-    fields = {"has_kernel": True, "preload": True} if tools.is_session else {}
+    fields = {"has_kernel": tools.is_session, "preload": True}
     fields["bound_secrets_only"] = any(grant.startswith("secret:") for grant in tools.grants)
     return source.model_copy(
         update={"dependencies": tuple(sorted({*tools.packages, *extra})), **fields}

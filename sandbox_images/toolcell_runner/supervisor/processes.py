@@ -1,11 +1,14 @@
 """What /proc says of the tool's processes, any of which may end while it is read."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from toolcell_runner.title import TITLE
+
+STANDBY_DESCRIPTOR = 213
+"""A shell that starts ahead of its command has this open until the command comes."""
 
 _MAX_COMMAND_LENGTH = 120
 # Libraries start these again when they need them, so nothing is lost with them.
@@ -26,6 +29,14 @@ def describe(pids: Iterable[int]) -> list[str]:
                 is_fork = command == TITLE or "toolcell_runner" in command
                 commands["a process that a cell forked" if is_fork else command[:_MAX_COMMAND_LENGTH]] = None
     return list(commands)
+
+
+def is_standby(pid: int, parents: Container[int | None]) -> bool:
+    """Its command line cannot tell, since for a moment that is still its parent's."""
+    if os.path.lexists(f"/proc/{pid}/fd/{STANDBY_DESCRIPTOR}"):
+        with suppress(OSError, IndexError):
+            return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1]) in parents
+    return False
 
 
 def resident_bytes(pid: int) -> int:

@@ -369,6 +369,14 @@ def test_the_home_folder_is_outside_the_workspace(call):
     assert call("write_file", path="~/note.txt", content="a").error.code == "outside_workspace"
 
 
+@pytest.mark.parametrize(
+    ("command", "fault"), [("a\0", "NUL"), ("#" * 200_000, "128 KB")], ids=["NUL", "long"]
+)
+def test_a_clean_shell_explains_a_command_that_linux_would_refuse(call, command, fault):
+    error = call("run_shell", command=command).error
+    assert error.code == "invalid_arguments" and fault in error.message
+
+
 def test_a_clean_shell_does_not_find_itself_and_drops_redrawn_text(call):
     command = r"pgrep -f no-such-server; printf 'old\r\033[1m%s\n' $?"
     assert call("run_shell", command=command).output["stdout"] == "1\n"

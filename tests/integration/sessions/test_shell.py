@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.sessions import printed
 from tests.support.stack import eventually
 
 
@@ -234,3 +235,35 @@ def test_a_model_reads_only_the_last_frame_of_a_progress_bar_and_no_colours(shar
     cell = shared_session.run_python("print(open('/tmp/bar', newline='').read(), end='')")
     assert command.output["stdout"] == cell.stdout == text
     assert [json.loads(each.for_model())["stdout"] for each in (command, cell)] == [shown, shown]
+
+
+def wait_for_standby(session):
+    """The pid of the bash that waits for the next command."""
+    printed(session.run_shell("true"))
+    return eventually(lambda: printed(session.run_python("!pgrep -f '[-]u 213 _command'; true")))
+
+
+def test_a_shell_that_started_ahead_runs_its_command_as_any_other(session):
+    probe = "ls /proc/$$/fd; env; umask; grep ^Sig[BI] /proc/self/status; "
+    probe += "echo ' é\x01\\ ' $SHLVL $SECONDS $-; cat\n"
+    pid = wait_for_standby(session)
+    ahead = printed(session.run_shell(f"echo $$; {probe}"))
+
+    assert ahead == pid + printed(session.run_shell(f"{probe}#{'x' * 5000}"))
+
+
+@pytest.mark.parametrize("signal", ["KILL", "STOP"])
+def test_a_command_runs_although_the_waiting_shell_was_signalled(session, signal):
+    printed(session.run_python(f"!kill -{signal} {wait_for_standby(session).strip()}"))
+
+    assert printed(session.run_shell("echo ran", timeout=20)) == "ran\n"
+
+
+def test_a_waiting_shell_is_no_loss_but_its_commands_subshell_is(session):
+    wait_for_standby(session)
+    with session.fork() as copy:
+        assert copy.run_python("1").lost is None
+
+    printed(session.run_shell("mkfifo /tmp/never; (: < /tmp/never) &"))
+    with session.fork() as copy:
+        assert len(copy.run_python("1").lost.processes) == 1

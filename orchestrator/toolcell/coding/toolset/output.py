@@ -2,7 +2,9 @@
 
 import errno
 import os
+from collections.abc import Mapping
 
+from toolcell import ToolFailure
 from toolcell_proto.calls import plain_text
 
 from .limits import DISK_LIMIT
@@ -15,8 +17,9 @@ SHELL_ARGV = (SHELL, "-c", f'_command=${COMMAND_VARIABLE}; unset {COMMAND_VARIAB
 PYTHON_SETTINGS = {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
 MODEL_BYTES = 16 * 1024  # Of each stream.
 
+_MAX_ARGUMENT_BYTES = 128 * 1024 - len(f"{COMMAND_VARIABLE}=\0")  # Linux's limit.
 _MIRRORED_BYTES = 32 * 1024
-_RAW_BYTES = 512 * 1024  # More than a model gets, since most may be the frames of a progress bar.
+RAW_BYTES = 512 * 1024  # More than a model gets, since most may be the frames of a progress bar.
 
 
 class Output:
@@ -25,24 +28,26 @@ class Output:
     Its start is mirrored to the call's own prints: watchers see those, and they outlive a stopped call.
     """
 
-    def __init__(self, mirror: int, max_bytes: int = _RAW_BYTES) -> None:
+    def __init__(self, mirror: int) -> None:
         self.outlet, self.inlet = os.pipe()
         self.cut_bytes = 0
         self._mirror = mirror
         self._mirror_room = _MIRRORED_BYTES
-        self._max_bytes = max_bytes
+        self._max_bytes = RAW_BYTES
         self._kept = bytearray()
 
     def read(self) -> bool:
         """False at the end of the stream."""
-        data = os.read(self.outlet, 1024 * 1024)
+        self.add(data := os.read(self.outlet, 1024 * 1024))
+        return bool(data)
+
+    def add(self, data: bytes) -> None:
         if data and self._mirror_room >= 0:
             cut = b"\n[The output goes on, and is cut here.]\n" if len(data) > self._mirror_room else b""
             os.write(self._mirror, data[: self._mirror_room] + cut)
         self._mirror_room -= len(data)
         self._kept += data
         self.limit(self._max_bytes)
-        return bool(data)
 
     def limit(self, max_bytes: int) -> None:
         """Cut from the middle, until at most this much is kept."""
@@ -67,6 +72,21 @@ class Output:
         gap, middle = f"\n[{self.cut_bytes} bytes cut here]\n".encode(), self._max_bytes // 2
         kept = self._kept[:middle] + gap + self._kept[middle:] if self.cut_bytes else self._kept
         return kept.decode(errors="replace")
+
+
+def check_command(command: str | list[str], env: Mapping[str, str]) -> None:
+    texts = [*([command] if isinstance(command, str) else command), *env, *env.values()]
+    if command == []:
+        fault = "The command is an empty list. Name a program."
+    elif any("\0" in text for text in texts):
+        fault = "A command and its variables cannot hold a NUL character."
+    elif any("=" in name or not name for name in env):
+        fault = "A variable needs a name, with no = in it."
+    elif any(len(text.encode()) > _MAX_ARGUMENT_BYTES for text in texts):
+        fault = "A command, argument or variable can have up to 128 KB. Put the text in a file."
+    else:
+        return
+    raise ToolFailure("invalid_arguments", fault)
 
 
 def report(return_code: int, stdout: Output, stderr: Output) -> dict[str, int | str]:

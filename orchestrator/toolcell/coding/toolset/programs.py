@@ -11,7 +11,15 @@ from toolcell import tool
 from .choices import STUBS
 from .execution import RELAY_ADDRESS
 from .limits import LIMITS, PACKAGES, WHAT_LASTS, WRITES
-from .output import COMMAND_VARIABLE, PYTHON_SETTINGS, SHELL, SHELL_ARGV, Output, report_to_model
+from .output import (
+    COMMAND_VARIABLE,
+    PYTHON_SETTINGS,
+    SHELL,
+    SHELL_ARGV,
+    Output,
+    check_command,
+    report_to_model,
+)
 from .script import become_script, saved_script
 
 if STUBS:  # Or the bundle has no such file.
@@ -61,6 +69,7 @@ def run_shell(command: str) -> dict[str, int | str]:
     Args:
         command: For bash, if the sandbox has it. It starts in /workspace and cannot ask for input.
     """
+    check_command(command, {})
     stdout, stderr = Output(1), Output(2)
     process = os.posix_spawn(
         SHELL,

@@ -1,17 +1,16 @@
 """Runs a program in a session, where it may leave processes behind and its call may be interrupted."""
 
 import errno
-import math
 import os
 import select
 import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from ..output import Output
 
@@ -20,35 +19,32 @@ TIMED_OUT = 124  # The exit code that `timeout` gives.
 _GRACE_SECONDS = 0.5  # Between SIGTERM and SIGKILL, for a program to remove its lock files.
 
 
+def start(
+    argv: Sequence[str], environment: Mapping[str, str], outputs: tuple[Output, Output], **options: Any
+) -> subprocess.Popen[bytes]:
+    stdout, stderr = (output.inlet for output in outputs)
+    try:
+        # A process session marks all that it starts, and a `kill 0` in it cannot reach beyond.
+        return subprocess.Popen(
+            argv, env=environment, stdout=stdout, stderr=stderr, start_new_session=True, **options
+        )
+    finally:
+        os.close(stdout)
+        os.close(stderr)
+
+
 def run(
-    argv: Sequence[str],
-    environment: Mapping[str, str],
-    outputs: tuple[Output, Output],
-    stdin: IO[bytes] | None = None,
-    timeout_seconds: float = math.inf,
+    begin: Callable[[], subprocess.Popen[bytes]], outputs: tuple[Output, Output], timeout_seconds: float
 ) -> int | None:
-    """The program's return code, or None if it was stopped."""
-    stdout, stderr = outputs
+    """The program's return code, or None if it was stopped. `begin` starts it."""
     with _signals() as alarm:
         try:
-            # A process session marks all that it starts, and a `kill 0` in it cannot reach beyond.
-            process = subprocess.Popen(
-                argv,
-                env=environment,
-                stdin=stdin,
-                stdout=stdout.inlet,
-                stderr=stderr.inlet,
-                start_new_session=True,
-            )
+            process = begin()
         except OSError as error:
-            os.write(stderr.inlet, os.fsencode(f"{argv[0][:200]}: {error.strerror}\n"))
-            stderr.read()
+            outputs[1].add(os.fsencode(f"{(error.filename or 'fork')[:200]}: {error.strerror}\n"))
             for output in outputs:
                 os.close(output.outlet)
             return 127 if error.errno == errno.ENOENT else 126
-        finally:
-            for output in outputs:
-                os.close(output.inlet)
         streams = {output.outlet: output for output in outputs}
         if not (has_ended := _follow(process, streams, alarm, time.monotonic() + timeout_seconds)):
             _stop(process, streams, alarm)

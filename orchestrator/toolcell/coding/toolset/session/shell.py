@@ -7,18 +7,29 @@ import tempfile
 from base64 import b64decode
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from toolcell import ToolFailure, tool
+from toolcell_proto.wire.layout import WORKSPACE
 
 from ..limits import DISK_LIMIT, LIMITS, WHAT_LASTS, WRITES
-from ..output import COMMAND_VARIABLE, PYTHON_SETTINGS, SHELL_ARGV, Output, report, report_to_model
+from ..output import (
+    COMMAND_VARIABLE,
+    PYTHON_SETTINGS,
+    RAW_BYTES,
+    SHELL_ARGV,
+    Output,
+    check_command,
+    report,
+    report_to_model,
+)
 from .exports import ScratchFullError, keeping_exports, with_exports
-from .process import TIMED_OUT, run
+from .process import TIMED_OUT, run, start
+from .standby import prepare_standby, take_standby
 from .transfer import passing_errno
 
-_MAX_ARGUMENT_BYTES = 128 * 1024 - len(f"{COMMAND_VARIABLE}=\0")  # Linux's limit.
 _MAX_RESULT_BYTES = 15 * 1024 * 1024
 _MOST_JSON_BYTES_PER_BYTE = 6
 
@@ -40,9 +51,8 @@ def run_shell(command: str, timeout: float | None = None) -> dict[str, int | str
     """
     if timeout is not None and not timeout > 0:
         raise ToolFailure("invalid_arguments", "The timeout must be more than 0 seconds.")
-    _check(command, {})
-    outputs = Output(1), Output(2)
-    code, notes = _run(command, {}, outputs, None, timeout or math.inf)
+    check_command(command, {})
+    code, outputs, notes = _run(command, {}, None, timeout or math.inf, RAW_BYTES)
     if code is None and timeout:
         notes = {"note": f"It was stopped after {timeout:g} seconds."}
     return report_to_model(TIMED_OUT if code is None else code, *outputs) | notes
@@ -62,11 +72,10 @@ def run_command(
     The result has `cut_bytes` if a stream was longer than `max_output_bytes`.
     """
     with _opened(stdin, stdin_path) as file:
-        _check(command, env or {})
+        check_command(command, env or {})
         with passing_errno(cwd or "."):
             os.chdir(cwd or ".")
-        outputs = Output(1, max_output_bytes), Output(2, max_output_bytes)
-        code, notes = _run(command, env or {}, outputs, file, math.inf)
+        code, outputs, notes = _run(command, env or {}, file, math.inf, max_output_bytes)
     while not _fits(result := report(TIMED_OUT if code is None else code, *outputs)):
         max_output_bytes //= 2
         for output in outputs:
@@ -91,38 +100,35 @@ def _opened(stdin: str, path: str | None) -> Iterator[IO[bytes] | None]:
         yield file
 
 
-def _check(command: str | list[str], env: Mapping[str, str]) -> None:
-    texts = [*([command] if isinstance(command, str) else command), *env, *env.values()]
-    if command == []:
-        fault = "The command is an empty list. Name a program."
-    elif any("\0" in text for text in texts):
-        fault = "A command and its variables cannot hold a NUL character."
-    elif any("=" in name or not name for name in env):
-        fault = "A variable needs a name, with no = in it."
-    elif any(len(text.encode()) > _MAX_ARGUMENT_BYTES for text in texts):
-        fault = "A command, argument or variable can have up to 128 KB. Put the text in a file."
-    else:
-        return
-    raise ToolFailure("invalid_arguments", fault)
-
-
 def _run(
     command: str | list[str],
     env: Mapping[str, str],
-    outputs: tuple[Output, Output],
     stdin: IO[bytes] | None,
     timeout_seconds: float,
-) -> tuple[int | None, dict[str, str]]:
-    """The return code, or None if it was stopped, and what to add to its result."""
+    max_output_bytes: int,
+) -> tuple[int | None, tuple[Output, Output], dict[str, str]]:
+    """The return code, or None if it was stopped; what it printed; and what to add to its result."""
     environment = {**with_exports({**PYTHON_SETTINGS, **os.environ}), **env}
-    if isinstance(command, list):
-        return run(command, environment, outputs, stdin, timeout_seconds), {}
+    script, notes = command if isinstance(command, str) else "", {}
     try:
-        with keeping_exports(command, environment, temporary=env) as watched:
-            code = run(SHELL_ARGV, watched | {COMMAND_VARIABLE: command}, outputs, stdin, timeout_seconds)
+        with keeping_exports(script, environment, temporary=env) as watched:
+            if standby := take_standby("" if stdin else script, watched):
+                outputs, begin = standby.outputs, partial(standby.begin, script)
+            else:
+                outputs = Output(1), Output(2)
+                argv, extra = (
+                    (command, {}) if isinstance(command, list) else (SHELL_ARGV, {COMMAND_VARIABLE: script})
+                )
+                begin = partial(start, argv, watched | extra, outputs, stdin=stdin)
+            for output in outputs:
+                output.limit(max_output_bytes)
+            code = run(begin, outputs, timeout_seconds)
     except ScratchFullError:
-        return code, {"note": f"/tmp is full, so any variables that it exported were not kept. {DISK_LIMIT}"}
-    return code, {}
+        notes = {"note": f"/tmp is full, so any variables that it exported were not kept. {DISK_LIMIT}"}
+    # The next command is likely to be of the same kind.
+    if script and watched is environment and not stdin and os.getcwd() == WORKSPACE:  # noqa: PTH109
+        prepare_standby(environment)
+    return code, outputs, notes
 
 
 def _fits(result: Mapping[str, int | str]) -> bool:
