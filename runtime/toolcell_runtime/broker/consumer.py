@@ -13,18 +13,22 @@ from celery.app.trace import setup_worker_optimizations
 from celery.exceptions import Ignore
 from celery.worker.consumer import Consumer as CeleryConsumer
 from celery.worker.control import control_command
+from celery.worker.request import Request
 from kombu import Connection, Queue
 
 from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.broker.app import RECONNECT_SECONDS, create_app
+from toolcell_runtime.broker.pool import ThreadPool
+from toolcell_runtime.broker.transport import INBOX
 from toolcell_runtime.ledger.connection import BlockingConnection
-from toolcell_runtime.ledger.script import key, present
+from toolcell_runtime.ledger.script import key
 
 log = logging.getLogger(__name__)
 
 Task = Callable[[Any], str | None]
 """Is given the message's ticket, and returns "ok" or a word for its failure, which monitors show."""
 
+_HEADERS = "task", "id", "shadow", "argsrepr", "kwargsrepr", "ticket"
 # Celery would report these as done, and they would change nothing or do harm.
 _REFUSED_COMMANDS = {
     "time_limit": "@tool(timeout=...)",
@@ -36,6 +40,12 @@ _REFUSED_COMMANDS = {
 
 class TaskFailed(Exception):
     """Only so that monitors count the task as failed. The ledger already has its outcome."""
+
+
+class _Request(Request):  # type: ignore[misc]
+    def acknowledge(self) -> None:
+        """The lease stands in for this, which would wake the consumer's thread once more for each task."""
+        self.acknowledged = True
 
 
 class _PromptConsumer(CeleryConsumer):  # type: ignore[misc]
@@ -65,7 +75,7 @@ class Consumer:
         logging.getLogger("celery").setLevel(logging.WARNING)
         self._ledger = ledger
         self._hostname = f"{role_id}@{socket.gethostname()}"
-        self._queue = Queue(f"inbox:{role_id}", no_declare=True)
+        self._queue = Queue(INBOX + role_id, no_declare=True, no_ack=True)
         self._running: dict[str, bool] = {}
         """By id, whether each running task has been revoked."""
         self._app = create_app(ledger.url)
@@ -90,8 +100,13 @@ class Consumer:
                 "<task>", **blanks, queue=self._queue, connection=connection, ignore_result=True
             )
             message = connection.default_channel.basic_get(self._queue.name, no_ack=True).serializable()
-        message["properties"]["delivery_tag"] = "<tag>"
-        message["headers"] = present(**message["headers"])  # Most are null, and each costs time to read.
+        # The rest is optional, and each part costs Redis and the worker time for every task.
+        message["body"] = "[[],{},null]"
+        message["properties"] = {
+            "delivery_tag": "<tag>",
+            "delivery_info": message["properties"]["delivery_info"],
+        }
+        message["headers"] = {name: message["headers"][name] for name in _HEADERS}
         return json.dumps(message, separators=(",", ":"))
 
     def obey(self, revoke: Callable[[str], bool], shut_down: Callable[[], None]) -> None:
@@ -126,7 +141,7 @@ class Consumer:
         ready = threading.Event()
         worker = self._app.WorkController(
             hostname=self._hostname,
-            pool_cls="threads",
+            pool_cls=ThreadPool,
             consumer_cls=partial(_PromptConsumer, ledger=self._ledger),
             concurrency=threads,
             ready_callback=lambda _: ready.set(),
@@ -156,6 +171,11 @@ class Consumer:
                 raise TaskFailed(outcome)
             return outcome
 
-        self._app.task(name=f"toolcell.{name}", bind=True, typing=False, shared=False, throws=(TaskFailed,))(
-            run
-        )
+        options = {
+            "bind": True,
+            "typing": False,
+            "shared": False,
+            "throws": (TaskFailed,),
+            "Request": _Request,
+        }
+        self._app.task(name=f"toolcell.{name}", **options)(run)

@@ -2,10 +2,14 @@
 
 import logging
 import time
+from collections.abc import Callable
+from queue import Empty
 from typing import Any
 
 import kombu
+from kombu.asynchronous import Hub
 from kombu.transport import redis as kombu_redis
+from pydantic_core import from_json
 from redis import exceptions
 
 from toolcell_runtime.ledger.endpoint import Endpoint
@@ -13,7 +17,11 @@ from toolcell_runtime.ledger.redis_errors import describe, is_passing
 
 log = logging.getLogger(__name__)
 
+INBOX = "inbox:"
+"""Begins the name of a role's queue."""
+
 _RESUBSCRIBE_SECONDS = 10
+_MESSAGES_PER_READ = 64
 
 
 class _PubSub(kombu_redis.PrefixedRedisPubSub):  # type: ignore[misc]
@@ -31,6 +39,7 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
     do_restore = False  # After a broken connection kombu would queue a running call again, or dump it.
     fanout_patterns = False
     _subscribe_at = 0.0
+    _inbox = ""
 
     def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
         wrapped = super()._connparams(asynchronous)["connection_class"]
@@ -40,6 +49,41 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
     @kombu.utils.cached_property  # type: ignore[untyped-decorator]
     def subclient(self) -> _PubSub:
         return _PubSub(self.async_pool, global_keyprefix=self.global_keyprefix)
+
+    def _brpop_start(self, timeout: float | None = None) -> None:
+        """Each pop is a write that Redis syncs, so a role takes all that its queue has."""
+        if not (inbox := self._inbox):
+            super()._brpop_start(timeout)
+            return
+        self._in_poll, self._brpop_sent_at = self.client.connection, time.monotonic()
+        pop = (
+            "BLMPOP",
+            self.brpop_timeout,
+            1,
+            self.global_keyprefix + inbox,
+            "RIGHT",
+            "COUNT",
+            _MESSAGES_PER_READ,
+        )
+        self._in_poll.send_command(*pop)
+
+    def _brpop_read(self, **options: Any) -> Any:
+        if not (inbox := self._inbox):
+            return super()._brpop_read(**options)
+        try:
+            reply = self.client.connection.read_response()
+        finally:
+            self._in_poll = None
+        if not reply:
+            raise Empty
+        for message in reply[1]:
+            self.connection._deliver(from_json(message), inbox)
+        return True
+
+    def basic_consume(self, queue: str, *args: Any, **kwargs: Any) -> Any:
+        if queue.startswith(INBOX):
+            self._inbox = queue
+        return super().basic_consume(queue, *args, **kwargs)
 
     def _subscribe(self) -> None:
         if time.monotonic() >= self._subscribe_at:
@@ -63,6 +107,13 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
         """kombu asks in a transaction, which a full Redis refuses."""
         with self.conn_or_acquire() as client:
             return int(client.llen(queue))
+
+
+class _Hub(Hub):  # type: ignore[misc]
+    def add_reader(self, fd: Any, callback: Callable[..., Any], *args: Any) -> None:
+        """kombu adds its sockets again before every poll, at a system call each."""
+        if self.readers.get(fd) != (callback, args):
+            super().add_reader(fd, callback, *args)
 
 
 class _Pool(kombu.connection.ConnectionPool):  # type: ignore[misc]
@@ -92,6 +143,8 @@ def connection_type(endpoint: Endpoint) -> type[kombu.Connection]:
         pass
 
     class Connection(kombu.Connection):  # type: ignore[misc]
+        requires_hub = _Hub
+
         def get_transport_cls(self) -> type[Transport]:
             return Transport
 
