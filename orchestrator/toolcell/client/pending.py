@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 from pydantic_core import to_json
 
@@ -14,7 +14,7 @@ from toolcell.client.following import Follower
 from toolcell_proto.calls import Call, CallError, CallResult, ErrorKind, Load
 from toolcell_proto.errors import BusyError, UnavailableError
 from toolcell_proto.routing import LOAD_QUEUE, queue_for
-from toolcell_runtime.ledger.client import LedgerClient
+from toolcell_runtime.ledger.client import LedgerClient, Offered
 from toolcell_runtime.ledger.connection import BlockingConnection
 from toolcell_runtime.ledger.idempotency import KeyUse
 from toolcell_runtime.ledger.mailbox import CHECK_SECONDS, Outcome, Watch
@@ -109,6 +109,16 @@ class PendingWork:
         except InDoubtError:
             self._outcome = Outcome.OVER
 
+    @staticmethod
+    async def offer(calls: "Sequence[PendingWork]") -> Offered:
+        """Submit calls of one tool together. The first that is not accepted then needs `submit`."""
+        ledger, submitted = calls[0]._ledger, time.monotonic()
+        async with ledger.connection.in_order(calls[0]._line or calls[0].id):
+            offered = await ledger.offer_work((cast(Call, call.work), call.key_use) for call in calls)
+        for call, id in zip(calls, offered.ids, strict=False):
+            call.id, call._submitted = id, submitted
+        return offered
+
     def watch(self) -> None:
         """From now on the work stays queued and a small result is fetched, whatever its caller does."""
         if self._outcome is None and not self._watch:
@@ -151,7 +161,7 @@ class PendingWork:
                 self._outcome = await ledger.wait_for_result(self.id, 0)
             self._watch = None
 
-    async def take_result(self) -> bytes:
+    async def take_result(self, *, is_one_of_many: bool = False) -> bytes:
         """For work that has been waited for."""
         work, text = self.work, self._outcome
         if not isinstance(text, bytes):  # The result expired while this process was paused.
@@ -160,7 +170,7 @@ class PendingWork:
             return await PendingWork(self._caller, work, self._archive, self.key_use, self._follower).run()
         # A harmless call's small result is left to expire, which saves a write.
         if self.may_be_forgotten and (len(text) > INLINE_BYTES or not work.is_harmless):
-            if isinstance(work, Call) and work.session_id and len(text) <= INLINE_BYTES:
+            if (is_one_of_many or (isinstance(work, Call) and work.session_id)) and len(text) <= INLINE_BYTES:
                 await self._caller.delete_later(self.id)
             else:
                 await self._ledger.forget_results(self.id)

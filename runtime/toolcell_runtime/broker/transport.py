@@ -21,7 +21,7 @@ INBOX = "inbox:"
 """Begins the name of a role's queue."""
 
 _RESUBSCRIBE_SECONDS = 10
-_MESSAGES_PER_READ = 64
+_MOST_PER_POP = 64
 
 
 class _PubSub(kombu_redis.PrefixedRedisPubSub):  # type: ignore[misc]
@@ -56,16 +56,8 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
             super()._brpop_start(timeout)
             return
         self._in_poll, self._brpop_sent_at = self.client.connection, time.monotonic()
-        pop = (
-            "BLMPOP",
-            self.brpop_timeout,
-            1,
-            self.global_keyprefix + inbox,
-            "RIGHT",
-            "COUNT",
-            _MESSAGES_PER_READ,
-        )
-        self._in_poll.send_command(*pop)
+        name = self.global_keyprefix + inbox
+        self._in_poll.send_command("BLMPOP", self.brpop_timeout, 1, name, "RIGHT", "COUNT", _MOST_PER_POP)
 
     def _brpop_read(self, **options: Any) -> Any:
         if not (inbox := self._inbox):
@@ -77,7 +69,10 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
         if not reply:
             raise Empty
         for message in reply[1]:
-            self.connection._deliver(from_json(message), inbox)
+            try:
+                self.connection._deliver(from_json(message.decode(errors="replace")), inbox)
+            except (ValueError, LookupError, TypeError) as error:  # The rest have left the queue too.
+                log.error("A damaged message was dropped. Its work will be sent again. %r", error)
         return True
 
     def basic_consume(self, queue: str, *args: Any, **kwargs: Any) -> Any:

@@ -4,11 +4,11 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from functools import partial, wraps
 from operator import attrgetter
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from pydantic_core import from_json
 
@@ -40,12 +40,13 @@ from toolcell_runtime.ledger.script import (
     DamagedValueError,
     MissingBundleError,
     UnreachableError,
+    batch,
     key,
     operation,
     present,
 )
 from toolcell_runtime.ledger.status import JobState, JobSummary, StackStatus, Waiting, WorkStatus, moment
-from toolcell_runtime.ledger.values import MARK, Account, Values
+from toolcell_runtime.ledger.values import INLINE_BYTES, MARK, Account, Values
 
 _TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # It becomes part of keys.
 _CHUNK_BYTES = MB  # Redis serves nobody else while it moves a value.
@@ -61,6 +62,27 @@ class Submitted(NamedTuple):
     result: bytes | None
     resent: bool
     """Whether it was sent twice. If so, its result must be kept, or a late first copy would run again."""
+
+
+class Offered(NamedTuple):
+    ids: list[str]
+    """Of the calls that were accepted."""
+    failure: ToolcellError | None = None
+    """Of the call after those."""
+
+
+class _Moment(NamedTuple):
+    wall: float
+    steady: float
+
+    @classmethod
+    def now(cls) -> Self:
+        return cls(time.time(), time.monotonic())
+
+    @property
+    def seconds_ago(self) -> float:
+        """The steady clock stops while the machine sleeps, and the wall clock can be set back."""
+        return max(time.time() - self.wall, time.monotonic() - self.steady)
 
 
 def _waits_for_room(method: _Method[P, T]) -> _Method[P, T]:
@@ -91,8 +113,8 @@ class LedgerClient:
             raise UsageError(
                 f"A tenant's name is up to 64 letters, digits, '_', '.' and '-', not {tenant[:80]!r}."
             )
-        self._first_sent_ms: dict[str, float] = {}
-        """Submissions whose first copy went unanswered, and whose repeat was refused for now."""
+        self._unanswered: dict[str, _Moment] = {}
+        """When each submission was first sent, if it went unanswered and is yet to be repeated."""
         self.connection = connection
         self.tenant = tenant
         self.stack_id = stack_id
@@ -178,15 +200,38 @@ class LedgerClient:
             payload,
             *waits,
             draft=draft.id if MARK in payload else None,
-            id=work.id,
-            bundle=owned(self.tenant, work.toolset.bundle),
-            work=present(**work_fields(work)._asdict()),
-            key_use=key_use and present(**key_use._asdict()),
-            harmless=work.is_harmless and not key_use,
+            **self._describe(work, key_use),
         )
         if not waits:
             return Submitted(reply.decode(), None, resent)
         return Submitted(work.id, reply and await self.unpack(reply), resent)
+
+    async def offer_work(self, offers: Iterable[tuple[Call, KeyUse | None]]) -> Offered:
+        """Submit several small calls at once. They are accepted in order, up to the first that is not.
+
+        Unless that one has failed, it must go through `submit_work`, which deals with what stood in its way.
+        """
+        operations: dict[str, Command] = {}
+        for call, key_use in offers:
+            if call.id in self._unanswered or len(call.arguments) > INLINE_BYTES:
+                break
+            if len(payload := call.model_dump_json().encode()) > INLINE_BYTES:
+                break
+            operations[call.id] = self._operation("submit_work", payload, **self._describe(call, key_use))
+        if len(operations) < 2:
+            return Offered([])
+        send = partial(self.connection.send, batch([*operations.values()]), patience_seconds=0)
+        sent = _Moment.now()
+        try:
+            replies = await admit(self.connection, (self.tenant, "submit_work"), send, None)
+        except BusyError:
+            return Offered([])
+        except UnreachableError:
+            self._unanswered.update(dict.fromkeys(operations, sent))
+            return Offered([])
+        has_failed = replies and isinstance(replies[-1], Exception)
+        failure = self.connection.explain(replies.pop()) if has_failed else None
+        return Offered([id.decode() for id in replies], failure)
 
     async def wait_for_result(self, id: str, seconds: float) -> bytes | None:
         """The `CallResult`, as JSON."""
@@ -368,6 +413,16 @@ class LedgerClient:
         await self._run("ping", role=role_id, id=id)
         return bool(await self.connection.send(("BLPOP", key("result", id), seconds)))
 
+    def _describe(self, work: Call | Load, key_use: KeyUse | None) -> dict[str, Any]:
+        """The options of `submit_work`."""
+        return {
+            "id": work.id,
+            "bundle": owned(self.tenant, work.toolset.bundle),
+            "work": present(**work_fields(work)._asdict()),
+            "key_use": key_use and present(**key_use._asdict()),
+            "harmless": work.is_harmless and not key_use,
+        }
+
     def _new_draft(self, id: str, kind: str) -> Account:
         """The account for the large values of one attempt to submit."""
         return Account(f"{id}/{os.urandom(6).hex()}", self.tenant, self.stack_id, kind)
@@ -389,7 +444,7 @@ class LedgerClient:
                 ("EXISTS", *(key(kind, id) for kind in ("job", "work", "result")))
             ):
                 raise
-            self._first_sent_ms.pop(id, None)
+            self._unanswered.pop(id, None)
             reply = await self._run(name, blob, is_on_record=True, **options)
             return None if then else reply, True
         finally:
@@ -405,20 +460,18 @@ class LedgerClient:
         A repeat says when the first was sent, so that the ledger can tell "never came" from "has expired".
         """
         id = options.get("id") or options["job"]
-        if (first_sent_ms := self._first_sent_ms.pop(id, None)) is None:
-            wall, steady = time.time(), time.monotonic()
+        if (sent := self._unanswered.pop(id, None)) is None:
+            sent = _Moment.now()
             with suppress(UnreachableError):
                 first = self._operation(name, blob, **options)
                 return await self.connection.send(first, *then, patience_seconds=0), False
-            redis_seconds, redis_micros = await self.connection.send(("TIME",))
-            # The steady clock stops while the machine sleeps, and the wall clock can be set back.
-            elapsed = max(time.time() - wall, time.monotonic() - steady)
-            first_sent_ms = (int(redis_seconds) + int(redis_micros) / 1e6 - elapsed) * 1000
+        redis_seconds, redis_micros = await self.connection.send(("TIME",))
+        first_sent_ms = (int(redis_seconds) + int(redis_micros) / 1e6 - sent.seconds_ago) * 1000
         repeat = self._operation(name, blob, first_sent_ms=first_sent_ms, **options)
         try:
             return await self.connection.send(repeat, *then), True
         except (BusyError, MissingBundleError):  # The first copy may still arrive before the next try.
-            self._first_sent_ms[id] = first_sent_ms
+            self._unanswered[id] = sent
             raise
 
     async def _read_after_wait(self, name: str, seconds: float, read: Command) -> Any:

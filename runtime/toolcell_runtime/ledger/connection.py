@@ -18,11 +18,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
-from toolcell_proto.errors import UnavailableError
+from toolcell_proto.errors import ToolcellError, UnavailableError
 from toolcell_runtime.lazy import LazyModule
+from toolcell_runtime.ledger.batcher import Batcher
 from toolcell_runtime.ledger.script import Command, key, load_function, operation
 from toolcell_runtime.ledger.semaphore import FairSemaphore
 
@@ -83,6 +85,9 @@ class Connection(ABC):
             lambda: self._exchange(commands),
             lambda error: max(patience, _STARTING_SECONDS if redis_errors.code_of(error) == "LOADING" else 0),
         )
+
+    def explain(self, error: exceptions.RedisError) -> ToolcellError:
+        return redis_errors.explain(error, self.endpoint.name)
 
     @abstractmethod
     async def offload(self, function: Callable[[], T]) -> T:
@@ -145,7 +150,7 @@ class Connection(ABC):
                     reply = await attempt()
             return reply
         except exceptions.RedisError as error:
-            raise redis_errors.explain(error, self.endpoint.name) from None
+            raise self.explain(error) from None
 
     async def _exchange(self, commands: Sequence[Command]) -> Any:
         is_alone = not self._waits_for_replicas or time.monotonic() < self._alone_until
@@ -200,8 +205,21 @@ class Connection(ABC):
 
 
 class BlockingConnection(Connection):
+    def __init__(self, url: str, **options: Any) -> None:
+        super().__init__(url, **options)
+        self._batchers: dict[object, Batcher] = {}
+
     def execute(self, command: Command, patience_seconds: float | None = None) -> Any:
         return run_now(self.send(command, patience_seconds=patience_seconds))
+
+    def execute_in_batch(self, command: Command, patience_seconds: float) -> Any:
+        """Run an operation, together with those of its name that other threads are waiting to send."""
+        kind = command[:4], patience_seconds
+        batcher = self._batchers.get(kind) or self._batchers.setdefault(kind, Batcher())
+        reply = batcher.run(command, partial(self.execute, patience_seconds=patience_seconds))
+        if isinstance(reply, exceptions.RedisError):
+            raise self.explain(reply)
+        return reply
 
     def count_replicas(self, wait_ms: int = _REPLICA_MS) -> int:
         """Tell the ledger how many answer, and return how many it waits for.

@@ -212,8 +212,8 @@ class Lease:
 
     def _run(self, name: str, blob: bytes | str = "", /, **options: Any) -> Any:
         command = operation(name, blob, id=self.id, token=self.token, **options)
-        # However long Redis is away, a result is worth keeping for it.
-        reply = self._connection.execute(command, patience_seconds=math.inf)
+        execute = self._connection.execute_in_batch if name == "finish" else self._connection.execute
+        reply = execute(command, math.inf)  # However long Redis is away, a result is worth keeping for it.
         if reply is None:
             self.stopped.set()
         return reply

@@ -36,6 +36,10 @@ CHECK_SECONDS = 0.5
 _CHECKS_PER_GROUP = 5
 _WATCHES_PER_READING = 200  # Redis serves nobody else meanwhile.
 _IDS_PER_RENEWAL = 1000
+# A client with a backlog of calls lets their results gather between readings, each of which costs a sync.
+_BACKLOG = 32
+_PAUSE_SECONDS_PER_CALL = 50e-6
+_LONGEST_PAUSE_SECONDS = 0.01
 
 OnCheck = Callable[[], Awaitable[object]]
 
@@ -106,6 +110,8 @@ class Watch:
 class _Reading(NamedTuple):
     outcomes: list[bytes | int | None]
     notices: list[bytes]
+    results: list[bytes | None]
+    """For each notice that is of a call with a small result."""
     receipt: bytes
     has_missed: int
     wanted_ms: int
@@ -118,6 +124,7 @@ class Mailbox:
         self._direct_places = threading.Semaphore(MAX_EXCHANGES // 2)
         self._lock = threading.RLock()  # A finalizer can run, and discard a watch, at any point.
         self._watches: dict[str, dict[Watch, None]] = {}
+        self._calls: set[Watch] = set()
         self._due: OrderedDict[Watch, None] = OrderedDict()
         """Those that the ledger has yet to look at."""
         self._rotations: dict[tuple[str, str, str], OrderedDict[Watch, None]] = {}
@@ -141,6 +148,8 @@ class Mailbox:
         with self._lock:
             self._watches.setdefault(watch.id, {})[watch] = None
             self._due[watch] = None
+            if watch.kind == "result":
+                self._calls.add(watch)
             if self._reader and self._reader.is_alive():
                 return
             self._reader = threading.Thread(target=self._read, name="toolcell-mailbox", daemon=True)
@@ -152,6 +161,7 @@ class Mailbox:
     def discard(self, watch: Watch) -> None:
         with self._lock:
             _remove(self._watches, watch.id, watch)
+            self._calls.discard(watch)
             self._due.pop(watch, None)
 
     async def wait(
@@ -212,7 +222,11 @@ class Mailbox:
                     self._due.pop(watch, None)
                 self._is_blocked = not due
             block = ("XREAD", "COUNT", 1, "BLOCK", math.ceil(seconds * 1000))
-            self._look(connection, due, *[] if due else [(*block, "STREAMS", key("mailbox", self._id), 0)])
+            waits = [] if due else [(*block, "STREAMS", key("mailbox", self._id), 0)]
+            reading = self._look(connection, due, *waits)
+            is_behind = len(self._due) >= _WATCHES_PER_READING or len(reading.notices) >= _WATCHES_PER_READING
+            if any(reading.results) and len(self._calls) >= _BACKLOG and not is_behind:
+                time.sleep(min(len(self._calls) * _PAUSE_SECONDS_PER_CALL, _LONGEST_PAUSE_SECONDS))
         with self._lock:
             if not self._watches:
                 self._reader = None
@@ -220,7 +234,7 @@ class Mailbox:
 
     def _look(
         self, connection: BlockingConnection, watches: list[Watch], *first: Command, is_check: bool = False
-    ) -> None:
+    ) -> _Reading:
         read = operation(
             "read_mailbox",
             mailbox=self._id,
@@ -236,8 +250,16 @@ class Mailbox:
             for watch, outcome in zip(watches, reading.outcomes, strict=True):
                 if outcome is not None:
                     self._settle(watch, Outcome(outcome) if isinstance(outcome, int) else outcome)
-            noticed = [watch for id in reading.notices for watch in list(self._watches.get(id.decode(), ()))]
-            self._due.update(dict.fromkeys(self._all_watches() if reading.has_missed else noticed))
+            for id, result in zip(reading.notices, reading.results, strict=True):
+                for watch in list(self._watches.get(id.decode(), ())):
+                    # A watch that is still due may be for a later call under the same key.
+                    if result and watch.kind == "result" and watch not in self._due:
+                        self._settle(watch, result)
+                    else:
+                        self._due[watch] = None
+            if reading.has_missed:
+                self._due.update(dict.fromkeys(self._all_watches()))
+        return reading
 
     def _check(self, connection: BlockingConnection) -> None:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -37,6 +38,8 @@ _INTAKE = {
     "save_toolset",
     "create_workspace",
 }
+
+MAX_BATCH = 64  # Redis serves nobody else meanwhile.
 
 Command = tuple[str | bytes | int | float, ...]
 
@@ -182,6 +185,14 @@ def _name() -> str:
 def operation(name: str, blob: bytes | str = b"", /, **options: Any) -> Command:
     function = f"{_name()}_intake" if name in _INTAKE and not options.get("is_on_record") else _name()
     return ("FCALL", function, 0, name, to_json(present(**options)), blob)
+
+
+def batch(operations: Sequence[Command]) -> Command:
+    """One command for several uses of one operation. With two or more, its reply is a list of theirs.
+
+    The list may stop short, and its last item may be a RedisError. Those with no reply have not been run.
+    """
+    return (*operations[0][:4], *(part for each in operations for part in each[4:]))
 
 
 def load_function() -> Command:

@@ -105,6 +105,29 @@ def test_a_message_delivered_twice_has_one_effect(fleet, tools, effects, threads
     assert effects.total == 2
 
 
+def test_damaged_messages_do_not_cost_those_that_are_popped_with_them(fleet, tools, threads):
+    [worker], redis = fleet.workers, fleet.redis.connection
+    with frozen(fleet, worker):
+        redis.lpush(key("inbox", worker.id), b"\xff{")  # For the pop that may be waiting.
+        redis.lpush(key("inbox", worker.id), b"\xff{", "[]", "{}")
+        calls = [threads.submit(tools.call, "echo", {"text": text}) for text in "ab"]
+        eventually(lambda: redis.hlen(key("held", worker.id)) == 2)
+
+    assert [(call.result(30).output, call.result().attempts) for call in calls] == [("a", 1), ("b", 1)]
+
+
+@pytest.mark.slow
+def test_a_map_has_each_effect_once_across_restarts_of_redis(fleet, tools, effects):
+    def arguments():
+        for number in range(150):
+            if number % 40 == 39:
+                fleet.redis.restart()
+            yield {}
+
+    assert [result.error for result in tools.map("destroy", arguments(), approved=True)] == [None] * 150
+    assert effects.total == 150
+
+
 @pytest.mark.slow
 def test_work_resumes_after_each_of_three_restarts_of_redis(fleet, client, tools, effects):
     jobs = []

@@ -68,23 +68,56 @@ local expirers = {}  -- By kind, for the entries of `expires` that parts after r
 -- main.lua sets these for each operation: `redis.call`, and the time in milliseconds and in microseconds.
 local r, now, now_us
 
-local function key(...)
-  return 'toolcell:' .. table.concat({...}, ':')
+local function key(kind, first, second, third)
+  if third then return 'toolcell:' .. kind .. ':' .. first .. ':' .. second .. ':' .. third end
+  if second then return 'toolcell:' .. kind .. ':' .. first .. ':' .. second end
+  return first and 'toolcell:' .. kind .. ':' .. first or 'toolcell:' .. kind
 end
+
+-- What this operation has found out or done already. main.lua empties it.
+local known
+
+-- Wraps a function so that an operation runs it only once for each first argument.
+local function once_per_operation(run)
+  return function(name, ...)
+    local answers = known[run] or {}
+    if answers[name] == nil then answers[name], known[run] = run(name, ...) or false, answers end
+    return answers[name]
+  end
+end
+
+local MAX_CACHED = 1024
+
+-- Wraps a parser so that later operations reuse its results, which therefore must not be changed.
+local function cached(parse)
+  local results, count = {}, 0
+  return function(text)
+    if not text then return nil end
+    if not results[text] then
+      if count == MAX_CACHED then results, count = {}, 0 end
+      results[text], count = parse(text), count + 1
+    end
+    return results[text]
+  end
+end
+
+local decode = cached(function(text) return cjson.decode(text) end)
 
 -- Only the named fields, since others may be large. Returns nil if the first is missing, or the key is no hash.
 local function read_record(kind, id, fields)
   local values = redis.pcall('HMGET', key(kind, id), unpack(fields))
   if not values[1] then return nil end
   local record = {id = id}
-  for i, field in ipairs(fields) do record[field] = values[i] or nil end
+  for i = 1, #fields do
+    if values[i] then record[fields[i]] = values[i] end
+  end
   return record
 end
 
 local function write_hash(name, fields)
-  local flat = {}
+  local flat, count = {}, 0
   for field, value in pairs(fields) do
-    flat[#flat + 1], flat[#flat + 2] = field, value
+    flat[count + 1], flat[count + 2], count = field, value, count + 2
   end
   r('HSET', name, unpack(flat))
 end
@@ -106,7 +139,7 @@ end
 
 -- How long a submission is kept: the period that its client names, or else the longest among the stack's roles.
 local function retention_seconds(stack, named)
-  local seconds = named or r('ZRANGE', key('retentions', stack), -1, -1, 'WITHSCORES')[2]
+  local seconds = named or r('ZRANGE', key('retentions', stack), '-1', '-1', 'WITHSCORES')[2]
   return tonumber(seconds or r('GET', key('last_retention', stack)) or DEFAULT_RETENTION_SECONDS)
 end
 
@@ -119,22 +152,25 @@ local function extend_expiry(name, seconds)
   if r('EXPIRE', name, seconds, 'GT') == 0 then r('EXPIRE', name, seconds, 'NX') end
 end
 
-local WATCH_SECONDS = 1200  -- How long a watch or a notice outlasts its client.
+local WATCH_SECONDS = '1200'  -- How long a watch or a notice outlasts its client.
+
+local keep_mailbox = once_per_operation(function(mailbox) r('EXPIRE', key('mailbox', mailbox), WATCH_SECONDS) end)
 
 local function post(mailbox, id)
   r('XADD', key('mailbox', mailbox), '*', 'id', id)
-  r('EXPIRE', key('mailbox', mailbox), WATCH_SECONDS)
+  keep_mailbox(mailbox)
 end
 
 local NO_ASIDES = '!'  -- Follows the name of a mailbox that waits only for a job's end or its requests.
 
 -- For a job's event, a direct call's output or result, an upload's turn, and a session's release.
 local function notify(id, is_aside)
-  for _, watcher in ipairs(r('SMEMBERS', key('watchers', id))) do
+  local watchers = key('watchers', id)
+  for _, watcher in ipairs(r('SMEMBERS', watchers)) do
     local skips_asides = string.sub(watcher, -1) == NO_ASIDES
     if not (is_aside and skips_asides) then
       post(skips_asides and string.sub(watcher, 1, -2) or watcher, id)
-      r('SREM', key('watchers', id), watcher)
+      r('SREM', watchers, watcher)
     end
   end
 end

@@ -18,9 +18,9 @@ local function find_session(options, id)
 end
 
 -- The first chunk is stored last, so a bundle that has it is whole.
-local function check_bundle(bundle)
-  if r('HEXISTS', key('bundle', bundle), 0) == 0 then refuse('no_bundle') end
-end
+local check_bundle = once_per_operation(function(bundle)
+  if r('HEXISTS', key('bundle', bundle), '0') == 0 then refuse('no_bundle') end
+end)
 
 -- A job's workspace has no expiry of its own: it goes with the job.
 local function use_workspace(workspace, retention)
@@ -88,10 +88,13 @@ local function check_never_accepted(first_sent_ms, keep_seconds)
   if first_sent_ms and now - first_sent_ms >= keep_seconds * 1000 then refuse('in_doubt') end
 end
 
+local retention_for = once_per_operation(retention_seconds)
+local keep_bundle = once_per_operation(function(bundle, seconds) keep_for(seconds, 'bundle', bundle) end)
+
 -- Returns the id of the work, which is an earlier call's if that has used the key.
 function ops.submit_work(options, payload)
   local id, work, use = options.id, options.work, options.key_use
-  local retention = retention_seconds(options.stack, options.retention)
+  local retention = retention_for(options.stack, options.retention)
   local earlier = use and find_keyed_call(use)
   if earlier and earlier ~= use.key then record_key(use, earlier, retention) end
   if earlier then return earlier end
@@ -109,7 +112,7 @@ function ops.submit_work(options, payload)
     record_key(use, id, retention)
     work.key = use.key
   end
-  keep_for(retention, 'bundle', options.bundle)
+  keep_bundle(options.bundle, retention)
   work.tenant, work.stack, work.payload, work.rank = options.tenant, options.stack, payload, now_us
   work.lane = work.tenant .. ' direct ' .. work.toolset .. work.name
   work.bytes, work.draft = has_memory_limit and #payload or nil, options.draft

@@ -15,9 +15,12 @@ end
 local outcomes = {}
 
 function outcomes.result(watch)
-  local result = r('LINDEX', key('result', watch.id), 0)
-  if result then return is_small(result) and result or CHANGED end
-  if r('EXISTS', key('work', watch.id)) == 0 then return OVER end
+  watch.keep = tonumber(r('HGET', key('work', watch.id), 'keep'))
+  if not watch.keep then
+    local result = r('LINDEX', key('result', watch.id), '0')
+    if result then return is_small(result) and result or CHANGED end
+    if r('EXISTS', key('work', watch.id)) == 0 then return OVER end
+  end
   if watch.after and r('LLEN', key('output', watch.id)) > watch.after then return CHANGED end
 end
 
@@ -49,15 +52,19 @@ function outcomes.release(watch)
   if not (session and session.tenant == watch.tenant and is_hosted(session)) then return OVER end
 end
 
+-- Returns their ids and, for each that is a call's with a small result, that result.
 local function take_notices(mailbox)
-  local ids, entries = {}, r('XRANGE', key('mailbox', mailbox), '-', '+', 'COUNT', MAX_NOTICES)
-  for i, entry in ipairs(entries) do ids[i] = entry[2][2] end
+  local ids, results, entries = {}, {}, r('XRANGE', key('mailbox', mailbox), '-', '+', 'COUNT', MAX_NOTICES)
+  for i, entry in ipairs(entries) do
+    local result = redis.pcall('LINDEX', key('result', entry[2][2]), '0')
+    ids[i], results[i] = entry[2][2], type(result) == 'string' and is_small(result) and result
+  end
   if #entries == MAX_NOTICES then
     r('XTRIM', key('mailbox', mailbox), 'MAXLEN', r('XLEN', key('mailbox', mailbox)) - MAX_NOTICES)
   elseif #entries > 0 then
     r('DEL', key('mailbox', mailbox))
   end
-  return ids
+  return ids, results
 end
 
 -- A cell may make a thousand calls, and their events need not wake a client that waits for the job's result.
@@ -65,15 +72,16 @@ local function watcher_name(watch, mailbox)
   return (watch.kind == 'finish' or watch.kind == 'request') and mailbox .. NO_ASIDES or mailbox
 end
 
--- Returns for how many milliseconds the work, if it is a direct call, stays wanted.
 local function add_watcher(watch, mailbox)
-  r('SADD', key('watchers', watch.id), watcher_name(watch, mailbox))
-  r('EXPIRE', key('watchers', watch.id), WATCH_SECONDS)
-  local keep = watch.kind == 'result' and tonumber(r('HGET', key('work', watch.id), 'keep'))
-  if not keep then return WANTED_MS end
-  local wanted_ms = math.min(WANTED_MS, keep * 1000)
-  r('ZADD', key('wanted'), 'XX', 'GT', now + wanted_ms, watch.id)
-  return wanted_ms
+  local watchers = key('watchers', watch.id)
+  r('SADD', watchers, watcher_name(watch, mailbox))
+  r('EXPIRE', watchers, WATCH_SECONDS)
+end
+
+local function keep_wanted(ids, ms)
+  local scores, until_ms = {}, tostring(now + ms)
+  for i, id in ipairs(ids) do scores[2 * i - 1], scores[2 * i] = until_ms, id end
+  r('ZADD', key('wanted'), 'XX', 'GT', unpack(scores))
 end
 
 -- Looks at each watch, and takes the notices. Returns mailbox.py's `_Reading`.
@@ -84,7 +92,7 @@ end
 function ops.read_mailbox(options)
   local mailbox, name = options.mailbox, key('receipt', options.mailbox)
   local receipt, found, wanted_ms = r('GET', name) or '', {}, WANTED_MS
-  local has_missed, has_watched = receipt ~= options.receipt, false
+  local has_missed, has_watched, calls_by_keep = receipt ~= options.receipt, false, {}
   for i, watch in ipairs(options.watches) do
     local is_sound, outcome = pcall(outcomes[watch.kind], watch)
     found[i] = not is_sound and CHANGED or outcome or false  -- Only its own waiter meets a damaged record.
@@ -93,16 +101,25 @@ function ops.read_mailbox(options)
     -- No notice comes when a worker dies, for one. What happened to this may have happened to others.
     has_missed = has_missed or (found[i] and is_watched)
     if not found[i] and not is_watched then
-      wanted_ms, has_watched = math.min(wanted_ms, add_watcher(watch, mailbox)), true
+      add_watcher(watch, mailbox)
+      has_watched = true
+      if watch.keep then
+        calls_by_keep[watch.keep] = calls_by_keep[watch.keep] or {}
+        table.insert(calls_by_keep[watch.keep], watch.id)
+      end
     end
   end
-  local notices = take_notices(mailbox)
+  for keep, ids in pairs(calls_by_keep) do
+    keep_wanted(ids, math.min(WANTED_MS, keep * 1000))
+    wanted_ms = math.min(wanted_ms, keep * 1000)
+  end
+  local notices, results = take_notices(mailbox)
   if has_watched or #notices > 0 then
     receipt = now_us
     r('SET', name, receipt, 'KEEPTTL')
     r('EXPIRE', name, WATCH_SECONDS / 2, 'NX')
   end
-  return {found, notices, receipt, has_missed and 1 or 0, wanted_ms}
+  return {found, notices, results, receipt, has_missed and 1 or 0, wanted_ms}
 end
 
 -- Wakes the mailbox's reader, which has new watches to bring.
@@ -111,7 +128,5 @@ function ops.wake_mailbox(options)
 end
 
 function ops.keep_wanted(options)
-  local scores, until_ms = {}, tostring(now + options.ms)
-  for i, id in ipairs(options.ids) do scores[2 * i - 1], scores[2 * i] = until_ms, id end
-  r('ZADD', key('wanted'), 'XX', 'GT', unpack(scores))
+  keep_wanted(options.ids, options.ms)
 end

@@ -4,12 +4,22 @@ local function take_any(set)
   return member
 end
 
--- Does one of the things that an operation has left for its end, each of which may leave more.
-local function follow_up()
+-- Ends work that must not outlast what the operation has done so far. Returns whether there was any.
+local function end_dependents()
   if next(missing) then
     fail_missing(take_any(missing))
   elseif next(ended) then
     cancel_children(take_any(ended))
+  else
+    return false
+  end
+  return true
+end
+
+-- Does one of the things that an operation has left for its end, each of which may leave more.
+local function follow_up()
+  if end_dependents() then
+    return true
   elseif next(vacated) then
     local role_id = take_any(vacated)
     if r('HEXISTS', key('role', role_id), 'hosts') == 0 then reroute(role_id) end
@@ -25,17 +35,39 @@ local function follow_up()
   return true
 end
 
--- The arguments are an operation's name, its options as JSON, and a blob.
+-- Runs an operation with each pair of options and a blob, and returns the replies. Slots are filled after the last.
+-- It stops at one that fails. A refusal has changed nothing and gets no reply, so its sender tries it again alone.
+-- Any other failure may be half done, which a repeat would take for success, so its reply is the error.
+local function run_batch(operation, arguments)
+  local replies = {}
+  known.crowded = {}  -- By queue, a lane that no role has a slot for.
+  for i = 2, #arguments, 2 do
+    local is_done, reply = pcall(operation, cjson.decode(arguments[i]), arguments[i + 1])
+    if not is_done then
+      local fault = type(reply) == 'table' and reply.err or tostring(reply)
+      if not string.find(fault, '^TOOLCELL ') then replies[i / 2] = {err = fault} end
+      break
+    end
+    replies[i / 2] = reply or false
+    repeat until not end_dependents()
+    now_us = string.format('%.0f', now_us + 1)  -- Work waits in the order of this time.
+  end
+  known.crowded = nil
+  return replies
+end
+
+-- The arguments are an operation's name, its options as JSON, and a blob. A batch has several of the last two.
 local function run_operation(_, arguments)
-  r, missing, ended, vacated, freed, relieved, released = redis.call, {}, {}, {}, {}, {}, {}
+  r, known, missing, ended, vacated, freed, relieved, released = redis.call, {}, {}, {}, {}, {}, {}, {}
   local clock = r('TIME')
   now = clock[1] * 1000 + math.floor(clock[2] / 1000)
   now_us = clock[1] .. string.format('%06d', clock[2])  -- As text, since Lua prints only 14 digits of a number.
 
   local format = r('GET', key('format'))
-  if format ~= tostring(FORMAT) then upgrade(format) end
+  if tonumber(format) ~= FORMAT then upgrade(format) end
 
-  local reply = ops[arguments[1]](cjson.decode(arguments[2]), arguments[3])
+  local operation = ops[arguments[1]]
+  local reply = arguments[4] and run_batch(operation, arguments) or operation(cjson.decode(arguments[2]), arguments[3])
   repeat until not follow_up()
   return reply
 end

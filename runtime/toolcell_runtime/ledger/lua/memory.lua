@@ -22,44 +22,51 @@ local WARN_MS = 60000
 local FAMILY_SHARE = 0.9  -- With default limits, two parents and a child fit in this share of the budget,
 local LEAST_PARENT_SHARE = 0.3  -- unless that would leave each parent less than this.
 
-local function decode_if_set(text)
-  return text and cjson.decode(text) or nil
-end
-
 local function read_worker(id)
   local memory, reserved = unpack(r('HMGET', key('role', id), 'memory', 'reserved'))
-  return {id = id, memory = decode_if_set(memory), reserved = decode_if_set(reserved)}
+  return {id = id, memory = decode(memory), reserved = decode(reserved)}
 end
 
 -- The role itself is among them.
 local function peers_of(role)
-  return decode_if_set(role.peers) or {role.id}
+  return decode(role.peers) or {role.id}
 end
 
--- The parts of memory.py's `Footprint`. Work from formats 1 and 2 has none, until a worker has stated it.
+local function parse_sizes(fixed, memory, files)
+  return {fixed = tonumber(fixed) or 0, memory = tonumber(memory) or 0, files = tonumber(files) or 0}
+end
+
+local parse_footprint = cached(function(text)
+  local footprint = parse_sizes(string.match(text, '^(%d+) (%d+) (%d+)'))
+  footprint.is_parent, footprint.callees = string.find(text, 'parent'), {}
+  for fixed, memory, files in string.gmatch(text, 'callee (%d+) (%d+) (%d+)') do
+    table.insert(footprint.callees, parse_sizes(fixed, memory, files))
+  end
+  return footprint
+end)
+
+-- memory.py's `Footprint`. Work from formats 1 and 2 has none, until a worker has stated it.
 local function read_footprint(work)
-  local fixed, memory, files = string.match(work.footprint or '', '^(%d+) (%d+) (%d+)')
-  return tonumber(fixed) or 0, tonumber(memory) or 0, tonumber(files) or 0
+  return parse_footprint(work.footprint or '')
 end
 
-local function allotted_bytes(memory, fixed, processes, files)
-  local defaults = math.min(processes, memory.process_share_bytes) + math.min(files, memory.file_share_bytes)
-  return math.max(fixed, math.min(fixed + defaults, memory.budget_bytes))
+local function allotted_bytes(memory, sizes)
+  local defaults = math.min(sizes.memory, memory.process_share_bytes) + math.min(sizes.files, memory.file_share_bytes)
+  return math.max(sizes.fixed, math.min(sizes.fixed + defaults, memory.budget_bytes))
 end
 
 -- What the largest of the tools that the work's code can call would be allotted. Nothing if there are none.
-local function largest_child_bytes(memory, work)
+local function largest_child_bytes(memory, footprint)
   local largest
-  for fixed, processes, files in string.gmatch(work.footprint or '', 'callee (%d+) (%d+) (%d+)') do
-    largest = math.max(largest or 0, allotted_bytes(memory, tonumber(fixed), tonumber(processes), tonumber(files)))
-  end
+  for _, callee in ipairs(footprint.callees) do largest = math.max(largest or 0, allotted_bytes(memory, callee)) end
   return largest
 end
 
 -- For a parent: the memory that must be left for its children.
 local function spare_bytes(role, work, total_bytes)
-  if not role.memory or not string.find(work.footprint or '', 'parent') then return nil end
-  return math.min(largest_child_bytes(role.memory, work), role.memory.budget_bytes - total_bytes)
+  local footprint = read_footprint(work)
+  if not role.memory or not footprint.is_parent then return nil end
+  return math.min(largest_child_bytes(role.memory, footprint), role.memory.budget_bytes - total_bytes)
 end
 
 local function largest_budget(queue)
@@ -76,9 +83,10 @@ end
 local function allot(role, work, queue)
   local memory = role.memory
   if not memory or work.is_sent_for_check then return {total_bytes = 0} end
-  local fixed, processes, files = read_footprint(work)
+  local footprint = read_footprint(work)
+  local fixed = footprint.fixed
   if fixed <= memory.budget_bytes then
-    local total, child_bytes = allotted_bytes(memory, fixed, processes, files), largest_child_bytes(memory, work)
+    local total, child_bytes = allotted_bytes(memory, footprint), largest_child_bytes(memory, footprint)
     local share = child_bytes and math.floor((FAMILY_SHARE * memory.budget_bytes - child_bytes) / 2^21) * 2^20
     if share and share >= math.max(fixed, LEAST_PARENT_SHARE * memory.budget_bytes) then
       total = math.min(total, share)
@@ -94,16 +102,30 @@ local function measured_bytes(role_id, session_id)
   return session_id and tonumber(r('HGET', key('measured', role_id), session_id)) or 0
 end
 
--- An entry of held:ID. A parent's also has its spare bytes.
-local function write_holder(role, work, bytes)
-  local spare = spare_bytes(role, work, bytes)
-  local claim = spare and string.format('%.0f+%.0f', bytes, spare) or string.format('%.0f', bytes)
-  return string.format('%.0f %s %s %s', now, claim, bytes > 0 and work.session or '', work.lane)
+local parse_holder = cached(function(text)
+  local since, bytes, spare, session, lane = string.match(text, '^(%d+) (%d+)%+?(%d*) (%S*) (.*)')
+  return {
+    since = tonumber(since) or 0, bytes = tonumber(bytes) or 0, spare = tonumber(spare),
+    session = session ~= '' and session or nil, lane = lane or text,
+  }
+end)
+
+-- The entries of held:ID. A parent's also has its spare bytes.
+local function holders_of(role)
+  if not role.holders then
+    role.holders = role.held == 0 and {} or r('HVALS', key('held', role.id))
+    for i, text in ipairs(role.holders) do role.holders[i] = parse_holder(text) end
+  end
+  return role.holders
 end
 
-local function read_holder(holder)
-  local since, bytes, spare, session, lane = string.match(holder, '^(%d+) (%d+)%+?(%d*) (%S*) (.*)')
-  return tonumber(since) or 0, lane, tonumber(bytes) or 0, session ~= '' and session or nil, tonumber(spare)
+local function add_holder(role, work, bytes)
+  local spare = spare_bytes(role, work, bytes)
+  local claim = spare and string.format('%.0f+%.0f', bytes, spare) or string.format('%.0f', bytes)
+  local text = string.sub(now_us, 1, -4) .. ' ' .. claim .. ' ' .. (bytes > 0 and work.session or '') .. ' ' .. work.lane
+  r('HSET', key('held', role.id), work.id, text)
+  if role.holders then table.insert(role.holders, parse_holder(text)) end
+  role.held, role.free, role.engine = role.held + 1, role.free - 1, nil
 end
 
 -- The worker's reservation, unless its work has been started or withdrawn since.
@@ -177,19 +199,20 @@ local function is_blocked(role, engine, reserved)
 end
 
 local function add_claims(engine, worker)
-  if worker.slots and worker.free == worker.slots then return end  -- It is known to hold nothing.
-  for _, holder in ipairs(r('HVALS', key('held', worker.id))) do
-    local since, _, bytes, session, spare = read_holder(holder)
+  local claims = engine.claims
+  for _, holder in ipairs(holders_of(worker)) do
+    local session, bytes = holder.session, holder.bytes
     local claim = session and engine.sessions[session]  -- A session's overlapping calls share one sandbox.
     if claim then
-      claim.since = math.min(claim.since, since)
-    else
-      claim = {since = since, bytes = bytes}
-      engine.claims[#engine.claims + 1] = claim
+      claim.since = math.min(claim.since, holder.since)
+    elseif session then
+      claim = {since = holder.since, bytes = bytes}
+      claims[#claims + 1], engine.sessions[session] = claim, claim
       engine.busy, engine.idle = engine.busy + bytes, engine.idle - measured_bytes(worker.id, session)
-      if session then engine.sessions[session] = claim end
+    else
+      claims[#claims + 1], engine.busy = holder, engine.busy + bytes
     end
-    if spare then engine.parents, engine.spare = engine.parents + bytes, math.max(engine.spare, spare) end
+    if holder.spare then engine.parents, engine.spare = engine.parents + bytes, math.max(engine.spare, holder.spare) end
   end
 end
 

@@ -18,15 +18,15 @@ end
 
 -- A process says how many replicas have answered its WAIT. Returns how many are needed from now on.
 function ops.report_replicas(report)
-  local known = read_record('replicas', 'count', {'count', 'since', 'primary'}) or {count = 0, since = now}
-  local count = tonumber(known.count)
+  local counted = read_record('replicas', 'count', {'count', 'since', 'primary'}) or {count = 0, since = now}
+  local count = tonumber(counted.count)
   -- A primary that was just promoted does not wait for the replicas of the one before.
-  local is_promoted = report.primary and known.primary and report.primary ~= known.primary
+  local is_promoted = report.primary and counted.primary and report.primary ~= counted.primary
   if report.answered < count and not is_promoted and is_still_awaited(report.timeout_ms) then return count end
   r('DEL', key('replicas', 'missing'))
-  if report.answered ~= count or (report.primary or known.primary) ~= known.primary then
+  if report.answered ~= count or (report.primary or counted.primary) ~= counted.primary then
     write_hash(key('replicas', 'count'), {count = report.answered, since = now, primary = report.primary})
-  elseif count == 0 and now - known.since > FORGET_REPLICAS_MS then
+  elseif count == 0 and now - counted.since > FORGET_REPLICAS_MS then
     r('DEL', key('replicas', 'count'))
   end
   return report.answered

@@ -18,7 +18,8 @@ end
 -- Redis's used and most memory, or nothing if it has no limit or its ACL forbids asking.
 -- INFO is slow, so "nothing" is remembered for a second.
 local function read_memory()
-  if r('EXISTS', key('unlimited')) == 1 then return end
+  known.is_unlimited = known.is_unlimited or r('EXISTS', key('unlimited')) == 1
+  if known.is_unlimited then return end
   local info = redis.pcall('INFO', 'memory')
   local most = type(info) == 'string' and tonumber(string.match(info, '\nmaxmemory:(%d+)')) or 0
   if most == 0 then
@@ -58,14 +59,14 @@ local function check_room(tenant, bytes)
   refuse(bytes < INTAKE * most and will_free_memory() and 'busy' or 'full')
 end
 
-local decoded = {}  -- By text, since every submission reads the limits.
+local read_limits = once_per_operation(function(stack) return r('ZRANGE', key('limits', stack), '0', '-1') end)
 
 -- The lowest that any of the stack's roles has set. `name` is a field of settings.py's `Ceiling`.
 local function limit_of(stack, tenant, name)
   local lowest
-  for _, text in ipairs(r('ZRANGE', key('limits', stack), 0, -1)) do
-    decoded[text] = decoded[text] or cjson.decode(text)
-    local limit = (decoded[text][tenant] or decoded[text][''])[name]
+  for _, text in ipairs(read_limits(stack)) do
+    local limits = decode(text)
+    local limit = (limits[tenant] or limits[''])[name]
     if limit then lowest = math.min(limit, lowest or limit) end
   end
   return lowest

@@ -57,14 +57,14 @@ local function queue_of(work)
 end
 
 local function read_role(id)
-  local values = r(
-    'HMGET', key('role', id), 'slots', 'fresh_until', 'lease', 'queues', 'memory', 'reserved', 'peers', 'hosts')
-  local fresh = values[2] and tonumber(values[2]) >= now
-  local slots = fresh and tonumber(values[1]) or 0
+  local slots, fresh_until, lease, queues, memory, reserved, peers, hosts, position = unpack(r('HMGET', key('role', id),
+    'slots', 'fresh_until', 'lease', 'queues', 'memory', 'reserved', 'peers', 'hosts', 'position'))
+  local is_fresh, held = fresh_until and tonumber(fresh_until) >= now, r('HLEN', key('held', id))
+  slots = is_fresh and tonumber(slots) or 0
   return {
-    id = id, slots = slots, free = slots - r('HLEN', key('held', id)), lease = values[3], queues = values[4],
-    memory = decode_if_set(values[5]), reserved = decode_if_set(values[6]), peers = values[7],
-    is_draining = fresh and slots == 0 and values[8],
+    id = id, slots = slots, held = held, free = slots - held, lease = lease, queues = queues,
+    memory = decode(memory), reserved = decode(reserved), peers = peers, position = tonumber(position) or 0,
+    is_draining = is_fresh and slots == 0 and hosts,
   }
 end
 
@@ -74,8 +74,8 @@ end
 
 -- A role runs one suspect at a time, so that a call that kills it takes no other suspect along.
 local function holds_suspect(role)
-  for _, holder in ipairs(r('HVALS', key('held', role.id))) do
-    if is_suspect(holder) then return true end
+  for _, holder in ipairs(holders_of(role)) do
+    if is_suspect(holder.lane) then return true end
   end
 end
 
@@ -87,9 +87,11 @@ end
 local function free_for_children(role)
   if role.slots == 0 and not role.is_draining then return 0 end
   local parents, children = 0, 0
-  for _, holder in ipairs(r('HVALS', key('held', role.id))) do
-    local _, lane, _, _, spare = read_holder(holder)
-    parents, children = parents + (spare and 1 or 0), children + (lane and is_nested(lane) and 1 or 0)
+  for _, holder in ipairs(holders_of(role)) do
+    if holder.spare then parents = parents + 1 end
+  end
+  for _, holder in ipairs(parents > 0 and role.holders or {}) do
+    if is_nested(holder.lane) then children = children + 1 end
   end
   return math.max(role.free + parents, parents - children)
 end
@@ -103,20 +105,31 @@ local function fits(role, lane)
   if is_suspect(lane) and holds_suspect(role) then return false end
   if role.free > 0 or free_for(role, lane) > 0 then return true end
   if role.free < 0 or role.slots == 0 then return false end
-  for _, holder in ipairs(r('HVALS', key('held', role.id))) do
-    local since, held_lane = read_holder(holder)
-    if held_lane == lane or now - since < LONG_MS then return false end
+  for _, holder in ipairs(holders_of(role)) do
+    if holder.lane == lane or now - holder.since < LONG_MS then return false end
   end
   return true
 end
 
 -- Each role has Celery write a message whose blanks, such as "<id>", are filled in here.
+-- Returns its text and the names of its blanks, in turn.
+local parse_template = cached(function(template)
+  local parts = {}
+  for text, blank in string.gmatch(template .. '"<>"', '(.-)"<(%a*)>"') do
+    parts[#parts + 1], parts[#parts + 2] = text, blank ~= '' and blank or nil
+  end
+  return parts
+end)
+
+local template_of = once_per_operation(function(role_id)
+  return parse_template(r('HGET', key('role', role_id), 'message'))
+end)
+
 local function send_task(role_id, blanks)
   blanks.tag = blanks.id .. '@' .. now_us
-  local message = string.gsub(r('HGET', key('role', role_id), 'message'), '"<(%a+)>"', function(blank)
-    return cjson.encode(blanks[blank])
-  end)
-  r('LPUSH', key('inbox', role_id), message)
+  local parts = {unpack(template_of(role_id))}
+  for i = 2, #parts, 2 do parts[i] = cjson.encode(blanks[parts[i]]) end
+  r('LPUSH', key('inbox', role_id), table.concat(parts))
 end
 
 -- A session that moves gets a new generation, after which its former worker can record nothing of it.
@@ -141,10 +154,11 @@ local function assign(work, role)
   local name, attempt = key('work', work.id), (work.attempt or 0) + 1
   set_state(work, 'assigned', 'role', role.id, 'token', now_us, 'attempt', attempt, 'waiting', '')
   local allotment = allot(role, work, queue_of(work))
-  r('HSET', key('held', role.id), work.id, write_holder(role, work, allotment.total_bytes))
+  add_holder(role, work, allotment.total_bytes)
   r('ZADD', key('leases'), now + role.lease, work.id)
-  if work.toolset then r('SADD', key('warm', role.id), work.toolset) end
-  role.free, role.engine = role.free - 1, nil
+  if work.toolset and work.toolset ~= role.warm then r('SADD', key('warm', role.id), work.toolset) end
+  role.warm = work.toolset
+  local payload = work.payload or r('HGET', name, 'payload')
   local ticket = {  -- replies.py's `Ticket`.
     id = work.id,
     token = now_us,
@@ -160,7 +174,7 @@ local function assign(work, role)
     queued_us = work.since,
     memory = role.memory and allotment,
     manifest = work.workspace and r('HGET', key('workspaces'), 'call ' .. work.id) or nil,
-    payload = r('HSTRLEN', name, 'payload') <= INLINE_BYTES and r('HGET', name, 'payload') or nil,
+    payload = payload and #payload <= INLINE_BYTES and payload or nil,
   }
   local task = 'toolcell.' .. work.kind
   local id = work.kind == 'step' and work.id .. '@' .. now_us or work.id  -- All steps of a job have one id.
@@ -170,14 +184,19 @@ end
 -- Of the roles with room, one that has the toolset warm, and then the least busy.
 -- If none has the memory, one that has a slot reserves it. A child may take over other work's reservation.
 local function best_role(work)
+  local queue, crowded = queue_of(work), known.crowded or {}
+  if crowded[queue] == work.lane then return nil end
+  crowded[queue] = work.lane
   local best, best_score, reserver, wanted
-  for _, id in ipairs(r('SMEMBERS', key('servers', queue_of(work)))) do
+  for _, id in ipairs(r('SMEMBERS', key('servers', queue))) do
     local role = read_role(id)
     if fits(role, work.lane) then
+      crowded[queue] = nil
       local free = role.slots > 0 and free_for(role, work.lane) or -1
       local warm = free > 0 and work.toolset and r('SISMEMBER', key('warm', id), work.toolset) or 0
+      role.warm = warm == 1 and work.toolset
       local score = warm + free / (role.slots + 1)
-      local allotment = (not best or score > best_score) and allot(role, work, queue_of(work)) or nil
+      local allotment = (not best or score > best_score) and allot(role, work, queue) or nil
       if has_memory_for(role, work, allotment) then
         best, best_score = role, score
       elseif allotment and (not role.reserved or (work.parent and not role.reserved.is_child)) then
@@ -192,18 +211,19 @@ end
 -- A new lane joins at the back. If new lanes went first, two busy callers could starve a long lane.
 local function join_lane(work)
   local queue = queue_of(work)
-  if r('EXISTS', key('lane', queue, work.lane)) == 0 then
+  local lane = key('lane', queue, work.lane)
+  if r('EXISTS', lane) == 0 then
     if r('RPUSH', key('lanes', queue, work.tenant), work.lane) == 1 then
       r('RPUSH', key('tenants', queue), work.tenant)
       r('SADD', key('queues'), queue)
     end
   end
-  r('ZADD', key('lane', queue, work.lane), work.rank, work.id)
+  r('ZADD', lane, work.rank, work.id)
 end
 
 local function close_if_empty(queue, tenant, lane)
-  local lanes = key('lanes', queue, tenant)
   if r('EXISTS', key('lane', queue, lane)) == 1 then return end
+  local lanes = key('lanes', queue, tenant)
   r('LREM', lanes, -1, lane)
   if r('EXISTS', lanes) == 1 then return end
   r('LREM', key('tenants', queue), -1, tenant)
@@ -256,9 +276,16 @@ local function rotate(list)
   return r('LMOVE', list, list, 'LEFT', 'RIGHT')
 end
 
+-- A list's length and, if that is 1, its member, which needs no rotating.
+local function measure(list)
+  local head = r('LRANGE', list, '0', '1')
+  if head[2] then return r('LLEN', list) end
+  return #head, head[1]
+end
+
 -- An entry that is not that of waiting work is removed, and then this returns nothing.
 local function first_in_lane(queue, lane)
-  local id = r('ZRANGE', key('lane', queue, lane), 0, 0)[1]
+  local id = r('ZRANGE', key('lane', queue, lane), '0', '0')[1]
   local work = id and require_work(id)
   if work and work.lane == lane and work.state ~= 'assigned' and queue_of(work) == queue then return work end
   if id then r('ZREM', key('lane', queue, lane), id) end
@@ -267,10 +294,13 @@ end
 
 -- The next work in a queue's rotation. Given a role, it passes over lanes that the role has no room for.
 local function next_in_queue(queue, role)
-  for _ = 1, r('LLEN', key('tenants', queue)) do
-    local lanes = key('lanes', queue, rotate(key('tenants', queue)))
-    for _ = 1, r('LLEN', lanes) do
-      local lane = rotate(lanes)
+  local tenants = key('tenants', queue)
+  local tenant_count, only_tenant = measure(tenants)
+  for _ = 1, tenant_count do
+    local lanes = key('lanes', queue, only_tenant or rotate(tenants))
+    local lane_count, only_lane = measure(lanes)
+    for _ = 1, lane_count do
+      local lane = only_lane or rotate(lanes)
       if not role or fits(role, lane) then
         local work = first_in_lane(queue, lane)
         if not work then return next_in_queue(queue, role) end
@@ -284,12 +314,14 @@ local MAX_LOOKS = 32  -- How many lanes one search out of turn reads, however ma
 
 -- A role takes from its queues in rotation.
 local function next_in_turn(role, queues)
-  local position = tonumber(r('HGET', key('role', role.id), 'position') or 0)
+  role.has_work = role.has_work or r('SMISMEMBER', key('queues'), unpack(queues))
+  local position = role.position
   for _ = 1, #queues do
     position = position % #queues + 1
-    local work = next_in_queue(queues[position], role)
+    local work = role.has_work[position] == 1 and next_in_queue(queues[position], role)
     if work then
-      r('HSET', key('role', role.id), 'position', position)
+      if position ~= role.position then r('HSET', key('role', role.id), 'position', position) end
+      role.position = position
       return work
     end
   end
@@ -366,7 +398,7 @@ end
 
 -- Returns whether any work has left its lane.
 local function fill_role(role)
-  local has_moved, queues = false, (role.slots > 0 or free_for_children(role) > 0) and cjson.decode(role.queues)
+  local has_moved, queues = false, (role.slots > 0 or free_for_children(role) > 0) and decode(role.queues)
   -- No lane has this name, and children fit wherever others do. So this asks whether there is room for any lane.
   while queues and fits(role, NESTED) do
     local work = next_for(role, queues)
@@ -405,10 +437,10 @@ local ended
 local vacated
 
 -- Takes work from wherever it waits or runs. A role that held it can no longer write its result.
-local function unschedule(work)
+local function unschedule(work, is_being_removed)
   if work.state == 'assigned' then
     r('HDEL', key('held', work.role), work.id)
-    r('HDEL', key('work', work.id), 'token', 'emitted')
+    if not is_being_removed then r('HDEL', key('work', work.id), 'token', 'emitted') end
     r('ZREM', key('leases'), work.id)
     freed[work.role], ended[work.id] = true, true
     if work.session then vacated[work.role] = true end

@@ -32,6 +32,7 @@ end
 local function count_in(work)
   local most = work.kind == 'call' and not work.parent and limit_of(work.stack, work.tenant, 'calls')
   if not most then return true end
+  known.uncounted = nil
   return count_calls(key('calls', work.tenant)) < most and r('SADD', key('calls', work.tenant), work.id)
 end
 
@@ -113,8 +114,12 @@ local function count_session_call(work)
 end
 
 local function count_out(work)
-  if r('SREM', key('calls', work.tenant), work.id) == 1 then relieved[work.tenant] = true end
-  r('SREM', key('direct', work.tenant), work.id)
+  if known.uncounted ~= work.tenant and r('EXISTS', key('calls', work.tenant), key('direct', work.tenant)) > 0 then
+    if r('SREM', key('calls', work.tenant), work.id) == 1 then relieved[work.tenant] = true end
+    r('SREM', key('direct', work.tenant), work.id)
+  else
+    known.uncounted = work.tenant
+  end
   if work.bytes then r('HINCRBY', key('usage', work.tenant), 'redis', 0 - work.bytes) end
   if work.draft then close_account(work.draft) end
 end
@@ -122,7 +127,7 @@ end
 local function remove_work(work)
   if work.tenant then count_out(work) end
   if work.session then count_session_call(work) end
-  unschedule(work)
+  unschedule(work, true)
   r('UNLINK', key('work', work.id))
   if work.parent then r('SREM', key('children', work.parent), work.id) end
   if work.workspace then r('HDEL', key('workspaces'), 'call ' .. work.id) end
