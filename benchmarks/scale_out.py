@@ -4,9 +4,11 @@ import argparse
 import itertools
 import os
 import time
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from benchmarks.machine import ADD, running_stack, write_tools
+from benchmarks.machine import ADD, add, running_stack, write_tools
 from benchmarks.report import print_table
 from toolcell import Toolset
 
@@ -38,8 +40,40 @@ def run_calls(tools: Toolset, name: str, count: int) -> float:
 
 
 def cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+    return time.clock_gettime(~pid << 3 | 2)  # What Linux's clock_getcpuclockid(3) gives.
+
+
+@contextmanager
+def without_sandbox() -> Iterator[tuple[Toolset, dict[str, int]]]:
+    """Warm tools on a stack of their own, and the ids of its processes."""
+    with running_stack(workers=0, orchestrators=0) as stack:
+        (stack.folder / "sitecustomize.py").write_text(WITHOUT_SANDBOX)
+        worker = stack.start_role("worker", env={"PYTHONPATH": str(stack.folder)})
+        tools = stack.client().load(write_tools(stack, TOOLS))
+        run_calls(tools, "add", 500)
+        yield tools, {"The worker": worker.pid, "Redis": stack.redis.process.pid, "The client": os.getpid()}
+
+
+def cpu_spent(pids: dict[str, int], run: Callable[[], object]) -> dict[str, float]:
+    before = {name: cpu_seconds(pid) for name, pid in pids.items()}
+    run()
+    return {name: cpu_seconds(pid) - before[name] for name, pid in pids.items()}
+
+
+class RedisCpu(NamedTuple):
+    """Seconds of Redis's CPU for one direct call."""
+
+    one_at_a_time: float
+    under_load: float
+
+
+def redis_cpu_per_call(scale: float = 1) -> RedisCpu:
+    """Starts its own stack. The sandbox is left out, or the cores would limit the load on Redis."""
+    few, many = max(1, round(1500 * scale)), max(1, round(15_000 * scale))
+    with without_sandbox() as (tools, pids):
+        alone = cpu_spent(pids, lambda: [add(tools) for _ in range(few)])
+        loaded = cpu_spent(pids, lambda: run_calls(tools, "add", many))
+    return RedisCpu(alone["Redis"] / few, loaded["Redis"] / many)
 
 
 def more_workers(scale: float) -> None:
@@ -57,15 +91,11 @@ def more_workers(scale: float) -> None:
 
 def ceilings(scale: float) -> None:
     count = round(15_000 * scale)
-    with running_stack(workers=0, orchestrators=0) as stack:
-        (stack.folder / "sitecustomize.py").write_text(WITHOUT_SANDBOX)
-        worker = stack.start_role("worker", env={"PYTHONPATH": str(stack.folder)})
-        tools = stack.client().load(write_tools(stack, TOOLS))
-        pids = {"The worker": worker.pid, "Redis": stack.redis.process.pid, "The client": os.getpid()}
-        run_calls(tools, "nap", 500)
-        before = {name: cpu_seconds(pid) for name, pid in pids.items()}
-        rate = run_calls(tools, "nap", count)
-        spent = {name: (cpu_seconds(pid) - before[name]) / count for name, pid in pids.items()}
+    with without_sandbox() as (tools, pids):
+        start = time.perf_counter()
+        totals = cpu_spent(pids, lambda: run_calls(tools, "add", count))
+        rate = count / (time.perf_counter() - start)
+    spent = {name: seconds / count for name, seconds in totals.items()}
     print_table(
         (
             f"With no sandbox, at {rate:,.0f} calls a second",
