@@ -4,51 +4,44 @@ import os
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from toolcell.client.answering import stop_serving
-from toolcell.client.callees import load_with_callees
 from toolcell.client.caller_tools import Callbacks
-from toolcell.client.checks import Prompt, check_context, check_id, check_label, check_prompt
+from toolcell.client.checks import Prompt, check_id, check_label
 from toolcell.client.exports import export_jobs
 from toolcell.client.group import AsyncGroup, newest_groups
-from toolcell.client.history_import import ImportedHistory, import_history
 from toolcell.client.job import AsyncJob, OnApproval
-from toolcell.client.loading import Loading
+from toolcell.client.loading import load_bundle, load_code_tools, load_path
 from toolcell.client.opening import opening
 from toolcell.client.servers import AsyncServers, load_servers
 from toolcell.client.services import Archive, OnWaiting, Services, connect
 from toolcell.client.session import AsyncSession
+from toolcell.client.submitting import JobRequest, submit_job
 from toolcell.client.toolset import AsyncToolset, HasId
 from toolcell.client.workspace import (
     AsyncWorkspace,
     FilesOrWorkspace,
     add_files,
-    content_digest,
     create_workspace,
-    overlay_files,
-    store_files,
 )
 from toolcell.coding import CodeTools, code_tools
 from toolcell.coding.toolset.choices import DISK_BYTES, MEMORY_BYTES, TIMEOUT_SECONDS
 from toolcell_proto.errors import NotFoundError, UsageError
 from toolcell_proto.fields import check_fields
 from toolcell_proto.grants import parse_grants
-from toolcell_proto.jobs import AgentSpec, JobResult, JobSpec, JobStatus
+from toolcell_proto.jobs import AgentSpec, JobResult, JobStatus
 from toolcell_proto.permissions import Permissions
-from toolcell_proto.sessions import job_session_id
 from toolcell_proto.tools import APPROVAL_SECONDS, Isolation, Origin, ToolsetSource
-from toolcell_runtime.bundles import Options, pack
+from toolcell_runtime.bundles import Options
 from toolcell_runtime.ledger.changes import Change, follow_changes
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import AsyncConnection
 from toolcell_runtime.ledger.groups import GroupSummary
-from toolcell_runtime.ledger.idempotency import check_same_request, digest, origin_of
+from toolcell_runtime.ledger.idempotency import origin_of
 from toolcell_runtime.ledger.status import StackStatus
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import Files
-from toolcell_runtime.telemetry import caller_context
 
 if TYPE_CHECKING:
     from toolcell.interop.mcp_command import Command
@@ -129,9 +122,8 @@ class AsyncClient:
         """
         options = Options(image=image, isolation=isolation, preload=preload, env=env)
         if isinstance(path, CodeTools):
-            return await self._load_code_tools(path, parse_grants(allow), options)
-        source, archive = await self.services.offload(pack, Path(path), **options)
-        return await self.load_bundle(source, archive, allow=allow, origin=origin_of(path))
+            return await load_code_tools(self.services, path, parse_grants(allow), options)
+        return await load_path(self.services, path, allow, options)
 
     async def load_mcp(
         self,
@@ -201,12 +193,7 @@ class AsyncClient:
         origin: Origin | None = None,
     ) -> AsyncToolset:
         """Load what `toolcell_runtime.bundles` has packed."""
-        loading = Loading(self.services, source, archive, allow, origin)
-        await self.services.offload(self.services.stack.expect_load, source)
-        await self.services.start_roles("worker")
-        toolset = loading.finish(await loading.work.perform())
-        await self._ledger.save_toolset(toolset.id, toolset.spec)
-        return toolset
+        return await load_bundle(self.services, source, archive, allow, origin)
 
     async def toolset(self, id: str) -> AsyncToolset:
         """A toolset that any of this tenant's clients has loaded."""
@@ -304,46 +291,8 @@ class AsyncClient:
         gives the first job, and a different one raises KeyClashError. With `key_scope="group"`, each group
         has keys of its own.
         """
-        group = None if group is None else check_label("group", group)
-        id = await self._job_id_for(key, key_scope, group)
-        earlier = None if after is None else await self._ledger.read_spec(check_id("job", _job_id(after)))
-        text, parts = check_prompt(prompt)
-        if history and earlier:
-            raise UsageError("A job continues a history= or another job, and not both. Leave one out.")
-        if self.services.runs_jobs:
-            await self.services.start_roles("orchestrator")
-        agent_spec, archives = await agent.resolve(self)
-        if self.services.runs_jobs:  # Only now, since a load that starts the worker gives it a head start.
-            await self.services.start_roles("worker")
-        check_fields("agent", agent_spec)
-        _check_files_are_seen(agent_spec, files)
-        imported = ImportedHistory()
-        if history is not None:
-            imported = await self.services.offload(import_history, history, agent_spec.instructions)
-        given = await store_files(self.services, files)
-        spec = JobSpec(
-            id=id,
-            tenant=self._ledger.tenant,
-            agent=agent_spec,
-            prompt=text,
-            prompt_parts=parts,
-            history_length=imported.length,
-            history_digest=imported.digest,
-            context=check_context(context),
-            metadata=check_context(metadata, "metadata"),
-            group=group,
-            key=key,
-            files_digest=key and await content_digest(self.services, given),
-            after=earlier and earlier.id,
-            conversation_id=earlier.conversation_id if earlier else id,
-            trace=caller_context(),
-        )
-        inherited = await self._final_files(earlier.id) if earlier else None
-        manifest = await overlay_files(self.services, given, inherited)
-        submit = partial(self._ledger.submit_job, spec, manifest, imported.text)
-        summary = await self.services.with_bundles(archives, submit)
-        if key is not None:
-            check_same_request(await self._ledger.read_spec(id), spec)
+        request = JobRequest(prompt, history, files, context, metadata, after, key, key_scope, group)
+        summary = await submit_job(self.services, request, partial(agent.resolve, self))
         return AsyncJob(
             self.services, summary, agent.output_type, on_approval or agent.on_approval, agent.callbacks
         )
@@ -422,65 +371,3 @@ class AsyncClient:
     @property
     def _ledger(self) -> LedgerClient:
         return self.services.ledger
-
-    async def _load_code_tools(
-        self, tools: CodeTools, grants: Iterable[str], options: Options
-    ) -> AsyncToolset:
-        if tools.calls:
-            load_code = partial(self._load_code_tools, grants=grants, options=options)
-            load_file = partial(self.load, allow=[*grants, *tools.grants])
-            return await load_with_callees(self.services, tools, load_code, load_file)
-        tools = tools.granted(grants)
-        source, archive = await self.services.offload(tools.pack, **options)
-        grants = parse_grants([*grants, *tools.grants])
-        if not tools.is_session:
-            return await self.load_bundle(source, archive, allow=grants)
-        # Each session and each job loads these, and their source alone decides what a sandbox finds.
-        name = digest([source.id, grants])
-        if spec := await self._ledger.find_toolset(name):
-            await self.services.start_roles("worker")
-            return AsyncToolset(self.services, spec, Archive(source.bundle, archive))
-        toolset = await self.load_bundle(source, archive, allow=grants)
-        await self._ledger.save_toolset(name, toolset.spec)
-        return toolset
-
-    async def _final_files(self, job_id: str) -> str | None:
-        """A job's session commits its files, and is saved, a moment after the job has finished."""
-        summary = (await self._ledger.read_job(job_id)).summary
-        if summary.parent_id:
-            raise UsageError(f"Job {job_id} is a sub-agent's. Continue {summary.ancestor_ids[-1]} instead.")
-        if not summary.status.finished:
-            raise UsageError(f"Job {job_id} has not finished. Wait for its result before continuing it.")
-        await self._ledger.wait_until_released(job_session_id(job_id))
-        return await self._ledger.workspace_head(job_id)
-
-    async def _job_id_for(self, key: str | None, key_scope: str, group: str | None) -> str:
-        of_tenant = self.services.new_id(key, "job")
-        if key is None or group is None:
-            return of_tenant
-        of_group = self.services.new_id(key, "job", group)
-        own, other = (of_group, of_tenant) if key_scope == "group" else (of_tenant, of_group)
-        with suppress(NotFoundError):  # The group may have this job already, by a key of the other scope.
-            if (await self._ledger.read_job(other)).summary.group == group:
-                return other
-        return own
-
-
-def _check_files_are_seen(agent: AgentSpec, files: FilesOrWorkspace) -> None:
-    """A session's tools, and a server that has files of its own, do not work on the job's."""
-    users = [each for each in agent.all_toolsets if any(tool.permissions.filesystem for tool in each.tools)]
-    places = {each.workspace_id or each.session_id for each in users}
-    if files and places and None not in places and getattr(files, "id", None) not in places:
-        if all(each.workspace_id for each in users):
-            raise UsageError(
-                "The agent's MCP servers work on the paths that their entries name, so they would not see "
-                "the job's files. Name the files there instead."
-            )
-        raise UsageError(
-            "The agent's tools belong to a session, so they would not see the job's files. Give them to the "
-            "session instead, with client.session(files=[...]) or session.files.write()."
-        )
-
-
-def _job_id(job: HasId | JobResult | str) -> str:
-    return job.job_id if isinstance(job, JobResult) else job if isinstance(job, str) else job.id

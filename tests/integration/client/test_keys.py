@@ -135,3 +135,8 @@ def test_a_key_with_the_same_files_gives_the_same_workspace(client, key):
     first, again, other = (client.workspace({"a.txt": text}, key=key).id for text in ("one", "one", "two"))
 
     assert first == again != other
+
+
+def test_a_misspelt_key_scope_is_refused(client):
+    with pytest.raises(UsageError, match='key_scope is "tenant" or "group", not \'groups\''):
+        client.submit(Agent(ScriptedModel("Hello.")), "Hi.", key="a", key_scope="groups", group="b")
