@@ -16,7 +16,7 @@ from toolcell_runtime.terminal import escape_controls
 REPEAT_SECONDS = 600
 
 _ids: ContextVar[dict[str, str | None] | None] = ContextVar("toolcell_log_ids", default=None)
-_URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)[^\s/]+@|([?&]password=)[^\s&]+")
+_URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)[^\s/]+@|([?&]\w{0,16}password=)[^\s&]+")
 
 
 @contextmanager

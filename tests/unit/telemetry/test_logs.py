@@ -19,7 +19,7 @@ log = logging.getLogger("toolcell_workers.tasks")
 with log_context(job_id="j1", trace_id="t1"):
     log.info("Tool said %s", "\x1b[2J\nforged entry")
 try:
-    raise OSError("redis://:hun@ter2@cache:6379/0 and unix:///r.sock?password=hunter2&db=1")
+    raise OSError("redis://:hun@ter2@cache:6379/0 and unix:///r.sock?password=hunter2&sentinel_password=hunter2")
 except OSError:
     logging.getLogger("kombu").exception("Lost redis://user:hunter2@cache/0")
 logging.getLogger("celery").info("Task received")
