@@ -1,5 +1,6 @@
 """The `toolcell` command. A command imports what it needs when it runs, so that help is instant."""
 
+import gc
 import io
 import signal
 import sys
@@ -17,6 +18,7 @@ def main() -> None:
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):  # A signal during exit would print a traceback.
             signal.signal(number, signal.SIG_DFL)
+        gc.freeze()  # Or Python would spend a tenth of a second collecting objects as it exits.
 
 
 def _run_command() -> None:
