@@ -55,7 +55,7 @@ class RoleOptions:
     json_logs: bool = False
     probe_address: tuple[str, int] | None = None
     id: str = ""
-    """Set if the role has had to use its id already."""
+    """Set if the role needed an id before it started, as a worker does to label a container."""
 
 
 class Role:
@@ -168,8 +168,8 @@ class Role:
         self.every(_COUNT_SECONDS, self._count_replicas)
         consumer = Consumer(self._own_connection, self.id, remote_control=remote_control)
         consumer.obey(self._revoke, self._drain)
-        # A slot, even a borrowed one, may hold a cell and a call that it has made. Each gets two threads,
-        # as a stopped task may still be ending. One more is for pings.
+        # A slot can hold a cell and a call that the cell has made, and the ledger may lend one extra slot.
+        # Each task gets two threads, since a stopped one may still be ending. One more answers pings.
         consuming = consumer.start(
             self._tasks, 4 * (self._status.slots + 1) + 1, lambda: bool(self._deadline)
         )
@@ -283,7 +283,7 @@ class Role:
 
 
 def _store_for_values(settings: Settings, redis_url: str, ledger_id: str) -> FileStore | None:
-    """A folder that nobody chose, on another machine than Redis, may not last as long as the ledger does."""
+    """None for the default folder and a remote Redis, since that folder may be lost while Redis lives on."""
     if settings.store or re.search(r"[/@](localhost|127\.0\.0\.1|\[::1\])[:/,?]", redis_url + "/"):
         return FileStore(settings.store_url, ledger_id, "values")
     log.warning("TOOLCELL_STORE is not set, so large values and finished jobs stay in Redis.")

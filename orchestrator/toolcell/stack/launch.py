@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from toolcell_runtime.settings import Settings
     from toolcell_workers.engine.engine import Engine
 
-_READY_SECONDS = 10  # How long a stop may be put off for a role that is starting.
+_READY_SECONDS = 10  # How long a role that is told to stop may take to finish starting.
 _EXIT_SECONDS = 20  # How long an embedded role may take to end, once it has drained and saved its sessions.
 # Imports make many objects and little garbage, so the collector is held back until the role is ready.
 _STARTING_GC_THRESHOLD = 1_000_000
@@ -85,9 +85,10 @@ def _serve_parent(name: str, stack_id: str) -> None:
         if name == "worker":  # Its settings may be some time in coming.
             import_module("toolcell_workers.engine.engine")
         if not sys.stdin.buffer.peek():  # type: ignore[union-attr]
-            return  # It was never needed.
+            return  # A spare that was never needed.
         settings, first_load = pickle.load(sys.stdin.buffer)
-        if first_load is None:  # SIGTERM kills a role that is not ready, which could leave a container.
+        # SIGTERM kills a role that is not ready yet, so one that is starting a container gets to finish.
+        if first_load is None:
             may_stop.set()
         threading.Thread(
             target=_end_with_parent, args=[may_stop, settings.drain_seconds], daemon=True
@@ -107,7 +108,7 @@ def _serve_parent(name: str, stack_id: str) -> None:
 
 @contextmanager
 def _head_start(settings: "Settings", first_load: "ToolsetSource | None") -> "Iterator[Engine | None]":
-    """A container takes about as long to start as the rest of a worker's imports, so it goes first."""
+    """Start the container for the first load now. It takes as long as the rest of the worker's imports."""
     if first_load is None:
         yield None
         return

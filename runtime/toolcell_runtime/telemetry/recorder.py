@@ -110,7 +110,7 @@ class Telemetry:
         return [queue for read in self._queue_readers for queue in read()]
 
 
-def _finish_within(seconds: float, actions: Iterable[Callable[[], object]]) -> bool:
+def _finish_within(seconds: float, actions: Iterable[Callable[[], object]]) -> None:
     """The SDK's shutdown can overrun its timeout, so each runs in a thread that is abandoned."""
     deadline = time.monotonic() + seconds
     threads = [threading.Thread(target=action, daemon=True) for action in actions]
@@ -118,4 +118,3 @@ def _finish_within(seconds: float, actions: Iterable[Callable[[], object]]) -> b
         thread.start()
     for thread in threads:
         thread.join(deadline - time.monotonic())
-    return not any(thread.is_alive() for thread in threads)

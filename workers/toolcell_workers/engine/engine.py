@@ -20,13 +20,13 @@ class Engine:
         self.containers = Containers(settings, self.worker_id)
         self.standby = Standby(self.containers)
         self._settings = settings
-        self._images_client = connect_docker()  # It waits longer for an answer than that of the containers.
+        self._images_client = connect_docker()  # Its own, since images need a longer timeout.
 
     def images(self, run_build: RunBuild | None = None) -> Images:
         return Images(self._images_client, self._settings, run_build)
 
     def expect(self, toolset: ToolsetSource) -> None:
-        """It is about to be loaded, so have a container started for it."""
+        """Start a container for a toolset that is about to be loaded, if its image has been built."""
         if image := self.images().find(toolset):
             self.standby.prepare(image)
 

@@ -53,7 +53,7 @@ class Pool(Generic[Key, Member]):
         self._max_idle_bytes = max_idle_bytes
         self._idle_bytes = 0
         self._counted_bytes: dict[Member, int] = {}
-        """Each idle one's part of that, since a new measurement can come at any time."""
+        """What each idle sandbox added to that total. Its own figure may have changed since."""
         self._lock = threading.RLock()
         self._groups: dict[Key, _Group[Member]] = {}
         self._idle_since: dict[Member, tuple[float, Key]] = {}
@@ -118,7 +118,7 @@ class Pool(Generic[Key, Member]):
 
     @property
     def idle_bytes(self) -> int:
-        """With the spares that are starting, at the size of their like."""
+        """Spares that are still starting count too, each at the size of its group's latest sandbox."""
         with self._lock:
             spares = (
                 max(0, each.starting - each.waiting) * each.member_bytes for each in self._groups.values()
@@ -131,7 +131,7 @@ class Pool(Generic[Key, Member]):
             return [(member, since) for member, (since, _) in self._idle_since.items()]
 
     def recount(self, member: Member) -> None:
-        """Its memory has been measured anew."""
+        """Update the total after a sandbox's memory has been measured again."""
         with self._lock:
             if member in self._idle_since:
                 self._count(member)
@@ -214,7 +214,8 @@ class Pool(Generic[Key, Member]):
         self._idle_bytes += size_bytes - self._counted_bytes.get(member, 0)
         self._counted_bytes[member] = size_bytes
         if self._idle_bytes > self._max_idle_bytes:
-            self._make_room(self._max_idle_bytes, 1, _SPARE_SECONDS)  # Spares go before any group's last.
+            # Spares go first, and a group's last sandbox only if that is not enough.
+            self._make_room(self._max_idle_bytes, 1, _SPARE_SECONDS)
             self._make_room(self._max_idle_bytes)
 
     def _make_room(self, most_bytes: int, keep: int = 0, idle_seconds: float = 0) -> None:

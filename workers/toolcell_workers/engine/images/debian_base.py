@@ -53,7 +53,7 @@ def build_debian_base(tag: str, extra_packages: Sequence[str] = (), mirror: str 
 
 
 def _choose_release() -> tuple[str, list[str]]:
-    """This machine's own release and mirror if it runs Debian, which its keys and network surely allow."""
+    """On Debian, this machine's own release and mirror, since it has their keys and can reach them."""
     system = platform.freedesktop_os_release()
     if system["ID"] != "debian" or int(system.get("VERSION_ID", 0)) < _FIRST_WITH_PYTHON_311:
         return _FALLBACK_SUITE, []

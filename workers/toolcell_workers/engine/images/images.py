@@ -107,7 +107,7 @@ class Images:
         return self._provide(toolset, partial(self._make, attempt=attempt))
 
     def find(self, toolset: ToolsetSource) -> str | None:
-        """The same, if nothing has to be pulled or built. Whatever is wrong is left for `ensure` to say."""
+        """As `ensure`, but None if anything has to be pulled or built, or is wrong. `ensure` says what."""
 
         def refuse(name: str, *_: object) -> NoReturn:
             raise UnavailableError(f"The engine lacks {name}.")
