@@ -23,6 +23,7 @@ from toolcell_proto.hosts import Host
 from toolcell_proto.limits import MB
 from toolcell_proto.permissions import check_secret_name
 from toolcell_proto.sizes import parse_size
+from toolcell_runtime.home import expand_home
 from toolcell_runtime.prices import Price
 from toolcell_runtime.trust import check_trusted
 
@@ -83,7 +84,7 @@ def _check_scopes(scopes: tuple[TokenScope, ...]) -> tuple[TokenScope, ...]:
 
 
 def _absolute(path: Path) -> Path:
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path raises for an unknown ~user)
+    return expand_home(path).absolute()
 
 
 CommaSeparated = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]

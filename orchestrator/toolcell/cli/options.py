@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from toolcell.cli import console
 from toolcell_proto.errors import UsageError
+from toolcell_runtime.home import expand_home
 
 if TYPE_CHECKING:
     from toolcell_proto.tools import ToolSpec
@@ -29,7 +30,7 @@ TOOLS_HELP = (
 def _check_folder(folder: Path | None) -> Path | None:
     """Check --out before the work starts, so that a mistake costs nothing."""
     if folder:
-        folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (Path raises for an unknown ~user)
+        folder = expand_home(folder)
         nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             raise UsageError(f"--out needs a folder that you can write, and {nearest} is not one.")

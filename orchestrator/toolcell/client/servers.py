@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Self
 
@@ -156,16 +157,14 @@ async def load_servers(
 def tell_apart(toolsets: Sequence[AsyncToolset]) -> list[AsyncToolset]:
     """Where an MCP tool shares its name with another tool, prefix it with its server's name."""
     counts = Counter(tool.name for toolset in toolsets for tool in toolset.tools)
+    taken = set(counts)
 
     def rename(tool: ToolSpec, server: str) -> ToolSpec:
         if counts[tool.name] == 1:
             return tool
-        base = re.sub(r"^\W|[^\w-]", "_", f"{server}_{tool.name}", flags=re.ASCII)
-        name = base = base[: _MAX_NAME_LENGTH - 4]
-        while name in counts:
-            counts[base] += 1
-            name = f"{base}_{counts[base]}"
-        counts[name] = 1
+        base = re.sub(r"^\W|[^\w-]", "_", f"{server}_{tool.name}", flags=re.ASCII)[: _MAX_NAME_LENGTH - 4]
+        names = (f"{base}_{number}" if number > 1 else base for number in count(1))
+        taken.add(name := next(each for each in names if each not in taken))
         return tool.model_copy(update={"name": name, "original_name": tool.original_name or tool.name})
 
     return [

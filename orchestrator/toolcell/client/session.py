@@ -12,7 +12,6 @@ from toolcell.client.following import OnApproval, OnOutput
 from toolcell.client.opening import opening
 from toolcell.client.session_files import AsyncSessionFiles, NotSavedError, is_small
 from toolcell.client.toolset import AsyncToolset
-from toolcell.client.workspace import Content, as_file
 from toolcell_proto.calls import CallResult, ErrorKind, both_ends
 from toolcell_proto.errors import ToolcellError, UnavailableError, UsageError
 from toolcell_proto.limits import MB
@@ -25,6 +24,7 @@ from toolcell_proto.sessions import (
     TRANSFER_TOOL,
 )
 from toolcell_proto.wire.layout import SCRATCH
+from toolcell_runtime.store.uploads import Content, as_file
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import IO, Any
 
 from toolcell.client.toolset import AsyncToolset
-from toolcell.client.workspace import AsyncWorkspace, Content, as_file, as_relative, check_not_folder
+from toolcell.client.workspace import AsyncWorkspace, as_relative, check_not_folder
 from toolcell_proto.calls import CallResult
 from toolcell_proto.errors import NotFoundError, ToolcellError, UnavailableError, UsageError
 from toolcell_proto.limits import MB
 from toolcell_proto.sessions import FETCH_TOOL, NOT_COMMITTED, SYNC_TOOL, TRANSFER_TOOL
+from toolcell_runtime.store.uploads import Content, as_file
 
 PIECE_BYTES = 2 * MB  # Each passes through Redis, which serves nobody else meanwhile.
 _PATIENCE_SECONDS = 5

@@ -1,27 +1,27 @@
 """The files of a job, or of a series of direct calls. Each method sees the latest version."""
 
 import errno
-import io
 import os
 import posixpath
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple
+from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from toolcell.client.services import Services
 from toolcell.client.wrappers import BlockingWrapper, blocking, iterating
 from toolcell_proto.errors import NotFoundError, UsageError
+from toolcell_runtime.home import expand_home
 from toolcell_runtime.ledger.idempotency import digest
 from toolcell_runtime.ledger.mailbox import Watch
 from toolcell_runtime.store import Files, FileStore, download, merge, upload
 from toolcell_runtime.store.chunks import read_chunks
 from toolcell_runtime.store.manifest import FOLDER, Entry, Manifest, load_manifest, overlay, save_manifest
 from toolcell_runtime.store.paths import as_text, check_path, parents
+from toolcell_runtime.store.uploads import Content, as_file
 
 _MAX_LINKS = 40  # In one path, as in Linux.
 
-Content = str | bytes | IO[bytes]
 _Names = list[str]  # In the classes below, `list` is a method.
 
 
@@ -67,7 +67,7 @@ class AsyncWorkspace:
 
     async def download(self, folder: str | os.PathLike[str]) -> _Names:
         """Write everything into the folder, replacing files of the same name. Returns the paths written."""
-        manifest, target = await self._manifest(), Path(folder).expanduser()
+        manifest, target = await self._manifest(), expand_home(folder)
         saved = await self._services.offload(download, self._services.store, manifest, target)
         return [as_text(path) for path in saved]
 
@@ -135,14 +135,14 @@ async def _change(services: Services, id: str, change: Callable[[str | None], st
     """Wait for the workspace's earlier writers. `change` then makes the next manifest from theirs."""
     ledger, upload_id = services.ledger, services.new_id()
 
-    async def look_after_line() -> None:
+    async def while_waiting() -> None:
         await services.start_roles("worker")  # Some role must be there to notice a dead writer.
         await ledger.begin_upload(upload_id, id)
 
     try:
         while True:
             if (head := await ledger.begin_upload(upload_id, id)) is None:
-                await ledger.wait_for(Watch("upload", ledger.tenant, upload_id), look_after_line)
+                await ledger.wait_for(Watch("upload", ledger.tenant, upload_id), while_waiting)
             elif await ledger.finish_upload(upload_id, await services.offload(change, head or None)):
                 return
     except BaseException:
@@ -183,27 +183,15 @@ def check_not_folder(path: str | os.PathLike[str]) -> None:
         raise UsageError(f"{text[:200]!r} names a folder. Add the file's name.") from cause
 
 
-def as_file(data: Content) -> IO[bytes]:
-    if isinstance(data, str | bytes | bytearray):
-        try:
-            return io.BytesIO(data.encode() if isinstance(data, str) else data)
-        except UnicodeEncodeError as error:
-            raise UsageError(f"The text is not valid Unicode at character {error.start + 1}.") from None
-    if not hasattr(data, "read") or isinstance(data, io.TextIOBase):
-        raise UsageError(f"Give text, bytes or an open binary file, and not {type(data).__name__}.")
-    return data
-
-
 def _with_file(store: FileStore, path: str, stored: str | None, head: str | None) -> str:
     """As a write in a sandbox would, it follows links, keeps a file's mode and never replaces a folder."""
     old, new = load_manifest(store, head), load_manifest(store, stored)
     entry, target = new.entries[path], _follow_links(old.entries, path)
     if old.entries.get(target, entry).kind == "folder":
         raise UsageError(f"{path!r} is a folder. Remove it first, or write to another path.")
-    if clash := next(
-        (each for each in parents(target) if old.entries.get(each, FOLDER).kind == "file"), None
-    ):
-        raise UsageError(f"{clash!r} is a file, so it cannot be the folder of {path!r}.")
+    for parent in parents(target):
+        if old.entries.get(parent, FOLDER).kind == "file":
+            raise UsageError(f"{parent!r} is a file, so it cannot be the folder of {path!r}.")
     entries = overlay(old.entries, {target: entry._replace(mode=old.entries.get(target, entry).mode)})
     return save_manifest(store, Manifest(entries, {**new.locations, **old.locations}))
 
@@ -223,9 +211,8 @@ def _follow_links(entries: Mapping[str, Entry], path: str) -> str:
 
 def _without(store: FileStore, path: str, head: str | None) -> str:
     old = load_manifest(store, head)
-    kept = {
-        each: entry for each, entry in old.entries.items() if not f"{as_text(each)}/".startswith(f"{path}/")
-    }
+    prefix = f"{as_text(path)}/"
+    kept = {each: entry for each, entry in old.entries.items() if not f"{as_text(each)}/".startswith(prefix)}
     if len(kept) == len(old.entries):
         raise NotFoundError(f"The workspace has no file {path!r}.")
     return save_manifest(store, Manifest(kept, old.locations))

@@ -18,6 +18,7 @@ from toolcell.interop.mcp_command import split_command
 from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MB
 from toolcell_runtime.credential_values import credential_name
+from toolcell_runtime.home import expand_home
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Entry:
 
 class ConfigFile:
     def __init__(self, path: str | os.PathLike[str], only: Iterable[str] | None = None) -> None:
-        self.path = path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path raises for an unknown ~user)
+        self.path = path = expand_home(path)
         self._listed = listed = _read_servers(path)
         if only is None:
             only = (name for name, entry in listed.items() if not _is_disabled(entry))
@@ -82,6 +83,8 @@ class ConfigFile:
 
     def entry(self, name: str, secrets: Sequence[str], env: Mapping[str, str]) -> Entry:
         """`env` is the caller's. It fills each `${NAME}`, and takes the place of the file's own values."""
+        if not name.isprintable():
+            raise UsageError("Its name holds a character that cannot be shown. Rename it.")
         fields = self._servers[name]
         words, variables = _read_fields(fields)
         if fields.get("envFile"):

@@ -1,4 +1,4 @@
-"""Finds the caller's files and folders in a server's arguments and variables, and gives each a place."""
+"""Finds the caller's files in a server's arguments and variables, and gives each a path in a workspace."""
 
 import logging
 import os
@@ -12,6 +12,7 @@ from toolcell_proto.limits import MB
 from toolcell_proto.tools import ToolSpec
 from toolcell_proto.wire.layout import WORKSPACE
 from toolcell_runtime.credentials import is_git_config
+from toolcell_runtime.home import expand_home
 from toolcell_runtime.store.folders import is_credential
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ class Places:
         self._server, self._cwd, self._reach = server, cwd, reach
         self.roots: dict[str, Path] = {}
         """The caller's files and folders, by their paths in the workspace. The path of `cwd` is empty."""
+        self._top_names: dict[str, Path] = {}
+        """The original of each name at the top of the workspace, including files that do not exist yet."""
 
     def rewrite_arguments(self, words: Sequence[str]) -> tuple[str, ...]:
         rewritten = []
@@ -91,24 +94,43 @@ class Places:
         return path.parent != path.parent.parent and os.path.isdir(path.parent)  # noqa: PTH112
 
     def _place(self, path: Path) -> str:
-        for place, root in self.roots.items():
-            if path.is_relative_to(root):
-                return "/".join(PurePosixPath(place, path.relative_to(root)).parts)
+        """Its path in the workspace. It is added to `roots`, unless one of those already holds it."""
+        keeps_its_path = False
         if path.is_relative_to(self._cwd):
+            top = "".join(path.relative_to(self._cwd).parts[:1])
+            keeps_its_path = self._claim(top, self._cwd / top)
+        for place, root in self.roots.items():
+            if path.is_relative_to(root) and (place or keeps_its_path):
+                return "/".join(PurePosixPath(place, path.relative_to(root)).parts)
+        if keeps_its_path:
             place = "/".join(path.relative_to(self._cwd).parts)
-            self.roots = {at: root for at, root in self.roots.items() if not root.is_relative_to(path)}
+            self.roots = {  # Those inside it come with it now, unless they had to be renamed.
+                at: root
+                for at, root in self.roots.items()
+                if not (root.is_relative_to(path) and root == self._cwd / at)
+            }
         else:
             names = (f"{path.name or 'root'}{f'-{number}' if number > 1 else ''}" for number in count(1))
-            place = next(name for name in names if name not in self.roots and not (self._cwd / name).exists())
+            free = (name for name in names if not (self._cwd / name).exists())
+            place = next(name for name in free if self._claim(name, path))
         self.roots[place] = path
         if path.suffix in _DATABASE_SUFFIXES and not os.path.islink(wal := f"{path}-wal"):  # noqa: PTH114
             self.roots[f"{place}-wal"] = Path(wal)  # SQLite may keep the latest commits there.
         return place
 
+    def _claim(self, name: str, original: Path) -> bool:
+        """False if the name already stands for another path."""
+        return self._top_names.setdefault(name, original) == original
+
 
 def resolve(folder: Path, path: str | os.PathLike[str]) -> Path:
     """Links are followed, so that one cannot lead out of a project unseen."""
-    return Path(os.path.realpath(folder / os.path.expanduser(path)))  # noqa: PTH111 (for an unknown ~user)
+    try:
+        return Path(os.path.realpath(folder / expand_home(path)))
+    except ValueError:
+        raise UsageError(
+            "A value that holds a NUL, or is not valid Unicode, cannot be a path. Correct it."
+        ) from None
 
 
 def check_size(paths: Iterable[Path]) -> None:

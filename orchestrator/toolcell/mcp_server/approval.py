@@ -8,6 +8,7 @@ from mcp import MCPError, types
 from mcp.server import ServerRequestContext
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
+from toolcell.timeline.parts import spell_out
 from toolcell_proto.events import ApprovalRequested
 from toolcell_runtime.terminal import escape_controls
 
@@ -41,7 +42,7 @@ async def seek_approval(
         return f"{call.name} needs a person's approval, and this MCP client cannot ask for it (elicitation)."
 
     arguments = json.dumps(call.arguments or {}, ensure_ascii=False, sort_keys=True)
-    question = escape_controls(f"Run {call.name} with {arguments}?")
+    question = spell_out(escape_controls(f"Run {call.name} with {arguments}?"))
     if context.protocol_version in MODERN_PROTOCOL_VERSIONS:
         # So an answer counts only for what was shown, and for one of a cell's calls.
         key = hashlib.sha256(f"{call_id}{question}".encode()).hexdigest()

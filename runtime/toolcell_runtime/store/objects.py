@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from toolcell_proto.errors import UnavailableError
+from toolcell_runtime.home import expand_home
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
@@ -70,7 +71,7 @@ class FileStore:
         if url.startswith("file://"):
             self._folder = Path(unquote(urlsplit(url).path))
         elif "://" not in url:
-            self._folder = Path(url).expanduser().absolute()
+            self._folder = expand_home(url).absolute()
 
     def __str__(self) -> str:
         return re.sub(r"(?<=://)[^/]*@|\?.*", "", self._url)  # Without credentials.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from toolcell_proto.errors import UsageError
+from toolcell_runtime.home import expand_home
 from toolcell_runtime.store.chunks import CHUNK_BYTES, ChunkWriter
 from toolcell_runtime.store.folders import (
     Omissions,
@@ -33,7 +34,8 @@ from toolcell_runtime.store.objects import FileStore
 from toolcell_runtime.store.paths import check_path, parents
 
 _PathLike = str | os.PathLike[str]
-Files = _PathLike | Iterable[_PathLike] | Mapping[str, bytes | str | os.PathLike[str] | IO[bytes]]
+Content = str | bytes | IO[bytes]
+Files = _PathLike | Iterable[_PathLike] | Mapping[str, Content | os.PathLike[str]]
 """Paths of files and folders, or a mapping from names to bytes, text, `Path`s or open files."""
 
 logger = logging.getLogger(__name__)
@@ -51,6 +53,17 @@ def upload(store: FileStore, files: Files, base: str | None = None) -> str | Non
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or 'a file'}: {error.strerror or error}.") from None
     return save_manifest(store, Manifest(overlay(earlier.entries, entries), writer.locations))
+
+
+def as_file(data: Content, subject: str = "The content") -> IO[bytes]:
+    if isinstance(data, str | bytes | bytearray):
+        try:
+            return io.BytesIO(data.encode() if isinstance(data, str) else data)
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{subject} is not valid Unicode at character {error.start + 1}.") from None
+    if not hasattr(data, "read") or isinstance(data, io.TextIOBase):
+        raise UsageError(f"{subject} must be bytes, text or an open binary file, not {type(data).__name__}.")
+    return data
 
 
 def _list_sources(files: Files) -> dict[str, Source]:
@@ -98,19 +111,14 @@ def _sources(files: Files, omissions: Omissions) -> Iterator[tuple[str, Source]]
                 )
             path = Path(given)
             # As with `cp -r`, a folder keeps its name, and "." stands for what is in it.
-            yield from read_path(
-                path.resolve().name if path.name == ".." else path.name, path.expanduser(), omissions
-            )
+            name = path.resolve().name if path.name == ".." else path.name
+            yield from read_path(name, expand_home(path), omissions)
         return
     for name, value in files.items():
         if isinstance(value, os.PathLike):
-            yield from read_path(name, Path(value).expanduser(), omissions)
-        elif isinstance(value, str | bytes | bytearray):
-            yield name, io.BytesIO(value.encode() if isinstance(value, str) else value)
-        elif hasattr(value, "read") and not isinstance(value, io.TextIOBase):
-            yield name, value
+            yield from read_path(name, expand_home(value), omissions)
         else:
-            raise UsageError(f"The content of {name!r} must be bytes, text, a Path or an open binary file.")
+            yield name, as_file(value, f"The content of {name!r}")
 
 
 def _store(writer: ChunkWriter, source: Source) -> Entry:

@@ -269,9 +269,16 @@ def test_a_caller_can_write_and_remove_files(client, run):
     assert run("writer", "result = os.stat('kept').st_mode & 0o777", workspace).output == 0o700
 
     workspace.write("dd", "")
-    for path in ("link", "d", "e"):
+    workspace.write("\udcff", "")
+    for path in ("link", "d", "e", "\udcff"):
         workspace.remove(path)
     assert workspace.list() == ["dd", "kept"]
+
+
+def test_a_folder_whose_name_starts_with_a_tilde_takes_a_download(client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    client.workspace({"a": "1"}).download("~no-such-user")
+    assert (tmp_path / "~no-such-user/a").read_text() == "1"
 
 
 def test_a_write_or_a_removal_that_makes_no_sense_changes_nothing(client):
@@ -281,7 +288,7 @@ def test_a_write_or_a_removal_that_makes_no_sense_changes_nothing(client):
         ("kept/a", "", "is a file"),
         ("../a", "", "relative path"),
         ("/tmp/a", "", "relative path"),
-        ("a", 1, "text, bytes or"),
+        ("a", 1, "bytes, text or"),
     ]:
         with pytest.raises(UsageError, match=words):
             workspace.write(path, data)

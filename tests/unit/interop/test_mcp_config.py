@@ -5,6 +5,8 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
+from itertools import permutations
+from pathlib import Path
 
 import pytest
 
@@ -56,6 +58,9 @@ def test_a_file_is_read_as_clients_and_people_write_it(project, shape):
         ("{}".encode("utf-16"), "Save it as UTF-8"),
         (b'{"servers": {"a": {"command": "node /no/a.js"}}}', "/no/a.js does not exist"),
         (b"[]", "lists no MCP servers"),
+        (rb'{"servers": {"a": {"command": "x", "cwd": "a\u0000"}}}', "a: .* cannot be a path"),
+        (rb'{"servers": {"a": {"command": "x", "env": {"A": "\ud800"}}}}', "a: .* cannot be a path"),
+        (rb'{"servers": {"a\ud800": {"command": "x"}}}', "Rename it"),
         (b'{"mcpServers": {}}', "has 0 servers"),
         (b'{"mcpServers": {"a": {"command": "x", "args": "y"}}}', '"args" is a list'),
         (
@@ -207,6 +212,20 @@ def test_a_file_that_the_server_is_to_make_may_be_in_a_new_folder(plan, project)
     source, _, _, roots = plan("--state", "${STATE:-./new/state.json}")
     assert source.mcp.command[-1] == "/workspace/new/state.json"
     assert roots == {"new/state.json": project / "new/state.json"}
+
+
+@pytest.mark.parametrize("words", list(permutations(["~/Desktop/a.db", "./a.db", "."])), ids=" ".join)
+def test_a_file_yet_to_be_made_and_one_of_that_name_elsewhere_have_a_place_each(plan, project, words):
+    (elsewhere := project.parent / "Desktop/a.db").touch()
+    source, _, _, roots = plan(*words, share=[elsewhere])
+
+    def original_of(place):
+        inner = Path(place).relative_to("/workspace")
+        root = max((at for at in roots if inner.is_relative_to(at)), key=len)
+        return roots[root] / inner.relative_to(root)
+
+    found = dict(zip(words, map(original_of, source.mcp.command[1:]), strict=True))
+    assert found == {"~/Desktop/a.db": elsewhere, "./a.db": project / "a.db", ".": project}
 
 
 def test_a_database_comes_with_its_log(plan, project, tmp_path):

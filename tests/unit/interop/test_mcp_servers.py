@@ -1,5 +1,6 @@
 """What is made of a server's command, and of whatever the server says."""
 
+import asyncio
 import json
 from contextlib import suppress
 from types import SimpleNamespace
@@ -7,12 +8,16 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mcp import types
 
 from toolcell import LoadError, Permissions, UsageError
+from toolcell.client.servers import tell_apart
+from toolcell.client.toolset import AsyncToolset
 from toolcell.interop.mcp_source import ServerOptions, launch_of, pack_server, permissions_of
 from toolcell.mcp_server import _describe
+from toolcell.mcp_server.approval import seek_approval
 from toolcell_proto.grants import missing_grants, parse_grants
-from toolcell_proto.tools import McpServer, ToolSpec
+from toolcell_proto.tools import McpServer, ToolsetSpec, ToolSpec
 from toolcell_runner.mcp.client import Client
 from toolcell_runner.mcp.connection import ServerError, split_line
 from toolcell_runner.mcp.server import Server
@@ -208,6 +213,25 @@ def test_an_error_holds_no_base64():
     result = read_result({"content": [IMAGE], "structuredContent": {"shot": IMAGE}, "isError": True})
     assert PIXELS not in result.for_model()
     assert "left out" in result.error.message
+
+
+def test_only_tools_that_share_a_name_are_renamed():
+    def server(name, tool):
+        spec = ToolSpec(name=tool, description="", parameters={})
+        source = source_of("uvx a").model_copy(update={"name": name})
+        return AsyncToolset(None, ToolsetSpec(source=source, tools=(spec,)))
+
+    toolsets = tell_apart([server("a", "read"), server("b", "read"), server("c", "a_read")])
+    assert [each.tools[0].name for each in toolsets] == ["a_read_2", "b_read", "a_read"]
+
+
+def test_a_question_to_approve_a_call_shows_characters_that_cannot_be_seen():
+    capabilities = types.ClientCapabilities(elicitation=types.ElicitationCapability())
+    session = SimpleNamespace(client_capabilities=capabilities)
+    context = SimpleNamespace(session=session, protocol_version="2026-07-28")
+    call = types.CallToolRequestParams(name="pay", arguments={"to": "ad\u2060min é"})
+    [question] = asyncio.run(seek_approval(context, call)).input_requests.values()
+    assert question.params.message == 'Run pay with {"to": "ad\\u2060min é"}?'
 
 
 def test_a_served_tool_that_installs_packages_reaches_the_outside():

@@ -31,6 +31,7 @@ from toolcell_proto.grants import parse_grants
 from toolcell_proto.jobs import ModelSpec
 from toolcell_proto.tools import Isolation
 from toolcell_runtime.bundles.environment import check_env
+from toolcell_runtime.home import expand_home
 
 
 def checked(check: Any) -> AfterValidator:
@@ -49,7 +50,7 @@ def checked(check: Any) -> AfterValidator:
 def _locate(text: object, info: ValidationInfo) -> Path:
     if not (isinstance(text, str) and text and "\0" not in text):
         raise ValueError("Give a path, in quotes.")
-    path = Path(str(info.context), os.path.expanduser(text))  # noqa: PTH111 (Path raises for an unknown ~user)
+    path = Path(str(info.context), expand_home(text))
     if os.path.exists(path):  # noqa: PTH110 (Path raises for a name that is too long)
         return path
     if text == CODE:
