@@ -3,13 +3,13 @@
 import time
 
 POLL_SECONDS = 0.5
-"""The longest that anyone may wait between two looks at a countdown."""
+"""Call `has_run_out` at least this often."""
 
 _LONGEST_STEP_SECONDS = 2 * POLL_SECONDS
 
 
 class Countdown:
-    """A longer gap between two looks means that the worker was frozen or busy, and not its sandbox slow."""
+    """A long gap between two checks counts as a short one, since it means that the worker was frozen."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds_left = seconds

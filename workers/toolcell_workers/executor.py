@@ -20,7 +20,7 @@ from toolcell_runtime.ledger.script import MissingBundleError
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.store import FileStore
 from toolcell_runtime.store.objects import DamagedObjectError, MissingObjectError
-from toolcell_workers import policy
+from toolcell_workers import policy, sizing
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.engine import Engine
 from toolcell_workers.engine.options import ContainerSpec
@@ -113,7 +113,7 @@ class Executor:
             if nested:
                 nested.end()
             attempt.flush_prints()
-        result = policy.explain_total(execution.result, spec)
+        result = sizing.explain_total(execution.result, spec)
         if nested and (notices := nested.notices):
             result = result.model_copy(update={"notices": (*result.notices, *notices)})
         if attempt.stopped and not result.ok:
@@ -148,12 +148,12 @@ class Executor:
             return execution._replace(reusable=execution.result.ok)
 
         most_bytes = int(self._settings.ceiling_for(load.tenant).memory)
-        spec = policy.spec_for_load(attempt.memory, most_bytes)._replace(has_workspace=bool(load.manifest))
+        spec = sizing.spec_for_load(attempt.memory, most_bytes)._replace(has_workspace=bool(load.manifest))
         key = SandboxKey(load.toolset.id, load.tenant, permissions.model_dump_json(), spec)
         result = self._with_sandbox(key, load, attempt, list_tools).result
         is_out = result.error is not None and result.error.kind is ErrorKind.OUT_OF_MEMORY
         if is_out and spec.memory_bytes < most_bytes and not attempt.memory.is_whole_budget:
-            raise policy.LargeImportError(load, min(2 * spec.memory_bytes, most_bytes))
+            raise sizing.LargeImportError(load, min(2 * spec.memory_bytes, most_bytes))
         tools = results.read_tools(result, load.toolset.name, seconds, spec.memory_bytes)
         return tuple(policy.confine(tool, load.toolset.mcp) for tool in tools) if load.toolset.mcp else tools
 

@@ -17,12 +17,13 @@ from toolcell_runtime.ledger.memory import (
 )
 from toolcell_runtime.ledger.status import MemoryStatus
 from toolcell_runtime.settings import Settings
-from toolcell_workers.policy import LargeImportError, fit_to_ceiling, refusal
+from toolcell_workers.policy import fit_to_ceiling, refusal
 from toolcell_workers.sandbox.builder import Builder
 from toolcell_workers.sandbox.meter import Meter
 from toolcell_workers.sandbox.provisioner import Provisioner
 from toolcell_workers.sandbox.sandbox import Sandbox
 from toolcell_workers.session import Keeper
+from toolcell_workers.sizing import LargeImportError
 
 TEND_SECONDS = 0.2
 
@@ -31,8 +32,8 @@ _RESERVE_SHARE = 0.1
 _DEFAULTS_SHARE = 0.45  # Two sandboxes with default limits always fit, beside a few idle ones.
 _FILE_SHARE = 0.1
 _WORTH_REPORTING_BYTES = 64 * MB
-# A worker acts on an urgent shortfall only once it has lasted this long. Its peers may yet free enough that
-# costs nothing, and then no session has to lose its processes.
+# An urgent shortfall must last this long before a session loses its processes for it. Meanwhile, other
+# workers may free enough from their idle sandboxes.
 _URGENT_SECONDS = 3
 
 Task = Callable[[Lease], str | None]
@@ -92,13 +93,13 @@ class MemoryManager:
             self._report_change()
 
     def within_allotment(self, task: Task, kind: type[Call | Load]) -> Task:
-        """Has work wait again, if it turns out to need more memory than the ledger has given it."""
+        """Wraps a task. Work that needs more memory than it was allotted goes back to its queue."""
 
         def run(lease: Lease) -> str | None:
             try:
                 if lease.memory.total_bytes or lease.memory.largest_budget_bytes:
                     return task(lease)
-                # It is here to be checked, or an earlier release stored it with no footprint.
+                # It has no allotment: it was sent for a check, or an earlier release stored no footprint.
                 if payload := lease.payload():
                     work = kind.model_validate_json(payload)
                     if isinstance(work, Call) and self._is_refused(work):

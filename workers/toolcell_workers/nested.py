@@ -50,11 +50,11 @@ class NestedCalls:
     """For one attempt at one cell. Each request has a thread of its own."""
 
     def __init__(self, cell: Call, children: Children, attempt: Attempt, most_wait_seconds: float) -> None:
-        """`most_wait_seconds` is for all of the cell's approvals together, since its other threads run on."""
+        """`most_wait_seconds` bounds all waits for approval together, as the cell's other threads go on."""
         assert cell.callees
         self.services: ServiceTable = {CALL_SERVICE: self._serve}
         self.workspace: SessionWorkspace | None = None
-        """That of the cell's session, which sets it."""
+        """The cell's session sets this to its own workspace."""
         self.has_shared_files = self.had_effect = False
         self._cell, self._callees, self._attempt = cell, cell.callees, attempt
         self._children = children
@@ -68,7 +68,7 @@ class NestedCalls:
 
     @property
     def notices(self) -> tuple[str, ...]:
-        """Those of its calls, once each. The code gets only their outputs, so these go with its result."""
+        """Its calls' notices, once each. Code sees only outputs, so these go with the cell's result."""
         with self._tallying:
             notices = tuple(self._notices)
         more = ("Further notices of this cell's calls were left out.",) * (len(notices) > _MAX_NOTICES)
@@ -166,7 +166,7 @@ class NestedCalls:
             self._notices |= dict.fromkeys(f"{name}: {notice}" for notice in notices)
 
     def _commit_files(self) -> str | None:
-        """Store what the cell has written, for its child to start from. Returns why that cannot be done."""
+        """Store what the cell has written, for its child to start from. Returns a reason if that fails."""
         try:
             # Another thread's child may be writing, and then it has the workspace until it ends.
             while (fault := self._sync(SessionWorkspace.share)) is None:

@@ -1,14 +1,12 @@
 """Whether a call may run: what its tool asks for, against the caller's grants and the operator's ceiling."""
 
-from toolcell_proto.calls import Call, CallResult, ErrorKind, Load
+from toolcell_proto.calls import Call
 from toolcell_proto.grants import describe_missing, missing_grants
 from toolcell_proto.hosts import Host
 from toolcell_proto.limits import MB
 from toolcell_proto.tools import McpServer, ToolSpec
 from toolcell_proto.wire.allowlist import Allowlist, Flag, is_local
-from toolcell_runtime.ledger.memory import HEADROOM_BYTES, Allotment, Footprint
 from toolcell_runtime.settings import Settings
-from toolcell_workers.engine.options import ContainerSpec, default_spec
 
 # A tool's field, the ceiling's field, the option of @tool, and the unit in which to show it.
 _LIMITS = (
@@ -20,13 +18,6 @@ _LIMITS = (
 _TOOL_DEFAULTS = {field: ToolSpec.model_fields[field].default for field, *_ in _LIMITS}
 
 
-class LargeImportError(Exception):
-    """A toolset's import needs more memory than its load was given, and its tenant may have more."""
-
-    def __init__(self, load: Load, next_bytes: int) -> None:
-        self.footprint, self.next_bytes = Footprint.of(load), next_bytes
-
-
 def fit_to_ceiling(call: Call, settings: Settings) -> Call:
     """Lower the limits that a tool left at their defaults, so that a low ceiling suits plain tools."""
     ceiling = settings.ceiling_for(call.tenant)
@@ -36,12 +27,6 @@ def fit_to_ceiling(call: Call, settings: Settings) -> Call:
         if getattr(call.tool, field) == _TOOL_DEFAULTS[field] > (most := getattr(ceiling, ceiling_field))
     }
     return call.model_copy(update={"tool": call.tool.model_copy(update=lowered)}) if lowered else call
-
-
-def fit_to_allotment(call: Call, allotment: Allotment) -> Call:
-    """The same for a small engine."""
-    tool = allotment.fit(call.tool)
-    return call if tool is call.tool else call.model_copy(update={"tool": tool})
 
 
 def refusal(call: Call, settings: Settings) -> str | None:
@@ -74,39 +59,6 @@ def refusal(call: Call, settings: Settings) -> str | None:
     return describe_missing(tool, call.grants)
 
 
-def refusal_for_memory(call: Call, allotment: Allotment) -> str | None:
-    """The same, if no worker could ever hold the call."""
-    if allotment.largest_budget_bytes is None:
-        return None
-    tool, needed_bytes = call.tool, Footprint.of(call).fixed_bytes
-    subject = "The session" if call.toolset.has_kernel else f"The tool {tool.name}"
-    return (
-        f"{subject} needs {needed_bytes // MB:,} MB for its sandbox, with `memory` of "
-        f"{tool.memory_bytes // MB:,} MB and `disk` of {tool.disk_bytes // MB:,} MB (files count as memory), "
-        f"but the largest worker has {allotment.largest_budget_bytes // MB:,} MB for sandboxes. Lower "
-        "`memory` or `disk`, or give Docker more memory. If the worker has `engine_memory` set, raise that."
-    )
-
-
-def spec_for_load(allotment: Allotment, most_bytes: int) -> ContainerSpec:
-    """What the tools need is unknown until they are imported, so a load has the default, then more."""
-    spec = default_spec(allotment.total_bytes)
-    memory_bytes = allotment.total_bytes - HEADROOM_BYTES if allotment.is_restated else spec.memory_bytes
-    return spec._replace(memory_bytes=min(memory_bytes, most_bytes))
-
-
-def explain_total(result: CallResult, spec: ContainerSpec) -> CallResult:
-    """A sandbox that is allotted less than its limits come to can run out of memory before reaching any."""
-    error = result.error
-    if not (error and error.kind is ErrorKind.OUT_OF_MEMORY and 0 < spec.total_bytes < spec.wanted_bytes):
-        return result
-    message = (
-        f"{error.message} On this worker, its processes and files have {spec.total_bytes // MB:,} MB "
-        "together. A `memory` or `disk` other than the default is given in full."
-    )
-    return result.model_copy(update={"error": error.model_copy(update={"message": message})})
-
-
 def allowlist_for(call: Call, settings: Settings) -> Allowlist | None:
     """The hosts that the tool declared, however many more the caller granted. None if it has no network.
 
@@ -124,9 +76,9 @@ def allowlist_for(call: Call, settings: Settings) -> Allowlist | None:
 
 
 def confine(tool: ToolSpec, server: McpServer) -> ToolSpec:
-    """Give an MCP tool the permissions and limits of its server. It may only add that it is destructive."""
-    # `require_approval` marks a tool whose hints leave that open, which MCP then takes as destructive.
-    # Without the network it can change only the workspace, as any tool may do unasked.
+    """Give an MCP tool its server's permissions and limits. Of its own, only `destructive` is kept."""
+    # The runner sets `require_approval` if the server gives no hint, which in MCP means destructive. That
+    # counts only with the network. Without it, the tool can change only the workspace, as any tool may.
     is_presumed = tool.permissions.require_approval and bool(server.permissions.network)
     destructive = server.permissions.destructive or tool.permissions.destructive or is_presumed
     return ToolSpec(

@@ -33,7 +33,7 @@ def backoff_seconds(error: CallError, tool: ToolSpec, earlier_failures: int) -> 
 
 
 def rerun_seconds(earlier_reruns: int, *, has_begun: bool) -> float | None:
-    """The same after a fault of the infrastructure, which uses up none of the tool's `retries`."""
+    """The wait after a fault of the infrastructure, or None to give up. It uses no `retries`."""
     most = RERUNS_AFTER_START if has_begun else RERUNS_BEFORE_START
     return _wait_seconds(earlier_reruns) if earlier_reruns < most else None
 

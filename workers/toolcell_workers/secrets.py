@@ -5,14 +5,9 @@ A secret that is bound to hosts stays in the worker, and the call gets a placeho
 
 import logging
 import os
-import re
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, TypeVar
-
-from pydantic import BaseModel
 
 from toolcell_proto.calls import CallResult
 from toolcell_proto.errors import UsageError
@@ -20,90 +15,12 @@ from toolcell_proto.grants import missing_grants
 from toolcell_proto.hosts import Host
 from toolcell_proto.permissions import Permissions
 from toolcell_runtime.settings import Settings
-from toolcell_workers.spellings import MIN_STRONG_LENGTH, Spelling, spellings_of
-from toolcell_workers.unparsed import UnparsedJson
+from toolcell_workers.redactor import MARK, MIN_LENGTH_IN_BINARY, Redactor
+from toolcell_workers.spellings import MIN_STRONG_LENGTH, spellings_of
 
 logger = logging.getLogger(__name__)
 
 _PREFIX = "TOOLCELL_SECRET_"
-MARK = "[redacted]"
-CONTEXT_LENGTH = 16  # How much of what came before a match a stream lets it see.
-MIN_LENGTH_IN_BINARY = 4  # Anything shorter turns up there by chance.
-
-_OWN_FIELDS = {"kind", "trace_id", "id", "parent_id", "start_ns", "end_ns"}
-"""Fields that hold no text of a tool's, and that a short secret must not spoil."""
-
-Value = TypeVar("Value")
-
-
-class Redactor:
-    def __init__(self, spellings: Iterable[Spelling]) -> None:
-        self._patterns: dict[str, str] = {}
-        # The longest text matches first. Of two patterns for one text, the shorter asks less of its context.
-        for text, pattern, _ in sorted(spellings, key=lambda each: (-len(each.text), len(each.pattern))):
-            self._patterns.setdefault(text, pattern)
-        self._sorted = sorted(f"{text}." for text in self._patterns)  # A digit may yet follow the point.
-        self._longest = max(map(len, self._sorted), default=0)
-
-    def find(self, text: str, start: int = 0) -> Iterator[re.Match[str]]:
-        # Searching for each is many times faster than one pattern, and most texts hold none.
-        if found := [pattern for spelling, pattern in self._patterns.items() if spelling in text]:
-            matches = re.compile("|".join([*found, re.escape(MARK)])).finditer(text, start)
-            yield from (match for match in matches if match[0] != MARK)  # So that twice is the same as once.
-
-    def unfinished_from(self, text: str) -> int:
-        """Where the ending starts that more text could make into a match, or keep from being one."""
-        for position in range(max(0, len(text) - self._longest), len(text)):
-            index = bisect_left(self._sorted, ending := text[position:])
-            if index < len(self._sorted) and self._sorted[index].startswith(ending):
-                return position
-        return len(text)
-
-    def redact(self, value: Value) -> Value:
-        """A copy of text, JSON data or a message, with every match replaced."""
-        return self._redact(value) if self._patterns else value
-
-    def _redact(self, value: Any) -> Any:
-        if type(value) is str:
-            return RedactedStream(self).add(value, final=True)
-        if type(value) in (int, float):
-            return MARK if str(value) in self._patterns else value
-        if isinstance(value, bytes):
-            return os.fsencode(self._redact(os.fsdecode(value)))
-        if isinstance(value, UnparsedJson):
-            return value.replace_scalars(
-                lambda text: any(each in text for each in self._patterns), self._redact
-            )
-        if isinstance(value, list | tuple):
-            return type(value)(map(self._redact, value))
-        if isinstance(value, dict):
-            return {self._redact(key): self._redact(item) for key, item in value.items()}
-        if isinstance(value, BaseModel):
-            free = {name: self._redact(item) for name, item in value if name not in _OWN_FIELDS}
-            return value.model_copy(update=free)
-        return value
-
-
-class RedactedStream:
-    """Redacts text alike however it is cut into pieces. `replace` says what becomes of each match."""
-
-    def __init__(self, redactor: Redactor, replace: Callable[[re.Match[str]], str] = lambda _: MARK) -> None:
-        self.unfinished = ""
-        self._context = ""
-        self._redactor = redactor
-        self._replace = replace
-
-    def add(self, text: str, final: bool = False) -> str:
-        text, start, pieces = self._context + self.unfinished + text, len(self._context), []
-        settled = len(text) if final else self._redactor.unfinished_from(text)
-        for match in self._redactor.find(text, start):
-            if match.start() >= settled:
-                break
-            pieces += [text[start : match.start()], self._replace(match)]
-            start = match.end()
-        end = max(start, settled)
-        self._context, self.unfinished = text[max(0, end - CONTEXT_LENGTH) : end], text[end:]
-        return "".join(pieces) + text[start:end]
 
 
 @dataclass(frozen=True)
@@ -140,16 +57,16 @@ def held_secrets(settings: Settings) -> dict[str, dict[str, tuple[str, ...]]]:
 
 
 def check_bindings(settings: Settings) -> None:
-    """A slip in a binding's name would leave its secret unbound, and so hand the value to tools."""
+    """A misspelt binding would leave its secret unbound, and so hand the value to tools."""
     unbound = {name.upper(): name for name in _held_names() if name not in settings.secret_hosts}
-    slips = [name for name in settings.secret_hosts if not _read(name)]
-    for name in (*slips, *(name.removeprefix("HOSTS_") for name in unbound if name.startswith("HOSTS_"))):
+    unknown = [name for name in settings.secret_hosts if not _read(name)]
+    for name in (*unknown, *(name.removeprefix("HOSTS_") for name in unbound if name.startswith("HOSTS_"))):
         if meant := unbound.get(name.upper()):
             raise UsageError(
                 f"The secret {meant} is not bound, because its binding is misspelt. Write it in the same "
                 f"case, as {_PREFIX}HOSTS__{meant} with two underscores, or as {meant} in [secret_hosts]."
             )
-    for name in slips:
+    for name in unknown:
         logger.warning("`secret_hosts` binds %s, but this worker has no %s%s.", name, _PREFIX, name)
 
 

@@ -1,4 +1,4 @@
-"""The ways in which a program comes to write a secret without meaning to hide it, and where each counts."""
+"""The forms in which a program may write a secret by accident: escaped, encoded, shortened or in part."""
 
 import base64
 import html
@@ -32,7 +32,7 @@ class Spelling(NamedTuple):
     pattern: str
     """Matches only where `text` occurs."""
     in_data: bool = True
-    """False if innocent files and returned values may hold it too, so that it counts only in diagnostics."""
+    """False if ordinary data could hold it too. It is then redacted only from errors, prints and the like."""
 
 
 def spellings_of(secret: str) -> Iterator[Spelling]:
@@ -61,9 +61,9 @@ def spellings_of(secret: str) -> Iterator[Spelling]:
 
 
 def unguessable_spellings_of(secret: str) -> set[str]:
-    """Those that can be looked for, with no regard to context, in text from code that must not learn them.
+    """The spellings to look for in text that code can choose, when that code must not learn the secret.
 
-    A shortened value is not among them: whether it is found would tell if one more letter is right.
+    Shortened values are left out, or the code could guess the secret a letter at a time from what is found.
     """
     found = {
         text

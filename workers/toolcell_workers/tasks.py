@@ -12,7 +12,7 @@ from toolcell_runtime.ledger.lease import Lease, SessionNews
 from toolcell_runtime.role import OutageError
 from toolcell_runtime.settings import Settings
 from toolcell_runtime.telemetry import Telemetry, log_context, tool_span
-from toolcell_workers import policy, retries, unparsed
+from toolcell_workers import policy, retries, sizing, unparsed
 from toolcell_workers.attempt import Attempt
 from toolcell_workers.engine.connection import engine_answers
 from toolcell_workers.executor import LASTING_ERRORS, TOOLSET_EXPIRED, Executor, Outcome
@@ -37,8 +37,8 @@ class Tasks:
         if (payload := lease.payload()) is None:
             return None
         call = policy.fit_to_ceiling(Call.model_validate_json(payload), self._settings)
-        refusal = policy.refusal(call, self._settings) or policy.refusal_for_memory(call, lease.memory)
-        call = policy.fit_to_allotment(call, lease.memory)
+        refusal = policy.refusal(call, self._settings) or sizing.refusal_for_memory(call, lease.memory)
+        call = sizing.fit_to_allotment(call, lease.memory)
         idempotent = call.tool.idempotent and not call.tool.permissions.destructive
         attempt = Attempt(lease, idempotent=idempotent, streams=call.streams)
         with (
@@ -64,16 +64,16 @@ class Tasks:
         if (payload := lease.payload()) is None:
             return
         load, attempt = Load.model_validate_json(payload), Attempt(lease)
-        is_passing = False
+        is_transient = False
         try:
             tools = self._executor.describe(load, attempt)
             result = CallResult(output=[tool.model_dump(mode="json") for tool in tools])
         except ToolcellError as error:
             kind = ErrorKind.FAILED if isinstance(error, UsageError) else ErrorKind.UNAVAILABLE
-            result, is_passing = CallResult.failure(kind, str(error)), not isinstance(error, LASTING_ERRORS)
+            result, is_transient = CallResult.failure(kind, str(error)), not isinstance(error, LASTING_ERRORS)
         result = self._handle_outage(Outcome(result), load.tenant, may_give_back=True)
-        # Someone is waiting to hear what is wrong with a set-up, so a load gets only the few reruns.
-        if is_passing and result.error and self._rerun(lease, result.error, (), has_begun=True):
+        # A person is waiting for the load's error, so it gets the smaller number of reruns.
+        if is_transient and result.error and self._rerun(lease, result.error, (), has_begun=True):
             return
         lease.finish(result)
         span = Span(
@@ -109,13 +109,8 @@ class Tasks:
             update["prints_are_output"] = call.tool.prints_are_output and error.kind in _STOPPED_KINDS
             update["files_discarded"] = is_writer and error.kind not in _UNSTARTED_KINDS
         result, spans = result.model_copy(update=update), [*attempt.end(call.trace, error), *outcome.spans]
-        is_fault = error and error.kind is ErrorKind.UNAVAILABLE and not outcome.is_lasting
-        if (
-            error
-            and is_fault
-            and may_run_again
-            and self._rerun(lease, error, spans, has_begun=attempt.has_begun)
-        ):
+        may_rerun = may_run_again and error and error.kind is ErrorKind.UNAVAILABLE and not outcome.is_lasting
+        if error and may_rerun and self._rerun(lease, error, spans, has_begun=attempt.has_begun):
             return result, spans
         if error and (seconds := retries.backoff_seconds(error, call.tool, lease.failures)) is not None:
             log.info("%s will be retried in %.1f s, after: %s", call.tool.name, seconds, error.kind)
@@ -145,7 +140,10 @@ class Tasks:
         return seconds is not None
 
     def _handle_outage(self, outcome: Outcome, tenant: str, *, may_give_back: bool) -> CallResult:
-        """Only the operator's own tenant is told the cause, which names machines, paths and buckets."""
+        """Log an outage, and hide its cause from other tenants, since that names machines, paths and buckets.
+
+        With `may_give_back`, a worker that has lost Docker raises OutageError, which requeues the work.
+        """
         result = outcome.result
         if not result.error or result.error.kind is not ErrorKind.UNAVAILABLE:
             return result

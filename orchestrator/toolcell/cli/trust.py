@@ -46,7 +46,7 @@ def trust(
       toolcell trust
       toolcell trust --agent agent.toml
     """
-    from toolcell_runtime.settings import FOLDER_FILE, parse_file, read_folder_file, validate_settings
+    from toolcell_runtime.settings.loading import FOLDER_FILE, parse_file, read_folder_file, validate_settings
     from toolcell_runtime.trust import record_trust, revoke_trust
 
     if agent and not revoke:

@@ -1,4 +1,4 @@
-"""From a file of MCP servers and what its caller allows, to what each server's sandbox gets."""
+"""Works out each MCP server's code, grants and files, from its entry in a file and the caller's options."""
 
 import logging
 import os
@@ -34,7 +34,7 @@ class ServerPlan(NamedTuple):
     archive: bytes
     grants: tuple[str, ...]
     roots: dict[str, Path] | None
-    """What its own workspace is a copy of, if it has one."""
+    """The caller's files to copy into its workspace, by their paths there. None if it has no workspace."""
 
 
 def plan_servers(
@@ -54,7 +54,7 @@ def plan_servers(
 
 @contextmanager
 def noting_fault(server: str, faults: list[str]) -> Iterator[None]:
-    """So that one try shows what is wrong with every server."""
+    """Collects the block's error in `faults`, so that one try shows what is wrong with every server."""
     try:
         yield
     except OSError as error:
@@ -100,7 +100,7 @@ def _plan(
 
 
 def _warn_of_separate_copies(plans: list[ServerPlan]) -> None:
-    """To give them one copy would show each server the paths that only the other names."""
+    """Such servers cannot share one copy, since each would see the paths that only the other names."""
     for first, second in combinations(plans, 2):
         pairs = product((first.roots or {}).values(), (second.roots or {}).values())
         common = (max(a, b) for a, b in pairs if a.is_relative_to(b) or b.is_relative_to(a))

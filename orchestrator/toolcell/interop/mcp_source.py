@@ -26,7 +26,7 @@ from toolcell_runtime.settings import Size
 STATE_FILES = {"@modelcontextprotocol/server-memory": ("MEMORY_FILE_PATH", "memory.jsonl")}
 """Servers that write beside their own code, which is read-only here, unless a variable names another file."""
 
-# Any other module's package must be named: a guess could install a stranger's.
+# Only for these is the package inferred from the module. For others, a guess could install a stranger's.
 _REFERENCE_MODULES = ("mcp_server_fetch", "mcp_server_git", "mcp_server_time")
 
 
@@ -115,7 +115,7 @@ def _is_installed_module(launch: Launch, packages: Iterable[str], image: str | N
 
 
 def _find_code(launch: Launch, folder: Path, check: Callable[[Path], Path]) -> tuple[Launch, Packed | None]:
-    """The launch as a sandbox must make it, and the server's code if that is on this machine."""
+    """The launch with the sandbox's paths, and the server's code if that is on this machine."""
     if launch.kind == "npm":
         return launch._replace(runner=(NPM_PROGRAM,)), None
     if launch.kind in ("script", "node"):

@@ -44,7 +44,7 @@ async def seek_approval(
     arguments = json.dumps(call.arguments or {}, ensure_ascii=False, sort_keys=True)
     question = spell_out(escape_controls(f"Run {call.name} with {arguments}?"))
     if context.protocol_version in MODERN_PROTOCOL_VERSIONS:
-        # So an answer counts only for what was shown, and for one of a cell's calls.
+        # The key ties an answer to the question that was shown, and to one of a cell's calls.
         key = hashlib.sha256(f"{call_id}{question}".encode()).hexdigest()
         if (answer := (params.input_responses or {}).get(key)) is None:
             form = types.ElicitRequestFormParams(message=question, requested_schema=_FORM)

@@ -17,7 +17,7 @@ from toolcell_proto.events import ApprovalRequested
 
 
 class RunningCall:
-    """In the newer protocol a question ends the client's request, so the call may span several."""
+    """In the newer protocol a question ends the client's request, so one call may span several requests."""
 
     def __init__(self, run: Callable[[OnApproval], Coroutine[Any, Any, CallResult]]) -> None:
         self._question: tuple[ApprovalRequested, asyncio.Future[bool | str]] | None = None

@@ -16,7 +16,7 @@ _RENEWED = Lost(
 
 
 class Sessions:
-    """The code tools' session has the id of the connection's workspace, which makes that its own."""
+    """A session works on the workspace that has its id, so the code tools' takes the connection's."""
 
     def __init__(self, workspace_id: str | None) -> None:
         self._workspace_id = workspace_id
@@ -42,7 +42,7 @@ class Sessions:
     async def close(self) -> None:
         for toolset in (*self._open.values(), *self._callees):
             services, id = toolset.services, str(toolset.spec.session_id)
-            # The workspace is final only once its session's worker has let go.
+            # `close_session` also waits for the worker's last commit, after which the workspace is final.
             await (services.close_session if id == self._workspace_id else services.ledger.end_session)(id)
 
     async def _bind(self, toolset: AsyncToolset, ended: AsyncToolset | None) -> AsyncToolset:

@@ -36,7 +36,7 @@ def parameters(function):
 
 def test_a_file_can_say_all_that_an_agent_and_its_tools_take():
     # `allow` is for functions, which a file names as toolsets. The terminal stands for `on_approval`.
-    elsewhere = {"model", "tools", "allow", "on_approval"}
+    elsewhere = {"model", "tools", "allow", "on_approval", "client"}
     assert tables.AgentTable().plain_arguments().keys() == parameters(Agent) - elsewhere
     for function, table in [
         (Agent.as_tool, tables.AgentInFile),

@@ -14,8 +14,8 @@ from toolcell import LoadError, Permissions, UsageError
 from toolcell.client.servers import tell_apart
 from toolcell.client.toolset import AsyncToolset
 from toolcell.interop.mcp_source import ServerOptions, launch_of, pack_server, permissions_of
-from toolcell.mcp_server import _describe
 from toolcell.mcp_server.approval import seek_approval
+from toolcell.mcp_server.translation import describe_tool
 from toolcell_proto.grants import missing_grants, parse_grants
 from toolcell_proto.tools import McpServer, ToolsetSpec, ToolSpec
 from toolcell_runner.mcp.client import Client
@@ -236,7 +236,7 @@ def test_a_question_to_approve_a_call_shows_characters_that_cannot_be_seen():
 
 def test_a_served_tool_that_installs_packages_reaches_the_outside():
     tool = ToolSpec(name="install", description="", parameters={}, permissions=Permissions(packages=True))
-    assert _describe(tool.name, tool).annotations.open_world_hint
+    assert describe_tool(tool.name, tool).annotations.open_world_hint
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from toolcell_proto.errors import UsageError
 from toolcell_proto.limits import MB
-from toolcell_runtime.settings import MAX_FILE_BYTES, Settings, load_settings
+from toolcell_runtime.settings import Settings, load_settings
+from toolcell_runtime.settings.loading import MAX_FILE_BYTES
 from toolcell_runtime.trust import record_trust
 
 FILE = """

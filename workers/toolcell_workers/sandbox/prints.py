@@ -7,7 +7,8 @@ from typing import Literal
 
 from toolcell_proto.limits import MAX_PRINT_BYTES
 from toolcell_proto.wire.frames import FrameError
-from toolcell_workers.secrets import RedactedStream, Secrets
+from toolcell_workers.redactor import RedactedStream
+from toolcell_workers.secrets import Secrets
 
 Report = Callable[[Literal["stdout", "stderr"], str], None]
 

@@ -30,7 +30,7 @@ class LiveMirror:
         self.manifest = EMPTY
         """What the sandbox holds. Links have their targets as the tool wrote them."""
         self.committed = EMPTY
-        """Set it to the manifest that the ledger points to. Other chunks are stored anew as they age."""
+        """The ledger's manifest, set by the caller. Other chunks are stored again before they expire."""
         self.dropped: set[str] = set()
         """Pipes, sockets, and paths that are too long or too deep for the store."""
         self.unsafe_links: set[str] = set()
@@ -66,7 +66,8 @@ class LiveMirror:
     def apply(self, wanted: Manifest) -> None:
         """Make the sandbox hold these entries. After an error, `manifest` says how far it got."""
         check_fit(wanted.entries, self._tool)
-        # A process that reads a file meanwhile should find the old or the new, but both may not fit.
+        # Files are replaced in place, so a reader finds the old or the new. If the disk cannot hold
+        # both, a second try removes the old first.
         if self._send(wanted, in_place=True) and (failures := self._send(wanted, in_place=False)):
             cause = os.strerror(next(iter(failures.values())))
             raise UsageError(f"Could not write {name_some(failures)} in the session: {cause}.")

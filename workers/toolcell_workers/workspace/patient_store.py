@@ -1,4 +1,4 @@
-"""A store that waits out an outage, for files that only their sandbox has."""
+"""A store whose writes wait out an outage, since a call's new files exist only in its sandbox."""
 
 import logging
 import threading
@@ -16,7 +16,7 @@ PATIENCE_SECONDS = 60
 
 
 class PatientStore:
-    """Only writing waits. A call that cannot read has not begun, and waits in the ledger, with no slot."""
+    """Reads do not wait. A call that cannot read its files has not begun, so it goes back to its queue."""
 
     def __init__(self, store: FileStore, interrupted: threading.Event) -> None:
         self._store = store

@@ -1,7 +1,8 @@
 """Keeping a call's secrets out of the files that it leaves, which other tools and the model can read.
 
-What the workspace held before the call is the user's own, and no leak of this call's. So a match stays if its
-file already had that spelling, or if any file had it after the same text, as a copy or a renamed file does.
+A secret that was in the workspace before the call is the user's data, and the call has not leaked it. So a
+match is kept if the same file already held it. It is also kept if any file held it after the same text on its
+line, which covers a file that was copied or renamed.
 """
 
 import codecs
@@ -15,13 +16,13 @@ from toolcell_runtime.store import FileStore
 from toolcell_runtime.store.chunks import read_chunks
 from toolcell_runtime.store.manifest import FOLDER, Entry, Manifest
 from toolcell_runtime.store.paths import as_bytes, check_path, name_some
-from toolcell_workers.secrets import CONTEXT_LENGTH, MARK, MIN_LENGTH_IN_BINARY, RedactedStream, Redactor
+from toolcell_workers.redactor import CONTEXT_LENGTH, MARK, MIN_LENGTH_IN_BINARY, RedactedStream, Redactor
 
 _NOT_TEXT = re.compile("[\0-\6\x0e-\x19\udc80-\udcff]")  # Control characters, and bytes that are not UTF-8.
 
 _Pieces = Iterable[bytes | memoryview]
 Found = dict[tuple[str, ...], dict[str, set[int]]]
-"""By a stored file's digests, each spelling in it and its places. It saves reading a file at every call."""
+"""A cache, by a stored file's digests: each spelling in the file, with the contexts that it occurs in."""
 
 
 class SecretInBinaryError(UsageError):
@@ -49,7 +50,7 @@ class FileRedactor:
             if (
                 (is_binary and len(match[0]) < MIN_LENGTH_IN_BINARY)
                 or match[0] in self._find_in(self._before.entries.get(path, FOLDER))
-                or (match[0], _place(match)) in self._held_by_files
+                or (match[0], _context(match)) in self._held_by_files
             ):
                 return match[0]
             self.redacted.add(path)
@@ -108,22 +109,22 @@ class FileRedactor:
 
     def _find_in(self, entry: Entry) -> dict[str, set[int]]:
         if entry.digests not in self._found:
-            places: dict[str, set[int]] = {}
+            contexts: dict[str, set[int]] = {}
 
             def note(match: re.Match[str]) -> str:
-                places.setdefault(match[0], set()).add(_place(match))
+                contexts.setdefault(match[0], set()).add(_context(match))
                 return ""
 
             stream = RedactedStream(self._redactor, note)
             for text, final in _decode(read_chunks(self._store, self._before.locations, entry.digests)):
                 stream.add(text, final)
-            self._found[entry.digests] = places
+            self._found[entry.digests] = contexts
         return self._found[entry.digests]
 
     @cached_property
     def _held_by_files(self) -> set[tuple[str, int]]:
         found = chain.from_iterable(self._find_in(entry).items() for entry in self._before.entries.values())
-        return {(spelling, place) for spelling, places in found for place in places}
+        return {(spelling, context) for spelling, contexts in found for context in contexts}
 
     @cached_property
     def _held_by_names(self) -> set[str]:
@@ -131,8 +132,8 @@ class FileRedactor:
         return {match[0] for match in self._redactor.find(names)}
 
 
-def _place(match: re.Match[str]) -> int:
-    """Stands for the text before the match on its line. There are few enough places to bound the memory."""
+def _context(match: re.Match[str]) -> int:
+    """A hash of the text before the match on its line. It is short, to bound the cache's memory."""
     before = match.string[max(0, match.start() - CONTEXT_LENGTH) : match.start()]
     return hash(before.rpartition("\n")[2]) % 2**18
 

@@ -36,15 +36,16 @@ class SessionWorkspace:
         self._digest: str | None = None
         self._head = EMPTY
         self._base = EMPTY.entries
-        """What both sides' changes are measured from."""
+        """The base of the three-way merge between the sandbox and the store."""
         self._arrived: str | None = None
         """The head's digest ("" for no files) if all of it has reached the sandbox, and otherwise None."""
         self._pull_notices: tuple[str, ...] = ()
 
     def pull(self, head_hint: str | None) -> None:
-        """Bring in what others have written. Only the first raises UsageError, if the files do not fit.
+        """Bring in what others have written, unless the sandbox already has the version `head_hint`.
 
-        Later, `commit` gives a notice instead, so that a call can still run and make room.
+        If the files do not fit, the first pull raises UsageError. After a later one, `commit` gives a notice
+        instead, so that a call can still run and make room.
         """
         if not self._holds(head_hint):
             self.refresh()
@@ -68,7 +69,7 @@ class SessionWorkspace:
         return self._head.entries
 
     def share(self) -> str | None:
-        """Commit while a cell runs. Returns "", or why that cannot be done, or None to be asked again."""
+        """Commit while a cell runs. Returns "" if it did, the reason if it cannot, or None to try again."""
         with self._lock:
             self.is_behind = True
             try:
@@ -80,7 +81,7 @@ class SessionWorkspace:
             return None
 
     def refresh(self) -> None:
-        """Bring in what others have written, whatever that is."""
+        """Ask the ledger for the latest version, and bring it in."""
         with self._lock:
             self._pull()
 
@@ -123,7 +124,8 @@ class SessionWorkspace:
                 f"/workspace lacks some changes that were made outside the session. {error}",
             )
         finally:
-            # What did not arrive stays a change of the others', and is never taken for the session's.
+            # A path that could not be written keeps its old entry in the base. Otherwise the next commit
+            # would take the sandbox's old version for the session's own change.
             held, self._base = mirror.manifest.entries, head.entries
             if missed := {path for path in {*wanted, *held} if wanted.get(path) != held.get(path)}:
                 arrived = {path: entry for path, entry in head.entries.items() if path not in missed}
@@ -133,7 +135,7 @@ class SessionWorkspace:
         self._is_filled = True
 
     def _commit(self, thorough: bool) -> Collected | None:
-        """None if the workspace has moved on, or another writer has its turn."""
+        """None if another writer has changed the workspace, or is changing it."""
         mirror, head = self._mirror, self._head
         mirror.collect(thorough=thorough)
         own = entries = self._shareable_entries()
@@ -162,7 +164,7 @@ class SessionWorkspace:
             # A stored link may be for another tool's image. Only a new link can make it lead anywhere new.
             unsafe = new
         elif any(entry.target and entry != self._base.get(path) for path, entry in stored.items()):
-            unsafe |= new  # They were judged without a link that has not arrived.
+            unsafe |= new  # A stored link has not arrived yet, and could change where these lead.
         for path in unsafe:
             del entries[path]
         self.private_links = {path: held[path] for path in unsafe | report.dropped_links}

@@ -16,7 +16,7 @@ from toolcell.loop.checks import check_agent_count
 from toolcell.schemas.names import suggest
 from toolcell.server import bodies
 from toolcell_proto.errors import LoadError, UsageError
-from toolcell_runtime.settings import MAX_FILE_BYTES, parse_file
+from toolcell_runtime.settings.loading import MAX_FILE_BYTES, parse_file
 
 # Which table an unknown key is in, by the nearest of these in the location of pydantic's error.
 _TABLES: dict[str, type[BaseModel]] = {

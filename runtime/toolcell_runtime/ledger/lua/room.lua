@@ -61,7 +61,7 @@ end
 
 local read_limits = once_per_operation(function(stack) return r('ZRANGE', key('limits', stack), '0', '-1') end)
 
--- The lowest that any of the stack's roles has set. `name` is a field of settings.py's `Ceiling`.
+-- The lowest that any of the stack's roles has set. `name` is a field of the settings' `Ceiling`.
 local function limit_of(stack, tenant, name)
   local lowest
   for _, text in ipairs(read_limits(stack)) do
