@@ -1,22 +1,16 @@
 """One streamed request to a model, through pydantic-ai's model layer.
 
-A model's client is tied to one event loop, so all the requests of a process run on one loop in the
-background, while the thread of each step waits and passes on what has arrived.
+The request runs in the background, while the step's thread waits and passes on what has arrived.
 """
 
-import asyncio
 import json
-import math
 import threading
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import cache, lru_cache
-from pkgutil import resolve_name
 from typing import Any, cast
 from uuid import uuid4
 
-from anyio.to_thread import current_default_thread_limiter
 from pydantic_ai import messages as ai
 from pydantic_ai.direct import model_request_stream
 from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError
@@ -26,17 +20,19 @@ from pydantic_ai.native_tools import CodeExecutionTool, WebFetchTool, WebSearchT
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
+from toolcell.models.deltas import delta_of
 from toolcell.models.exchange import ChatRequest, Delta, Ending, Fault, Reply, RequestedCall
 from toolcell.models.faults import classify, may_be_about_images
 from toolcell.models.history import History
 from toolcell.models.images import images_of
 from toolcell.models.overflow import WINDOW_FILLED
+from toolcell.models.shared import model_for, run_in_background
 from toolcell.models.specs import LOOP_SETTINGS, MAX_REQUEST_SECONDS, provider_of
 from toolcell.models.usage import usage_of, usage_so_far
 from toolcell.schemas.names import ToolNames
 from toolcell.schemas.portable import portable
 from toolcell_proto.errors import UsageError
-from toolcell_proto.jobs import ModelSpec, Usage
+from toolcell_proto.jobs import Usage
 
 BATCH_SECONDS = 0.05
 
@@ -44,8 +40,6 @@ _HOSTED_TOOLS = {"web_search": WebSearchTool, "web_fetch": WebFetchTool, "code_e
 _MALFORMED = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS")
 # pydantic-ai takes these providers' streams for complete even if they stop before giving a finish reason.
 _UNCHECKED_STREAMS = ("bedrock", "cohere", "groq", "huggingface", "mistral", "xai")
-_building = threading.Lock()
-_starting = threading.Lock()
 
 
 class Exchange:
@@ -60,11 +54,7 @@ class Exchange:
         self._streamed: StreamedResponse | None = None
         self._response: Future[ai.ModelResponse]
         try:
-            # A model with options is not cached: they can hold a whole script.
-            model = _build(request.model) if request.model.options else _named_model(request.model.name)
-            with _starting:
-                loop = _background_loop()
-            self._response = asyncio.run_coroutine_threadsafe(self._ask(model), loop)
+            self._response = run_in_background(self._ask(model_for(request.model)))
         except Exception as error:
             self._response = Future()
             self._response.set_exception(error)
@@ -203,21 +193,6 @@ class Exchange:
             seen.add(call.tool_call_id)
 
 
-def delta_of(event: ai.ModelResponseStreamEvent, has_text: bool) -> Delta | None:
-    match event:
-        case ai.PartStartEvent(part=ai.TextPart(content=text), previous_part_kind=previous):
-            # The reply's whole text has a blank line wherever something else came between its parts.
-            text = f"\n\n{text}" if has_text and previous != "text" else text
-            return ("text", text) if text else None
-        case ai.PartDeltaEvent(delta=ai.TextPartDelta(content_delta=text)) if text:
-            return "text", text
-        case ai.PartStartEvent(part=ai.ThinkingPart(content=thought)) if thought:
-            return "thinking", thought
-        case ai.PartDeltaEvent(delta=ai.ThinkingPartDelta(content_delta=str() as thought)) if thought:
-            return "thinking", thought
-    return None
-
-
 def _ending(response: ai.ModelResponse) -> tuple[Ending, str]:
     details: dict[str, Any] = response.provider_details or {}
     reason = str(details.get("block_reason") or details.get("finish_reason") or response.finish_reason or "")
@@ -247,29 +222,3 @@ def _is_claude(model: Model) -> bool:
 
 def _argument_text(call: ai.ToolCallPart) -> str:
     return call.args if isinstance(call.args, str) else json.dumps(call.args or {}, ensure_ascii=False)
-
-
-@lru_cache(maxsize=64)
-def _named_model(name: str) -> Model:
-    return _build(ModelSpec(name=name))
-
-
-def _build(spec: ModelSpec) -> Model:
-    with _building:  # A first use imports an SDK for seconds. Models already built do not wait for that.
-        model: Model = resolve_name(provider_of(spec).builder)(spec)
-        if "text_calls" in spec.options:
-            model = resolve_name("toolcell.models.text_calls:TextCallsModel")(model, spec)
-    return model
-
-
-@cache
-def _background_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="model-requests", daemon=True).start()
-    asyncio.run_coroutine_threadsafe(_lift_thread_limit(), loop).result()
-    return loop
-
-
-async def _lift_thread_limit() -> None:
-    """Each Bedrock request blocks a thread, and anyio allows 40. The orchestrator's slots are the limit."""
-    current_default_thread_limiter().total_tokens = math.inf

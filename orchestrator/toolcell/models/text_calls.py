@@ -11,7 +11,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from toolcell.formats import Delta, StreamParser
-from toolcell.models.direct import delta_of
+from toolcell.models.deltas import delta_of
 from toolcell.models.local import parser_options
 from toolcell.models.parsed_stream import ParsedStream, offered_tools
 from toolcell_proto.jobs import ModelSpec

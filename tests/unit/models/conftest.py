@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.providers import ProviderServer
-from toolcell.models import direct
+from toolcell.models import direct, shared
 from toolcell.models.exchange import ChatRequest
 from toolcell.models.history import History
 from toolcell_proto.jobs import ModelSpec
@@ -17,10 +17,10 @@ def loopback():
 def provider(loopback, monkeypatch):
     for name, value in loopback.env.items():
         monkeypatch.setenv(name, value)
-    direct._named_model.cache_clear()
+    shared._named_model.cache_clear()
     loopback.expect()
     yield loopback
-    direct._named_model.cache_clear()
+    shared._named_model.cache_clear()
 
 
 @pytest.fixture
