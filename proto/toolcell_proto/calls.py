@@ -126,7 +126,7 @@ class ErrorKind(StrEnum):
     UNAVAILABLE = "unavailable"
 
 
-# A tool that could claim any other kind could fake a denial, or earn a rerun.
+# A sandbox may report only these. With the other kinds, a tool could fake a denial or cause a rerun.
 KINDS_FROM_SANDBOX = frozenset({ErrorKind.INVALID_ARGUMENTS, ErrorKind.FAILED, ErrorKind.EXCEPTION})
 
 _PRINT_END_CHARS = 8 * 1024

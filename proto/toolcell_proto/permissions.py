@@ -13,7 +13,7 @@ _MAX_ITEMS = 256
 
 
 class Permissions(Message):
-    """A request: each item also needs the caller's grant, within the operator's ceiling.
+    """What a tool asks for. Each item also needs the caller's grant, within the operator's ceiling.
 
     Lists become sorted tuples, so that equal requests are equal and can key a pool.
     """

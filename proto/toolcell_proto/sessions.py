@@ -22,7 +22,7 @@ RESTORE_TOOL = "restore_variables"
 """The worker calls these two itself."""
 
 SILENT_TOOLS = frozenset({TRANSFER_TOOL, FETCH_TOOL, SYNC_TOOL, CHECKPOINT_TOOL})
-"""Nobody reads their results, so news of a loss waits for another call."""
+"""Nobody reads their results, so a loss of state is reported with a later call."""
 HIDDEN_TOOLS = SILENT_TOOLS | {COMMAND_TOOL, SAVE_TOOL, RESTORE_TOOL}
 
 Overlap = Literal["later", "all"]

@@ -72,7 +72,7 @@ class ToolsetSource(Message):
     env: dict[str, str] = Field(default_factory=dict, exclude_if=lambda value: not value)
     """Configuration that is not secret. It is there from the first import on."""
     npm_packages: tuple[str, ...] | None = Field(default=None, exclude_if=lambda value: value is None)
-    """If set, even to none, the image has Node. The packages' programs are on its path."""
+    """If it is set, even to an empty list, the image has Node. Their programs are on its path."""
     constraints: tuple[str, ...] = Field(default=(), exclude_if=lambda value: not value)
     """The versions of packages that are installed only if another needs them, as from a lock file."""
     own_packages: tuple[str, ...] = Field(default=(), exclude_if=lambda value: not value)
@@ -98,7 +98,7 @@ class ToolsetSource(Message):
 
 
 class Origin(Message):
-    """Digests of where a toolset came from, by which an idempotency key knows it again after an edit."""
+    """Digests of where a toolset came from. With them, a keyed request still matches after an edit to it."""
 
     path: str
     loader: str

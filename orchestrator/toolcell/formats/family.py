@@ -29,7 +29,7 @@ class Rule:
     means: Means
     read: Reader | None = None
     is_generic: bool = False
-    """Any model writes this if asked to, so it says little about the family."""
+    """Any model writes this marker if it is asked to, so it says little about the family."""
     looks_back: bool = False
     """The tool's name comes before the marker."""
 

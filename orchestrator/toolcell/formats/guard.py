@@ -10,7 +10,7 @@ from typing import Any
 
 GUARD = "\N{WORD JOINER}"
 
-# Any token in bars, whichever model it belongs to; and a guard that was in the text already.
+# Always guarded: any model's token of the form `<|name|>`, and a bracket that already has a guard after it.
 _ALWAYS = rf"<(?=/?[|｜]\S)|<(?=\w{{1,40}}\|>)|[<\[](?={GUARD})"
 _GUARDED = re.compile(rf"(?<=[<\[]){GUARD}")
 

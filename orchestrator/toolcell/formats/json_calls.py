@@ -55,7 +55,7 @@ def read_arguments(scan: Scanner) -> Reading[dict[str, Any]]:
 
 
 def refuse_leftovers(scan: Scanner) -> Reading[None]:
-    """A brace too many closes a call early, and what was read then lacks some of its arguments."""
+    """Refuse a call that an extra brace has closed early, since it would lack some of its arguments."""
     if (yield from scan.sees("}", ', "', ',"')):
         raise Malformed("its braces do not match")
 

@@ -36,7 +36,7 @@ class Json:
     def __init__(self, scan: Scanner) -> None:
         self.scan = scan
         self.objects: list[dict[str, Any]] = []
-        """The objects that are still open, outermost first. After an error: what was read of them."""
+        """The objects that are still open, outermost first. After an error they hold what had been read."""
 
     def value(self, depth: int = 0) -> Reading[Any]:
         first = yield from self.scan.next_visible()
@@ -157,7 +157,7 @@ class Python(Json):
 
 def _unescape_one(match: re.Match[str]) -> str:
     code = match[1]
-    if code in "xuU":  # As in Python. It is likely a Windows path, whose other backslashes would be lost.
+    if code in "xuU":  # Python refuses it too. It is probably a Windows path, which would be garbled.
         raise Malformed("a string holds a broken escape")
     if code[0] in "01234567":
         return chr(int(code, 8))

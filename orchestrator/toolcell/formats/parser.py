@@ -12,7 +12,7 @@ from toolcell.formats.grammar import grammar_for
 from toolcell.formats.reply import Reply, ToolCall, Tools
 from toolcell.formats.scanner import Declined, Malformed, Reading, Scanner
 
-# A model that writes this many is stuck in a loop, and each costs far more than plain text does.
+# A model that writes this many is stuck in a loop, and each is far slower to read than plain text.
 MAX_BROKEN_CALLS = 100
 MAX_FALSE_STARTS = 20_000
 
@@ -130,7 +130,7 @@ class StreamParser:
             self._reply.write(text)
 
     def _is_quoted(self, marker: str) -> Reading[bool]:
-        """A marker alone in backticks is being talked about."""
+        """Whether the marker is alone in backticks, where the model mentions it and does not use it."""
         scan = self._scan
         return scan.before(marker) == "`" != scan.before("`" + marker) and (yield from scan.peek()) == "`"
 

@@ -61,7 +61,7 @@ class Reply:
         self.is_quoting = False
         """It has repeated guarded text, so only calls with a marker count from here on."""
         self.muted = False
-        """Text is dropped from here on: it is the rest of a broken call, or about an invented result."""
+        """Further text is dropped. It is the rest of a broken call, or it discusses an invented result."""
         self.ended = False
         self.last_call_at = 0
         """The number of pieces of content before the last call."""

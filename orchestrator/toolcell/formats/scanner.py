@@ -37,7 +37,7 @@ class Markers:
 
 
 def _as_tree(ordered: Iterable[str], otherwise: str) -> str:
-    """A pattern that branches one character at a time, so that its cost does not grow with the markers."""
+    """A pattern in the form of a prefix tree, so that more markers do not make a search slower."""
     branches = []
     for first, group in groupby(ordered, key=lambda marker: marker[0]):
         rests = [marker[1:] for marker in group]
@@ -157,7 +157,10 @@ class Scanner:
         return found
 
     def missing(self, *literals: str) -> Reading[Malformed]:
-        """The error for when none of the literals came next. It reads one that the end of text cut short."""
+        """The error for when none of the literals came next.
+
+        If the text ends partway through one, the cursor moves to the end, so the call counts as cut off.
+        """
         yield from self.next_visible()
         for literal in literals:
             if self.closed and literal.startswith(self._window[self._cursor : self._cursor + len(literal)]):

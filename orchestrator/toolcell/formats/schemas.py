@@ -49,7 +49,7 @@ class Schema:
 
     def child(self, key: str | int) -> "Schema":
         """The schema of an object's member, or of an array's item."""
-        if isinstance(key, int):  # Past any leading ones, all items have one schema.
+        if isinstance(key, int):  # All items after `prefixItems` have one schema, so they share an entry.
             key = min(
                 key, max((len(members(node, "prefixItems", list)) for node in self._branches), default=0)
             )
@@ -63,7 +63,7 @@ class Schema:
             return text
         if text in self._choices or self.types == {"string"}:
             return text
-        # Where text would do, only an exact spelling is taken for anything else: `007` stays as it is.
+        # If a string is allowed, only an exact literal is converted. So `007` stays a string.
         could_be_text = not self.types or "string" in self.types
         try:
             value = _read_exact(text) if could_be_text else _read_loose(text)

@@ -1,4 +1,4 @@
-"""What a cell may call, and under which rules. The cell's worker goes by this alone."""
+"""What a cell may call, and under which rules. The cell's worker trusts nothing else."""
 
 from collections.abc import Callable, Sequence
 

@@ -47,7 +47,7 @@ class _Call:
     name: str = ""
     arguments: str = ""
     name_was_repeated: bool = False
-    """Since the last piece of the arguments."""
+    """The server has sent the name again since the last piece of the arguments."""
 
     @property
     def is_complete(self) -> bool:

@@ -25,7 +25,7 @@ _EVICTED = "newer images have taken its place. Ask for it again if you need it"
 
 @dataclass(frozen=True)
 class ImageLimits:
-    """Sizes are of the files, a quarter below the base64 that providers count. Totals leave room for text."""
+    """Sizes are of files, so a quarter less than providers' limits on base64. Totals leave room for text."""
 
     media_types: Sequence[str] = MEDIA_TYPES
     bytes_each: int = 12 * _MB
@@ -76,7 +76,7 @@ def fit_images(messages: Sequence[ModelMessage], provider: str) -> list[ModelMes
                     new.append(image)
                 else:
                     image.withheld_because = _TOO_MANY
-        # Half go at once, because each change to an old message makes the provider's prompt cache miss.
+        # Half are dropped at once, since each change to an old message makes the prompt cache miss.
         while not _fit(older + new, limits):
             half = (len(older) + 1) // 2
             for image in older[:half]:

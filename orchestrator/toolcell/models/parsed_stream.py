@@ -51,7 +51,7 @@ class ParsedStream(StreamedResponse):
             yield from self._parts_manager.handle_text_delta(vendor_part_id=1, content=delta.content)
 
     def get(self) -> ai.ModelResponse:
-        """The parser has the last word, since a late `</think>` turns text already shown into reasoning."""
+        """The parser's result replaces the streamed parts, since a late `</think>` makes text reasoning."""
         response = super().get()
         if not self.parser.ended:
             return response

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pydantic_ai.models import Model
     from pydantic_ai.providers import Provider
 
-_ANY_SERVER = ("openai-chat", "llamacpp", "completion")  # Nothing is assumed of these but their protocol.
+_ANY_SERVER = ("openai-chat", "llamacpp", "completion")  # Any server that speaks OpenAI's protocol.
 _URL_PARAMETERS = ("base_url", "api_base", "azure_endpoint", "api_host")
 _BEDROCK_CONNECTIONS = 1000  # The most that are kept for reuse. boto3 keeps 10, fewer than a role's slots.
 
@@ -103,7 +103,7 @@ def _shared_provider(name: str, key: str | None, url: str | None, **options: Any
 
 
 def _restrict(client: Any, name: str, key: str | None) -> None:
-    """Turn off what an SDK does unasked, where no setting of a request can."""
+    """Turn off the retries and headers that an SDK adds itself, where no setting of a request can."""
     if name.removeprefix("gateway/") == "bedrock":
         client.meta.events.unregister("needs-retry.bedrock-runtime", unique_id="retry-config-bedrock-runtime")
         # pydantic-ai builds the client, and has no option for its pool.

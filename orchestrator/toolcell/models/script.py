@@ -11,7 +11,7 @@ from toolcell_proto.jobs import ModelSpec
 ScriptedCall = tuple[str, Mapping[str, Any] | str]
 ScriptedStep = str | ScriptedCall | Sequence[str | ScriptedCall]
 
-MAX_PARTS = 1000  # In one step. It is also the most words that a step sends one by one.
+MAX_PARTS = 1000  # The most texts and calls in one step, and the most words that it streams singly.
 
 _PLACEHOLDER = re.compile(r"\{\{\s*(?:(prompt)|(?:result|results\[(-?\d+)\])((?:\.[\w-]+)*))\s*\}\}")
 

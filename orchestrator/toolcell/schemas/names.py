@@ -21,7 +21,7 @@ class ToolNames:
         self._wire = {real: wire for wire, real in self._real.items()}
 
     def to_wire(self, name: str) -> str:
-        """Also for a name that the model made up, which a provider would reject in the history."""
+        """It also takes a name that the model made up, since a provider checks the names in the history."""
         return self._wire.get(name) or (name if _ACCEPTED.fullmatch(name) else self._spare_name(name))
 
     def from_wire(self, name: str) -> str:
@@ -44,7 +44,7 @@ def identifier(name: str) -> str:
 
 
 def function_name(name: str) -> str:
-    """What code calls a tool. With a builtin's name, `list(...)` would be a call of the tool."""
+    """The tool's name in a model's code. It must not hide a builtin, so `list` becomes `list_`."""
     plain = identifier(name)
     return f"{plain}_" if plain in BUILTINS else plain
 

@@ -14,7 +14,7 @@ from toolcell_proto.json_schema import members, objects_in, resolve
 MAX_INLINED_BYTES = 128 * 1024  # Thirty definitions that each use the next twice would make gigabytes.
 
 _MAX_DEPTH = 40
-_MAX_REPEATS = 2  # Of a definition inside itself.
+_MAX_REPEATS = 2  # How many times a recursive definition is written out.
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 _DEFINITIONS = ("$defs", "definitions")
 _PLAIN_REFERENCE = re.compile(r"#(/(\$defs|definitions)/[^/]+)?")
@@ -63,7 +63,7 @@ def as_object(schema: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def inline_references(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """The schema with no `$ref`. Of what is endless or too large to write out, only the type is left."""
+    """The schema with no `$ref`. A definition that is endless or too large is reduced to its type."""
     room = MAX_INLINED_BYTES
     sizes: dict[int, int] = {}
 

@@ -83,16 +83,16 @@ class Entry(_Documented):
     """The state in words, such as "exit code 1"."""
     is_open: bool
     waiting: str | None = None
-    """Completes "waiting for"."""
+    """What it is waiting for, worded to follow "waiting for"."""
     parent_id: str | None = None
     """The call whose code, or whose sub-agent, made this one."""
     job_id: str | None = None
-    """That of the sub-agent that this call started, or that made it."""
+    """The job of the sub-agent that this call started, or that made this call."""
     approval: Approval | None = None
     decision: Decision | None = None
     phases: tuple[Phase, ...] = ()
     parts: tuple[Part, ...] | None = None
-    """Null if they are as they were at the event that the reader named."""
+    """Null if they have not changed since the event that the reader named."""
     image_count: int = 0
     images: tuple[Image, ...] = ()
     """Only in an entry that is read whole."""

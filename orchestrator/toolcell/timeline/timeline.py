@@ -91,7 +91,7 @@ class Timeline:
         for track in self._open.values():
             is_new = seen == START or order_of(track.last_event_id) > order_of(seen)
             yield track.entry(step if track.kind == "step" else by_id.get(track.id), with_parts=is_new)
-        if step and not self._open:  # No event tells of a step until an orchestrator has taken it.
+        if step and not self._open:  # A step has no event until an orchestrator has taken it.
             yield Track(
                 self._step_id(self._step + 1), len(self._tracks), "step", "model", self._due_ms
             ).entry(step)

@@ -141,7 +141,7 @@ class _SpanBuilder:
         tracks = [track for id in (*self._steps, *self._calls) if (track := self._timeline.track(id))]
         parts = [*self._requests, *(span for track in tracks for span in self._spans_of(track))]
         if not self._finish and self._last_ns and all(track.outcome for track in tracks):
-            # No event tells of a step until an orchestrator has taken it.
+            # A step has no event until an orchestrator has taken it.
             wait = Phase(kind="queued", start_ms=self._last_ns // _MS, end_ms=None)
             parts.append(self._span(SpanName.QUEUE_WAIT, self._spec.trace, "next", wait))
         return [self._root(parts), *parts]

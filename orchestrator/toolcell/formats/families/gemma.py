@@ -122,7 +122,7 @@ def _has_quotes(scan: Scanner, start: int) -> Reading[bool]:
 
 
 def _end_thought(scan: Scanner, reply: Reply) -> Reading[None]:
-    """Unlike `</think>`, this marker strays into answers, so it says nothing of the text before it."""
+    """Models also write this marker in answers. So unlike `</think>`, it makes no earlier text reasoning."""
     reply.end_reasoning()
     yield from ()
 

@@ -44,7 +44,7 @@ def _read_call(scan: Scanner, reply: Reply, name: str) -> Reading[None]:
     has_no_body = yield from scan.sees("<|call|>")
     reply.call(name, {} if has_no_body else (yield from read_arguments(scan)))
     start = scan.position
-    # A model that runs on may make more calls, but anything that it says rests on no result.
+    # A model that does not stop here may make more calls. Its text is dropped, since it has seen no result.
     if (yield from scan.accept("<|call|>")) and (yield from scan.sees("<|start|>assistant", "<|channel|>")):
         reply.muted = True
     else:
@@ -73,7 +73,7 @@ def _read_short_call(scan: Scanner, reply: Reply) -> Reading[None]:
 
 
 def _end_message(scan: Scanner, reply: Reply) -> Reading[None]:
-    """For Phi the same marker ends the whole reply."""
+    """Declines unless the reply is in this format, since for Phi the same marker ends the whole reply."""
     if reply.format != "gpt" and not (yield from scan.sees("<|start|>", "<|channel|>")):
         raise Declined
     reply.end_reasoning()

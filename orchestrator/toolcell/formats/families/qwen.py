@@ -63,7 +63,7 @@ def _read_value(scan: Scanner, is_awaited: Callable[[str], bool]) -> Reading[str
 
 
 def _without_line_breaks(text: str) -> str:
-    """One at each end belongs to the tags. The first shows which kind the model uses."""
+    """One line break at each end belongs to the tags. The first shows whether the model writes CRLF."""
     line_break = "\r\n" if text.startswith("\r\n") else "\n"
     return text.removeprefix(line_break).removesuffix(line_break)
 

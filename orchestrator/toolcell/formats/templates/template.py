@@ -1,7 +1,7 @@
 """A chat template, and what it can express.
 
-Templates drop what they do not know without a word. So each is first tried on small conversations, and
-whatever fails to appear in those is afterwards written into the messages that it does render.
+A template silently drops what it does not support. So each is first tried on small conversations. Whatever
+it drops from those, such as tool results, is from then on written into the messages that it does render.
 """
 
 import re
@@ -67,7 +67,7 @@ class ChatTemplate:
         **variables: Any,
     ) -> str:
         markers = self._markers | {token for token in (bos_token, eos_token) if len(token) > 1}
-        # Instructions are the caller's own words. All else may quote anybody, a tool's description included.
+        # Only the instructions are trusted. All other text is guarded, and so are the tools' descriptions.
         history = [
             message if message["role"] == "system" else guard(message, markers)
             for message in conversation.normalise(messages)
