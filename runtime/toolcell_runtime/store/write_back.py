@@ -42,9 +42,9 @@ def write_back(store: FileStore, before: Manifest, after: Manifest, roots: Mappi
     written = []
     for root, original in roots.items():
         is_folder = original.is_dir()
-        folder, start = (original, root) if is_folder else (original.parent, PurePosixPath(root).parent)
+        folder, start = (original, "") if is_folder else (original.parent, original.name)
         names = {
-            str(PurePosixPath(path).relative_to(start)): path
+            str(start / PurePosixPath(path).relative_to(root)): path
             for path in changed[root]
             # A single file never becomes a link, which could point to one of its neighbours.
             if (path != root if is_folder else after.entries.get(path, FOLDER).kind != "link")

@@ -52,6 +52,13 @@ def test_changes_are_made_and_what_the_user_changed_meanwhile_is_kept(store, fol
     assert not (folder.parent / "stray").exists()
 
 
+def test_a_file_with_another_name_in_the_workspace_goes_back_under_its_own(store, folder):
+    roots = {"a-2": folder / "a"}
+    before, after = change(store, roots, {"a-2": "new"})
+    assert write_back(store, before, after, roots) == [folder / "a"]
+    assert (folder / "a").read_text() == "new"
+
+
 def test_a_single_file_gives_no_way_to_its_neighbours(store, folder):
     roots = {"a": folder / "a", "d": folder / "d"}
     before, after = change(store, roots, {"a": "new", "b": "new"}, links=[("d", ".env")])
