@@ -106,7 +106,6 @@ def demo(
       toolcell demo
       toolcell demo --model google:gemini-3.8-flash
     """
-    from toolcell.cli.follow import result_record
     from toolcell.models.specs import to_model_spec
 
     driver = to_model_spec(model).name if model else "scripted, so it needs no key. The calls are real"
@@ -129,9 +128,8 @@ def demo(
             trace(results[0].job_id)
             console.show(_NEXT_STEPS)
     if json:
-        console.show_json(
-            {"ok": results[-1].ok, "model": model or "scripted", "jobs": [*map(result_record, results)]}
-        )
+        jobs = [*map(console.result_record, results)]
+        console.show_json({"ok": results[-1].ok, "model": model or "scripted", "jobs": jobs})
     raise typer.Exit(0 if results[-1].ok else 1)
 
 

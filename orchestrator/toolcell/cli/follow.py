@@ -11,7 +11,6 @@ import typer
 
 from toolcell.cli import console
 from toolcell.cli.attending import attend_to, describe_call, events_while_moving
-from toolcell.cli.console import result_record as result_record
 from toolcell.cli.narrator import Narrator
 from toolcell.client.blocking import Job
 from toolcell.client.job import OnApproval
@@ -70,7 +69,7 @@ def report_and_exit(job: Job, out: Path | None, *, json: bool = False) -> None:
     if out:
         console.note_saved(len(job.files.download(out)), out)
     if json:
-        console.show_json(result_record(result))
+        console.show_json(console.result_record(result))
     if not result.ok:
         console.note(f"The job ended with {result.finish_reason}. {result.error or ''}".strip(), color="red")
     spent = ", ".join(
