@@ -73,7 +73,7 @@ def submit_group(stack: Stack, provider: ProviderServer) -> None:
     provider.expect(*(refusal if number in (2, 6) else Say("59.00") for number in range(8)))
     for number in range(8):
         prompt = f"Find the total of invoice {1041 + number}"
-        client.submit(Agent("anthropic:claude-sonnet-4-5"), prompt, group="invoices").result()
+        client.submit(Agent("anthropic:claude-sonnet-4-6"), prompt, group="invoices").result()
 
 
 def main() -> None:

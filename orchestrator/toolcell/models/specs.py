@@ -1,5 +1,6 @@
 """What can be checked of a model's name and settings without importing an SDK."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
@@ -117,7 +118,7 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             raise UsageError(
                 f"{name!r} is not a model setting that a job may give. {suggest(name, MODEL_SETTINGS)}"
             )
-        if not isinstance(value, MODEL_SETTINGS[name]):
+        if not _fits(value, MODEL_SETTINGS[name]):
             raise UsageError(f"The model setting {name!r} cannot be {value!r}.")
         if isinstance(value, str) and value not in (words := _SETTING_WORDS[name]):
             raise UsageError(f"The model setting {name!r} cannot be {value!r}. {suggest(value, words)}")
@@ -125,6 +126,12 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             raise UsageError(f"The model setting {name!r} must be above zero.")
     if settings.get("timeout", 0) > MAX_REQUEST_SECONDS:
         raise UsageError(f"The model setting 'timeout' can be at most {MAX_REQUEST_SECONDS} seconds.")
+
+
+def _fits(value: object, types: type | tuple[type, ...]) -> bool:
+    if isinstance(value, bool):  # To Python it is an int too.
+        return bool in (types if isinstance(types, tuple) else (types,))
+    return isinstance(value, types) and not (isinstance(value, float) and not math.isfinite(value))
 
 
 def check_hosted_tools(names: Iterable[str]) -> None:

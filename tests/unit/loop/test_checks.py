@@ -33,6 +33,8 @@ READER = SubAgent(name="reader", description="", agent=AgentSpec(model=ModelSpec
         ({"settings": {"openai_previous_response_id": "resp_1"}}, "not a model setting"),
         ({"settings": {"temprature": 0}}, "Did you mean 'temperature'"),
         ({"settings": {"temperature": "warm"}}, "cannot be 'warm'"),
+        ({"settings": {"temperature": float("nan")}}, "cannot be nan"),
+        ({"settings": {"max_tokens": True}}, "cannot be True"),
         ({"settings": {"thinking": "hard"}}, "Choose from: minimal"),
         ({"settings": {"max_result_chars": 0}}, "above zero"),
         ({"settings": {"timeout": 1e9}}, "at most 3600 seconds"),
