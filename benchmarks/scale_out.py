@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from benchmarks.machine import ADD, add, running_stack, write_tools
 from benchmarks.report import print_table
-from toolcell import Toolset
+from toolcell import Client, Toolset
 
 SLOTS = 16
 NAP_SECONDS = 0.5
+_MOST_WARM_UPS = 30
 TOOLS = f"""{ADD}
 import time
 
@@ -76,14 +77,24 @@ def redis_cpu_per_call(scale: float = 1) -> RedisCpu:
     return RedisCpu(alone["Redis"] / few, loaded["Redis"] / many)
 
 
+def warm_up(client: Client, tools: Toolset, slots: int) -> None:
+    """Until each slot has a container. Calls share the first few meanwhile, so a count of calls won't do."""
+    for _ in range(_MOST_WARM_UPS):
+        run_calls(tools, "nap", 4 * slots)
+        if all(sum(role.sandboxes.values()) >= SLOTS for role in client.status().roles):
+            return
+    print(f"Some of the {slots} slots have no container yet, so their row includes starting those.")
+
+
 def more_workers(scale: float) -> None:
     rows = []
     with running_stack(workers=0, orchestrators=0) as stack:
         for count in (1, 2, 4):
             while len(stack.workers) < count:
                 stack.start_role("worker", "--concurrency", SLOTS)
-            tools, most = stack.client().load(write_tools(stack, TOOLS)), count * SLOTS / NAP_SECONDS
-            run_calls(tools, "nap", round(most * 8 * scale))  # Each slot starts a container.
+            client, most = stack.client(), count * SLOTS / NAP_SECONDS
+            tools = client.load(write_tools(stack, TOOLS))
+            warm_up(client, tools, count * SLOTS)
             rate = run_calls(tools, "nap", round(most * 8 * scale))
             rows.append((count, count * SLOTS, f"{rate:.0f}", f"{rate / most:.0%}"))
     print_table(("Workers", "Slots", f"Calls of {NAP_SECONDS} s, a second", "Of what the slots allow"), rows)
