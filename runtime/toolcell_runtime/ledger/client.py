@@ -36,6 +36,7 @@ from toolcell_runtime.ledger.records import job_fields, owned, work_fields
 from toolcell_runtime.ledger.replies import JobReply, MessagePage, StatusReply, parse
 from toolcell_runtime.ledger.script import (
     DAMAGED,
+    NO_WORKSPACE,
     Command,
     DamagedValueError,
     MissingBundleError,
@@ -182,7 +183,7 @@ class LedgerClient:
         """The digest of a workspace's manifest. A job's workspace has the job's id."""
         head = await self.connection.send(("HGET", key("workspaces"), owned(self.tenant, id)))
         if head is None:
-            raise NotFoundError(f"There is no workspace {id}. It may have expired.")
+            raise NotFoundError(NO_WORKSPACE.format(id))
         return head.decode() or None
 
     # Direct calls and loads

@@ -66,6 +66,11 @@ DAMAGED = (
 )
 BUNDLE_EXPIRED = "The toolset's code has expired from Redis. Load the toolset again."
 BUSY = "Redis is near its memory limit, so new work has to wait. Let jobs finish, or raise its maxmemory."
+_KEPT = "A finished job is kept for TOOLCELL_RETENTION_SECONDS, 7 days by default, unless it is deleted."
+NO_WORKSPACE = (
+    "There is no workspace {}. Check the id and the tenant, or make a new one. A workspace is deleted with "
+    "its job, or once it has gone unused for TOOLCELL_RETENTION_SECONDS, 7 days by default."
+)
 _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
     "budget_spent": (UsageError, "{} Nothing more was retried. Raise the budget first."),
     "busy": (BusyError, BUSY),
@@ -107,8 +112,11 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
         "Redis holds records of format {}, which a newer toolcell wrote. Upgrade toolcell to read them.",
     ),
     "no_bundle": (MissingBundleError, BUNDLE_EXPIRED),
-    "no_group": (NotFoundError, "There is no group {!r}. Its jobs may have expired."),
-    "no_job": (NotFoundError, "There is no job {}. It may have expired; `toolcell jobs` lists the rest."),
+    "no_group": (NotFoundError, "There is no group {!r}. A group ends with its last job. " + _KEPT),
+    "no_job": (
+        NotFoundError,
+        "There is no job {}. Check the id and the tenant with `toolcell jobs`. " + _KEPT,
+    ),
     "no_session": (
         NotFoundError,
         "There is no session {}. It was closed, or has reached the end of its life.",
@@ -118,7 +126,7 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
         "A large value is in a file store that this process cannot reach, and no role that can is running. "
         "Start one, or set TOOLCELL_STORE to the store that the roles use.",
     ),
-    "no_workspace": (NotFoundError, "The workspace does not exist. It may have expired; make a new one."),
+    "no_workspace": (NotFoundError, NO_WORKSPACE),
     "not_pending": (UsageError, "Call {} is not waiting for a decision. It may have been decided already."),
     "sub_agent": (UsageError, "This is a sub-agent, which is a part of job {}. Delete that."),
     "tokens_spent": (

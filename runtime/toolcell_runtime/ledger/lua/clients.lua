@@ -24,8 +24,9 @@ end)
 
 -- A job's workspace has no expiry of its own: it goes with the job.
 local function use_workspace(workspace, retention)
-  if r('HEXISTS', key('workspaces'), workspace) == 0 then refuse('no_workspace') end
-  local is_a_jobs = r('EXISTS', key('job', string.match(workspace, '[^/]*$'))) == 1
+  local id = string.match(workspace, '[^/]*$')
+  if r('HEXISTS', key('workspaces'), workspace) == 0 then refuse('no_workspace', id) end
+  local is_a_jobs = r('EXISTS', key('job', id)) == 1
   if not is_a_jobs then keep_for(retention, 'workspace', workspace) end
 end
 
