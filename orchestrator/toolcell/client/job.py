@@ -4,8 +4,8 @@ import getpass
 import math
 import re
 import time
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -32,9 +32,11 @@ from toolcell_proto.events import (
 from toolcell_proto.fields import check_fields
 from toolcell_proto.jobs import FinishReason, JobResult, JobSpec, JobStatus
 from toolcell_proto.spans import Span
+from toolcell_runtime.ledger.connection import giving_up_at
 from toolcell_runtime.ledger.deletion import delete_job
 from toolcell_runtime.ledger.mailbox import Outcome, Watch
 from toolcell_runtime.ledger.retrying import retry_job
+from toolcell_runtime.ledger.script import UnreachableError
 from toolcell_runtime.ledger.status import JobState, JobSummary, Waiting
 
 _START = "0-0"
@@ -43,7 +45,7 @@ _BLOCK_SECONDS = 0.25
 
 class JobTimeoutError(TimeoutError):
     activity = ""
-    """What the job was doing."""
+    """What the job was doing, unless Redis could not be reached."""
 
 
 class AsyncJob:
@@ -139,14 +141,15 @@ class AsyncJob:
                 if isinstance(event, ApprovalRequested):
                     await self._ask_callback(event)
             if not events and outcome is Outcome.OVER:
-                await self.state()  # This raises if the job is gone.
+                with self._until(deadline):
+                    await self.state()  # This raises if the job is gone.
                 return
             if not events:
                 outcome = await self._wait(
                     Watch("event", self._ledger.tenant, self.id, cursor), deadline, outcome
                 )
             elif time.monotonic() > deadline:
-                raise await self._timed_out()
+                raise await self._timed_out(deadline)
 
     async def result(self, timeout: float | None = None) -> JobResult:
         """Wait for the end. After `timeout` seconds this raises TimeoutError, and the job goes on."""
@@ -157,12 +160,14 @@ class AsyncJob:
         while not result:
             watch = Watch("finish", self._ledger.tenant, self.id)
             if self.on_approval or self.callbacks.approvers:
-                state = await self.state()
+                with self._until(deadline):
+                    state = await self.state()
                 watch = Watch("request", self._ledger.tenant, self.id, state.request_count)
                 for request in state.pending:
                     await self._ask_callback(request)
             outcome = await self._wait(watch, deadline, outcome)
-            result = await self._ledger.read_result(self.id)
+            with self._until(deadline):
+                result = await self._ledger.read_result(self.id)
         return self._typed(self._with_ids(result))
 
     async def approve(self, call_id: str, *, by: str | None = None) -> None:
@@ -243,20 +248,37 @@ class AsyncJob:
     def _with_ids(self, result: JobResult) -> JobResult:
         return result.model_copy(update={"job_id": self.id, "trace_id": self.trace_id})
 
-    def _direct(self, deadline: float) -> AbstractContextManager[float]:
-        return self._ledger.mailbox.direct(max(0, min(_BLOCK_SECONDS, deadline - time.monotonic())))
+    @contextmanager
+    def _until(self, deadline: float) -> Iterator[None]:
+        """Keeps an outage of Redis from outlasting the caller's timeout."""
+        try:
+            with giving_up_at(deadline):
+                yield
+        except UnreachableError as error:
+            if time.monotonic() < deadline:
+                raise
+            raise JobTimeoutError(f"Job {self.id} could not be read in time. {error}") from None
+
+    @contextmanager
+    def _direct(self, deadline: float) -> Iterator[float]:
+        most_seconds = max(0, min(_BLOCK_SECONDS, deadline - time.monotonic()))
+        with self._until(deadline), self._ledger.mailbox.direct(most_seconds) as seconds:
+            yield seconds
 
     async def _wait(self, watch: Watch, deadline: float, last: object) -> bytes | Outcome:
         """`last` is the outcome of the wait before this, if there was one."""
         on_check = self._check_progress if self.services.on_waiting or self.services.stack.id else None
-        if on_check and last is None:
-            await on_check()
-        if (outcome := await self._ledger.wait_for(watch, on_check, deadline)) is None:
-            raise await self._timed_out()
+        with self._until(deadline):
+            if on_check and last is None:
+                await on_check()
+            outcome = await self._ledger.wait_for(watch, on_check, deadline)
+        if outcome is None:
+            raise await self._timed_out(deadline)
         return outcome
 
-    async def _timed_out(self) -> TimeoutError:
-        activity = (await self.state()).activity
+    async def _timed_out(self, deadline: float) -> TimeoutError:
+        with self._until(deadline):
+            activity = (await self.state()).activity
         error = JobTimeoutError(f"Job {self.id} is {activity}.")
         error.activity = activity
         return error

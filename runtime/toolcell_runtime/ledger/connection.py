@@ -13,11 +13,13 @@ nobody acts on anything that a failover could undo, whether they wrote it, wrote
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
@@ -54,6 +56,19 @@ _ASK_REPLICAS: tuple[Command, ...] = (
     ("EXPIRE", key("replicas", "count"), 10**9),
     ("HGET", key("replicas", "count"), "count"),
 )
+_LAST_TRY_SECONDS = 2  # How long an answer is awaited past a deadline.
+
+_deadline = ContextVar("deadline", default=math.inf)
+
+
+@contextmanager
+def giving_up_at(deadline: float) -> Iterator[None]:
+    """Past this `time.monotonic`, an exchange is still tried once, but an outage is not waited out."""
+    token = _deadline.set(deadline)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
 
 
 class _Pool:
@@ -128,7 +143,7 @@ class Connection(ABC):
             # A login that has worked may yet be added to a new primary.
             is_lost_login = self._has_answered and isinstance(error, exceptions.AuthenticationError)
             is_passing = is_lost_login or redis_errors.is_passing(error)
-            return is_passing and time.monotonic() - started < patience_for(error)
+            return is_passing and time.monotonic() < min(started + patience_for(error), _deadline.get())
 
         try:
             try:
@@ -248,8 +263,17 @@ class BlockingConnection(Connection):
         return self._pools.get(pid) or self._pools.setdefault(pid, _Pool(FairSemaphore(MAX_EXCHANGES)))
 
     async def _talk(self, link: Any, commands: Sequence[Command]) -> list[Any]:
-        link.send_packed_command(link.pack_commands(commands), check_health=False)
-        return [link.read_response() for _ in commands]
+        if (seconds := _seconds_to_answer(link)) is None:
+            link.send_packed_command(link.pack_commands(commands), check_health=False)
+            return [link.read_response() for _ in commands]
+        usual = link.socket_timeout, link.socket_connect_timeout
+        link.socket_timeout, link.socket_connect_timeout = seconds, min(seconds, usual[1])
+        try:
+            link.send_packed_command(link.pack_commands(commands), check_health=False)
+            return [link.read_response(timeout=seconds) for _ in commands]
+        finally:
+            link.socket_timeout, link.socket_connect_timeout = usual
+            link.update_current_socket_timeout(usual[0])
 
     async def _disconnect(self, link: Any) -> None:
         link.disconnect()
@@ -282,13 +306,23 @@ class AsyncConnection(Connection):
         task = asyncio.current_task()
         assert task
         cancellations = task.cancelling()
-        await link.send_packed_command(link.pack_commands(commands), check_health=False)
-        if task.cancelling() > cancellations:  # In Python 3.11, `wait_for` can swallow one as it returns.
-            raise asyncio.CancelledError
-        return [await link.read_response() for _ in commands]
+        try:
+            async with asyncio.timeout(_seconds_to_answer(link)):
+                await link.send_packed_command(link.pack_commands(commands), check_health=False)
+                if task.cancelling() > cancellations:  # Python 3.11's `wait_for` can swallow one.
+                    raise asyncio.CancelledError
+                return [await link.read_response() for _ in commands]
+        except TimeoutError:
+            raise exceptions.TimeoutError("No answer in time") from None
 
     async def _disconnect(self, link: Any) -> None:
         await link.disconnect(nowait=True)
+
+
+def _seconds_to_answer(link: Any) -> float | None:
+    """None unless a deadline comes before the link's own timeout."""
+    seconds = max(0, _deadline.get() - time.monotonic()) + _LAST_TRY_SECONDS
+    return seconds if seconds < link.socket_timeout else None
 
 
 def identify(url: str) -> str:

@@ -16,9 +16,11 @@ import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import Context
 from copy import copy
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Literal, NamedTuple, TypeVar
@@ -152,7 +154,8 @@ class Mailbox:
                 self._calls.add(watch)
             if self._reader and self._reader.is_alive():
                 return
-            self._reader = threading.Thread(target=self._read, name="toolcell-mailbox", daemon=True)
+            read = partial(Context().run, self._read)  # It must not inherit this caller's deadline.
+            self._reader = threading.Thread(target=read, name="toolcell-mailbox", daemon=True)
             with suppress(RuntimeError):  # Python starts no thread once it has begun to exit.
                 self._reader.start()
                 return
