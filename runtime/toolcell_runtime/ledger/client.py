@@ -27,6 +27,7 @@ from toolcell_proto.events import (
 from toolcell_proto.jobs import JobResult, JobSpec, JobStatus, job_id_of
 from toolcell_proto.limits import MB
 from toolcell_proto.tools import ToolsetSpec
+from toolcell_runtime.ledger import chunks
 from toolcell_runtime.ledger.connection import Connection
 from toolcell_runtime.ledger.history import PAGE, Histories
 from toolcell_runtime.ledger.idempotency import KeyUse
@@ -50,7 +51,7 @@ from toolcell_runtime.ledger.status import JobState, JobSummary, StackStatus, Wa
 from toolcell_runtime.ledger.values import INLINE_BYTES, MARK, Account, Values
 
 _TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # It becomes part of keys.
-_CHUNK_BYTES = MB  # Redis serves nobody else while it moves a value.
+_BUNDLE_CHUNK_BYTES = MB  # Part of the stored format: a bundle with this many chunks is not written again.
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -145,12 +146,11 @@ class LedgerClient:
     @_waits_for_room
     async def store_bundle(self, digest: str, archive: bytes) -> None:
         bundle = owned(self.tenant, digest)
-        starts = range(0, len(archive), _CHUNK_BYTES)
-        stored = await self._run("reserve_bundle", bundle=bundle, chunks=len(starts), bytes=len(archive))
-        if stored < len(starts):
-            for number, start in reversed(list(enumerate(starts))):  # Chunk 0 marks the bundle as whole.
-                chunk = archive[start : start + _CHUNK_BYTES]
-                await self.connection.send(("HSET", key("bundle", bundle), number, chunk))
+        parts = chunks.split(archive, _BUNDLE_CHUNK_BYTES)
+        stored = await self._run("reserve_bundle", bundle=bundle, chunks=len(parts), bytes=len(archive))
+        if stored < len(parts):
+            for number, chunk in parts:
+                await self.connection.send(("HSET", key("bundle", bundle), number, bytes(chunk)))
 
     @_waits_for_room
     async def save_toolset(self, id: str, toolset: ToolsetSpec) -> None:

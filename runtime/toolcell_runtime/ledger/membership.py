@@ -8,7 +8,8 @@ from typing import Any
 from pydantic_core import to_json
 
 from toolcell_proto.errors import UnavailableError
-from toolcell_runtime.ledger.connection import BlockingConnection
+from toolcell_runtime.ledger import chunks
+from toolcell_runtime.ledger.connection import BlockingConnection, run_now
 from toolcell_runtime.ledger.hosting import Hosting, Standing
 from toolcell_runtime.ledger.lease import Lease
 from toolcell_runtime.ledger.memory import Footprint, Shortfall
@@ -98,9 +99,9 @@ class Membership:
 
     def fetch_bundle(self, tenant: str, digest: str) -> bytes:
         name = key("bundle", owned(tenant, digest))
-        if not (chunks := self._connection.execute(("HLEN", name))):
+        if (archive := run_now(chunks.read(self._connection.send, name))) is None:
             raise MissingBundleError(BUNDLE_EXPIRED)
-        return b"".join(self._connection.execute(("HGET", name, number)) for number in range(chunks))
+        return archive
 
     def check_sessions(self, hostings: Sequence[Hosting]) -> list[Standing]:
         sessions = [{"id": each.id, "generation": each.generation} for each in hostings]

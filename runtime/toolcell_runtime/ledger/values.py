@@ -17,6 +17,7 @@ from pydantic_core import to_json
 
 from toolcell_proto.calls import Call, Load
 from toolcell_proto.errors import UnavailableError
+from toolcell_runtime.ledger import chunks
 from toolcell_runtime.ledger.connection import PATIENCE_SECONDS, Connection
 from toolcell_runtime.ledger.script import DAMAGED, DamagedValueError, key, operation
 from toolcell_runtime.store.objects import DamagedObjectError, FileStore, MissingObjectError, sha256
@@ -222,14 +223,13 @@ class Values:
             return {name: data for name, data in zip(names, values, strict=True) if data}
 
     async def _write_to_redis(self, name: str, data: bytes, *, is_copy: bool = False) -> None:
-        for start in reversed(range(0, len(data), _CHUNK_BYTES)):  # Chunk 0 marks the value as whole.
-            chunk, number = data[start : start + _CHUNK_BYTES], start // _CHUNK_BYTES
-            await self.send(operation("write_chunk", chunk, value=name, number=number, is_copy=is_copy))
+        for number, chunk in chunks.split(data, _CHUNK_BYTES):
+            await self.send(
+                operation("write_chunk", bytes(chunk), value=name, number=number, is_copy=is_copy)
+            )
 
     async def _read_from_redis(self, name: str) -> bytes | None:
-        count = await self.send(("HLEN", key("value", name)))
-        chunks = [await self.send(("HGET", key("value", name), number)) for number in range(count)]
-        return b"".join(chunks) if chunks and None not in chunks else None
+        return await chunks.read(self.send, key("value", name))
 
     async def _read_relayed(self, name: str) -> bytes:
         started = time.monotonic()

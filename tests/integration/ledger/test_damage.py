@@ -1,11 +1,13 @@
 """One job's trouble is its own: a damaged record, a call that kills its worker, a cancelled backlog."""
 
+import random
+
 import pytest
 
 from tests.support.ledger import commit_answer, commit_calls
 from toolcell import NotFoundError
 from toolcell_proto.calls import CallResult
-from toolcell_runtime.ledger.script import key
+from toolcell_runtime.ledger.script import MissingBundleError, key
 
 HARMS = {
     "deleted": lambda redis, name: redis.delete(name),
@@ -124,3 +126,14 @@ def test_new_jobs_do_not_wait_behind_cancelled_ones(ledger):
     new, orchestrator = ledger.submit_job(group="new"), ledger.orchestrator(slots=2)
 
     assert new in [lease.id for lease in orchestrator.take()]
+
+
+def test_a_bundle_that_lacks_a_chunk_is_missing_until_it_is_stored_again(ledger):
+    worker, archive = ledger.worker(), random.Random(0).randbytes(2_500_000)
+    ledger.client().store_bundle("digest", archive)
+    ledger.redis.hdel(key("bundle", "default/digest"), 0)
+    with pytest.raises(MissingBundleError):
+        worker.membership.fetch_bundle("default", "digest")
+
+    ledger.client().store_bundle("digest", archive)
+    assert worker.membership.fetch_bundle("default", "digest") == archive
