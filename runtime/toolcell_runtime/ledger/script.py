@@ -21,9 +21,10 @@ from toolcell_proto.errors import (
 
 # Each part uses only those before it.
 _PARTS = """
-    base room memory scheduler values work idempotency results sessions history changes
-    usage job_records requests jobs stacks budgets rate_limits leases damage hosting
-    roles clients nested progress retrying deletion mailboxes traces replicas upgrade main
+    base room memory work_records slots tickets lanes scheduler waits values work idempotency results
+    sessions history changes usage job_records requests jobs stacks budgets rate_limits leases damage
+    hosting roles client_toolsets client_workspaces client_sessions client_calls client_jobs nested
+    progress retrying deletion mailboxes traces replicas upgrade main
 """.split()  # noqa: SIM905
 
 _DECLARATION = re.compile(r"^local (function )?(?P<names>\w+(, \w+)*)(?P<definition>\(| =)?", re.MULTILINE)

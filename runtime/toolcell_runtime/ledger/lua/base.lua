@@ -11,7 +11,7 @@
 --   mailbox:ID, receipt:ID     stream: the ids that one client has yet to hear of; and the mark of its last reading
 --   void:ID                    present if that result does not use up its idempotency key
 --   key:ID                     hash: the direct calls that have used one idempotency key (idempotency.lua)
---   queues                     set: the queues in which work waits for a slot (scheduler.lua)
+--   queues                     set: the queues in which work waits for a slot (lanes.lua)
 --   tenants:Q, lanes:Q:TENANT  lists: who has work in queue Q, next to be served first
 --   lane:Q:LANE                sorted set: the work itself, oldest first
 --   leases, delayed, wanted    sorted sets of work, by when its lease, its delay or its caller's patience ends

@@ -1,7 +1,7 @@
 -- The calls that a running cell makes: its children. children.py is the other half.
 --
 -- A child is ordinary work with a parent. The parent's worker waits for its result as a client does for a direct
--- call's. scheduler.lua and memory.lua see to it that a parent never keeps its child from starting.
+-- call's. slots.lua and memory.lua see to it that a parent never keeps its child from starting.
 
 local CHILD_RESULT_SECONDS = 120
 local REQUESTS_SECONDS = 24 * 3600  -- A caller counts the pieces that it has read, so they must outlast the cell.
