@@ -6,12 +6,14 @@ hold Python's lock, and so still stop the server for every other tenant.
 
 import logging
 import re
+import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-import anyio
+import anyio.to_thread
 from pydantic_core import from_json, to_json
 
 from toolcell.loop.values import parse_json
@@ -23,10 +25,10 @@ log = logging.getLogger(__name__)
 _MANY_VALUES = 20_000
 # That many commas outside strings. It never backtracks, and reads no further than the last of them.
 _MANY_COMMAS = re.compile(rb'(?:[^",]*+(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"[^",]*+)*+,){%d}+' % _MANY_VALUES)
-_REFUSED = 3  # The child's exit status when its output is the message of a ValueError.
 
+Convert = Callable[[bytes], bytes]
 Turn = AbstractAsyncContextManager[Any]
-"""Entered for as long as a child runs, so that a tenant has one at a time."""
+"""Entered for as long as a child works, so that a tenant has one at a time."""
 
 
 async def read_body(body: bytes, turn: Turn) -> Any:
@@ -71,24 +73,61 @@ def _view_result(result: bytes) -> bytes:
     return to_json(ResultView.of(CallResult.model_validate_json(result)))
 
 
-async def _in_child(convert: Callable[[bytes], bytes], text: bytes, turn: Turn) -> bytes:
-    command = [sys.executable, "-P", "-m", __name__, convert.__name__]
+class _Child:
+    """It converts one text after another, and exits when the server does."""
+
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
+            self.process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+
+    def convert(self, convert: Convert, text: bytes) -> bytes | str:
+        """A string is the message of a ValueError."""
+        try:
+            self._connection.send((convert, text))
+            answer: bytes | str = self._connection.recv()
+        except (OSError, EOFError):
+            self.close()
+            raise
+        return answer
+
+    def close(self) -> None:
+        self._connection.close()
+        self.process.wait()
+
+
+_spare: list[_Child] = []
+"""One is kept, since starting it takes longer than most conversions."""
+
+
+async def _in_child(convert: Convert, text: bytes, turn: Turn) -> bytes:
     try:
         async with turn:
-            child = await anyio.run_process(command, input=text, check=False, start_new_session=True)
-    except* (anyio.BrokenResourceError, OSError) as errors:
-        raise UnavailableError("A process that converts JSON did not start, or ended too soon.") from errors
-    if child.returncode == _REFUSED:
-        raise ValueError(child.stdout.decode())
-    if child.returncode:
-        cause = child.stderr.decode(errors="replace")[-500:]
-        raise UnavailableError(f"A process that converts JSON ended with status {child.returncode}. {cause}")
-    return child.stdout
+            child = _spare.pop() if _spare else None
+            if not child or child.process.poll() is not None:
+                child = _Child()
+            answer = await anyio.to_thread.run_sync(child.convert, convert, text)
+    except (OSError, EOFError) as error:
+        raise UnavailableError("A process that converts JSON did not start, or ended too soon.") from error
+    if _spare:
+        await anyio.to_thread.run_sync(child.close)
+    else:
+        _spare.append(child)
+    if isinstance(answer, str):
+        raise ValueError(answer)
+    return answer
 
 
-if __name__ == "__main__":
+def _serve() -> None:
+    server = Connection(sys.stdin.fileno())
+    with suppress(EOFError, ConnectionError):
+        while True:
+            server.send(_try(*server.recv()))
+
+
+def _try(convert: Convert, text: bytes) -> bytes | str:
     try:
-        sys.stdout.buffer.write(globals()[sys.argv[1]](sys.stdin.buffer.read()))
+        return convert(text)
     except ValueError as error:
-        sys.stdout.buffer.write(str(error).encode())
-        sys.exit(_REFUSED)
+        return str(error)

@@ -97,11 +97,27 @@ def test_a_tenant_at_a_limit_is_told_whether_to_try_again(ledger, post):
 )
 def test_only_many_values_start_a_process_and_a_result_outlives_it(output, children, monkeypatch, caplog):
     monkeypatch.setattr("sys.executable", "false")
+    monkeypatch.setattr(large_json, "_spare", [])
     result = CallResult(output=output).model_dump_json().encode()
 
     view = asyncio.run(large_json.write_result(result, asyncio.Lock()))
 
     assert (json.loads(view)["output"], len(caplog.messages)) == (output, children)
+
+
+def test_one_process_converts_body_after_body_and_is_replaced_if_it_ends():
+    def convert(first):
+        numbers = list(range(first, first + 50_000))
+        assert asyncio.run(large_json.read_body(json.dumps(numbers).encode(), asyncio.Lock())) == numbers
+        [child] = large_json._spare
+        return child.process
+
+    process = convert(0)
+    assert convert(1) is process
+
+    process.kill()
+    process.wait()
+    assert convert(2) is not process
 
 
 def test_many_small_records_are_converted_in_another_process(ledger, post, monkeypatch):
