@@ -1,6 +1,7 @@
 """What a child prints. The start is kept and the rest is only counted, so a flood costs no memory."""
 
 import os
+import time
 
 from toolcell_proto.limits import MAX_PRINT_BYTES
 from toolcell_proto.wire.frames import COUNT, Frame, Kind
@@ -9,6 +10,23 @@ PRINT_SECONDS = 0.25
 """How often a running call's prints are sent on."""
 
 _END_BYTES = 8 * 1024
+_SMALL_READ_BYTES = 256
+_SMALL_READS_IN_A_ROW = 8
+_GATHERING_SECONDS = 0.0002
+
+
+class GatheringReader:
+    """Lets a run of small writes gather. To wake the reader for each costs more than all else they do."""
+
+    def __init__(self) -> None:
+        self._small_reads = 0
+
+    def read(self, descriptor: int) -> bytes:
+        data = os.read(descriptor, 1024 * 1024)
+        self._small_reads = self._small_reads + 1 if 0 < len(data) < _SMALL_READ_BYTES else 0
+        if self._small_reads > _SMALL_READS_IN_A_ROW:
+            time.sleep(_GATHERING_SECONDS)
+        return data
 
 
 class PrintPipe:
@@ -22,7 +40,7 @@ class PrintPipe:
 
     def read(self) -> bool:
         """Take in what has been printed. False once nobody can print any more."""
-        data = os.read(self.descriptor, 1024 * 1024)
+        data = self._reader.read(self.descriptor)
         kept = data[: self._room]
         self._unsent += kept
         self._room -= len(kept)
@@ -48,5 +66,6 @@ class PrintPipe:
 
     def _renew(self) -> None:
         self._room = MAX_PRINT_BYTES - (2 * _END_BYTES if self._keeps_end else 0)
+        self._reader = GatheringReader()
         self._dropped_bytes = 0
         self._end = b""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from toolcell import ToolFailure
 from toolcell_proto.calls import plain_text
+from toolcell_runner.supervisor.prints import GatheringReader
 
 from .limits import DISK_LIMIT
 
@@ -31,6 +32,7 @@ class Output:
     def __init__(self, mirror: int) -> None:
         self.outlet, self.inlet = os.pipe()
         self.cut_bytes = 0
+        self._reader = GatheringReader()
         self._mirror = mirror
         self._mirror_room = _MIRRORED_BYTES
         self._max_bytes = RAW_BYTES
@@ -38,7 +40,7 @@ class Output:
 
     def read(self) -> bool:
         """False at the end of the stream."""
-        self.add(data := os.read(self.outlet, 1024 * 1024))
+        self.add(data := self._reader.read(self.outlet))
         return bool(data)
 
     def add(self, data: bytes) -> None:
