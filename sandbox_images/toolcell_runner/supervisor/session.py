@@ -207,18 +207,17 @@ class Session:
 
     def _status(self) -> Frame:
         has_changes = bool(self._folders) and self._folders[Kind.WORKSPACE].has_changes()
-        commands = [] if self._freezer else self._describe_background()
+        commands = [] if self._freezer else self._describe(self._background_pids())
         # Files can bring the container to its own limit first, and Linux does not say whom it kills then.
         if (commands or self._commands) and self._has_new_kills():
             self._killed += [each for each in self._commands if each not in commands]
         killed, self._killed, self._commands = self._killed, [], commands
         return Kind.STATUS, Status(self._used_bytes, has_changes, commands, killed, self._kernel_end).encode()
 
-    def _describe_background(self) -> list[str]:
+    def _describe(self, pids: set[int]) -> list[str]:
+        """Nothing is lost with a shell that still waits for its command."""
         shell_parents = {each.pid for each in self._children if each is not self._kernel}
-        return processes.describe(
-            pid for pid in self._background_pids() if not processes.is_standby(pid, shell_parents)
-        )
+        return processes.describe(pid for pid in pids if not processes.is_standby(pid, shell_parents))
 
     def _has_new_kills(self) -> bool:
         earlier_kills, self._kills = self._kills, self._gauge.count_kills()
@@ -272,7 +271,7 @@ class Session:
         elif largest in running:
             running[largest].stop("out_of_memory")
         elif largest:
-            self._killed += processes.describe([largest])
+            self._killed += self._describe({largest})
             signal_tool(signal.SIGKILL, largest)
             self._gauge_at = self._poller.now() + _FREEING_SECONDS
 
