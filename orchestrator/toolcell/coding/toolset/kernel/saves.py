@@ -22,11 +22,12 @@ from toolcell_runner.template.channel import RequestError
 from . import interrupts, settings
 from .chunks import Chunks, Reader, Writer
 from .imports import Imports
-from .pickling import MEMO_PRELUDE, Pickler, by_value
+from .pickling import MEMO_PRELUDE, Pickler
+from .reducers.code import by_value
 from .tracebacks import summarize
 from .unpickling import Broken, TolerantUnpickler
 
-_FORMAT = 2
+_FORMAT = 3  # A save names the functions that rebuild its objects, so to move one is to change the format.
 _SHELL = "(the source of cells)"
 _SET_BY_PYTHON = {"__builtins__", "__cached__", "__loader__", "__spec__", "__warningregistry__"}
 
