@@ -4,7 +4,7 @@ import errno
 import os
 import posixpath
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ from toolcell_runtime.store.uploads import Content, as_file
 _MAX_LINKS = 40  # In one path, as in Linux.
 
 _Names = list[str]  # In the classes below, `list` is a method.
+# The server makes a workspace object for each request, so the object's own cache does not help it.
+_load_recent_manifest = lru_cache(maxsize=4)(load_manifest)
 
 
 class FileInfo(NamedTuple):
@@ -96,7 +98,8 @@ class AsyncWorkspace:
     async def _manifest(self) -> Manifest:
         head, last = await self.version(), self._last
         if last is None or last[0] != head:  # Cached, or reading many files would take quadratic time.
-            last = self._last = head, await self._services.offload(load_manifest, self._services.store, head)
+            manifest = await self._services.offload(_load_recent_manifest, self._services.store, head)
+            last = self._last = head, manifest
         return last[1]
 
 
