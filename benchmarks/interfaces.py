@@ -14,6 +14,7 @@ import shutil
 import ssl
 import statistics
 import sys
+import tarfile
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -231,10 +232,10 @@ class Http(Interface):
         yield lambda tool, arguments: output_of(
             self.post(url, json={"tool": tool, "arguments": arguments, "workspace": workspace})
         )
-        if files and out:
-            (out / files.name).mkdir(parents=True)
-            for file in self.http.get(f"/v1/workspaces/{workspace}/files").json()["files"]:
-                (out / file["path"]).write_bytes(self.read(workspace, file["path"]))
+        if out:
+            content = self.http.get(f"/v1/workspaces/{workspace}/archive").raise_for_status().content
+            with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+                archive.extractall(out, filter="data")
 
     def call_once(self, key: str, tool: str, arguments: dict[str, Any]) -> Any:
         body, headers = {"tool": tool, "arguments": arguments}, {"Idempotency-Key": key}

@@ -12,13 +12,16 @@ from fastapi.responses import StreamingResponse
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import ClientDisconnect
 
+from toolcell.client.client import AsyncClient
 from toolcell.client.workspace import AsyncWorkspace
+from toolcell.server.archives import write_tar
 from toolcell.server.bodies import NewWorkspace
 from toolcell.server.calls import while_connected
 from toolcell.server.limits import MAX_FILES_PER_UPLOAD, MAX_FILES_UPLOAD_BYTES, MAX_WRITE_IN_MEMORY_BYTES
 from toolcell.server.routing import Client, IdempotencyKey, Job, Workspace, new_router
 from toolcell.server.views import WorkspaceView
 from toolcell_proto.errors import UsageError
+from toolcell_runtime.store.manifest import load_manifest
 
 
 class _AnyPath(PathConvertor):
@@ -65,6 +68,12 @@ async def list_workspace_files(workspace: Workspace) -> WorkspaceView:
     return await WorkspaceView.of(workspace)
 
 
+@router.get("/workspaces/{workspace_id}/archive", **_DOWNLOAD)
+async def download_workspace(workspace: Workspace, client: Client) -> Download:
+    """All its files and folders as one tar file, without its links."""
+    return await _download_all(workspace, client)
+
+
 @router.get("/workspaces/{workspace_id}/files/{path:any_path}", **_DOWNLOAD)
 async def download_workspace_file(workspace: Workspace, path: str) -> Download:
     """While a session is open, the path may be an absolute one in its sandbox."""
@@ -100,6 +109,12 @@ async def list_job_files(job: Job) -> WorkspaceView:
     return await WorkspaceView.of(job.files)
 
 
+@router.get("/jobs/{job_id}/archive", **_DOWNLOAD)
+async def download_job_files(job: Job, client: Client) -> Download:
+    """All its files and folders as one tar file, without its links."""
+    return await _download_all(job.files, client)
+
+
 @router.get("/jobs/{job_id}/files/{path:any_path}", **_DOWNLOAD)
 async def download_job_file(job: Job, path: str) -> Download:
     return await _download(job.files, path)
@@ -115,5 +130,14 @@ async def _download(workspace: AsyncWorkspace, path: str) -> Download:
             async for piece in pieces:
                 yield piece
 
-    name = quote(path.rpartition("/")[2], safe="")
-    return Download(content(), headers={"Content-Disposition": f"attachment; filename*=UTF-8''{name}"})
+    return Download(content(), headers=_saved_as(path.rpartition("/")[2]))
+
+
+async def _download_all(workspace: AsyncWorkspace, client: AsyncClient) -> Download:
+    store = client.services.store
+    manifest = await asyncio.to_thread(load_manifest, store, await workspace.version())
+    return Download(write_tar(store, manifest), headers=_saved_as(f"{workspace.id}.tar"))
+
+
+def _saved_as(name: str) -> dict[str, str]:
+    return {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}"}

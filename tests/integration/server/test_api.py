@@ -1,6 +1,7 @@
 import io
 import os
 import socket
+import tarfile
 import zipfile
 from itertools import takewhile
 from urllib.parse import quote
@@ -90,6 +91,25 @@ def test_files_go_into_a_job_and_come_out_only_as_downloads(bakery):
     assert bakery.http.get(f"/v1/workspaces/{workspace}/files/in put/café.html").content == page
     assert bakery.http.get(f"/v1/workspaces/{workspace}/files/empty").content == b""
     bakery.send("GET", f"/jobs/{job}/files/absent", 404)
+
+
+def test_an_archive_has_every_file_and_folder_and_no_link(bakery, stack, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = {"empty": b"", f"in put/{'é' * 100}": b"x" * 512, "in put/large": os.urandom(5_000_001)}
+    (tmp_path / "in put/none").mkdir(parents=True)
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "empty").chmod(0o700)
+    (tmp_path / "link").symlink_to("empty")
+    workspace = stack.client("bakery").workspace(["."])
+    assert "link" in workspace.list()
+    job = bakery.submit("Done.", workspace=workspace.id)
+
+    for path in (f"workspaces/{workspace.id}", f"jobs/{job}"):
+        with tarfile.open(fileobj=io.BytesIO(bakery.http.get(f"/v1/{path}/archive").content)) as archive:
+            assert {each.name: archive.extractfile(each).read() for each in archive if each.isfile()} == files
+            assert [each.name for each in archive if not each.isfile()] == ["in put", "in put/none"]
+            assert archive.getmember("empty").mode == 0o700
 
 
 def test_calls_share_a_workspace(bakery):
