@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Annotated, Any
 
-from fastapi import Depends, Header, HTTPException, Query
+from fastapi import Depends, Header, HTTPException, Query, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
+from pydantic_core import to_json
 
 from toolcell.agent import Agent, hosted_tool
 from toolcell.client.caller_tools import caller_tool
@@ -63,6 +64,14 @@ async def read_job(
     messages: Annotated[bool, Query(description="Whether the result holds the whole conversation.")] = False,
 ) -> JobView:
     return await _view(job, messages)
+
+
+@router.get("/jobs/{job_id}/metadata", response_model=dict[str, Any])
+async def read_metadata(job: Job) -> Response:
+    """As it was submitted."""
+    # Indented, so that the page can show the text itself. Parsing it there would round a large number.
+    text = to_json((await job.spec()).metadata, indent=2, inf_nan_mode="null")
+    return Response(text, media_type="application/json")
 
 
 async def _resume_point(

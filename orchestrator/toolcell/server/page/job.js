@@ -1,6 +1,6 @@
 // One job, live.
 
-import { get, may, post, remove } from "./api.js";
+import { get, may, post, remove, request } from "./api.js";
 import { button, el, fill, heading, link, place, prose, redraw, section } from "./dom.js";
 import { Files } from "./files.js";
 import { clock, cost, duration, tokens } from "./format.js";
@@ -103,7 +103,13 @@ export function showJob({ node, id, signal }) {
     return absent?.reason !== "not_exported" || (job?.finished && ++looks > 10);
   }
 
+  async function showMetadata() {
+    const text = await (await request(`jobs/${id}/metadata`, { signal })).text();
+    if (text !== "{}") aside.append(section("Metadata", el("pre.card.metadata", text)));
+    return true;
+  }
+
   keepShowing(node, signal, refresh);
   keepShowing(files.node, signal, refreshFiles);
-  watch(findTrace, signal).catch(() => {}); // The view tells of any refusal.
+  for (const work of [findTrace, showMetadata]) watch(work, signal).catch(() => {}); // The view tells of any refusal.
 }

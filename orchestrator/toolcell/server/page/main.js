@@ -21,6 +21,8 @@ const VIEWS = [
   [/^/, ({ node }) => fill(node, el("p.callout", "There is no such page."))],
 ];
 
+const COUNTED_JOBS = 10;
+
 let shown = new AbortController();
 
 function route(event) {
@@ -41,8 +43,11 @@ function route(event) {
 }
 
 async function countWaiting() {
-  const { waiting } = (await get("search?status=waiting&limit=1")).counts;
-  Object.assign(fill(find("#waiting"), waiting), { hidden: !waiting, title: "Jobs that wait for a person" });
+  const { jobs, total } = await get(`inbox?limit=${COUNTED_JOBS}`);
+  const uncounted = Math.max(0, total - COUNTED_JOBS); // Each of these has at least one.
+  const calls = jobs.reduce((sum, job) => sum + job.calls.length, uncounted);
+  const waiting = uncounted ? `${calls}+` : calls;
+  Object.assign(fill(find("#waiting"), waiting), { hidden: !waiting, title: "Calls that wait for a person" });
   document.title = waiting ? `(${waiting}) toolcell` : "toolcell";
 }
 

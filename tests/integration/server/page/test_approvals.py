@@ -175,3 +175,12 @@ def test_a_token_that_cannot_work_gets_a_sentence(page, visit, submit, office):
     expect(page.locator("#refusal")).to_have_text(
         "Your token is no longer accepted. It may have been revoked."
     )
+
+
+def test_the_badge_counts_the_calls_that_wait(page, visit, submit):
+    visit(submit([("pay", {"note": "one"}), ("pay", {"note": "two"})], "Done."))
+    expect(page.locator("#waiting")).to_have_text("2")
+
+    for _ in range(10):
+        submit(("pay", {}), "Done.")
+    expect(page).to_have_title("(11+) toolcell")

@@ -9,7 +9,7 @@ from tests.integration.server.page.helpers import MODEL, press, states
 from tests.support.browser import watched_context
 from tests.support.providers import Say, http_error
 from tests.support.stack import eventually
-from toolcell import Agent, code_tools
+from toolcell import Agent, ScriptedModel, code_tools
 
 
 def test_failures_show_their_code_details_prints_and_whether_they_may_have_run(page, visit, submit):
@@ -97,3 +97,10 @@ def test_a_long_job_is_drawn_from_its_end_and_only_news_is_sent(page, visit, sub
     assert [entry["parts"] for entry in answer.value.json()["entries"]] == [None]
     page.get_by_role("button", name="Show earlier").click()
     assert page.locator(".call").count() > drawn
+
+
+def test_a_jobs_metadata_is_shown_exactly_and_as_text(page, visit, office):
+    metadata = {"row": 2**63 + 1, "note": "<b>é</b>"}
+    visit(office.client.submit(Agent(ScriptedModel("Done.")), "Go.", metadata=metadata))
+
+    expect(page.locator(".metadata")).to_have_text('{ "row": 9223372036854775809, "note": "<b>é</b>" }')
