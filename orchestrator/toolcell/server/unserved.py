@@ -17,7 +17,7 @@ def explain_unserved(status: StackStatus, *, starts_roles: bool) -> Iterator[str
         consequence = f" Waiting: {waiting}." if stalled else ""
         outage = next((role.outage for role in roles if role.outage), None)
         if outage and (stalled or not served):
-            yield f"A {name} is waiting for {outage}.{consequence}"
+            yield f"{'A' if name == 'worker' else 'An'} {name} is waiting for {outage}.{consequence}"
         elif not served and not starts_roles:
             yield f"No {name} is taking work.{consequence} Start one with `toolcell {name}`."
         elif served and stalled:

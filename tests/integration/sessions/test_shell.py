@@ -237,6 +237,16 @@ def test_a_model_reads_only_the_last_frame_of_a_progress_bar_and_no_colours(shar
     assert [json.loads(each.for_model())["stdout"] for each in (command, cell)] == [shown, shown]
 
 
+def test_a_folder_that_cannot_be_read_does_not_spoil_a_listing(shared_session):
+    printed(
+        shared_session.run_shell("mkdir -p /tmp/listed/shut; touch /tmp/listed/a; chmod 0 /tmp/listed/shut")
+    )
+
+    listing = shared_session.tools.call("list_files", {"path": "/tmp/listed"})
+
+    assert listing.output == "/tmp/listed/a (0 bytes)\n/tmp/listed/shut (not opened: Permission denied)"
+
+
 def wait_for_standby(session):
     """The pid of the bash that waits for the next command."""
     printed(session.run_shell("true"))

@@ -22,17 +22,15 @@ def list_folder(top: Path, root: Path) -> str:
     lines: list[str] = []
     while waiting and len(lines) < _MAX_LISTED:
         _, depth, path = heapq.heappop(waiting)
-        name = shown(path, root)
-        if path.is_symlink():
-            lines.append(f"{name} -> {path.readlink()}")
-        elif not path.is_dir():
-            lines.append(f"{name} ({path.stat().st_size} bytes)")
-        elif is_generated(path):
-            lines.append(f"{name}/ (not opened: give it as the path to see inside)")
-        else:
-            lines.append(f"{name}/")
-            for position, child in enumerate(sorted(path.iterdir())):
-                heapq.heappush(waiting, (position // _NAMES_PER_ROUND, depth + 1, child))
+        try:
+            remark, children = _examine(path)
+        except FileNotFoundError:  # A background process has removed it.
+            continue
+        except OSError as error:
+            remark, children = f" (not opened: {error.strerror})", []
+        lines.append(f"{shown(path, root)}{remark}")
+        for position, child in enumerate(children):
+            heapq.heappush(waiting, (position // _NAMES_PER_ROUND, depth + 1, child))
     lines.sort()
     if waiting:
         counts = Counter(path.parent for *_, path in waiting).most_common(_MAX_FOLDERS_NAMED)
@@ -41,6 +39,17 @@ def list_folder(top: Path, root: Path) -> str:
             f"[At least {len(waiting)} names are left out: {where}. List one folder, or use run_shell.]"
         )
     return "\n".join(lines) or "[There are no files.]"
+
+
+def _examine(path: Path) -> tuple[str, list[Path]]:
+    """What follows its name, and what to list within it."""
+    if path.is_symlink():
+        return f" -> {path.readlink()}", []
+    if not path.is_dir():
+        return f" ({path.stat().st_size} bytes)", []
+    if is_generated(path):
+        return "/ (not opened: give it as the path to see inside)", []
+    return "/", sorted(path.iterdir())
 
 
 def is_generated(folder: Path) -> bool:
