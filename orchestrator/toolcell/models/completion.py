@@ -7,7 +7,6 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from openai import APIConnectionError, APIError, APIStatusError, AsyncOpenAI, AsyncStream, NotFoundError
@@ -29,6 +28,7 @@ from toolcell.models.providers import connect
 from toolcell.models.specs import SAMPLING_SETTINGS, model_name
 from toolcell_proto.errors import UsageError
 from toolcell_proto.jobs import ModelSpec
+from toolcell_runtime.home import expand_home
 
 DEFAULT_MAX_TOKENS = 4096  # The protocol's own default is 16.
 MAX_STOP_MARKERS = 4  # The protocol's limit. The parser ends the reply at the others.
@@ -102,7 +102,7 @@ class _CompletionModel(Model):
         """The template and the end-of-sequence token. Not kept: the server may restart with another model."""
         if path := variable("COMPLETION_TEMPLATE"):
             try:
-                return Path(path).expanduser().read_text(encoding="utf-8-sig"), ""
+                return expand_home(path).read_text(encoding="utf-8-sig"), ""
             except (OSError, UnicodeError) as error:
                 raise UsageError(f"The template cannot be read: {error}. {_SET_TEMPLATE}.") from None
         url = str(self._server.base_url).rstrip("/").removesuffix("/v1") + "/props"

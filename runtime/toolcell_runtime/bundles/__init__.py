@@ -7,7 +7,6 @@ Nothing here imports or runs the code that it packs.
 import gzip
 import hashlib
 import io
-import os
 import tarfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +19,7 @@ from toolcell_runtime.bundles.disk import read_alone, read_path
 from toolcell_runtime.bundles.environment import check_env
 from toolcell_runtime.bundles.layout import Layout
 from toolcell_runtime.bundles.python import remembering_imports
+from toolcell_runtime.home import expand_home
 
 __all__ = ["Packed", "pack", "pack_archive", "pack_files", "pack_program"]
 
@@ -41,7 +41,7 @@ def pack(path: Path, *, depth: int = 0, **options: Unpack[Options]) -> Packed:
 
     `depth` is how many packages the file is known to be inside, as 1 for the module `acme.server`.
     """
-    path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path raises for an unknown ~user)
+    path = expand_home(path)
     try:
         if not path.exists():
             raise LoadError(f"{path} does not exist. Name a Python file, or a folder of them.")

@@ -22,6 +22,7 @@ from toolcell_runtime.bundles.projects.installed import INSTALL_FOLDERS, as_proj
 from toolcell_runtime.bundles.projects.project import BUILD_FILES, MANIFESTS, Project
 from toolcell_runtime.bundles.projects.tree import Tree
 from toolcell_runtime.bundles.python import find_module, imported_names, without_tests
+from toolcell_runtime.home import expand_home
 
 
 def read_alone(path: Path) -> Contents:
@@ -88,7 +89,7 @@ def _folders_around(folder: Path) -> Iterator[Path]:
 def _holds_unrelated_files(folder: Path) -> bool:
     """As a home folder does, or one such as /tmp, where anyone could have put a file."""
     is_shared = folder.stat().st_mode & stat.S_ISVTX or folder.name in INSTALL_FOLDERS
-    return bool(is_shared) or folder in (Path(os.path.expanduser("~")).resolve(), folder.parent)  # noqa: PTH111
+    return bool(is_shared) or folder in (expand_home("~").resolve(), folder.parent)
 
 
 def _imports(contents: Contents, package: str) -> bool:

@@ -10,6 +10,7 @@ from toolcell_proto.calls import Call
 from toolcell_proto.errors import KeyClashError
 from toolcell_proto.jobs import AgentSpec, JobSpec
 from toolcell_proto.tools import McpServer, Origin, ToolsetSpec
+from toolcell_runtime.home import expand_home
 
 _THIS_PROGRAM = os.urandom(10).hex()
 
@@ -58,8 +59,8 @@ def origin_of(place: str | os.PathLike[str] | McpServer) -> Origin:
             path=digest(place.model_dump_json(include={"command", "permissions"})), loader=_THIS_PROGRAM
         )
     # Links are not followed, so that `current/tools.py` is one toolset through every release.
-    path = os.path.expanduser(place)  # noqa: PTH111 (Path raises for an unknown ~user)
-    loader = _THIS_PROGRAM if os.path.isabs(path) else digest(os.getcwd())  # noqa: PTH109, PTH117
+    path = expand_home(place)
+    loader = _THIS_PROGRAM if path.is_absolute() else digest(os.getcwd())  # noqa: PTH109
     return Origin(path=digest(os.path.abspath(path)), loader=loader)  # noqa: PTH100
 
 

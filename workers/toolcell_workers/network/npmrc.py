@@ -4,10 +4,10 @@ import base64
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
 
 from httpx2 import URL, InvalidURL
 
+from toolcell_runtime.home import expand_home
 from toolcell_workers.network.indexes import Index, bare
 
 _PREFIX = "npm_config_"
@@ -49,7 +49,7 @@ def _read_settings() -> dict[str, str]:
     settings: dict[str, str] = {}
     for path in filter(None, [variables.get("globalconfig"), variables.get("userconfig", "~/.npmrc")]):
         with suppress(FileNotFoundError):
-            text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+            text = expand_home(path).read_text(encoding="utf-8-sig")
             settings |= {
                 _expand(key): _expand("".join(value).strip()) for key, *value in _SETTING.findall(text)
             }
