@@ -255,7 +255,7 @@ def wait_for_standby(session):
 
 def test_a_shell_that_started_ahead_runs_its_command_as_any_other(session):
     probe = "ls /proc/$$/fd; env; umask; grep ^Sig[BI] /proc/self/status; "
-    probe += "echo ' é\x01\\ ' $SHLVL $SECONDS $-; cat\n"
+    probe += "echo ' é\x01\\ ' $SHLVL $-; cat\n"
     pid = wait_for_standby(session)
     ahead = printed(session.run_shell(f"echo $$; {probe}"))
 
@@ -264,7 +264,12 @@ def test_a_shell_that_started_ahead_runs_its_command_as_any_other(session):
 
 @pytest.mark.parametrize("signal", ["KILL", "STOP"])
 def test_a_command_runs_although_the_waiting_shell_was_signalled(session, signal):
-    printed(session.run_python(f"!kill -{signal} {wait_for_standby(session).strip()}"))
+    pid = wait_for_standby(session).strip()
+    printed(
+        session.run_python(
+            f"!kill -{signal} {pid}; until grep -q '^State:.[TZ]' /proc/{pid}/status; do :; done"
+        )
+    )
 
     assert printed(session.run_shell("echo ran", timeout=20)) == "ran\n"
 
