@@ -14,6 +14,7 @@ from hypothesis.stateful import (
 )
 
 from tests.support.ledger import (
+    BUNDLE,
     HandLedger,
     commit_answer,
     commit_calls,
@@ -28,7 +29,7 @@ from toolcell_proto.jobs import job_id_of
 from toolcell_runtime.ledger.client import LedgerClient
 from toolcell_runtime.ledger.connection import run_now
 from toolcell_runtime.ledger.retrying import retry_job
-from toolcell_runtime.ledger.script import key
+from toolcell_runtime.ledger.script import batch, key, operation
 from toolcell_runtime.ledger.states import JOB_MOVES, WORK_MOVES
 from toolcell_runtime.settings import Ceiling
 
@@ -65,6 +66,13 @@ class Histories(RuleBasedStateMachine):
     @rule(tool=st.sampled_from("ab"))
     def submit_call(self, tool):
         self.direct.append(self.ledger.submit_call(tool=tool))
+
+    @rule(tools=st.text("ab", min_size=2, max_size=3))
+    def submit_calls_in_one_batch(self, tools):
+        self.client.store_bundle(BUNDLE, b"code")
+        offers = [(make_call(self.ledger.new_id(), tool=tool), None) for tool in tools]
+        self.direct += self.client.offer_work(offers).ids
+        assert self.direct[-len(tools) :] == [call.id for call, _ in offers]
 
     @rule(access=st.sampled_from([True, True, "read"]))
     def use_the_workspace(self, access):
@@ -166,6 +174,17 @@ class Histories(RuleBasedStateMachine):
         self.finish(lease)
         if not keep:
             self.calls.remove(lease)
+
+    @precondition(lambda self: len(self.calls) > 1)
+    @rule(backwards=st.booleans())
+    def finish_calls_in_one_batch(self, backwards):
+        leases = [lease for lease in self.calls[-4:] if lease.id not in self.access][
+            :: -1 if backwards else 1
+        ]
+        if len(leases) > 1:
+            finishes = [operation("finish", "{}", id=lease.id, token=lease.token) for lease in leases]
+            for lease, reply in zip(leases, self.ledger.connection.execute(batch(finishes)), strict=True):
+                self.accepted[lease.id] += reply or 0
 
     def finish(self, lease):
         writes = self.access.get(lease.id) is True
