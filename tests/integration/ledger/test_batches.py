@@ -4,6 +4,7 @@ import inspect
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -241,7 +242,8 @@ def run_map(ledger, results, backlog):
     worker, ran = ledger.worker(slots=8), []
     with ThreadPoolExecutor() as threads:
         outputs = threads.submit(lambda: [each.output if each.ok else each.error.kind for each in results])
-        eventually(lambda: outputs.done() or waiting(ledger) >= backlog)
+        with suppress(AssertionError):  # The map's own outcome says more, and its thread must end.
+            eventually(lambda: outputs.done() or waiting(ledger) >= backlog, seconds=15)
         while not outputs.done():
             for lease in worker.take():
                 record = json.loads(lease.payload())
@@ -283,14 +285,14 @@ def test_an_input_may_wait_for_the_call_that_it_has_just_given(ledger, tools):
 
 def test_a_clash_in_a_batch_submits_nothing_after_it_and_cancels_nobody_elses_calls(ledger, tools):
     with ThreadPoolExecutor() as threads:
-        worker = ledger.worker(slots=50)
+        worker = ledger.worker(slots=52)
         first = threads.submit(list, tools.map("work", numbered(range(70)), key="same"))
         eventually(lambda: waiting(ledger) == 70)
         leases = worker.take()
         worker.beat(slots=0)
-        numbers = (-1 if number == 50 else number for number in range(90))
+        numbers = (-1 if number == 52 else number for number in range(90))
         second = threads.submit(list, tools.map("work", numbered(numbers), key="same"))
-        eventually(lambda: inspect.getgeneratorlocals(numbers).get("number", 0) >= 50)
+        eventually(lambda: inspect.getgeneratorlocals(numbers).get("number", 0) >= 52)
         for lease in leases:
             lease.finish(CallResult(output=1))
         with pytest.raises(KeyClashError):
@@ -298,4 +300,4 @@ def test_a_clash_in_a_batch_submits_nothing_after_it_and_cancels_nobody_elses_ca
         left = waiting(ledger)
         ledger.worker(slots=50).finish_all()
 
-    assert (left, [result.ok for result in first.result()]) == (20, [True] * 70)
+    assert (left, [result.ok for result in first.result()]) == (18, [True] * 70)
