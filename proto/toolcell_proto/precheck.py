@@ -8,10 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolcell_proto.json_schema import members
+from toolcell_proto.tools import ToolSpec
 
 
-def find_obvious_mistake(schema: Mapping[str, Any], arguments: Mapping[str, Any]) -> str | None:
+def find_obvious_mistake(tool: ToolSpec, arguments: Mapping[str, Any]) -> str | None:
     """The first mistake, in words for the model."""
+    if tool.accepts_more:
+        return None
+    schema = tool.parameters
     properties = members(schema, "properties", dict)
     is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
     for name, value in arguments.items():

@@ -39,6 +39,8 @@ class ToolSpec(Message):
     """What its MCP server calls it, if it was renamed because another server has a tool of that name."""
     returns: dict[str, Any] | None = Field(default=None, exclude_if=lambda value: value is None)
     """The JSON Schema of its output, if that is known. It is only shown, and never checked."""
+    accepts_more: bool = Field(default=False, exclude_if=lambda value: not value)
+    """Whether it may accept arguments that do not fit `parameters`, as through a validator or an alias."""
 
 
 class McpServer(Message):

@@ -108,7 +108,7 @@ class NestedCalls:
             return self._refuse(called, ErrorKind.DENIED, callee.reason)
         if checked is None:
             return self._refuse(called, ErrorKind.INVALID_ARGUMENTS, flaw)
-        if callee.rule == "ask" and (mistake := find_obvious_mistake(callee.tool.parameters, arguments)):
+        if callee.rule == "ask" and (mistake := find_obvious_mistake(callee.tool, arguments)):
             return self._refuse(called, ErrorKind.INVALID_ARGUMENTS, mistake)
         return self._call(callee, called, checked)
 

@@ -180,7 +180,7 @@ class _Review:
             arguments, flaw = self._check_arguments(arguments, tool)
             call = call.model_copy(update={"arguments": arguments})
         elif rule == "ask" and not flaw:
-            flaw = find_obvious_mistake(tool.parameters, arguments)
+            flaw = find_obvious_mistake(tool, arguments)
         if flaw:
             return call, refuse(call, ErrorKind.INVALID_ARGUMENTS, flaw)
         if rule == "ask":

@@ -28,9 +28,8 @@ Problem = tuple[tuple[str | int, ...], str]
 """A place in the arguments, and what is wrong there."""
 
 _MAX_PROBLEMS = 10
-_MANY_KEYS_BYTES = (
-    64 * 1024
-)  # Below this, the parser's cache of keys costs more in page faults than it saves.
+_MANY_KEYS_BYTES = 64 * 1024  # Below this, the parser's cache of keys costs more than it saves.
+_NOT_VALIDATORS = "default", "expected", "metadata", "serialization"  # Keys of a core schema.
 _SCALARS: tuple[Any, ...] = (str, int, float, bool)
 _CONTAINERS: tuple[Any, ...] = (
     list,
@@ -77,6 +76,11 @@ class Arguments:
             for name, field in schema["properties"].items()
         }
         return schema
+
+    @property
+    def accepts_more(self) -> bool:
+        """Whether `bind` may accept what does not fit `json_schema`."""
+        return not self._declared and _accepts_more(self._adapter.core_schema)
 
     def bind(self, text: str | bytes, context: ToolContext) -> tuple[list[Any], dict[str, Any]]:
         """The positional and the named arguments of the call."""
@@ -201,6 +205,23 @@ class _PlainSchema(GenerateJsonSchema):
         if schema.get("default", ...) is None and schema["schema"]["type"] not in ("any", "nullable"):
             schema = {**schema, "schema": core_schema.nullable_schema(schema["schema"])}
         return super().default_schema(schema)
+
+
+def _accepts_more(part: Any) -> bool:
+    """Whether this part of a core schema has an alias, a validator that sees raw input, or its own schema."""
+    if isinstance(part, list | tuple):
+        return any(map(_accepts_more, part))
+    if not isinstance(part, dict):
+        return False
+    if not isinstance(kind := part.get("type"), str):  # Fields, by name.
+        return any(map(_accepts_more, part.values()))
+    return bool(
+        kind in ("function-before", "function-wrap", "function-plain", "generator")
+        or part.get("validation_alias")
+        or part.get("custom_init")
+        or part.get("metadata", {}).get("pydantic_js_annotation_functions")
+        or any(_accepts_more(each) for name, each in part.items() if name not in _NOT_VALIDATORS)
+    )
 
 
 @functools.cache

@@ -113,6 +113,7 @@ class Tool:
         docstring = parse_docstring(inspect.getdoc(self.function) or "")
         parameters = self._arguments.json_schema(docstring.parameters)
         fields: dict[str, Any] = {"description": docstring.description or parameters.get("description", "")}
+        fields["accepts_more"] = self._arguments.accepts_more
         for option, value in self.options.items():
             if option in ("memory", "disk") and isinstance(value, str):
                 try:
