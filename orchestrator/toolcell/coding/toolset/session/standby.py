@@ -21,7 +21,7 @@ _SCRIPT = (
     f"IFS= read -rd '' -u {STANDBY_DESCRIPTOR} _command || exit; exec {STANDBY_DESCRIPTOR}<&-; "
     'SECONDS=0; eval "$_command"'
 )
-_DELAY_SECONDS = 0.001  # So that the last command's answer goes first.
+_DELAY_SECONDS = 0.003  # So that it does not compete with the last command's answer for a core.
 
 _waiting: list["Standby"] = []
 
