@@ -15,6 +15,8 @@ from toolcell import Client, Toolset
 SLOTS = 16
 NAP_SECONDS = 0.5
 _MOST_WARM_UPS = 30
+# The low limit lets 64 calls fit on one machine. It also has each sandbox check its memory every 12 ms or so,
+# which is half of the CPU that such a call costs there.
 TOOLS = f"""{ADD}
 import time
 
