@@ -32,7 +32,7 @@ class Ledger:
         self.head = merge(self.store, self.head, digest) if self.head else digest
 
     def delete(self, path):
-        entries, locations = load_manifest(self.store, self.head)
+        entries, locations, _ = load_manifest(self.store, self.head)
         kept = {each: entry for each, entry in entries.items() if not f"{each}/".startswith(f"{path}/")}
         self.head = save_manifest(self.store, Manifest(kept, locations))
 

@@ -2,8 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -140,8 +140,23 @@ def age(since: datetime) -> str:
     return f"{seconds:.0f} s"
 
 
+@contextmanager
+def saving_files(id: str) -> Iterator[None]:
+    """If the download fails, the user needs the id to try again."""
+    try:
+        yield
+    except BaseException:
+        note_how_to_get_files(id)
+        raise
+
+
+def note_how_to_get_files(id: str) -> None:
+    note(f"To get its files: toolcell files {id} --out DIR", dim=True)
+
+
 def note_saved(count: int, folder: object) -> None:
-    note(f"Saved {counted(count, 'file')} in {folder}.", dim=True)
+    place = "the current folder" if str(folder) == "." else folder
+    note(f"Saved {counted(count, 'file')} in {place}.", dim=True)
 
 
 def note_error(error: "CallError") -> None:

@@ -67,7 +67,8 @@ def report_and_exit(job: Job, out: Path | None, *, json: bool = False) -> None:
     """Save the workspace, say how the job ended, and exit accordingly."""
     result = job.result()
     if out:
-        console.note_saved(len(job.files.download(out)), out)
+        with console.saving_files(job.id):
+            console.note_saved(len(job.files.download(out)), out)
     if json:
         console.show_json(console.result_record(result))
     if not result.ok:

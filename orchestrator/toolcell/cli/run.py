@@ -61,6 +61,8 @@ def run(
             except BaseException:
                 job.cancel()
                 console.note(f"Cancelled job {job.id}.")
+                if out:
+                    console.note_how_to_get_files(job.id)
                 raise
         if finished:
             report_and_exit(job, out, json=json)

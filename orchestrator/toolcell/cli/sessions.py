@@ -142,9 +142,10 @@ def _use(
                 session.close()
         finally:
             if out:
-                console.note_saved(len(session.files.download(out)), out)
+                with console.saving_files(session.id):
+                    console.note_saved(len(session.files.download(out)), out)
             elif closes and cells.changed_files:
-                console.note(f"To get its files: toolcell files {session.id} --out DIR", dim=True)
+                console.note_how_to_get_files(session.id)
 
 
 def _show_sessions(client: "CommandClient", json: bool) -> None:

@@ -74,7 +74,8 @@ def call(
             else:
                 _show_result(result)
         if workspace and out and not toolset.inner.spec.workspace_id:  # A server's are saved at the end.
-            console.note_saved(len(workspace.download(out)), out)
+            with console.saving_files(workspace.id):
+                console.note_saved(len(workspace.download(out)), out)
     raise Exit(0 if is_ok else 1)
 
 

@@ -23,7 +23,7 @@ from toolcell_proto.tools import ToolSpec
 from toolcell_proto.wire.layout import WORKSPACE
 from toolcell_runtime.ledger.idempotency import origin_of
 from toolcell_runtime.store import FileStore
-from toolcell_runtime.store.manifest import FOLDER, Manifest, load_manifest, save_manifest
+from toolcell_runtime.store.manifest import FOLDER, load_manifest, save_manifest
 from toolcell_runtime.store.paths import parents
 from toolcell_runtime.store.write_back import write_back
 
@@ -195,7 +195,7 @@ async def _copy_in(services: Services, roots: Mapping[str, Path]) -> LocalCopy:
     manifest = await services.offload(load_manifest, services.store, stored)
     # A file that is yet to be made needs its folders too.
     folders = {parent: FOLDER for place in roots for parent in parents(place)}
-    whole = Manifest({**folders, **manifest.entries}, manifest.locations)
+    whole = manifest._replace(entries={**folders, **manifest.entries})
     id, version = services.new_id(), await services.offload(save_manifest, services.store, whole)
     await services.ledger.create_workspace(id, version)
     return LocalCopy(AsyncWorkspace(services, id), roots, version)

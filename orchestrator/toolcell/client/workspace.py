@@ -68,9 +68,13 @@ class AsyncWorkspace:
             yield bytes(chunk)
 
     async def download(self, folder: str | os.PathLike[str]) -> _Names:
-        """Write everything into the folder, replacing files of the same name. Returns the paths written."""
-        manifest, target = await self._manifest(), expand_home(folder)
-        saved = await self._services.offload(download, self._services.store, manifest, target)
+        """Write everything into the folder, and return the paths there.
+
+        Files of the same name are replaced, except those that you have changed since you uploaded them.
+        """
+        manifest, services = await self._manifest(), self._services
+        records = services.settings.home / "downloads"
+        saved = await services.offload(download, services.store, manifest, expand_home(folder), records)
         return [as_text(path) for path in saved]
 
     async def write(self, path: str | os.PathLike[str], data: Content) -> None:
@@ -196,7 +200,7 @@ def _with_file(store: FileStore, path: str, stored: str | None, head: str | None
         if old.entries.get(parent, FOLDER).kind == "file":
             raise UsageError(f"{parent!r} is a file, so it cannot be the folder of {path!r}.")
     entries = overlay(old.entries, {target: entry._replace(mode=old.entries.get(target, entry).mode)})
-    return save_manifest(store, Manifest(entries, {**new.locations, **old.locations}))
+    return save_manifest(store, old._replace(entries=entries, locations={**new.locations, **old.locations}))
 
 
 def _follow_links(entries: Mapping[str, Entry], path: str) -> str:
@@ -218,4 +222,4 @@ def _without(store: FileStore, path: str, head: str | None) -> str:
     kept = {each: entry for each, entry in old.entries.items() if not f"{as_text(each)}/".startswith(prefix)}
     if len(kept) == len(old.entries):
         raise NotFoundError(f"The workspace has no file {path!r}.")
-    return save_manifest(store, Manifest(kept, old.locations))
+    return save_manifest(store, old._replace(entries=kept))

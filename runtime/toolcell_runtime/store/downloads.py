@@ -1,159 +1,148 @@
-"""Writes a workspace's files to the caller's disk. A tool made them, so no name or link is trusted."""
+"""Brings a workspace to a folder. Where its files came from there, the user's later changes are kept.
 
-import filecmp
+A manifest's `origin` says what each folder held when it was uploaded. A download into such a folder leaves a
+record on this machine, so that the next one does not take what it wrote for the user's changes.
+"""
+
+import json
 import logging
 import os
-import posixpath
-import stat
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+import re
+import time
 from contextlib import suppress
-from itertools import chain, count
 from pathlib import Path
 
 from toolcell_proto.errors import UsageError
-from toolcell_runtime.store.folders import is_credential, path_digest
-from toolcell_runtime.store.git_controls import controls_git
-from toolcell_runtime.store.manifest import Entry, Manifest
-from toolcell_runtime.store.objects import FileStore
+from toolcell_runtime.store.folders import path_digest
+from toolcell_runtime.store.manifest import Entry, Manifest, decode_manifest, encode_manifest, load_manifest
+from toolcell_runtime.store.objects import FileStore, sha256
+from toolcell_runtime.store.originals import is_as_copied, is_refreshed_index
 from toolcell_runtime.store.paths import name_some, parents
+from toolcell_runtime.store.writing import BESIDE, set_aside, write_files
 
 logger = logging.getLogger(__name__)
 
-BESIDE = ".from-workspace"
-_KEPT_CREDENTIAL = "Kept your %s, which is likely a credential. The workspace's version is saved as %s."
-_KEPT_FROM_GIT = "Git would run what %s holds or names, so the workspace's version is saved as %s."
+_RECORD_SECONDS = 90 * 24 * 3600
+# Git reads a meaning into the mere presence of these: a ref, or a merge or a rebase that is under way.
+_GIT_STATE = re.compile(
+    r"(?P<repository>(.*/)?\.git(/modules/.+?)?)/"
+    r"((?P<ref>refs/.+)|(rebase-merge|rebase-apply|sequencer)(/.+)?|[A-Z]+_[A-Z_]+)"
+)
 
 
-def download(store: FileStore, manifest: Manifest, folder: Path) -> list[str]:
-    """Write the files into the folder, replacing those of the same name and following no link.
-
-    Returns the paths of the files and links that were written.
-    """
-    paths: dict[str, list[str]] = {"folder": [], "file": [], "link": []}
-    for path, entry in sorted(manifest.entries.items()):
-        paths[entry.kind].append(path)
+def download(store: FileStore, manifest: Manifest, folder: Path, records: Path | None = None) -> list[str]:
+    """Returns the paths of the files and links that are now there. The records are kept in `records`."""
+    place, origin = path_digest(folder), load_manifest(store, manifest.origin)
+    entries = {key.partition("/")[2]: entry for key, entry in origin.entries.items() if key.startswith(place)}
+    if not entries:
+        return write_files(store, manifest, folder)
+    uploaded = Manifest(entries, origin.locations)
+    record = records and records / f"{place}-{sha256(json.dumps(entries).encode())}"
+    last = _read_record(record) or uploaded
     try:
-        saved = _SavedPaths(folder, _git_controls(manifest, folder))
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in paths["folder"]:
-            if (folder / path).is_symlink():
-                raise UsageError(
-                    f"{folder / path} is a link, which could lead elsewhere. Use another folder."
-                )
-            (folder / path).mkdir(manifest.entries[path].mode | stat.S_IRWXU, exist_ok=True)
-        for path, chunks in manifest.contents(store, paths["file"]):
-            _write_file(saved, path, manifest.entries[path], chunks)
-        # Last, so that nothing is written through one, even on a disk that takes "A" and "a" for one name.
-        targets = {path: manifest.entries[path].target for path in paths["link"]}
-        if left_out := _write_links(folder, targets, saved):
-            logger.warning("Left out links that would lead outside %s: %s.", folder, name_some(left_out))
+        merge = _Merge(store, folder.resolve(), uploaded, last, manifest)
+        saved = merge.apply()
     except OSError as error:
-        raise UsageError(
-            f"Cannot write {error.filename2 or error.filename or folder}: {error.strerror}."
-        ) from None
-    return sorted(saved.paths() - left_out)
+        raise UsageError(f"Cannot change {error.filename or folder}: {error.strerror}.") from None
+    if record and merge.shared.entries != last.entries:
+        _write_record(record, merge.shared)
+    return saved
 
 
-def _git_controls(manifest: Manifest, folder: Path) -> set[str]:
-    """The hooks and configs that would land within a repository that is there already."""
-    return {
-        path
-        for path, entry in manifest.entries.items()
-        if ".git" in f"{folder.name}/{path}".lower()
-        and controls_git(folder.absolute() / path, entry)
-        and any(_is_repository(folder / parent) for parent in ("", *parents(path)))
-    }
+class _Merge:
+    def __init__(
+        self, store: FileStore, folder: Path, uploaded: Manifest, last: Manifest, latest: Manifest
+    ) -> None:
+        self._store, self._folder = store, folder
+        self._uploaded, self._last, self._latest = uploaded, last, latest
+        whole = {"": last.entries[""]} if "" in last.entries else {}
+        entries = {path: entry for path, entry in latest.entries.items() if self._came_from_here(path)}
+        self.shared = Manifest(whole | entries, latest.locations)
+        """The part of the workspace that stands for what was uploaded from the folder."""
 
+    def apply(self) -> list[str]:
+        entries, left_alone, conflicts = dict(self._latest.entries), [], set()
+        for path, entry in self.shared.entries.items():
+            if not path or self._may_write(path, entry):
+                continue
+            if entry.kind == "folder" or entry == self._last.entries.get(path):
+                del entries[path]
+                if entry.kind != "folder" and os.path.lexists(self._folder / path):
+                    left_alone.append(path)
+            else:
+                conflicts.add(path)
+        if conflicts:
+            logger.warning(
+                "Kept your %s, which changed meanwhile. The workspace's version is beside it as *%s.",
+                *(name_some(conflicts), BESIDE),
+            )
+        entries |= {parent: self._latest.entries[parent] for path in entries for parent in parents(path)}
+        wanted = self._latest._replace(entries=set_aside(entries, conflicts))
+        saved = write_files(self._store, wanted, self._folder)
+        self._handle_deletions()
+        return sorted({*saved, *left_alone})
 
-def _is_repository(folder: Path) -> bool:
-    """A bare one too."""
-    return os.path.lexists(folder / ".git") or os.path.lexists(folder / "HEAD")
+    def _came_from_here(self, path: str) -> bool:
+        """Whether it was uploaded from the folder, or lies in a folder that was."""
+        return any(each in self._uploaded.entries for each in (path, *parents(path), ""))
 
+    def _may_write(self, path: str, entry: Entry) -> bool:
+        on_disk, last = self._folder / path, self._last.entries.get(path)
+        if not os.path.lexists(on_disk):
+            state = _GIT_STATE.fullmatch(path) if last else None
+            return not (state and (self._folder / state["repository"] / "HEAD").exists())
+        if entry.kind == "folder":
+            return True
+        if entry == last:  # It is written again only if the user has undone the last download.
+            original = self._uploaded.entries.get(path)
+            return entry != original and is_as_copied(on_disk, original)
+        return is_as_copied(on_disk, entry) or self._is_unchanged(path)
 
-class _SavedPaths:
-    """Keeps two files apart on a disk that ignores case or Unicode form, by numbering the later one."""
-
-    def __init__(self, folder: Path, git_controls: set[str]) -> None:
-        self.folder = folder
-        self.git_controls = git_controls
-        self._by_folded: defaultdict[str, list[str]] = defaultdict(list)
-
-    def claim(self, path: str) -> str:
-        stem, suffix = posixpath.splitext(path)
-        names = chain([path], (f"{stem} ({number}){suffix}" for number in count(2)))
-        free = next(name for name in names if not self._is_taken(name))
-        if free != path:
-            shown = name_some([path]), name_some([free])
-            logger.warning("This disk takes %s for another file's name, so it is saved as %s.", *shown)
-        self._by_folded[_fold(free)].append(free)
-        return free
-
-    def paths(self) -> set[str]:
-        return set(chain.from_iterable(self._by_folded.values()))
-
-    def _is_taken(self, path: str) -> bool:
-        for other in self._by_folded[_fold(path)]:
-            with suppress(FileNotFoundError):
-                if os.path.samestat(os.lstat(self.folder / path), os.lstat(self.folder / other)):
-                    return True
-        return False
-
-
-def _fold(path: str) -> str:
-    return unicodedata.normalize("NFD", path).casefold()
-
-
-def _write_links(folder: Path, targets: Mapping[str, str], saved: _SavedPaths) -> set[str]:
-    """Returns those left out because they lead outside, perhaps by way of a link that was already there."""
-    root = folder.resolve()
-
-    def leads_outside(path: str, target: str) -> bool:
-        return not Path(os.path.realpath((root / path).parent / target)).is_relative_to(root)
-
-    left_out = {path for path, to in targets.items() if to.startswith("/") or leads_outside(path, to)}
-    made = {}
-    for path in sorted(targets.keys() - left_out):
-        is_kept = (
-            (folder / path).is_file() and not (folder / path).is_symlink() and is_credential(folder, path)
+    def _is_unchanged(self, path: str) -> bool:
+        on_disk = self._folder / path
+        return any(
+            is_as_copied(on_disk, version.entries.get(path))
+            or is_refreshed_index(self._store, version, path, on_disk)
+            for version in (self._last, self._uploaded)
         )
-        is_there = (folder / path).is_symlink() and str((folder / path).readlink()) == targets[path]
-        if path in saved.git_controls and not is_there:
-            logger.warning(_KEPT_FROM_GIT, name_some([path]), name_some([path + BESIDE]))
-            is_kept = True
-        name = saved.claim(path + BESIDE if is_kept else path)
-        made[name] = targets[path]
-        (folder / name).unlink(missing_ok=True)
-        (folder / name).symlink_to(targets[path])
-    # Checked again, because each new link can change where the others lead.
-    escaping = {name for name, target in made.items() if leads_outside(name, target)}
-    for name in escaping:
-        (folder / name).unlink()
-    return left_out | escaping
+
+    def _handle_deletions(self) -> None:
+        """The user's files stay. Git's state goes, or the repository would hide the workspace's commits."""
+        stale, before = set(), self._last.entries
+        for path in sorted(before.keys() - self.shared.entries.keys(), reverse=True):
+            on_disk = self._folder / path
+            if not os.path.lexists(on_disk) or on_disk.parent.resolve() != on_disk.parent:
+                continue
+            if self._is_spent_git_state(path) and self._is_unchanged(path):
+                with suppress(OSError):  # A folder may hold files that the workspace never had.
+                    on_disk.rmdir() if before[path].kind == "folder" else on_disk.unlink()
+            elif before[path].kind != "folder" and ".git/" not in path:
+                stale.add(path)
+        if stale:
+            logger.warning("Kept your %s, which the workspace no longer has.", name_some(stale))
+
+    def _is_spent_git_state(self, path: str) -> bool:
+        state = _GIT_STATE.fullmatch(path)
+        if not state or f"{state['repository']}/HEAD" not in self._latest.entries:
+            return False
+        if not state["ref"]:
+            return True
+        packed = f"{state['repository']}/packed-refs"  # A ref that has not moved there was deleted.
+        if not is_as_copied(self._folder / packed, self._latest.entries.get(packed)):
+            return False
+        return os.fsencode(f" {state['ref']}\n") in (self._folder / packed).read_bytes()
 
 
-def _write_file(saved: _SavedPaths, path: str, entry: Entry, chunks: Iterable[memoryview]) -> None:
-    """Write and rename: a failure leaves the old file intact, and a link is replaced, not followed."""
-    target = saved.folder / path
-    temporary = target.with_name(f".toolcell-{os.urandom(8).hex()}")
-    mode = entry.mode | stat.S_IRUSR
-    try:
-        with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.writelines(chunks)
-        if target.is_file() and entry.uploaded_from == path_digest(target):
-            saved.claim(path)  # No tool changed it, but the user may have.
-            return
-        # A tool probably never saw a credential's original, so its version lacks what that holds.
-        is_secret = target.is_file() and is_credential(saved.folder, path)
-        if is_secret or path in saved.git_controls:
-            if target.is_file() and filecmp.cmp(target, temporary, shallow=False):
-                saved.claim(path)  # Not replaced, or a tool could change its mode.
-                return
-            notice = _KEPT_CREDENTIAL if is_secret else _KEPT_FROM_GIT
-            logger.warning(notice, name_some([path]), name_some([path + BESIDE]))
-            path += BESIDE
-        os.utime(temporary, ns=(entry.modified_ns, entry.modified_ns))
-        temporary.replace(saved.folder / saved.claim(path))
-    finally:
-        temporary.unlink(missing_ok=True)
+def _read_record(record: Path | None) -> Manifest | None:
+    with suppress(OSError, ValueError):  # Without one, a download only keeps more of the folder's files.
+        return decode_manifest(record.read_bytes()) if record else None
+    return None
+
+
+def _write_record(record: Path, shared: Manifest) -> None:
+    with suppress(OSError):
+        record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        record.write_bytes(encode_manifest(shared))
+        for each in record.parent.iterdir():
+            if each.stat().st_mtime < time.time() - _RECORD_SECONDS:
+                each.unlink()

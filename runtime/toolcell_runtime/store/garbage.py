@@ -71,7 +71,9 @@ def collect_garbage(
     for digest in set(live_manifests()):
         unused.discard(digest)
         try:
-            unused.difference_update(place.name for place in load_manifest(store, digest).locations.values())
+            manifest = load_manifest(store, digest)
+            unused.difference_update(place.name for place in manifest.locations.values())
+            unused.discard(manifest.origin or "")  # Its list of files stays, but not their content.
         except UnavailableError as error:
             if isinstance(error, MissingObjectError) and digest not in names:
                 continue  # It is in another store, and needs nothing of this one.

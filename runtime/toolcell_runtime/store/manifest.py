@@ -30,14 +30,6 @@ class Entry(NamedTuple):
     """Kept because make, git and Python's bytecode cache depend on it."""
     target: str = ""
     """A link's target: as `confine_link` gave it, or an absolute path in a sandbox's image."""
-    uploaded_from: str = ""
-    """A digest of the file's path on the caller's disk, until a tool changes the file. `==` ignores it."""
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Entry) and self[:-1] == other[:-1]
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
 
 
 FOLDER = Entry("folder", mode=0o755)
@@ -48,6 +40,12 @@ class Manifest(NamedTuple):
     """By path. Every parent folder has an entry too."""
     locations: Mapping[str, Location]
     """By chunk digest."""
+    origin: str | None = None
+    """The digest of a manifest of the files that came from the caller's disk, as they were then.
+
+    Each path there is the `path_digest` of the folder that it came from, a slash, and its path here. With
+    nothing after the slash, it means that the whole folder was uploaded.
+    """
 
     @classmethod
     def of(cls, entries: Mapping[str, Entry], locations: Mapping[str, Location]) -> "Manifest":
@@ -100,7 +98,11 @@ def check_count(entry_count: int, paths_bytes: int) -> None:
 def load_manifest(store: FileStore, digest: str | None) -> Manifest:
     if digest is None:
         return EMPTY
-    record = json.loads(bytes(store.get_checked(digest, lambda data: digest.endswith(sha256(data)))))
+    return decode_manifest(bytes(store.get_checked(digest, lambda data: digest.endswith(sha256(data)))))
+
+
+def decode_manifest(data: bytes) -> Manifest:
+    record = json.loads(data)
     if record["format"] > _FORMAT:
         raise UnavailableError("A newer toolcell wrote this workspace. Upgrade toolcell here.")
     if record["format"] == 1:  # In place of a mode, it says whether a file is executable.
@@ -109,19 +111,25 @@ def load_manifest(store: FileStore, digest: str | None) -> Manifest:
     names = record["objects"]
     return Manifest(
         {
-            path: Entry(kind, size, tuple(digests), *rest)
-            for path, (kind, size, digests, *rest) in record["entries"].items()
+            path: Entry(kind, size, tuple(digests), mode, modified_ns, target)
+            for path, (kind, size, digests, mode, modified_ns, target, *_) in record["entries"].items()
         },
         {
             digest: Location(names[index], offset, size)
             for digest, (index, offset, size) in record["chunks"].items()
         },
+        record.get("origin"),
     )
 
 
 def save_manifest(store: FileStore, manifest: Manifest) -> str:
-    entries = {path: manifest.entries[path] for path in sorted(manifest.entries)}
+    entries = manifest.entries
     check_count(len(entries), sum(len(path) + len(entry.target) for path, entry in entries.items()))
+    return store.add(encode_manifest(manifest))
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    entries = {path: manifest.entries[path] for path in sorted(manifest.entries)}
     objects: dict[str, int] = {}
     chunks = {}
     for entry in entries.values():
@@ -129,8 +137,10 @@ def save_manifest(store: FileStore, manifest: Manifest) -> str:
             name, offset, size = manifest.locations[digest]
             chunks[digest] = (objects.setdefault(name, len(objects)), offset, size)
     record = {"format": _FORMAT, "entries": entries, "chunks": chunks, "objects": list(objects)}
+    if manifest.origin:
+        record["origin"] = manifest.origin
     # The standard library's JSON, because it can escape a name that is not UTF-8.
-    return store.add(json.dumps(record, separators=(",", ":"), check_circular=False).encode())
+    return json.dumps(record, separators=(",", ":"), check_circular=False).encode()
 
 
 def overlay(under: Mapping[str, Entry], over: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -161,4 +171,17 @@ def merge(store: FileStore, under: str, over: str) -> str:
     """A manifest with the entries of both. Where both have a path, `over` wins."""
     lower, upper = load_manifest(store, under), load_manifest(store, over)
     entries = overlay(lower.entries, upper.entries)
-    return save_manifest(store, Manifest(entries, {**upper.locations, **lower.locations}))
+    origin = merge_origins(store, lower.origin, upper.origin)
+    return save_manifest(store, Manifest(entries, {**upper.locations, **lower.locations}, origin))
+
+
+def merge_origins(store: FileStore, under: str | None, over: str | None) -> str | None:
+    """A path keeps only its latest origin, so that repeated uploads do not pile up."""
+    if not (under and over):
+        return under or over
+    lower, upper = load_manifest(store, under), load_manifest(store, over)
+    newer = {key.partition("/")[2] for key in upper.entries}
+    kept = {key: entry for key, entry in lower.entries.items() if key.partition("/")[2] not in newer}
+    return store.add(
+        encode_manifest(Manifest({**kept, **upper.entries}, {**lower.locations, **upper.locations}))
+    )

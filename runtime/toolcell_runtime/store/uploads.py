@@ -25,8 +25,10 @@ from toolcell_runtime.store.manifest import (
     Entry,
     Manifest,
     check_count,
+    encode_manifest,
     is_folder,
     load_manifest,
+    merge_origins,
     overlay,
     save_manifest,
 )
@@ -37,6 +39,8 @@ _PathLike = str | os.PathLike[str]
 Content = str | bytes | IO[bytes]
 Files = _PathLike | Iterable[_PathLike] | Mapping[str, Content | os.PathLike[str]]
 """Paths of files and folders, or a mapping from names to bytes, text, `Path`s or open files."""
+_Places = list[tuple[str, str]]
+"""The `path_digest` of a folder on the disk, and a path that is the same there and in the workspace."""
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +48,8 @@ logger = logging.getLogger(__name__)
 def upload(store: FileStore, files: Files, base: str | None = None) -> str | None:
     """Store the files, on top of the manifest `base`, and return the digest of the result."""
     try:
-        sources = _list_sources(files)
+        places: _Places = []
+        sources = _list_sources(files, places)
         if not sources:
             return base
         earlier = load_manifest(store, base)
@@ -52,7 +57,10 @@ def upload(store: FileStore, files: Files, base: str | None = None) -> str | Non
             entries = {path: _store(writer, source) for path, source in sources.items()}
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or 'a file'}: {error.strerror or error}.") from None
-    return save_manifest(store, Manifest(overlay(earlier.entries, entries), writer.locations))
+    originals = {f"{place}/{path}": entries.get(path, FOLDER) for place, path in places}
+    origin = store.add(encode_manifest(Manifest(originals, writer.locations))) if originals else None
+    origin = merge_origins(store, earlier.origin, origin)
+    return save_manifest(store, Manifest(overlay(earlier.entries, entries), writer.locations, origin))
 
 
 def as_file(data: Content, subject: str = "The content") -> IO[bytes]:
@@ -66,11 +74,11 @@ def as_file(data: Content, subject: str = "The content") -> IO[bytes]:
     return data
 
 
-def _list_sources(files: Files) -> dict[str, Source]:
+def _list_sources(files: Files, places: _Places) -> dict[str, Source]:
     """All that is to be stored, by its path in the workspace. A mistake is refused before any is read."""
     sources: dict[str, Source] = {}
     paths_bytes, omissions = 0, Omissions()
-    for path, source in _sources(files, omissions):
+    for path, source in _sources(files, omissions, places):
         check_path(path)
         if _stands_for(source, sources.get(path)):
             continue
@@ -101,7 +109,16 @@ def _stands_for(source: Source | None, other: Source | None) -> bool:
     return isinstance(source, Substitute) and isinstance(other, Path) and other.samefile(source.original)
 
 
-def _sources(files: Files, omissions: Omissions) -> Iterator[tuple[str, Source]]:
+def _sources(files: Files, omissions: Omissions, places: _Places) -> Iterator[tuple[str, Source]]:
+    def read(name: str, path: Path) -> Iterator[tuple[str, Source]]:
+        place = _place_of(name, path)
+        if place and not name:
+            places.append((place, ""))
+        for inner, source in read_path(name, path, omissions):
+            if place:
+                places.append((place, inner))
+            yield inner, source
+
     if not isinstance(files, Mapping):
         is_many = isinstance(files, Iterable) and not isinstance(files, str | bytes | io.IOBase)
         for given in files if is_many else [files]:  # type: ignore[union-attr]
@@ -112,13 +129,22 @@ def _sources(files: Files, omissions: Omissions) -> Iterator[tuple[str, Source]]
             path = Path(given)
             # As with `cp -r`, a folder keeps its name, and "." stands for what is in it.
             name = path.resolve().name if path.name == ".." else path.name
-            yield from read_path(name, expand_home(path), omissions)
+            yield from read(name, expand_home(path))
         return
     for name, value in files.items():
         if isinstance(value, os.PathLike):
-            yield from read_path(name, expand_home(value), omissions)
+            yield from read(name, expand_home(value))
         else:
             yield name, as_file(value, f"The content of {name!r}")
+
+
+def _place_of(name: str, path: Path) -> str | None:
+    """The digest of the folder in which a download would put `name` back at `path`, if there is one."""
+    names = Path(name).parts
+    for spelling in (path.absolute(), path.resolve()):
+        if not names or spelling.parts[-len(names) :] == names:
+            return path_digest(Path(*spelling.parts[: len(spelling.parts) - len(names)]))
+    return None
 
 
 def _store(writer: ChunkWriter, source: Source) -> Entry:
@@ -131,6 +157,4 @@ def _store(writer: ChunkWriter, source: Source) -> Entry:
     status = path.stat()
     with path.open("rb", buffering=0) if isinstance(source, Path) else io.BytesIO(source.content) as file:
         entry = _store(writer, file)
-    return entry._replace(
-        mode=copy_mode(status), modified_ns=status.st_mtime_ns, uploaded_from=path_digest(path)
-    )
+    return entry._replace(mode=copy_mode(status), modified_ns=status.st_mtime_ns)

@@ -1,19 +1,18 @@
 """Carries a workspace's changes back to the files and folders that it was copied from."""
 
 import logging
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from toolcell_proto.errors import UsageError
-from toolcell_runtime.store.downloads import BESIDE, download
 from toolcell_runtime.store.folders import is_credential
 from toolcell_runtime.store.git_controls import controls_git
-from toolcell_runtime.store.git_index import stages_the_same
 from toolcell_runtime.store.manifest import FOLDER, Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
+from toolcell_runtime.store.originals import is_as_copied, is_refreshed_index
 from toolcell_runtime.store.paths import name_some, parents
+from toolcell_runtime.store.writing import BESIDE, write_files
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ def write_back(store: FileStore, before: Manifest, after: Manifest, roots: Mappi
         pairs = {name: (before.entries.get(path), after.entries.get(path)) for name, path in names.items()}
         try:
             for name, (old, new) in pairs.items():
-                if old and _is_refreshed_index(store, before, names[name], folder / name):
+                if old and is_refreshed_index(store, before, names[name], folder / name):
                     pairs[name] = old._replace(modified_ns=(folder / name).stat().st_mtime_ns), new
             written += _apply(store, after, folder, pairs)
         except OSError as error:
@@ -65,17 +64,6 @@ def changed_paths(before: Manifest, after: Manifest) -> set[str]:
     return {path for path in old.keys() | new.keys() if old.get(path) != new.get(path)}
 
 
-def _is_refreshed_index(store: FileStore, before: Manifest, path: str, original: Path) -> bool:
-    """Whether this is a Git index that was rewritten with nothing new staged, as `git status` does.
-
-    It must not count as the user's change: the old index would show the server's commit as undone.
-    """
-    is_index = original.name == "index" and ".git" in original.parts and original.is_file()
-    return (is_index and before.entries[path].kind == "file") and any(
-        stages_the_same(original, b"".join(chunks)) for _, chunks in before.contents(store, [path])
-    )
-
-
 def _apply(
     store: FileStore, after: Manifest, folder: Path, pairs: Mapping[str, tuple[Entry | None, Entry | None]]
 ) -> list[Path]:
@@ -83,15 +71,15 @@ def _apply(
     for name, (old, new) in sorted(pairs.items(), reverse=True):  # What a folder holds comes before it.
         path = folder / name
         is_behind_link = path.parent.resolve() != path.parent  # It could then be anywhere.
-        if old and not (new and new.kind == old.kind) and _is_as_copied(path, old) and not is_behind_link:
+        if old and not (new and new.kind == old.kind) and is_as_copied(path, old) and not is_behind_link:
             if old.kind == "folder":
                 with suppress(OSError):  # It holds files that the workspace never had.
                     path.rmdir()
             elif not is_credential(folder, name):
                 path.unlink()
                 removed.append(path)
-        is_in_the_way = (path.is_symlink() or path.exists()) and not _is_as_copied(path, old)
-        if is_in_the_way and not (new and (new.kind == "folder" or _is_as_copied(path, new))):
+        is_in_the_way = (path.is_symlink() or path.exists()) and not is_as_copied(path, old)
+        if is_in_the_way and not (new and (new.kind == "folder" or is_as_copied(path, new))):
             kept.add(str(path))
             name += BESIDE
         if new:
@@ -102,16 +90,5 @@ def _apply(
             *(name_some(kept), BESIDE),
         )
     folders = {parent: FOLDER for name in entries for parent in parents(name)}
-    saved = download(store, Manifest(folders | entries, after.locations), folder) if entries else []
+    saved = write_files(store, Manifest(folders | entries, after.locations), folder) if entries else []
     return [*{*removed, *(folder / name for name in saved)}]
-
-
-def _is_as_copied(path: Path, entry: Entry | None) -> bool:
-    """Whether the disk still has what the entry describes. A file's time tells, since copying keeps it."""
-    if entry is None or path.is_symlink() != (entry.kind == "link"):
-        return False
-    if entry.kind == "file":
-        return path.is_file() and path.stat().st_mtime_ns == entry.modified_ns
-    if entry.kind == "link":  # An upload normalises a link's target.
-        return os.path.normpath(path.parent / path.readlink()) == os.path.normpath(path.parent / entry.target)
-    return path.is_dir()

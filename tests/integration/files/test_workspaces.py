@@ -234,6 +234,38 @@ def test_the_command_line_lists_prints_and_saves_a_jobs_files(stack, client, tmp
     assert json.loads(stack.cli("files", job.id, "--json").stdout)[1]["size"] == 256
 
 
+@pytest.mark.parametrize("writer", ["call", "session", "later job"])
+def test_a_download_keeps_what_the_user_changed_since_the_upload(client, tools, tmp_path, writer):
+    for name in "ab":
+        (tmp_path / name).write_text("old")
+    files, code = {"": tmp_path}, "for name in 'ab': open(name, 'w').write('new')"
+    if writer == "session":
+        with client.session(files=files) as session:
+            assert session.run_shell("printf new | tee a b").ok
+        workspace = session.files
+    else:
+        tools.call("writer", {"code": code}, workspace=(workspace := client.workspace(files)))
+    if writer == "later job":
+        first = client.submit(Agent(ScriptedModel("Hello.")), "Hi.", files=workspace)
+        first.result()
+        workspace = client.submit(Agent(ScriptedModel("Hello.")), "Hi.", after=first, files={"c": ""}).files
+    else:
+        workspace.write("c", "")
+    (tmp_path / "a").write_text("mine")
+    workspace.download(tmp_path)
+
+    assert read_tree(tmp_path) == {"a": b"mine", "a.from-workspace": b"new", "b": b"new", "c": b""}
+
+
+def test_a_command_that_cannot_save_its_files_says_how_to_get_them(stack, file_tools_path, tmp_path):
+    (tmp_path / "d").symlink_to(tmp_path)
+    arguments = json.dumps({"code": "import os; os.mkdir('d'); open('d/x', 'w').close()"})
+    done = stack.cli("call", file_tools_path, "writer", arguments, "--out", tmp_path, check=False)
+
+    id = done.stderr.partition("toolcell files ")[2].split()[0]
+    assert (done.returncode, stack.client().workspace(id=id).list()) == (2, ["d/x"])
+
+
 def test_files_follow_calls_from_container_to_container(client, file_tools_path):
     tools, workspace = client.load(file_tools_path, isolation="container"), client.workspace(START)
     tools.call("writer", {"code": VANDALISE}, workspace=workspace)

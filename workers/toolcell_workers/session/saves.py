@@ -18,7 +18,7 @@ class Save(NamedTuple):
 
     @classmethod
     def load(cls, store: FileStore, digest: str | None) -> Self:
-        entries, locations = load_manifest(store, digest)
+        entries, locations, _ = load_manifest(store, digest)
         scratch, links = (
             {path.removeprefix(part): entry for path, entry in entries.items() if path.startswith(part)}
             for part in (_SCRATCH, _LINKS)

@@ -90,7 +90,7 @@ class WorkspaceMirror:
                 entries = redactor.redact_names(entries)
             self.size_bytes = check_fit(entries, call.tool)
         if entries != before.entries:
-            self._manifest = Manifest.of(entries, writer.locations)
+            self._manifest = Manifest.of(entries, writer.locations)._replace(origin=before.origin)
             self._digest = save_manifest(self._store, self._manifest)
         self._held = self._manifest.entries
         redacted = redactor.redacted if redactor else set()

@@ -88,7 +88,7 @@ class SessionWorkspace:
     def restore_links(self, links: Mapping[str, Entry]) -> None:
         """Put back an earlier sandbox's `private_links`, wherever the workspace still has room for them."""
         with self._lock:
-            entries, locations = self._mirror.manifest
+            entries, locations, _ = self._mirror.manifest
             free = {
                 path: link
                 for path, link in links.items()
@@ -144,6 +144,7 @@ class SessionWorkspace:
         collected = Collected()
         if entries != head.entries:
             manifest = Manifest.of(entries, {**mirror.manifest.locations, **head.locations})
+            manifest = manifest._replace(origin=head.origin)
             digest = save_manifest(self._store, manifest)
             if not self._hosting.commit_files(self._digest, digest):
                 return None

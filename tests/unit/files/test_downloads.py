@@ -1,0 +1,163 @@
+"""A download into the folder that the files came from loses nothing of the user's, and leaves Git right."""
+
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from toolcell_runtime.store import FileStore, collect_garbage, download, merge, upload
+from toolcell_runtime.store.manifest import load_manifest
+
+GIT = 'git() { command git -c user.name=A -c user.email=a@example.com -c core.editor=true "$@"; }; '
+REPOSITORY = "git init -qb main; echo one >a; echo one >b; git add .; git commit -qm one"
+
+
+def shell(folder, script):
+    done = subprocess.run(["bash", "-ec", GIT + script], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+class Project:
+    """The user's folder, and a copy of it that stands for the sandbox."""
+
+    def __init__(self, root):
+        self.store = FileStore((root / "store").as_uri(), "ledger")
+        self.mine, self.theirs, self.records = root / "my project", root / "sandbox", root / "records"
+        self.mine.mkdir()
+
+    def upload(self, script, files=None):
+        shell(self.mine, script)
+        self.digest = upload(self.store, files or {"": self.mine})
+        download(self.store, load_manifest(self.store, self.digest), self.theirs)
+
+    def download(self, script=":"):
+        shell(self.theirs, script)
+        latest = load_manifest(self.store, upload(self.store, {"": self.theirs}))
+        latest = latest._replace(origin=load_manifest(self.store, self.digest).origin)
+        return download(self.store, latest, self.mine, self.records)
+
+    def files(self):
+        paths = (path for path in self.mine.rglob("*") if path.is_file() and ".git" not in path.parts)
+        return {str(path.relative_to(self.mine)): path.read_text().strip() for path in paths}
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+def test_what_the_user_changed_or_made_meanwhile_is_kept(project, caplog):
+    project.upload("for name in both mine theirs touched; do echo old >$name; done")
+    shell(project.mine, "for name in both mine new; do echo mine >$name; done; touch -d yesterday touched")
+    saved = project.download("for name in both theirs touched new; do echo theirs >$name; done")
+
+    assert project.files() == {
+        **dict.fromkeys(["both", "mine", "new"], "mine"),
+        **dict.fromkeys(["both.from-workspace", "new.from-workspace", "theirs", "touched"], "theirs"),
+    }
+    assert saved == ["both.from-workspace", "mine", "new.from-workspace", "theirs", "touched"]
+    assert "Kept your 'both', 'new', which changed meanwhile" in caplog.text
+
+
+def test_a_later_download_replaces_what_an_earlier_one_wrote(project, caplog):
+    project.upload("echo old >a; echo old >b; echo old >c")
+    project.download("for name in a b c new; do echo first >$name; done")
+    shell(project.mine, "echo mine >b; echo old >c")
+    project.download("echo second >a; echo second >new")
+
+    assert project.files() == {"a": "second", "b": "mine", "c": "first", "new": "second"}
+    assert not caplog.text
+
+
+def test_beside_a_single_uploaded_file_results_are_replaced(project):
+    project.upload("echo old >sales.csv; echo old >chart", [project.mine / "sales.csv"])
+    shell(project.mine, "echo mine >sales.csv")
+    project.download("echo new >sales.csv; echo new >chart")
+
+    assert project.files() == {"sales.csv": "mine", "sales.csv.from-workspace": "new", "chart": "new"}
+
+
+def test_files_that_were_added_later_are_protected_with_the_earlier_ones(project):
+    project.upload("echo old >a; echo old >b", [project.mine / "a"])
+    project.digest = merge(project.store, project.digest, upload(project.store, [project.mine / "b"]))
+    shell(project.mine, "echo mine >a; echo mine >b")
+    project.download("echo new >a; echo new >b")
+
+    assert [project.files()[name] for name in "ab"] == ["mine", "mine"]
+
+
+def test_a_folder_that_was_deleted_comes_back_whole(project):
+    project.upload(REPOSITORY)
+    shutil.rmtree(project.mine)
+    project.download()
+
+    assert shell(project.mine, "git status --short; git log --format=%s") == "one\n"
+
+
+def test_no_file_is_deleted_and_the_stale_ones_are_named(project, caplog):
+    project.upload(f"{REPOSITORY}; git branch other")
+    project.download("rm -rf .git; mv a c")
+
+    assert project.files() == {"a": "one", "b": "one", "c": "one"}
+    assert shell(project.mine, "git branch") == "* main\n  other\n"
+    assert "Kept your 'a', which the workspace no longer has" in caplog.text
+
+
+def test_a_file_that_became_a_folder_and_the_reverse_do_not_stop_the_rest(project):
+    project.upload("echo old >file; mkdir folder; echo old >folder/x")
+    project.download("rm -r file folder; mkdir file; for name in file/x folder z; do echo new >$name; done")
+
+    assert project.files() == {
+        **dict.fromkeys(["file", "folder/x"], "old"),
+        **dict.fromkeys(["file.from-workspace/x", "folder.from-workspace", "z"], "new"),
+    }
+
+
+def test_a_commit_shows_though_its_refs_were_packed_and_the_index_was_refreshed(project):
+    project.upload(f"{REPOSITORY}; git branch other")
+    shell(project.mine, "touch -d yesterday b; git status")
+    project.download("echo two >a; git commit -qam two; git branch -qD other; git gc -q")
+
+    assert shell(project.mine, "git status --short; git log --format=%s") == "two\none\n"
+    assert shell(project.mine, "git branch") == "* main\n  other\n"
+
+
+REBASE = "git checkout -qb f; echo f >a; git commit -qam f; git switch -q main; echo m >a; git commit -qam m"
+CONTINUE = "echo both >a; git add a; git rebase --continue"
+
+
+@pytest.mark.parametrize("finisher", ["mine", "theirs"])
+def test_a_rebase_that_either_side_finished_is_finished(project, finisher):
+    project.upload(f"{REPOSITORY}; {REBASE}; git checkout -q f; ! git rebase main")
+    shell(getattr(project, finisher), CONTINUE)
+    project.download()
+
+    assert shell(project.mine, "git status") == "On branch f\nnothing to commit, working tree clean\n"
+
+
+@pytest.mark.parametrize("then", [":", "git gc -q"])
+def test_where_both_committed_the_workspaces_commit_is_a_branch(project, then):
+    project.upload(REPOSITORY)
+    shell(project.mine, f"echo mine >b; git commit -qam mine; {then}")
+    project.download("echo theirs >a; git commit -qam theirs")
+
+    assert shell(project.mine, "git log -1 --format=%s; git log -1 --format=%s main.from-workspace") == (
+        "mine\ntheirs\n"
+    )
+    assert project.files() == {"a": "theirs", "b": "mine"}
+
+
+def test_garbage_collection_keeps_what_a_download_compares_with(project, monkeypatch):
+    project.upload("echo old >a")
+    upload(project.store, {"unused": b"x"})
+    deleted, now = 0, time.time()
+    for hours in (3, 6):
+        monkeypatch.setattr(time, "time", lambda hours=hours: now + hours * 3600)
+        deleted += collect_garbage(project.store, lambda: [project.digest], 60)
+    shell(project.mine, "echo mine >a")
+    project.download("echo new >a")
+
+    assert deleted and Path(project.mine, "a").read_text() == "mine\n"
