@@ -260,7 +260,7 @@ def test_a_download_keeps_what_the_user_changed_since_the_upload(client, tools, 
 def test_a_command_that_cannot_save_its_files_says_how_to_get_them(stack, file_tools_path, tmp_path):
     (tmp_path / "d").symlink_to(tmp_path)
     arguments = json.dumps({"code": "import os; os.mkdir('d'); open('d/x', 'w').close()"})
-    done = stack.cli("call", file_tools_path, "writer", arguments, "--out", tmp_path, check=False)
+    done = stack.cli("call", file_tools_path, "writer", arguments, "--out", tmp_path)
 
     id = done.stderr.partition("toolcell files ")[2].split()[0]
     assert (done.returncode, stack.client().workspace(id=id).list()) == (2, ["d/x"])
