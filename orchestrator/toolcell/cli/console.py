@@ -186,6 +186,8 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         show("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def one_line(text: str, limit: int = 100) -> str:
-    line = escape_controls(" ".join(text[: 4 * limit].split()))
+def one_line(text: str, limit: int = 100, *, keep_spaces: bool = False) -> str:
+    """With `keep_spaces`, only the spaces around a line break are collapsed."""
+    parts = text[: 4 * limit].split("\n" if keep_spaces else None)
+    line = escape_controls(" ".join(filter(None, map(str.strip, parts))))
     return line if len(line) <= limit and len(text) <= 4 * limit else f"{line[: limit - 1]}…"

@@ -30,15 +30,18 @@ def follow(job: Job, *, after: str | None = None, json: bool = False, is_own: bo
     tools. With no terminal, this returns once the job can only wait for a person.
     """
     narrator = Narrator(partial(_read_events, job))
-    for event in events_while_moving(job) if is_own and not sys.stdin.isatty() else job.events(after):
-        if json:
-            console.show_json(event)
-        else:
-            narrator.show(event)
-        if isinstance(event, events.ApprovalRequested) and not job.inner.on_approval:
-            explain_approvals([each for each in job.pending if each.call_id == event.call_id])
-        elif isinstance(event, events.ToolRequested):
-            attend_to(job, event, asks=is_own and sys.stdin.isatty())
+    try:
+        for event in events_while_moving(job) if is_own and not sys.stdin.isatty() else job.events(after):
+            if json:
+                console.show_json(event)
+            else:
+                narrator.show(event)
+            if isinstance(event, events.ApprovalRequested) and not job.inner.on_approval:
+                explain_approvals([each for each in job.pending if each.call_id == event.call_id])
+            elif isinstance(event, events.ToolRequested):
+                attend_to(job, event, asks=is_own and sys.stdin.isatty())
+    finally:
+        narrator.flush()
     return job.status.finished
 
 

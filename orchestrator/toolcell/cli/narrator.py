@@ -1,5 +1,6 @@
 """A job's events as lines in a terminal."""
 
+import re
 from collections.abc import Callable, Iterable
 
 from toolcell.cli import console
@@ -13,6 +14,7 @@ ReadEvents = Callable[[str, str], Iterable[events.Event]]
 """The events so far of the job with this id, after the event with that id."""
 
 _CallEvent = events.ToolCalled | events.AgentStarted | events.ToolOutput | events.ToolRetried
+_LINE_END = re.compile(r"\r?\n|\r(?=.)")  # A final \r may be the first half of \r\n.
 
 
 class Narrator:
@@ -27,6 +29,8 @@ class Narrator:
         """By the call that started a sub-agent: its job's id, and that of its last event that was read."""
         self._streamed: dict[tuple[str, str], str] = {}
         """What the current attempt of a call has printed, by the call's id and the stream."""
+        self._unended: dict[tuple[str, str], str] = {}
+        """The last line of that, which is held back until it is whole."""
         self._indents: dict[str, str] = {}
         """By the id of a call, or of a sub-agent's job."""
 
@@ -38,6 +42,13 @@ class Narrator:
         # The job repeats some results of its sub-agents' calls. `_catch_up` shows those, in their order.
         if not (isinstance(event, events.ToolFinished) and job_id_of(event.call_id) in self._indents):
             self._tell(event)
+
+    def flush(self, call_id: str | None = None) -> None:
+        """Show the unended lines of one call, or of all."""
+        for key, line in list(self._unended.items()):
+            if call_id in (None, key[0]):
+                self._show_prints(*key, "\n" if line else "")
+                del self._unended[key]
 
     def _catch_up(self, call_id: str, until: str) -> None:
         """Show what the sub-agent that this call started has done, up to the time of the event `until`."""
@@ -93,7 +104,7 @@ class Narrator:
             case events.ToolOutput():
                 key = event.call_id, event.stream
                 self._streamed[key] = self._streamed.get(key, "") + event.text
-                self._show_prints(event.call_id, event.text)
+                self._show_prints(*key, event.text)
             case events.ToolRetried():
                 self._end_attempt(event.call_id)
                 console.note(
@@ -107,9 +118,11 @@ class Narrator:
 
     def _show_result(self, event: events.ToolFinished) -> None:
         result, outcome = event.result, outcome_of(event.name, event.result)
-        for stream, seen in self._end_attempt(event.call_id).items():
+        for stream in STREAMS:
+            seen = self._streamed.get((event.call_id, stream), "")
             if (text := getattr(result, stream)).startswith(seen):
-                self._show_prints(event.call_id, text[len(seen) :])
+                self._show_prints(event.call_id, stream, text[len(seen) :])
+        self._end_attempt(event.call_id)
         detail = result.error.message if result.error else console.result_text(result)
         text = f"{outcome.label}: {detail}" if outcome.error else detail
         self._line(event.call_id, f"< {event.name}: {text}", "red" if outcome.error else "green")
@@ -117,13 +130,17 @@ class Narrator:
         self._agents.pop(event.call_id, None)
         console.note_notices(result)
 
-    def _end_attempt(self, call_id: str) -> dict[str, str]:
-        return {stream: self._streamed.pop((call_id, stream), "") for stream in STREAMS}
+    def _end_attempt(self, call_id: str) -> None:
+        self.flush(call_id)
+        for stream in STREAMS:
+            self._streamed.pop((call_id, stream), None)
 
     def _line(self, call_id: str, text: str, color: str) -> None:
-        console.note(self._indents.get(call_id, "") + console.one_line(text, 200), color)
+        console.note(self._indents.get(call_id, "") + console.one_line(text, 200, keep_spaces=True), color)
 
-    def _show_prints(self, call_id: str, text: str) -> None:
-        if text:
+    def _show_prints(self, call_id: str, stream: str, text: str) -> None:
+        key = call_id, stream
+        *lines, self._unended[key] = _LINE_END.split(self._unended.get(key, "") + text)
+        if lines:
             indent = self._indents.get(call_id, "")
-            console.note("\n".join(f"{indent}  | {line}" for line in text.splitlines()), dim=True)
+            console.note("\n".join(f"{indent}  | {line}" for line in lines), dim=True)
