@@ -22,6 +22,7 @@ from toolcell_runner.authoring.tables import named_row, simplifier_of
 _MAX_INTEGER_BITS = 14_000  # Python and pydantic both refuse to read more than 4,300 digits.
 _CONVERSIONS = ("to_dict", "tolist", "to_list")
 _MISSING_VALUES = ("NAType", "NaTType")
+_REMEDY = "Return JSON's types, dataclasses or pydantic models"
 
 
 class _NotJson(Exception):
@@ -111,8 +112,7 @@ def _respell_keys(value: Mapping[Any, Any], images: list[Image], depth: int) -> 
 def _simplify(value: Any, images: list[Image], depth: int) -> Any:
     def fallback(unknown: Any) -> Any:
         if unknown is value:
-            name = type(value).__name__
-            raise _NotJson(f"it holds a {name}. Return JSON's types, dataclasses or pydantic models")
+            raise _NotJson(f"{_name_culprit(value)}. {_REMEDY}")
         return _to_json(unknown.value if isinstance(unknown, _Withheld) else unknown, images, depth + 1)
 
     if convert := _conversion_of(value):
@@ -123,7 +123,9 @@ def _simplify(value: Any, images: list[Image], depth: int) -> Any:
     if isinstance(value, Set) and not isinstance(value, MappingView):
         with suppress(TypeError):
             return sorted(value)  # So that equal sets give equal results.
-    if isinstance(value, list | tuple | deque | range | Set | MappingView | Iterator):
+    if isinstance(value, Iterator):
+        return list(_items_of(value))
+    if isinstance(value, list | tuple | deque | range | Set | MappingView):
         return list(value)  # type: ignore[arg-type]
     if isinstance(value, bytes | bytearray):
         try:
@@ -144,6 +146,24 @@ def _simplify(value: Any, images: list[Image], depth: int) -> Any:
             del images[count:]
         return dump(value)
     return _fields_of(value)
+
+
+def _items_of(iterator: Iterator[Any]) -> Iterator[Any]:
+    if _is_file(iterator):
+        # It would give only the lines after its position, and none if it has just been written.
+        raise _NotJson(f"{_name_culprit(iterator)}. Return its content, from `read()` or `getvalue()`")
+    for item in iterator:
+        if item is iterator:
+            raise _NotJson(f"{_name_culprit(iterator)}, which yields itself. {_REMEDY}")
+        yield item
+
+
+def _is_file(value: Any) -> bool:
+    return isinstance(value, Iterator) and hasattr(value, "readline")
+
+
+def _name_culprit(value: Any) -> str:
+    return f"it holds an object of type {type(value).__name__}"
 
 
 def _conversion_of(value: Any) -> Callable[[Any], Any] | None:
@@ -172,6 +192,8 @@ def _withhold(value: Any, depth: int) -> Any:
     if isinstance(value, float):
         return _Withheld(value) if math.isinf(value) else value
     if depth >= MAX_JSON_DEPTH:
+        return _Withheld(value)
+    if _is_file(value):
         return _Withheld(value)
     if isinstance(value, Image) or (isinstance(value, date | timedelta) and _is_finer_than_python(value)):
         return _Withheld(value)

@@ -103,7 +103,7 @@ def test_a_request_waits_and_is_answered_once_from_another_client(client, agent_
 
     other = agent_stack.client().job(job.id)
     picture = Image(data=(PROJECT / "tests/unit/models/images/plain.png").read_bytes())
-    with pytest.raises(UsageError, match="cannot be sent as JSON: it holds a object"):
+    with pytest.raises(UsageError, match="cannot be sent as JSON: it holds an object of type object"):
         other.answer(first.call_id, object())
     other.answer(first.call_id, ["x" * 50_000, picture])
     with pytest.raises(UsageError, match="not waiting for an answer"):

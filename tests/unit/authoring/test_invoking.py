@@ -1,11 +1,13 @@
 import asyncio
+import codecs
 import dataclasses
 import datetime
 import decimal
 import enum
+import io
 import json
 import sys
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pytest
 from hypothesis import given, settings
@@ -162,8 +164,38 @@ def circular():
     return items
 
 
+class Pages:
+    """Like Slack's response, which is its own first page."""
+
+    is_read = False
+
+    def __iter__(self):
+        self.is_read = False
+        return self
+
+    def __next__(self):
+        if self.is_read:
+            raise StopIteration
+        self.is_read = True
+        return self
+
+
+class Report(BaseModel):
+    body: Any
+
+
 @pytest.mark.parametrize(
-    ("value", "told"), [([object()], "holds a object"), (circular(), "contains itself"), (b"\xff", "utf-8")]
+    ("value", "told"),
+    [
+        ([object()], "an object of type object"),
+        (circular(), "contains itself"),
+        (b"\xff", "utf-8"),
+        (io.StringIO("a"), "of type StringIO. Return its content"),
+        ({"page": io.BufferedReader(io.BytesIO(b"a"))}, "of type BufferedReader. Return its content"),
+        (codecs.getreader("utf-8")(io.BytesIO(b"a")), "of type StreamReader. Return its content"),
+        (Report(body=[io.StringIO("a")]), "of type StringIO. Return its content"),
+        (Pages(), "of type Pages, which yields itself"),
+    ],
 )
 def test_a_result_that_is_not_json_says_that_the_tool_ran(value, told):
     error = invoke(lambda: value).error

@@ -146,9 +146,9 @@ def test_a_model_still_decides_what_it_shows():
     ("value", "told"),
     [
         (pd.DataFrame({"a": [b"\xff"]}), "base64"),
-        (pd.Series([object()]), "holds a object"),
-        (Report(it=object()), "holds a object"),
-        (pl.LazyFrame({"a": [1]}), "holds a LazyFrame"),
+        (pd.Series([object()]), "of type object"),
+        (Report(it=object()), "of type object"),
+        (pl.LazyFrame({"a": [1]}), "of type LazyFrame"),
     ],
 )
 def test_what_cannot_be_sent_fails_and_says_why(value, told):
