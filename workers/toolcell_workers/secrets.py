@@ -96,7 +96,8 @@ class Secrets:
         if missing := [name for name, value in self.values.items() if not value.strip()]:
             raise UsageError(
                 f"The tool needs the secret {missing[0]}, which the worker does not have. "
-                f"Set {_PREFIX}{missing[0]} in the worker's environment."
+                f"Set {_PREFIX}{missing[0]} in the worker's environment, and restart the worker. "
+                "If `toolcell up` started it, run `toolcell down`, then `toolcell up`."
             )
         # These are not redacted: no tool has them, and redaction would tell a tool that a guess was right.
         self.bound = tuple(

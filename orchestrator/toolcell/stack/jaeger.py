@@ -41,7 +41,10 @@ def start_jaeger(settings: Settings, held: ExitStack) -> Jaeger:
         return Jaeger(why_absent=f"{variable} says where traces go.")
     ui_port = free_port(_UI_PORT)
     if not (plan := jaeger_command(settings.jaeger_image, ui_port, free_port())):
-        return Jaeger(why_absent=f"Run `docker pull {settings.jaeger_image}`, then `toolcell down` and `up`.")
+        remedy = f"`docker pull {settings.jaeger_image}`"
+        if shutil.which(PROGRAM):
+            remedy = f"`pip install opentelemetry-exporter-zipkin-json` to use your {PROGRAM}, or {remedy}"
+        return Jaeger(why_absent=f"Run {remedy}, then `toolcell down` and `up`.")
     command, env = plan
     log = settings.folder("logs") / "jaeger.log"
     server = ChildProgram(command, log)

@@ -9,8 +9,9 @@ from toolcell_runtime.ledger.traces import read_trace_state
 Reason = Literal["no_collector", "no_jaeger", "not_sampled", "not_exported"]
 
 _DETAILS: dict[Reason, str] = {
-    "no_collector": "No collector has taken this job's spans. `toolcell up` starts a Jaeger, and "
-    "OTEL_EXPORTER_OTLP_ENDPOINT names one of your own.",
+    "no_collector": "No collector has taken this job's spans. For later jobs, `toolcell up` gives its "
+    "Jaeger's address, or says what it needs to start one. OTEL_EXPORTER_OTLP_ENDPOINT names a collector of "
+    "your own.",
     "no_jaeger": "Its spans go to a collector, but Jaeger's address is not known. Set TOOLCELL_JAEGER_URL.",
     "not_sampled": "The job was not sampled, by its caller's choice or by OTEL_TRACES_SAMPLER.",
     "not_exported": "None of the job's spans has been exported yet. Each is, when it ends.",

@@ -53,7 +53,7 @@ def test_a_binding_is_not_itself_a_secret(read):
     settings = read(KEY=VALUE, PLAIN=VALUE, HOSTS__KEY="a.test")
     check_bindings(settings)
     assert held_secrets(settings) == {"default": {"KEY": ("a.test",), "PLAIN": ()}}
-    with pytest.raises(UsageError, match="does not have"):
+    with pytest.raises(UsageError, match=r"does not have.*restart.*`toolcell down`"):
         Secrets(["HOSTS__KEY"])
 
 
