@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 
 from toolcell_proto.errors import UsageError
 from toolcell_runtime import credentials
-from toolcell_runtime.store.git_index import GitIndex, find_index
+from toolcell_runtime.store.git_index import GitIndex, find_index, read_pointer
 from toolcell_runtime.store.manifest import FOLDER, Entry
 from toolcell_runtime.store.objects import sha256
 from toolcell_runtime.store.paths import confine_link, name_some
@@ -35,6 +35,8 @@ class Omissions:
     credentials: set[str] = field(default_factory=set)
     local_changes: set[str] = field(default_factory=set)
     git_logins: set[str] = field(default_factory=set)
+    environments: set[str] = field(default_factory=set)
+    git_pointers: set[str] = field(default_factory=set)
     specials: set[str] = field(default_factory=set)
 
     def notices(self) -> Iterator[str]:
@@ -50,6 +52,16 @@ class Omissions:
             )
         if self.git_logins:
             yield f"Left the logins out of the workspace's copy of {name_some(self.git_logins)}."
+        if self.environments:
+            yield (
+                "Left out virtual environments, which work only where they were made: "
+                f"{name_some(self.environments)}. To send one anyway, name the folder itself."
+            )
+        if self.git_pointers:
+            yield (
+                "Left out pointers to Git's files that would lead nowhere in a sandbox: "
+                f"{name_some(self.git_pointers)}. To use Git there, pass a whole clone."
+            )
         if self.specials:
             yield f"Left out special files, and links that lead outside: {name_some(self.specials)}."
 
@@ -77,6 +89,10 @@ def read_path(name: str, path: Path, omissions: Omissions) -> Iterator[tuple[str
                 omissions.credentials.add(prefix + inner)
             elif is_secret and git_index and child.is_file(follow_symlinks=False):
                 yield from _tracked_version(prefix + inner, Path(child), git_index, omissions)
+            elif _is_environment(child, git_index):
+                omissions.environments.add(prefix + inner)
+            elif _is_stray_git_pointer(child, root):
+                omissions.git_pointers.add(prefix + inner)
             elif child.is_dir(follow_symlinks=False):
                 folders.append((f"{inner}/", git_index))
                 yield prefix + inner, FOLDER._replace(mode=copy_mode(child.stat()))
@@ -111,6 +127,24 @@ def is_credential(root: Path, path: str) -> bool:
 
 def path_digest(path: Path) -> str:
     return sha256(os.fsencode(path.resolve()))[:16]
+
+
+def _is_environment(child: os.DirEntry[str], git_index: GitIndex | None) -> bool:
+    """One that Git tracks does not count, since a commit in the sandbox would delete it."""
+    if not child.is_dir(follow_symlinks=False):
+        return False
+    marker = Path(child, "pyvenv.cfg")
+    return marker.is_file() and not (git_index and git_index.tracks(marker))
+
+
+def _is_stray_git_pointer(child: os.DirEntry[str], root: Path) -> bool:
+    """A worktree's or a submodule's `.git` file, unless it gives a relative path that stays under `root`."""
+    if child.name != ".git" or not child.is_file(follow_symlinks=False):
+        return False
+    target = read_pointer(Path(child))
+    return target.is_absolute() or not Path(os.path.normpath(Path(child).parent / target)).is_relative_to(
+        root
+    )
 
 
 def _tracked_version(

@@ -59,11 +59,16 @@ def stages_the_same(index: Path, other: bytes) -> bool:
         return entries is not None and entries == GitIndex(folder, index.parent).entries()
 
 
+def read_pointer(file: Path) -> Path:
+    """Where a `.git` that is a file says that Git's own files are."""
+    return Path(os.fsdecode(file.read_bytes().removeprefix(b"gitdir:").strip()))
+
+
 def find_index(folder: Path, root: Path) -> GitIndex | None:
     """The index of a repository that starts at `folder`, if Git's own files are under `root` too."""
     git_folder = folder / ".git"
-    if git_folder.is_file():  # A submodule's, which says where they are.
-        git_folder = folder / os.fsdecode(git_folder.read_bytes().removeprefix(b"gitdir:").strip())
+    if git_folder.is_file():  # A submodule's or a worktree's.
+        git_folder = folder / read_pointer(git_folder)
     if (git_folder / "index").is_file() and git_folder.resolve().is_relative_to(root):
         return GitIndex(folder, git_folder)
     return None

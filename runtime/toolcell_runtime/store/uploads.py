@@ -97,7 +97,7 @@ def _list_sources(files: Files, places: _Places) -> dict[str, Source]:
         ):
             raise UsageError(f"{clash!r} cannot be both a file and the folder of {path!r}.")
     named = {path for path, source in sources.items() if not isinstance(source, Substitute)}
-    for left_out in (omissions.credentials, omissions.local_changes, omissions.git_logins):
+    for left_out in vars(omissions).values():
         left_out -= named  # The caller also named these one by one.
     for notice in omissions.notices():
         logger.warning(notice)

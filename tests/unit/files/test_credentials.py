@@ -215,3 +215,34 @@ def test_other_usual_credentials_are_known_and_their_lookalikes_are_not(uploaded
         path.parent.mkdir(exist_ok=True)
         path.write_text("TOKEN=abc")
     assert uploaded(["."]).keys() - HARMLESS.keys() == set(plain)
+
+
+def test_a_virtual_environment_goes_in_only_if_it_is_named(uploaded, tmp_path, caplog):
+    files = {"env/pyvenv.cfg": b"home = /usr/bin", "env/a.py": b""}
+    make_tree(tmp_path / "project", {"env": None} | files)
+
+    assert uploaded([".", "env"]) == HARMLESS | files
+    assert "'env'" not in caplog.text
+    assert uploaded(["."]) == HARMLESS
+    assert "virtual environments" in caplog.text and "'env'" in caplog.text
+
+
+def test_a_virtual_environment_that_git_tracks_goes_in(uploaded, tmp_path):
+    repository = make_tree(tmp_path / "r", {"fixture": None, "fixture/pyvenv.cfg": b""})
+    git(repository, "init -q")
+    git(repository, "add fixture")
+    assert "r/fixture/pyvenv.cfg" in uploaded({"r": repository})
+
+
+@pytest.mark.parametrize(
+    ("target", "is_kept"),
+    [("../.git/modules/a", True), ("../../.git/modules/a", False), ("{}/.git/worktrees/a", False)],
+)
+def test_a_git_pointer_that_would_dangle_goes_in_only_if_named(uploaded, tmp_path, caplog, target, is_kept):
+    project = tmp_path / "project"
+    make_tree(project, {"a": None, "a/.git": f"gitdir: {target.format(project)}\n".encode()})
+
+    assert "a/.git" in uploaded(["."] if is_kept else {"a": project / "a", "a/.git": project / "a/.git"})
+    assert "'a/.git'" not in caplog.text
+    assert ("a/.git" in uploaded(["."])) == is_kept
+    assert ("'a/.git'" in caplog.text) != is_kept
