@@ -20,6 +20,9 @@ class NotFoundError(UsageError):
 class KeyClashError(UsageError):
     """An idempotency key has been used for a different request."""
 
+    earlier: str | None = None
+    """If it was used for a job: which, and how that differs."""
+
 
 class UnavailableError(ToolcellError):
     """Docker, Redis, the store or a role is missing or broken."""

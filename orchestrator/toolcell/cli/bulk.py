@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,14 +30,14 @@ _MAX_FAILURES_READ = 1000
 def submit_lines(
     client: CommandClient,
     agent: Agent,
-    lines: Sequence[Line],
+    lines: Mapping[int, Line],
     group: str,
     files: Sequence[Path],
     after: str | None,
     *,
     json: bool,
 ) -> None:
-    if others := list(dict.fromkeys(name for line in lines for name in line.other_fields)):
+    if others := list(dict.fromkeys(name for line in lines.values() for name in line.other_fields)):
         names = console.one_line(", ".join(others), 200)
         console.note(f'These fields go only to the export, under "metadata": {names}.', dim=True)
     before = sum(client.counts(group=group).values())
@@ -45,7 +45,7 @@ def submit_lines(
     with progress_bar() as bar:
         submitter = Client.over(client.services.telling(partial(show_wait, bar)))
         task = bar.add_task("", total=len(lines))
-        for done, line in enumerate(lines):
+        for done, (number, line) in enumerate(lines.items()):
             bar.update(task, completed=done, description="submitting")
             options: dict[str, Any] = {
                 "files": [*files, *line.files],
@@ -56,22 +56,24 @@ def submit_lines(
             try:
                 submitter.submit(agent, line.prompt, after=after, group=group, key_scope="group", **options)
             except KeyClashError as clash:
-                clashes.append(str(clash))
+                clashes.append(f"Line {number} was submitted before as {clash.earlier or 'a different job'}.")
             except (KeyboardInterrupt, ToolcellError):
                 place = f"job {done + 1} of {len(lines)}"
                 console.note(f"Stopped at {place}. Submitting the file again adds only the rest.", "yellow")
                 raise
-    added = sum(client.counts(group=group).values()) - before
-    submitted = f"Submitted {console.counted(added, 'job')}"
+    counts = client.counts(group=group)
+    added = sum(counts.values()) - before
+    submitted = f"Submitted {console.counted(added, 'job')} to {group}"
     if clashes:
         raise KeyClashError(
-            f"{submitted}, but not {len(clashes)} for which {group} has different ones. To run "
-            f"those, name a new group. The first: {clashes[0]}"
+            f"{submitted}, and refused {console.counted(len(clashes), 'line')}. {clashes[0]} "
+            'To run a refused line, give it a new "key", or name a new group.'
         )
     known = len(lines) - added
-    summary = f"{submitted} to {group}; {known} had been submitted before."
+    summary = f"{submitted}; {known} had been submitted before."
     console.show_either(json, {"group": group, "submitted": added, "already_submitted": known}, summary)
-    client.note_if_nothing_runs(f"--group {shlex.quote(group)}")
+    if any(count and not status.finished for status, count in counts.items()):
+        client.note_if_nothing_runs(f"--group {shlex.quote(group)}")
 
 
 def watch_group(client: CommandClient, group: str, *, json: bool) -> None:

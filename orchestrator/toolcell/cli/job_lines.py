@@ -44,9 +44,10 @@ class Line(BaseModel):
         return self.own_metadata | self.other_fields
 
 
-def read_lines(path: Path, group: str) -> list[Line]:
-    """Every job in the file, each with a key. One bad line refuses them all."""
-    lines: dict[str, Line] = {}
+def read_lines(path: Path, group: str) -> dict[int, Line]:
+    """Every job in the file by its line's number, each with a key. One bad line refuses them all."""
+    lines: dict[int, Line] = {}
+    keys: set[str] = set()
     seen: Counter[str] = Counter()
     texts = list(islice(numbered_lines(path), MAX_LINES + 1))
     if len(texts) > MAX_LINES:
@@ -60,7 +61,7 @@ def read_lines(path: Path, group: str) -> list[Line]:
                 digest = hashlib.sha256(content.encode()).hexdigest()[:32]
                 seen[digest] += 1
                 line.key = f"{digest}-{seen[digest]}"
-            if line.key in lines:
+            if line.key in keys:
                 raise UsageError(f"An earlier line has the key {line.key!r}, so this one would not run.")
             line.files = [path.parent / file for file in line.files]
             # Path.exists raises for a name that is too long, or a folder that may not be read.
@@ -68,10 +69,11 @@ def read_lines(path: Path, group: str) -> list[Line]:
                 raise UsageError(f"There is no file {console.one_line(str(missing), 500)}.")
         except UsageError as error:
             raise UsageError(f"{path}, line {number}: {error} Nothing was submitted.") from None
-        lines[line.key] = line
+        lines[number] = line
+        keys.add(line.key)
     if not lines:
         raise UsageError(f'{path} holds no jobs. Write one a line, as in {{"prompt": "What is 15 + 27?"}}.')
-    return list(lines.values())
+    return lines
 
 
 def _parse(text: str) -> Line:

@@ -109,11 +109,11 @@ def submit(
         raise UsageError("--jsonl needs --group NAME, and takes each job's key from its line's \"key\".")
     if jsonl and request != RequestOptions():
         raise UsageError('--history, --prompt-image and --context are for one job. A line has its "context".')
-    lines = read_lines(jsonl, group) if jsonl and group else []
+    lines = read_lines(jsonl, group) if jsonl and group else {}
     asked = None if prompt is None else read_request(console.read_if_dash(prompt, MAX_PROMPT_BYTES), request)
     plan = AgentPlan(options, loading)
     with open_client(runs_jobs=False) as client:
-        has_files = bool(files) or any(line.files for line in lines)
+        has_files = bool(files) or any(line.files for line in lines.values())
         agent = plan.build(client, has_files=has_files)
         change_budget(client, group, group_max_cost, group_max_tokens)
         if asked:

@@ -78,10 +78,13 @@ def check_same_request(earlier: JobSpec, repeat: JobSpec) -> None:
             not _has_a_version(repeat, toolset) for toolset in earlier.agent.all_toolsets
         )
     if parts:
-        raise KeyClashError(
-            f"The key {repeat.key!r} has been used for job {earlier.id}, which differs in its "
-            f"{' and '.join(parts)}. If this is a different request, give it another key."
+        job = f"job {earlier.id}, which differs in its {' and '.join(parts)}"
+        clash = KeyClashError(
+            f"The key {repeat.key!r} has been used for {job}. If this is a different request, give it "
+            "another key."
         )
+        clash.earlier = job
+        raise clash
 
 
 def _request_of(job: JobSpec) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 import json
+from unittest.mock import MagicMock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from toolcell import UsageError
+from toolcell.cli.bulk import submit_lines
 from toolcell.cli.job_lines import read_lines
+from toolcell_proto.jobs import JobStatus
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +17,7 @@ def read(tmp_path_factory):
 
     def read(content, group="group"):
         path.write_bytes(content)
-        return read_lines(path, group)
+        return list(read_lines(path, group).values())
 
     return read
 
@@ -91,3 +94,14 @@ def test_a_file_in_utf_16_gets_the_remedy(read, encoding):
 def test_too_many_lines_are_refused_before_any_is_parsed(read):
     with pytest.raises(UsageError, match="over 1,000,000 jobs"):
         read(b"{\n" * 1_000_001)
+
+
+@pytest.mark.parametrize("status", [JobStatus.SUCCEEDED, JobStatus.QUEUED])
+def test_submitting_again_says_how_to_run_a_group_only_if_it_is_unfinished(read, status, monkeypatch):
+    client = MagicMock()
+    client.counts.return_value = dict.fromkeys(JobStatus, 0) | {status: 1}
+    monkeypatch.setattr("toolcell.cli.bulk.Client", MagicMock())
+
+    submit_lines(client, MagicMock(), dict(enumerate(read(b'"a"'), 1)), "g", (), None, json=False)
+
+    assert client.note_if_nothing_runs.called != status.finished
