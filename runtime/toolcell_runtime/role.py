@@ -145,12 +145,16 @@ class Role:
         threading.Thread(target=repeat, daemon=True).start()
 
     def run(
-        self, report: Callable[[], dict[str, Any]] = dict, let_go: Callable[[], bool] = lambda: True
+        self,
+        report: Callable[[], dict[str, Any]] = dict,
+        let_go: Callable[[], bool] = lambda: True,
+        before_leaving: Callable[[], None] = lambda: None,
     ) -> None:
         """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the drain short.
 
         `report` gives fields of the `RoleStatus` for each heartbeat.
         A drain calls `let_go`, which saves what the role holds besides its work, until that returns True.
+        `before_leaving` is called before the work that is left is handed back.
         """
         from toolcell_runtime.broker.consumer import Consumer
 
@@ -180,6 +184,7 @@ class Role:
         try:
             self._beat_until_drained(report, let_go, consuming, consumer.message_template())
         finally:
+            before_leaving()
             self._leave()
 
     def _count_replicas(self) -> None:

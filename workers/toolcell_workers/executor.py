@@ -62,6 +62,7 @@ class Executor:
     def __init__(self, settings: Settings, store: FileStore, engine: Engine, membership: Membership) -> None:
         self._settings = settings
         self._containers = engine.containers
+        self._is_closed = False
         self.builder = Builder(settings, store, self._containers)
         self._images = engine.images(self.builder.run)
         self.sandboxes = Provisioner(settings, store, engine, self._images, membership.fetch_bundle)
@@ -163,9 +164,11 @@ class Executor:
             try:
                 chore()
             except (UnavailableError, OSError) as error:
-                logger.warning("Housekeeping failed, and will be tried again: %s", error)
+                if not self._is_closed:
+                    logger.warning("Housekeeping failed, and will be tried again: %s", error)
 
     def close(self) -> None:
+        self._is_closed = True
         self.sessions.keeper.close()
         self._containers.close()
 

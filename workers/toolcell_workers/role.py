@@ -78,4 +78,5 @@ def run_worker(settings: Settings, options: RoleOptions, engine: Engine | None =
         role.run(
             lambda: about | {"sandboxes": executor.sandboxes.count_by_toolset(), "memory": memory.status()},
             executor.sessions.keeper.drain,
+            executor.sessions.keeper.close,
         )

@@ -325,6 +325,16 @@ def test_container_isolation_uses_each_once_and_has_the_next_ready(start_worker)
     assert not worker.containers
 
 
+def test_housekeeping_that_the_workers_end_cuts_short_is_no_warning(start_worker, monkeypatch, caplog):
+    executor = start_worker().executor
+    monkeypatch.setattr(executor.sandboxes, "maintain", Mock(side_effect=UnavailableError("Refused.")))
+    executor.maintain(set)
+    executor.close()
+    executor.maintain(set)
+
+    assert caplog.text.count("Housekeeping failed") == 1
+
+
 ASKING = """
 import os, threading, time
 from concurrent.futures import ThreadPoolExecutor

@@ -83,6 +83,7 @@ class Keeper:
         return all(each.visits and not each.has_chore for each in list(self.hosted.values()))
 
     def close(self) -> None:
+        """Start no more saves. One could keep half of a call that the worker has handed back."""
         self._is_closed = True
         self.wake_up.set()
 
@@ -142,7 +143,7 @@ class Keeper:
     def _choose_chore(self, hosted: Hosted) -> Chore | None:
         now, session = time.monotonic(), hosted.live_session
         idle_seconds = now - hosted.last_visit_at
-        if hosted.has_left or now < hosted.retry_at:
+        if self._is_closed or hosted.has_left or now < hosted.retry_at:
             return None
         if hosted.standing != "open":
             return None if hosted.visits else self._finish
@@ -169,7 +170,10 @@ class Keeper:
         except SessionGoneError:
             hosted.end("gone")
         except SANDBOX_LOST as error:
-            logger.warning("A session's sandbox ended before it was saved: %r", error)
+            if self._is_closed:
+                logger.warning("The worker stopped before a session was saved.")
+            else:
+                logger.warning("A session's sandbox ended before it was saved: %r", error)
             if session:
                 session.link.fail(ConnectionError(error))
         except Exception as error:
