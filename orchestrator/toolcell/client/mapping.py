@@ -65,6 +65,9 @@ class _Prefetcher:
         await asyncio.sleep(0)
         return None if self._queue.empty() else _unless_error(self._queue.get_nowait())
 
+    def note_accepted(self) -> None:
+        self._queue.task_done()
+
     def close(self) -> None:
         for task in filter(None, (self._reading, self._taking)):
             task.cancel()
@@ -73,6 +76,8 @@ class _Prefetcher:
         try:
             async for call in calls:
                 await self._queue.put(call)
+                if isinstance(call, PendingWork) and call.line:  # The input's next step must not overtake it.
+                    await self._queue.join()
             await self._queue.put(StopAsyncIteration())
         except Exception as error:
             await self._queue.put(error)
@@ -80,8 +85,14 @@ class _Prefetcher:
 
 class Window:
     def __init__(
-        self, services: Services, calls: Iterator[Prepared] | AsyncIterable[Prepared], ahead: int
+        self,
+        services: Services,
+        calls: Iterator[Prepared] | AsyncIterable[Prepared],
+        ahead: int,
+        is_lazy: bool,
     ) -> None:
+        """`is_lazy` says that reading the input may run the caller's code."""
+        self._is_lazy = is_lazy
         self._services, self._ahead, self._pid = services, ahead, os.getpid()
         self._input = calls if isinstance(calls, Iterator) else _Prefetcher(calls)
         self._calls: deque[Prepared] = deque()
@@ -146,7 +157,7 @@ class Window:
             return
         most_bytes = min(self._bytes + _BATCH_BYTES, _BYTES_AHEAD)
         self._hold(call)
-        if count == 1 or self._bytes >= most_bytes:
+        if count == 1 or self._bytes >= most_bytes or not self._may_hold_back(call):
             return
         deadline = time.monotonic() + _GATHER_SECONDS
         with self._submitting_if_input_blocks():
@@ -157,6 +168,15 @@ class Window:
                 if call is None or self._bytes >= most_bytes or time.monotonic() > deadline:
                     return
 
+    def _may_hold_back(self, call: Prepared) -> bool:
+        """A generator's next step may write to the call's workspace, or wait for the call's effect."""
+        if not self._is_lazy:
+            return True
+        if isinstance(call, CallResult) or call.line:
+            return False
+        has_timer = isinstance(self._services.ledger.connection, BlockingConnection)
+        return has_timer or isinstance(self._input, _Prefetcher)
+
     def _hold(self, call: Prepared) -> None:
         self._unsent.append(call)
         self._bytes += _size(call)
@@ -166,7 +186,7 @@ class Window:
         """An iterator may wait for anything, even for the effect of a call that it has just given."""
 
         def submit() -> None:
-            while self._unsent and not (self._has_failed or self._pause_seconds):
+            while self._unsent and not (self._has_failed or timer.finished.wait(self._pause_seconds)):
                 run_now(self._submit())
 
         timer = threading.Timer(_GATHER_SECONDS, submit)
@@ -182,7 +202,7 @@ class Window:
                 timer.join()
 
     async def _submit_together(self) -> None:
-        calls = list(takewhile(lambda call: isinstance(call, PendingWork), self._unsent.copy()))
+        calls = list(takewhile(_is_call, self._unsent.copy()))
         try:
             ids, failure = await PendingWork.offer(cast(list[PendingWork], calls)) if calls else ([], None)
         except Exception as error:
@@ -224,6 +244,8 @@ class Window:
             call.watch()
         self._calls.append(call)
         self._unsent.popleft()
+        if isinstance(self._input, _Prefetcher):
+            self._input.note_accepted()
         self._pause_seconds = 0
 
     async def _take_first(self) -> CallResult:
@@ -266,6 +288,10 @@ def _unless_error(call: Prepared | Exception) -> Prepared:
 
 def _is_ready(call: Prepared) -> bool:
     return isinstance(call, CallResult) or call.is_ready
+
+
+def _is_call(call: Prepared) -> bool:
+    return isinstance(call, PendingWork) and isinstance(call.work, Call)
 
 
 def _size(call: Prepared) -> int:

@@ -102,7 +102,7 @@ class PendingWork:
         submit = partial(caller.ledger.submit_work, self.work, self.key_use, block_seconds)
         try:
             # Gathered calls could otherwise reach Redis in any order.
-            async with self._ledger.connection.in_order(self._line or self.work.id):
+            async with self._ledger.connection.in_order(self.line or self.work.id):
                 self._submitted = time.monotonic()
                 archives = [self._archive] if self._archive else []
                 self.id, self._outcome, self._resent = await caller.with_bundles(archives, submit)
@@ -113,7 +113,7 @@ class PendingWork:
     async def offer(calls: "Sequence[PendingWork]") -> Offered:
         """Submit calls of one tool together. The first that is not accepted then needs `submit`."""
         ledger, submitted = calls[0]._ledger, time.monotonic()
-        async with ledger.connection.in_order(calls[0]._line or calls[0].id):
+        async with ledger.connection.in_order(calls[0].line or calls[0].id):
             offered = await ledger.offer_work((cast(Call, call.work), call.key_use) for call in calls)
         for call, id in zip(calls, offered.ids, strict=False):
             call.id, call._submitted = id, submitted
@@ -180,14 +180,15 @@ class PendingWork:
         return text
 
     @property
-    def _line(self) -> str | None:
+    def line(self) -> str | None:
+        """The workspace or session in which it keeps its order among other calls and uploads."""
         return (self.work.workspace_id or self.work.session_id) if isinstance(self.work, Call) else None
 
     async def _submit_and_block(self) -> None:
         """While there are few callers, most calls are submitted and waited for in one exchange."""
         ledger, seconds = self._ledger, _FIRST_OUTPUT_SECONDS if self._follower else CHECK_SECONDS
         # A task cannot wait in that exchange if the next task in its line would wait with it.
-        if not self.key_use and (not self._line or isinstance(ledger.connection, BlockingConnection)):
+        if not self.key_use and (not self.line or isinstance(ledger.connection, BlockingConnection)):
             with ledger.mailbox.direct(seconds) as allowed, suppress(BusyError):
                 if allowed:
                     await self.submit(waits_for_room=False, block_seconds=allowed)

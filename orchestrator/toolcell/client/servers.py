@@ -138,7 +138,7 @@ async def load_servers(
         origin = origin_of(Path(path, source.name))
         loadings.append(Loading(services, source, archive, grants, origin, manifest))
     await services.start_roles("worker")
-    window = Window(services, (loading.work for loading in loadings), len(loadings))
+    window = Window(services, (loading.work for loading in loadings), len(loadings), is_lazy=False)
     async with aclosing(window.results()) as answers:
         results = [result async for result in answers]
 

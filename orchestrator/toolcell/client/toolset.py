@@ -126,7 +126,8 @@ class AsyncToolset:
             calls = (prepare(each) async for each in arguments)
         else:
             calls = (prepare(each) for each in arguments)
-        async with aclosing(Window(self.services, calls, ahead).results()) as results:
+        window = Window(self.services, calls, ahead, is_lazy=not isinstance(arguments, list | tuple))
+        async with aclosing(window.results()) as results:
             async for result in results:
                 yield result
 

@@ -8,9 +8,21 @@ import pandas as pd
 import pytest
 
 from tests.support.stack import eventually
-from toolcell import AsyncClient, KeyClashError, UsageError
+from toolcell import AsyncClient, KeyClashError, QuotaError, UsageError
 from toolcell.client import mapping
+from toolcell.client.pending import PendingWork
 from toolcell_runtime.ledger.script import key
+
+LOOK = """
+import time
+from pathlib import Path
+from toolcell import Permissions, tool
+
+@tool(permissions=Permissions(filesystem="read"))
+def look(seconds: float = 0) -> str:
+    time.sleep(seconds)
+    return Path("letter").read_text()
+"""
 
 
 def sums(numbers):
@@ -122,6 +134,77 @@ def test_an_async_input_that_waits_does_not_hold_back_a_result(stack, all_tools)
             return outputs
 
     assert asyncio.run(asyncio.wait_for(main(), 60)) == [2, 4, 8, 16, *range(40)]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_input_that_changes_the_workspace_does_not_overtake_its_earlier_calls(stack, tmp_path, is_async):
+    (path := tmp_path / "look.py").write_text(LOOK)
+
+    def in_order():
+        tools, workspace = client.load(path, allow=["filesystem"]), client.workspace()
+
+        def arguments():
+            for letter in "ABC":
+                workspace.write("letter", letter)
+                yield from [{}] * 31
+
+        return list(tools.map("look", arguments(), workspace=workspace))
+
+    async def in_async_order():
+        async with AsyncClient(settings=stack.settings()) as client:
+            tools, workspace = await client.load(path, allow=["filesystem"]), await client.workspace()
+
+            async def arguments():
+                for letter in "ABC":
+                    await workspace.write("letter", letter)
+                    for place in range(31):
+                        yield {"seconds": 0.1 * (place == 28)}
+
+            return [each async for each in tools.map("look", arguments(), workspace=workspace, ahead=2)]
+
+    client = stack.client()
+    results = asyncio.run(in_async_order()) if is_async else in_order()
+    assert "".join(result.output for result in results) == "A" * 31 + "B" * 31 + "C" * 31
+
+
+@pytest.fixture
+def waiting_input(monkeypatch):
+    """Slow calls and then a last one, after which it waits for that to be accepted."""
+    is_accepted, watch = threading.Event(), PendingWork.watch
+
+    def note(call):
+        watch(call)
+        if "last" in getattr(call.work, "arguments", ""):
+            is_accepted.set()
+
+    def arguments():
+        yield from [{"seconds": 0.1}] * 20
+        yield {"value": "last"}
+        assert is_accepted.wait(30)
+
+    monkeypatch.setattr(PendingWork, "watch", note)
+    return arguments()
+
+
+def test_a_plain_input_of_an_async_client_may_wait_for_the_call_that_it_gave(stack, all_tools, waiting_input):
+    async def main():
+        async with AsyncClient(settings=stack.settings()) as client:
+            tools = await client.toolset(all_tools.id)
+            return [result.ok async for result in tools.map("reflect", waiting_input)]
+
+    assert asyncio.run(main()) == [True] * 21
+
+
+def test_an_input_may_wait_for_a_call_that_was_refused_at_first(tools, waiting_input, monkeypatch):
+    submit, refusals = PendingWork.submit, [QuotaError("Too many calls.")] * 2
+
+    async def refuse_twice(call, **options):
+        if "last" in call.work.arguments and refusals:
+            raise refusals.pop()
+        await submit(call, **options)
+
+    monkeypatch.setattr(PendingWork, "submit", refuse_twice)
+    assert [result.ok for result in tools.map("reflect", waiting_input)] == [True] * 21
 
 
 def test_rows_of_a_frame_are_sent_or_refused_with_the_remedy(tools):

@@ -15,6 +15,7 @@ from tests.integration.interop.test_load_mcp import results, start
 from tests.support.images import node_image
 from tests.support.server import Server
 from toolcell import Agent, LoadError, ScriptedModel, UsageError
+from toolcell.client import mapping
 
 NOTEBOOK = {"command": "python", "args": ["notebook_server.py"]}
 
@@ -32,6 +33,12 @@ def configure(tmp_path):
 
 def npx(name, *arguments, **fields):
     return {"command": "npx", "args": ["-y", f"@modelcontextprotocol/server-{name}", *arguments], **fields}
+
+
+def test_enough_servers_to_fill_a_batch_all_load(client, configure, monkeypatch):
+    monkeypatch.setattr(mapping, "_BATCH_SHARE", 1)  # Or it would take 18 servers.
+
+    assert len(list(client.load_mcp_config(configure(**dict.fromkeys("abcd", NOTEBOOK))))) == 4
 
 
 def test_servers_keep_their_tools_variables_secrets_and_files_apart(client, stack, configure, tmp_path):

@@ -98,6 +98,20 @@ def finish_together(ledger, monkeypatch):
     return finish
 
 
+def test_a_damaged_record_behind_one_call_holds_up_no_other_workspace(ledger, client, finish_together):
+    worker, seconds = ledger.worker(slots=20), []
+    for name in "abcdefg":
+        client.create_workspace(name, None)
+        for call in make_calls(ledger, 2, workspace_id=name, filesystem=True):
+            client.submit_work(call)
+        seconds.append(call.id)
+    leases = worker.take()
+    ledger.redis.hset(key("work", seconds.pop(3)), "attempt", "x")
+
+    assert finish_together(leases) == ([True] * 7, [1, 6])
+    assert sorted(ids(worker.take())) == sorted(seconds)
+
+
 # Submissions
 
 

@@ -68,7 +68,15 @@ local function run_operation(_, arguments)
 
   local operation = ops[arguments[1]]
   local reply = arguments[4] and run_batch(operation, arguments) or operation(cjson.decode(arguments[2]), arguments[3])
-  repeat until not follow_up()
+  local fault
+  repeat  -- One that fails must not keep the rest, which may be other tenants', from being done.
+    local is_done, outcome = pcall(follow_up)
+    if not is_done then fault = fault or outcome end
+  until is_done and not outcome
+  if fault and not arguments[4] then error(fault, 0) end
+  if fault then  -- Raising it would lose the replies of a batch that has been done.
+    redis.log(redis.LOG_WARNING, 'toolcell: ' .. (type(fault) == 'table' and fault.err or tostring(fault)))
+  end
   return reply
 end
 
