@@ -10,10 +10,12 @@ import os
 import re
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from toolcell_proto.errors import UsageError
 from toolcell_runtime.store.folders import path_digest
+from toolcell_runtime.store.git_refs import current_ref, packed_refs
 from toolcell_runtime.store.manifest import Entry, Manifest, decode_manifest, encode_manifest, load_manifest
 from toolcell_runtime.store.objects import FileStore, sha256
 from toolcell_runtime.store.originals import is_as_copied, is_refreshed_index
@@ -23,10 +25,14 @@ from toolcell_runtime.store.writing import BESIDE, set_aside, write_files
 logger = logging.getLogger(__name__)
 
 _RECORD_SECONDS = 90 * 24 * 3600
+_GIT_FOLDER = r"(?P<repository>(.*/)?\.git(/modules/.+?)?)"
+_GIT_INDEX = re.compile(_GIT_FOLDER + "/index")
+_GIT_OBJECT = re.compile(_GIT_FOLDER + "/objects/.+")
+# Of these, a second version would be of no use. The stash's log is an exception: it lists the stashes.
+_GIT_NOTES = re.compile(_GIT_FOLDER + "/(index|COMMIT_EDITMSG|ORIG_HEAD|FETCH_HEAD|logs/(?!refs/stash).+)")
 # Git reads a meaning into the mere presence of these: a ref, or a merge or a rebase that is under way.
 _GIT_STATE = re.compile(
-    r"(?P<repository>(.*/)?\.git(/modules/.+?)?)/"
-    r"((?P<ref>refs/.+)|(rebase-merge|rebase-apply|sequencer)(/.+)?|[A-Z]+_[A-Z_]+)"
+    _GIT_FOLDER + r"/((?P<ref>refs/.+)|(rebase-merge|rebase-apply|sequencer)(/.+)?|[A-Z]+_[A-Z_]+)"
 )
 
 
@@ -37,7 +43,8 @@ def download(store: FileStore, manifest: Manifest, folder: Path, records: Path |
     if not entries:
         return write_files(store, manifest, folder)
     uploaded = Manifest(entries, origin.locations)
-    record = records and records / f"{place}-{sha256(json.dumps(entries).encode())}"
+    upload_key = json.dumps(entries.get("", entries))  # Adding files to a whole folder keeps its record.
+    record = records and records / f"{place}-{sha256(upload_key.encode())}"
     last = _read_record(record) or uploaded
     try:
         merge = _Merge(store, folder.resolve(), uploaded, last, manifest)
@@ -59,13 +66,16 @@ class _Merge:
         entries = {path: entry for path, entry in latest.entries.items() if self._came_from_here(path)}
         self.shared = Manifest(whole | entries, latest.locations)
         """The part of the workspace that stands for what was uploaded from the folder."""
+        self._packed_refs = cache(lambda repository: packed_refs(folder / repository))
+        self._in_use = {path for index in last.entries for path in self._checkout_in_use(index)}
 
     def apply(self) -> list[str]:
         entries, left_alone, conflicts = dict(self._latest.entries), [], set()
         for path, entry in self.shared.entries.items():
             if not path or self._may_write(path, entry):
                 continue
-            if entry.kind == "folder" or entry == self._last.entries.get(path):
+            is_old = entry in (self._last.entries.get(path), self._uploaded.entries.get(path))
+            if entry.kind == "folder" or is_old or _GIT_NOTES.fullmatch(path):
                 del entries[path]
                 if entry.kind != "folder" and os.path.lexists(self._folder / path):
                     left_alone.append(path)
@@ -77,8 +87,9 @@ class _Merge:
                 *(name_some(conflicts), BESIDE),
             )
         entries |= {parent: self._latest.entries[parent] for path in entries for parent in parents(path)}
-        wanted = self._latest._replace(entries=set_aside(entries, conflicts))
+        wanted = self._latest._replace(entries=set_aside(entries, conflicts, self._is_taken))
         saved = write_files(self._store, wanted, self._folder)
+        self._packed_refs.cache_clear()
         self._handle_deletions()
         return sorted({*saved, *left_alone})
 
@@ -86,25 +97,62 @@ class _Merge:
         """Whether it was uploaded from the folder, or lies in a folder that was."""
         return any(each in self._uploaded.entries for each in (path, *parents(path), ""))
 
+    def _checkout_in_use(self, index: str) -> list[str]:
+        """A repository's index, HEAD and current branch, if the user has changed any of them.
+
+        They stay together. With some from each side, the next commit would undo one side's work.
+        """
+        match = _GIT_INDEX.fullmatch(index)
+        if not match or not (self._folder / match["repository"] / "HEAD").is_file():
+            return []
+        repository = match["repository"]
+        paths = [index, f"{repository}/HEAD"]
+        if ref := current_ref(self._folder / repository):
+            paths.append(f"{repository}/{ref}")
+            if not self._exists(paths[-1]):
+                paths.append(f"{repository}/packed-refs")
+        return paths if any(self._exists(path) and not self._is_unchanged(path) for path in paths) else []
+
     def _may_write(self, path: str, entry: Entry) -> bool:
-        on_disk, last = self._folder / path, self._last.entries.get(path)
-        if not os.path.lexists(on_disk):
-            state = _GIT_STATE.fullmatch(path) if last else None
-            return not (state and (self._folder / state["repository"] / "HEAD").exists())
+        if path in self._in_use:
+            return self._holds(self._latest, path) and entry != self._last.entries.get(path)
+        if not self._exists(path):
+            return self._may_create(path, entry)
         if entry.kind == "folder":
             return True
-        if entry == last:  # It is written again only if the user has undone the last download.
-            original = self._uploaded.entries.get(path)
-            return entry != original and is_as_copied(on_disk, original)
-        return is_as_copied(on_disk, entry) or self._is_unchanged(path)
+        if entry == self._last.entries.get(path):  # Written again only if the user undid the last download.
+            return entry != self._uploaded.entries.get(path) and self._holds(self._uploaded, path)
+        return is_as_copied(self._folder / path, entry) or self._is_unchanged(path)
+
+    def _may_create(self, path: str, entry: Entry) -> bool:
+        """Outside a repository, a download restores what is missing. In one, a removal is a change too."""
+        if (state := _GIT_STATE.fullmatch(path)) and self._exists(f"{state['repository']}/HEAD"):
+            is_packed = state["ref"] in self._packed_refs(state["repository"])
+            would_hide = is_packed and not self._is_unchanged(f"{state['repository']}/packed-refs")
+            return not (would_hide or path in self._last.entries)
+        original = self._uploaded.entries.get(path)
+        is_original = original and (entry == original or entry.kind == original.kind == "folder")
+        if not is_original or _GIT_OBJECT.fullmatch(path):  # The workspace's commits may need an object.
+            return True
+        candidates = (".git", *(f"{parent}/.git" for parent in parents(path)))
+        nearest = max((each for each in candidates if each in self._uploaded.entries), key=len, default=None)
+        return not (nearest and self._exists(nearest))
+
+    def _is_taken(self, path: str, beside: str) -> bool:
+        """Whether the name beside the path holds anything but a version that a download put there."""
+        versions = (self._last.entries.get(path), self._latest.entries[path])
+        return self._exists(beside) and not any(is_as_copied(self._folder / beside, v) for v in versions)
+
+    def _exists(self, path: str) -> bool:
+        return os.path.lexists(f"{self._folder}/{path}")
+
+    def _holds(self, version: Manifest, path: str) -> bool:
+        on_disk = self._folder / path
+        is_same = is_as_copied(on_disk, version.entries.get(path))
+        return is_same or is_refreshed_index(self._store, version, path, on_disk)
 
     def _is_unchanged(self, path: str) -> bool:
-        on_disk = self._folder / path
-        return any(
-            is_as_copied(on_disk, version.entries.get(path))
-            or is_refreshed_index(self._store, version, path, on_disk)
-            for version in (self._last, self._uploaded)
-        )
+        return self._holds(self._last, path) or self._holds(self._uploaded, path)
 
     def _handle_deletions(self) -> None:
         """The user's files stay. Git's state goes, or the repository would hide the workspace's commits."""
@@ -113,24 +161,25 @@ class _Merge:
             on_disk = self._folder / path
             if not os.path.lexists(on_disk) or on_disk.parent.resolve() != on_disk.parent:
                 continue
-            if self._is_spent_git_state(path) and self._is_unchanged(path):
-                with suppress(OSError):  # A folder may hold files that the workspace never had.
-                    on_disk.rmdir() if before[path].kind == "folder" else on_disk.unlink()
+            state = _GIT_STATE.fullmatch(path)
+            if state and f"{state['repository']}/HEAD" in self._latest.entries:
+                self._retire(path, state["repository"], state["ref"])
             elif before[path].kind != "folder" and ".git/" not in path:
                 stale.add(path)
         if stale:
             logger.warning("Kept your %s, which the workspace no longer has.", name_some(stale))
 
-    def _is_spent_git_state(self, path: str) -> bool:
-        state = _GIT_STATE.fullmatch(path)
-        if not state or f"{state['repository']}/HEAD" not in self._latest.entries:
-            return False
-        if not state["ref"]:
-            return True
-        packed = f"{state['repository']}/packed-refs"  # A ref that has not moved there was deleted.
-        if not is_as_copied(self._folder / packed, self._latest.entries.get(packed)):
-            return False
-        return os.fsencode(f" {state['ref']}\n") in (self._folder / packed).read_bytes()
+    def _retire(self, path: str, repository: str, ref: str | None) -> None:
+        """Deletes a ref that the workspace has packed, or the state of a merge or a rebase that is over."""
+        on_disk, last = self._folder / path, self._last.entries[path]
+        commit = self._packed_refs(repository).get(ref or "")
+        if ref and not (commit and self._holds(self._latest, f"{repository}/packed-refs")):
+            return  # It was deleted, or the packed refs here are the user's.
+        if self._is_unchanged(path) and path not in self._in_use:
+            with suppress(OSError):  # A folder may hold files that the workspace never had.
+                on_disk.rmdir() if last.kind == "folder" else on_disk.unlink()
+        elif ref and last.digests != (sha256(f"{commit}\n".encode()),):
+            logger.warning("Kept your %s. In the workspace, it is at commit %s.", name_some([path]), commit)
 
 
 def _read_record(record: Path | None) -> Manifest | None:

@@ -57,7 +57,10 @@ def upload(store: FileStore, files: Files, base: str | None = None) -> str | Non
             entries = {path: _store(writer, source) for path, source in sources.items()}
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or 'a file'}: {error.strerror or error}.") from None
-    originals = {f"{place}/{path}": entries.get(path, FOLDER) for place, path in places}
+    # The time tells two uploads of one folder apart, so that neither's download undoes the other's.
+    stamped = FOLDER._replace(modified_ns=time.time_ns())
+    files_only = {path: entry for path, entry in entries.items() if not is_folder(entry)}
+    originals = {f"{place}/{path}": files_only.get(path, stamped) for place, path in places}
     origin = store.add(encode_manifest(Manifest(originals, writer.locations))) if originals else None
     origin = merge_origins(store, earlier.origin, origin)
     return save_manifest(store, Manifest(overlay(earlier.entries, entries), writer.locations, origin))

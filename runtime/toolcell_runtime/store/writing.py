@@ -7,7 +7,7 @@ import posixpath
 import stat
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
@@ -58,16 +58,20 @@ def write_files(store: FileStore, manifest: Manifest, folder: Path) -> list[str]
     return sorted(saved.paths() - left_out)
 
 
-def set_aside(entries: Mapping[str, Entry], paths: Collection[str]) -> Mapping[str, Entry]:
-    """The same tree, with a suffix on each of these paths."""
+def set_aside(
+    entries: Mapping[str, Entry],
+    paths: Collection[str],
+    is_taken: Callable[[str, str], bool] = lambda path, beside: False,
+) -> Mapping[str, Entry]:
+    """The same tree, with a suffix on each of these paths. A branch's name stays a valid one."""
     if not paths:
         return entries
     moved: dict[str, str] = {}
     for path in sorted(entries):  # A folder comes before all that is in it.
         parent, slash, name = path.rpartition("/")
-        suffix = BESIDE if path in paths else ""
-        while suffix and path + suffix in entries:
-            suffix += "~"
+        suffix, numbers = BESIDE if path in paths else "", count(2)
+        while suffix and (path + suffix in entries or is_taken(path, path + suffix)):
+            suffix = f"{BESIDE}-{next(numbers)}"
         moved[path] = moved.get(parent, parent) + slash + name + suffix
     return {moved[path]: entry for path, entry in entries.items()}
 

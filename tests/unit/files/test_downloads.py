@@ -161,3 +161,123 @@ def test_garbage_collection_keeps_what_a_download_compares_with(project, monkeyp
     project.download("echo new >a")
 
     assert deleted and Path(project.mine, "a").read_text() == "mine\n"
+
+
+COMMIT = "echo theirs >a; git commit -qam theirs"
+STATE = "git status --short --branch; git log -1 --format=%s"
+
+
+@pytest.mark.parametrize(
+    ("mine", "theirs", "state", "branch"),
+    [
+        ("echo mine >b; git add b", COMMIT, "## main\n M a\nM  b\none\n", "main.from-workspace"),
+        ("echo mine >b; git commit -qam mine", f"git switch -qc f; {COMMIT}", "## main\n M a\nmine\n", "f"),
+        ("git switch -qc f", COMMIT, "## f\n M a\none\n", "main"),
+        ("git commit -q --amend -m mine", COMMIT, "## main\n M a\nmine\n", "main.from-workspace"),
+    ],
+)
+def test_a_checkout_that_the_user_works_in_stays_as_it_is(project, mine, theirs, state, branch):
+    project.upload(REPOSITORY)
+    shell(project.mine, mine)
+    project.download(theirs)
+
+    assert shell(project.mine, f"{STATE}; git log -1 --format=%s {branch}") == f"{state}theirs\n"
+
+
+@pytest.mark.parametrize("then", [":", "git switch -qc other; git gc -q"])
+def test_a_commit_that_the_user_packed_is_not_hidden(project, then):
+    project.upload(f"{REPOSITORY}; git gc -q")
+    shell(project.mine, f"echo mine >b; git commit -qam mine; git gc -q; {then}")
+    project.download(COMMIT)
+
+    assert shell(project.mine, "git show -s --format=%s main main.from-workspace") == "mine\ntheirs\n"
+
+
+@pytest.mark.parametrize("mine", ["git add b", "git commit -qam mine"])
+def test_a_packed_commit_that_the_users_branch_hides_is_named(project, caplog, mine):
+    project.upload(REPOSITORY)
+    shell(project.mine, f"echo mine >b; {mine}")
+    head = shell(project.mine, "git rev-parse HEAD")
+    project.download(f"{COMMIT}; git gc -q")
+
+    assert shell(project.mine, "git rev-parse HEAD") == head
+    assert shell(project.theirs, "git rev-parse HEAD").strip() in caplog.text
+
+
+def test_a_tool_that_only_looked_at_the_repository_causes_no_conflict(project, caplog):
+    project.upload(REPOSITORY)
+    shell(project.mine, "echo mine >b; git commit -qam mine")
+    project.download("git status")
+
+    assert (shell(project.mine, STATE), caplog.text) == ("## main\nmine\n", "")
+
+
+def test_what_the_user_removed_from_a_repository_stays_removed(project):
+    project.upload(f"{REPOSITORY}; git switch -qc f; mkdir d; echo f >d/x; git add .; git commit -qm f")
+    shell(project.mine, "git switch -q main; git mv b c; git commit -qm moved")
+    project.download()
+
+    assert sorted(path.name for path in project.mine.iterdir()) == [".git", "a", "c"]
+
+
+def test_a_commit_that_the_user_undid_comes_back_whole(project):
+    project.upload(REPOSITORY)
+    project.download(COMMIT)
+    shell(project.mine, "git reset -q --hard HEAD~")
+    project.download()
+
+    assert shell(project.mine, STATE) == "## main\ntheirs\n"
+
+
+def test_a_version_that_was_set_aside_is_replaced_only_if_the_user_left_it_alone(project):
+    project.upload("echo old >a; echo old >b")
+    shell(project.mine, "echo mine >a; echo mine >b")
+    project.download("echo first >a; echo first >b")
+    shell(project.mine, "echo merged >a.from-workspace")
+    project.download("echo second >a; echo second >b")
+
+    assert project.files() == {
+        "a": "mine",
+        "a.from-workspace": "merged",
+        "a.from-workspace-2": "second",
+        "b": "mine",
+        "b.from-workspace": "second",
+    }
+
+
+def test_two_jobs_on_one_folder_do_not_undo_each_other(project, tmp_path):
+    project.upload("echo old >a; echo old >b; echo old >both")
+    second = upload(project.store, {"": project.mine})
+    download(project.store, load_manifest(project.store, second), tmp_path / "second")
+    project.download("echo first >a; echo first >both")
+    project.digest, project.theirs = second, tmp_path / "second"
+    project.download("echo second >b; echo second >both")
+
+    assert project.files() == {"a": "first", "b": "second", "both": "first", "both.from-workspace": "second"}
+
+
+def test_a_repository_that_was_deleted_inside_another_comes_back_whole(project):
+    project.upload(f"{REPOSITORY}; mkdir inner; cd inner; {REPOSITORY}")
+    shutil.rmtree(project.mine / "inner")
+    project.download()
+
+    assert shell(project.mine / "inner", f"{STATE}; ls") == "## main\none\na\nb\n"
+
+
+def test_gits_own_notes_do_not_crowd_the_warning(project, caplog):
+    project.upload(REPOSITORY)
+    shell(project.mine, "echo mine >a; git commit -qam mine")
+    project.download(COMMIT)
+
+    assert "Kept your '.git/refs/heads/main', 'a', which changed" in caplog.text
+
+
+def test_adding_a_file_does_not_make_the_last_download_the_users_work(project, caplog):
+    project.upload("echo old >a")
+    project.download("echo first >a")
+    shell(project.mine, f"echo old >b; cp -p b {project.theirs}")
+    project.digest = upload(project.store, [project.mine / "b"], project.digest)
+    shell(project.mine, "echo mine >b")
+    project.download("echo second >a")
+
+    assert (project.files(), caplog.text) == ({"a": "second", "b": "mine"}, "")
