@@ -47,13 +47,22 @@ def download(store: FileStore, manifest: Manifest, folder: Path, records: Path |
     record = records and records / f"{place}-{sha256(upload_key.encode())}"
     last = _read_record(record) or uploaded
     try:
-        merge = _Merge(store, folder.resolve(), uploaded, last, manifest)
+        merge = _Merge(store, folder.resolve(), uploaded, last, _spare_environments(manifest, last, folder))
         saved = merge.apply()
     except OSError as error:
         raise UsageError(f"Cannot change {error.filename or folder}: {error.strerror}.") from None
     if record and merge.shared.entries != last.entries:
         _write_record(record, merge.shared)
     return saved
+
+
+def _spare_environments(latest: Manifest, last: Manifest, folder: Path) -> Manifest:
+    """The user's virtual environment was not uploaded, and would break if a sandbox's were mixed into it."""
+    markers = (path for path in latest.entries.keys() - last.entries.keys() if path.endswith("/pyvenv.cfg"))
+    if taken := {path.rpartition("/")[0] for path in markers if (folder / path).exists()}:
+        message = "Kept your virtual environment %s. The workspace's is beside it as *%s."
+        logger.warning(message, name_some(taken), BESIDE)
+    return latest._replace(entries=set_aside(latest.entries, taken))
 
 
 class _Merge:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -164,7 +165,8 @@ def test_tools_of_one_name_are_refused_before_serving(stack, shop_path):
 
 def test_a_result_stands_when_its_files_cannot_be_copied_out(talk, tmp_path):
     async def conversation(client):
-        (tmp_path / "out" / "list" / "in the way").mkdir(parents=True)
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        (tmp_path / "out").write_text("in the way")
         result = await client.call_tool("append", {"name": "list", "text": "b"})
         assert not result.is_error
         assert text_of(result).startswith("ab\n[The files are in the workspace, but could not be copied")

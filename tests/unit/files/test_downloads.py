@@ -89,6 +89,20 @@ def test_files_that_were_added_later_are_protected_with_the_earlier_ones(project
     assert [project.files()[name] for name in "ab"] == ["mine", "mine"]
 
 
+def test_a_virtual_environment_from_the_sandbox_is_not_mixed_into_the_users(project):
+    project.upload("mkdir .venv; echo mine >.venv/pyvenv.cfg")
+    shell(project.theirs, "mkdir .venv; echo theirs >.venv/pyvenv.cfg; echo theirs >.venv/a.pth")
+    latest = load_manifest(project.store, upload(project.store, [project.theirs / ".venv"]))
+    latest = latest._replace(origin=load_manifest(project.store, project.digest).origin)
+    for _ in range(2):
+        download(project.store, latest, project.mine, project.records)
+
+    assert project.files() == {
+        ".venv/pyvenv.cfg": "mine",
+        **dict.fromkeys([".venv.from-workspace/pyvenv.cfg", ".venv.from-workspace/a.pth"], "theirs"),
+    }
+
+
 def test_a_folder_that_was_deleted_comes_back_whole(project):
     project.upload(REPOSITORY)
     shutil.rmtree(project.mine)
