@@ -90,7 +90,7 @@ def test_files_that_were_added_later_are_protected_with_the_earlier_ones(project
 
 
 def test_a_virtual_environment_from_the_sandbox_is_not_mixed_into_the_users(project):
-    project.upload("mkdir .venv; echo mine >.venv/pyvenv.cfg")
+    project.upload("mkdir .venv; echo mine | tee a .venv/pyvenv.cfg")
     shell(project.theirs, "mkdir .venv; echo theirs >.venv/pyvenv.cfg; echo theirs >.venv/a.pth")
     latest = load_manifest(project.store, upload(project.store, [project.theirs / ".venv"]))
     latest = latest._replace(origin=load_manifest(project.store, project.digest).origin)
@@ -98,7 +98,7 @@ def test_a_virtual_environment_from_the_sandbox_is_not_mixed_into_the_users(proj
         download(project.store, latest, project.mine, project.records)
 
     assert project.files() == {
-        ".venv/pyvenv.cfg": "mine",
+        **dict.fromkeys(["a", ".venv/pyvenv.cfg"], "mine"),
         **dict.fromkeys([".venv.from-workspace/pyvenv.cfg", ".venv.from-workspace/a.pth"], "theirs"),
     }
 
