@@ -50,7 +50,7 @@ def upload(store: FileStore, files: Files, base: str | None = None) -> str | Non
     try:
         places: _Places = []
         sources = _list_sources(files, places)
-        if not sources:
+        if not (sources or places):
             return base
         earlier = load_manifest(store, base)
         with ChunkWriter(store, earlier.locations) as writer:

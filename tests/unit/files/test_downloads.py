@@ -62,6 +62,14 @@ def test_what_the_user_changed_or_made_meanwhile_is_kept(project, caplog):
     assert "Kept your 'both', 'new', which changed meanwhile" in caplog.text
 
 
+def test_what_the_user_made_in_a_folder_that_was_empty_is_kept(project):
+    project.upload(":")
+    shell(project.mine, "echo mine >a")
+    project.download("echo theirs >a; echo theirs >b")
+
+    assert project.files() == {"a": "mine", "a.from-workspace": "theirs", "b": "theirs"}
+
+
 def test_a_later_download_replaces_what_an_earlier_one_wrote(project, caplog):
     project.upload("echo old >a; echo old >b; echo old >c")
     project.download("for name in a b c new; do echo first >$name; done")
