@@ -3,6 +3,7 @@
 import shutil
 import statistics
 import sys
+import threading
 import time
 from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from toolcell.cli import console
 from toolcell.cli.connect import open_client
 from toolcell.cli.options import Json
 from toolcell.cli.trace import trace
-from toolcell_proto.errors import UnavailableError
+from toolcell_proto.errors import ToolcellError, UnavailableError
 
 if TYPE_CHECKING:
     from toolcell.cli.client import CommandClient
@@ -114,6 +115,7 @@ def demo(
         console.show("Each tool call runs in a Docker sandbox. Below, > is a call and < is its result.")
         console.show(f"The model is {driver}.")
         client.stack.ensure_roles("orchestrator", "worker")
+        threading.Thread(target=_build_session_image, args=(client,), daemon=True).start()
         tools = load_demo_tools(client)
         for number, scene in enumerate(_SCENES, 1):
             _heading(number, scene.title)
@@ -137,6 +139,17 @@ def load_demo_tools(client: "Client") -> "Toolset":
     """Load a copy of the file. The original would bring all of toolcell along, and its dependencies."""
     with TemporaryDirectory() as folder:
         return client.load(shutil.copy(Path(__file__).with_name("demo_tools.py"), folder))
+
+
+def _build_session_image(client: "Client") -> None:
+    """On a new machine this takes longer than the first scenes, so it is done while they play."""
+    from toolcell.client.client import AsyncClient
+    from toolcell.coding import code_tools
+    from toolcell_runtime.ledger.connection import run_now
+
+    silent = AsyncClient.over(client.services.telling(None))
+    with suppress(ToolcellError):  # The scene that needs the image reports it.
+        run_now(silent.load(code_tools().as_session()))
 
 
 def _heading(number: int, title: str) -> None:
