@@ -49,8 +49,9 @@ class Program:
     def remember(self) -> None:
         pending, seen = [self.namespace], {self.namespace.get("__name__")}
         for namespace in pending:
-            with suppress(OSError, KeyError):
-                if (path := Path(namespace["__file__"]).absolute()) not in self.sources:
+            file = namespace.get("__file__")  # None in a folder that has no __init__.py.
+            if file and (path := Path(file).absolute()) not in self.sources:
+                with suppress(OSError):
                     self.sources[path] = path.read_bytes()
             for value in list(namespace.values()):
                 held = [value] if type(value) is ModuleType else [value, *attributes_of(value).values()]

@@ -94,8 +94,8 @@ def imported_afresh(source, archive):
         tarfile.open(fileobj=io.BytesIO(archive)) as tar,
     ):
         tar.extractall(folder, filter="data")
-        for name in ("shop_config", "shop_tools"):
-            sys.modules.pop(name, None)
+        for name in [name for name in sys.modules if name.startswith("shop_")]:
+            del sys.modules[name]
         yield load_tools(Path(folder), source.modules), Path(folder)
 
 
@@ -364,3 +364,14 @@ def test_a_function_with_no_file_is_explained():
     exec("from toolcell import tool\n@tool\ndef f(): pass", names)
     with pytest.raises(LoadError, match="no source file"):
         send(names["f"])
+
+
+def test_a_program_may_import_a_folder_that_has_no_init_file(run, tmp_path):
+    (tmp_path / "shop_parts").mkdir()
+    (tmp_path / "shop_parts" / "rates.py").write_text("RATE = 1")
+    top = "import shop_parts.rates\nTOOL(shop_parts.rates.RATE)"
+
+    with patch.dict(sys.modules), pytest.raises(Sent):
+        run(top, "")
+    with patch.dict(sys.modules), pytest.raises(LoadError, match="`RATE`"):
+        run(top, "shop_parts.rates.RATE = 2")
