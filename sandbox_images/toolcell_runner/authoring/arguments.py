@@ -176,7 +176,9 @@ class Arguments:
         return error["loc"], error["msg"]
 
     def _no_such_argument(self, name: str | int) -> Problem:
-        known = ", ".join(each.name for each in self._named) or "none"
+        # The schema has a parameter's alias, if it has one.
+        names = [each.name for each in self._named] if self._common else self._hinted_schema()["properties"]
+        known = ", ".join(names) or "none"
         return (name,), f"There is no such argument. The tool takes: {known}"
 
 

@@ -5,6 +5,7 @@ is either checked, or a mere annotation, or refused when the toolset is loaded.
 """
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fractions import Fraction
 from itertools import islice
@@ -53,7 +54,9 @@ Check = Callable[[Any, Any, Any, Any], Iterable[ValidationError]]
 
 def _multiple_of(validator: Any, step: Any, instance: Any, _: Any) -> Iterator[ValidationError]:
     """Goes by decimal digits. In binary, 0.3 is no multiple of 0.1."""
-    if validator.is_type(instance, "number") and Fraction(str(instance)) % Fraction(str(step)):
+    if not validator.is_type(instance, "number"):
+        return
+    if abs(instance) == math.inf or Fraction(str(instance)) % Fraction(str(step)):  # 1e999 is read as inf.
         yield ValidationError(f"Must be a multiple of {step}")
 
 

@@ -90,14 +90,15 @@ class Tool:
     def invoke(self, arguments: str | bytes, context: ToolContext) -> CallResult:
         """Run the function on JSON arguments. Whatever happens becomes a result."""
         try:
-            positional, named = self._arguments.bind(arguments, context)
-            value = outermost(self.function)(*positional, **named)
-            is_awaitable = type(value) not in _JSON_TYPES and inspect.isawaitable(value)
-            return returned(_wait_for(value) if is_awaitable else value)
+            try:
+                positional, named = self._arguments.bind(arguments, context)
+                value = outermost(self.function)(*positional, **named)
+                is_awaitable = type(value) not in _JSON_TYPES and inspect.isawaitable(value)
+                return returned(_wait_for(value) if is_awaitable else value)
+            except ToolFailure as failure:
+                return failed(failure)  # This raises for a subclass that skips `ToolFailure.__init__`.
         except InvalidArguments as error:
             return CallResult.failure(ErrorKind.INVALID_ARGUMENTS, clean_text(str(error)))
-        except ToolFailure as failure:
-            return failed(failure)
         except BaseException as error:
             return CallResult.failure(ErrorKind.EXCEPTION, describe_exception(error, self.root))
 

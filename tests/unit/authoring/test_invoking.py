@@ -88,6 +88,12 @@ def test_arguments_arrive_as_the_types_that_were_hinted():
     assert invoke(describe, arguments).output == [2031, True, "tea", 7]
 
 
+def test_an_unknown_argument_is_answered_with_the_names_that_the_model_must_use():
+    def send(sender: Annotated[str, Field(alias="from")] = "", to: str = ""): ...
+
+    assert invoke(send, '{"sender": "ada"}').error.message.endswith("The tool takes: from, to")
+
+
 def test_a_literal_admits_only_its_choices():
     def pick(size: Literal["small", 2] = "small"):
         return size
@@ -122,6 +128,11 @@ def test_unhinted_parameters_and_kwargs_are_checked_against_json_schema():
     error = invoke(echo, '{"a": "1", "b": "y"}', json_schema=schema).error
     assert error.kind == "invalid_arguments"
     assert "a: Must be of type integer" in error.message and 'b: Must be one of ["x"]' in error.message
+
+
+def test_a_number_too_large_for_a_float_is_a_bad_argument_under_multiple_of():
+    schema = {"type": "object", "properties": {"a": {"multipleOf": 0.5}}}
+    assert invoke(add, '{"a": 1e999}', json_schema=schema).error.kind == "invalid_arguments"
 
 
 def test_an_async_tool_is_awaited():
@@ -235,12 +246,18 @@ class Unprintable(Exception):
         raise RuntimeError
 
 
+@dataclasses.dataclass
+class Uninitialised(ToolFailure):
+    item: str
+
+
 @pytest.mark.parametrize(
     ("function", "told"),
     [
         (lambda: sys.exit(3), "SystemExit: 3"),
         (raising(KeyboardInterrupt()), "KeyboardInterrupt"),
         (raising(Unprintable()), "Unprintable"),
+        (raising(Uninitialised("tea")), "'Uninitialised' object has no attribute 'code'"),
         (raising(ValueError("\ud800" * 100_000)), "more characters"),
         (raising(ExceptionGroup("tasks", [KeyError("inner")])), "KeyError: 'inner'"),
         (lambda: Order(), "validation error"),
