@@ -57,13 +57,15 @@ def _close_files() -> None:
     # The template's objects are frozen, so only the call's own are listed.
     files: list[Any] = [each for each in gc.get_objects() if issubclass(type(each), kinds)]  # type: ignore[arg-type]
     for file in sorted(files, key=_layer):
-        with suppress(ValueError, AttributeError):  # It is closed, or was never opened.
+        try:
             # A reader has nothing to lose, and a daemon thread may hold its lock.
             if not isinstance(file, io.BufferedReader | io.FileIO) and getattr(file, "mode", "") != "r":
-                try:
-                    file.close()
-                except OSError as error:
-                    print(f"A file that the tool left open could not be saved: {error}", file=sys.stderr)
+                file.close()
+        except (ValueError, AttributeError, BufferError):
+            pass  # It is closed, was never opened, or is a BytesIO whose memory is still in use.
+        except Exception as error:
+            with suppress(ValueError, AttributeError):  # The tool's own `sys.stderr` may be closed by now.
+                print(f"A file that the tool left open could not be saved: {error}", file=sys.stderr)
 
 
 def _layer(file: object) -> int:
