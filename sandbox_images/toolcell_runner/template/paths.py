@@ -23,7 +23,7 @@ def noting_missed_paths(missed: list[str]) -> Iterator[None]:
                     missed.append(path)
                 raise
 
-        return watched
+        return staticmethod(watched)  # Like a built-in, it does not become a method if a class holds it.
 
     plain = [(module, name, getattr(module, name)) for module, name in _LOOKUPS]
     for module, name, lookup in plain:

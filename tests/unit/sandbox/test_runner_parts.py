@@ -5,6 +5,7 @@ import pytest
 
 from toolcell_runner.supervisor.memory import MemoryGauge
 from toolcell_runner.template.dependencies import find_files, find_imports, parse_files
+from toolcell_runner.template.paths import noting_missed_paths
 from toolcell_runner.template.randomness import find_reseeders
 
 
@@ -124,3 +125,14 @@ def test_a_generator_that_a_library_keeps_is_reseeded():
     reseed()
 
     assert kept.random() != first_draw
+
+
+def test_open_does_not_become_a_method_of_a_class_that_module_level_code_defines(tmp_path):
+    (path := tmp_path / "notes").write_text("tea")
+    with noting_missed_paths([]):
+
+        class Reader:
+            opener = open
+
+    with Reader().opener(path) as file:
+        assert file.read() == "tea"
