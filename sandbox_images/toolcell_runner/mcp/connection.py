@@ -39,6 +39,14 @@ class Connection:
         # A thread writes, or a long request would deadlock with a server that prints before it reads.
         self._writer = ThreadPoolExecutor(max_workers=1)
 
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._writer.shutdown()
+        self._output.close()
+        with suppress(BrokenPipeError):
+            self._input.close()
+
     def notify(self, method: str) -> None:
         self._send({"method": method})
 

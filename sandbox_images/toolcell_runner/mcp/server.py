@@ -66,7 +66,11 @@ class Server:
                 "Name the server's package, as in `uvx --from PACKAGE PROGRAM` or `npx PACKAGE`, or with "
                 "--package; or name an image that has the program."
             ) from None
-        return Client(connection)
+        try:
+            return Client(connection)
+        except ServerError:
+            connection.close()  # The next call starts another server.
+            raise
 
 
 def _with_network_advice(result: CallResult) -> CallResult:

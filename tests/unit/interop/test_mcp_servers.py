@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import sys
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -254,3 +256,23 @@ def test_a_server_that_fails_for_lack_of_the_network_names_the_grant(monkeypatch
     server._client = SimpleNamespace(call_tool=lambda *_: answer)
     said = server.run(SimpleNamespace(tool="a", arguments=b"{}")).for_model()
     assert (text in said, "network:HOST" in said) == (True, advises)
+
+
+REFUSING = """
+import json, os, sys
+for line in sys.stdin:
+    error = {"code": -32000, "message": f"Bad key in {os.getpid()}"}
+    print(json.dumps({"jsonrpc": "2.0", "id": json.loads(line)["id"], "error": error}))
+"""
+
+
+def test_a_server_that_refuses_the_handshake_is_not_left_running(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    context = json.dumps({"workspace": str(tmp_path), "secrets": {}})
+
+    result = Server([sys.executable, "-c", REFUSING], ()).run(
+        SimpleNamespace(tool="a", arguments=b"{}", context=context)
+    )
+
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(result.error.message.rpartition("Bad key in ")[2]), 0)
