@@ -24,12 +24,13 @@ from toolcell_proto.wire.project import import_path
 from toolcell_runner.authoring.loading import import_folders, project_roots, warm_up
 from toolcell_runner.authoring.stand_in import install_toolcell_module
 from toolcell_runner.template.channel import Channel, receive
-from toolcell_runner.template.child import Toolset, become_child, serve_calls
+from toolcell_runner.template.child import become_child, serve_calls
 from toolcell_runner.template.dependencies import find_files, find_imports, import_dependencies, parse_files
 from toolcell_runner.template.randomness import find_reseeders
 from toolcell_runner.template.scratch import restore_snapshot, take_snapshot
 from toolcell_runner.template.secrets import find_declared_secrets
 from toolcell_runner.template.shutdown import flush_prints
+from toolcell_runner.template.toolset import Toolset
 
 _WARM_UP_CALLS = 20  # Enough for the interpreter to specialise the code, which each child would otherwise do.
 
