@@ -185,11 +185,7 @@ class Arguments:
 def return_schema(function: Callable[..., Any]) -> dict[str, Any] | None:
     """That of the function's return hint. None if it has none that JSON Schema can express."""
     try:
-        hint = _read_signature(function).return_annotation
-        holder = SimpleNamespace(__annotations__={"hint": hint})
-        adapter = TypeAdapter(
-            typing.get_type_hints(holder, globals_of(function), include_extras=True)["hint"]
-        )
+        adapter = TypeAdapter(_resolve_hint(_read_signature(function).return_annotation, function))
         schema = adapter.json_schema(mode="serialization", schema_generator=_PlainSchema)
         # A result has a label in the place of each image.
         return None if not schema or b'"media_type"' in to_json(schema) else schema
@@ -286,17 +282,20 @@ def _evaluate_hint(parameter: Parameter, function: Callable[..., Any]) -> Any:
     if hint is Parameter.empty:
         return Any
     if not _is_common(hint):
-        # One at a time, since the return type may be a name that only a type checker can see.
-        holder = SimpleNamespace(__annotations__={"hint": hint})
-        names = globals_of(function)
         try:
-            hint = typing.get_type_hints(holder, names, include_extras=True)["hint"]
+            hint = _resolve_hint(hint, function)
         except NameError as error:
             raise LoadError(
                 f"in the hint of `{parameter.name}`, {error}. Define or import it at the top level of the "
                 "file, outside `if TYPE_CHECKING`."
             ) from None
     return hint | None if parameter.default is None and hint in _SCALARS + _CONTAINERS else hint
+
+
+def _resolve_hint(hint: Any, function: Callable[..., Any]) -> Any:
+    """One at a time, since the return type may be a name that only a type checker can see."""
+    holder = SimpleNamespace(__annotations__={"hint": hint})
+    return typing.get_type_hints(holder, globals_of(function), include_extras=True)["hint"]
 
 
 def _is_common(hint: Any) -> bool:

@@ -72,8 +72,8 @@ def import_folders(root: str) -> list[str]:
     return [root] if roots is None else [root, *(f"{root}/{each}" for each in (*roots, INSTALLED))]
 
 
-def warm_up(root: Path, files: Iterable[Path] | None = None) -> None:
-    """Do once, before forking, what every child would otherwise do. It compiles `files`, or else all."""
+def warm_up(root: Path, files: Iterable[Path]) -> None:
+    """Do once, before forking, what every child would otherwise do. That includes compiling `files`."""
 
     def common(a: int, b: str = "") -> dict[str, int]:
         return {b: a}
@@ -87,7 +87,7 @@ def warm_up(root: Path, files: Iterable[Path] | None = None) -> None:
         for arguments in ('{"a": 1}', "{}"):
             Tool(function, {}).invoke(arguments, ToolContext(workspace=root))
     project_roots(str(root))
-    for path in root.rglob("*.py") if files is None else files:
+    for path in files:
         with suppress(SyntaxError, ValueError, OSError, RecursionError):  # Reported if the file is used.
             _precompile(path)
 

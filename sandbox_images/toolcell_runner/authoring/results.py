@@ -191,9 +191,7 @@ def _withhold(value: Any, depth: int) -> Any:
         return value
     if isinstance(value, float):
         return _Withheld(value) if math.isinf(value) else value
-    if depth >= MAX_JSON_DEPTH:
-        return _Withheld(value)
-    if _is_file(value):
+    if depth >= MAX_JSON_DEPTH or _is_file(value):
         return _Withheld(value)
     if isinstance(value, Image) or (isinstance(value, date | timedelta) and _is_finer_than_python(value)):
         return _Withheld(value)

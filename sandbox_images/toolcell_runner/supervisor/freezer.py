@@ -2,9 +2,8 @@
 
 import os
 import signal
-from contextlib import suppress
-from pathlib import Path
 
+from toolcell_runner.supervisor import processes
 from toolcell_runner.supervisor.template import TaintedError, signal_tool
 
 _SETTLING_TICKS = 10  # A signal takes a moment to stop every thread.
@@ -30,9 +29,4 @@ class Freezer:
 
 def _count_ticks() -> int:
     """The CPU time of every process but this one, and of the children that they have reaped."""
-    ticks = 0
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        if int(path.parent.name) != os.getpid():
-            with suppress(OSError):
-                ticks += sum(map(int, path.read_bytes().rpartition(b")")[2].split()[11:15]))
-    return ticks
+    return sum(map(processes.count_ticks, processes.list_pids() - {os.getpid()}))

@@ -35,11 +35,23 @@ def is_standby(pid: int, parents: Container[int | None]) -> bool:
     """Its command line cannot tell, since for a moment that is still its parent's."""
     if os.path.lexists(f"/proc/{pid}/fd/{STANDBY_DESCRIPTOR}"):
         with suppress(OSError, IndexError):
-            return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1]) in parents
+            return int(_read_stat(pid)[1]) in parents
     return False
+
+
+def count_ticks(pid: int) -> int:
+    """Its CPU time, with that of the children that it has reaped."""
+    with suppress(OSError):
+        return sum(map(int, _read_stat(pid)[11:15]))
+    return 0
 
 
 def resident_bytes(pid: int) -> int:
     with suppress(OSError):
         return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return 0
+
+
+def _read_stat(pid: int) -> list[bytes]:
+    """The fields after the process's name, which may itself hold spaces and brackets."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

@@ -261,10 +261,9 @@ class Session:
         running = {each.pid: each for each in self._children if each.called and each.pid}
         pids = {*running, *(() if self._freezer else self._background_pids())}
         largest = max(pids, key=processes.resident_bytes, default=0)
-        is_idle = kernel and not kernel.called
         if (
             kernel
-            and is_idle
+            and not kernel.called
             and (not largest or processes.resident_bytes(kernel.pid or 0) > self._allowed_bytes)
         ):
             kernel.fail("out_of_memory")
@@ -278,13 +277,11 @@ class Session:
 
 def _explain_end(kernel: Resident | None) -> str:
     """In words that complete "The kernel ended, because"."""
-    kind, detail = (
-        Failure.decode(kernel.outcome[1]) if kernel and kernel.is_broken and kernel.outcome else Failure("")
-    )
+    if not (kernel and kernel.outcome and kernel.is_broken):
+        return "it exited"
+    kind, detail = Failure.decode(kernel.outcome[1])
     if kind == "out_of_memory":
         return "it ran out of memory"
-    return (
-        "it did not stop when it was interrupted"
-        if kind in ("timeout", "cancelled")
-        else detail or "it exited"
-    )
+    if kind in ("timeout", "cancelled"):
+        return "it did not stop when it was interrupted"
+    return detail or "it exited"

@@ -144,6 +144,6 @@ def test_the_template_imports_the_library_for_a_toolset_that_declares_a_schema(t
     (tmp_path / "tools.py").write_text("@tool(json_schema={})\ndef label(): ...")
     program = (
         "import pathlib, sys; from toolcell_runner.authoring.loading import warm_up\n"
-        "warm_up(pathlib.Path(sys.argv[1])); assert 'jsonschema' in sys.modules"
+        "warm_up(root := pathlib.Path(sys.argv[1]), [root / 'tools.py']); assert 'jsonschema' in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)

@@ -25,7 +25,7 @@ def load(tmp_path, monkeypatch):
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(source.encode())
         stand_in.install_toolcell_module()
-        loading.warm_up(root)
+        loading.warm_up(root, root.rglob("*.py"))
         after_warm_up(root)
         return loading.load_tools(root, modules)
 
