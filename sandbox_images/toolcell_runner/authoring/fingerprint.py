@@ -167,7 +167,7 @@ class Fingerprint:
                     return data if type(data := _READERS[base.__name__](value)) is str else inline(data)
         if issubclass(kind, dict | list | tuple | deque | set | frozenset):
             items = list(islice(value.items() if issubclass(kind, dict) else value, _MAX_ITEMS))
-            if issubclass(kind, set | frozenset):  # Each process has its own order, so no part will do.
+            if issubclass(kind, set | frozenset):  # Order varies by process, so compare all or none.
                 members = sorted(map(inline, items))
                 return ",".join(members) if self._budget > 0 else str(len(value))
             if kind is defaultdict:  # Reading one adds empty values to it.

@@ -41,7 +41,7 @@ class _Inert:
 
 
 def _caller_tool(function: object = None, /, **options: object) -> object:
-    """It leaves a function as it is, which is no tool of the sandbox's."""
+    """Returns the function unchanged, since a caller's tool never runs in a sandbox."""
     return function or _caller_tool
 
 

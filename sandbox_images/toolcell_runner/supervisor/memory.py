@@ -43,7 +43,7 @@ class MemoryGauge:
     def count_kills(self) -> int:
         """How many processes the container has lost to its hard limit.
 
-        If it has lost one for the machine's sake, the whole sandbox ends, and no tool is blamed.
+        If one was killed because the machine ran out of memory, the sandbox exits, and no tool is blamed.
         """
         if not self._events or not (kills := _read_counters(self._events)["oom_kill"]):
             return 0

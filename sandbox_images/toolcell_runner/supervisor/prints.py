@@ -16,7 +16,7 @@ _GATHERING_SECONDS = 0.0002
 
 
 class GatheringReader:
-    """Lets a run of small writes gather. To wake the reader for each costs more than all else they do."""
+    """Pauses during a run of small writes, since waking the reader costs the writer more than a write."""
 
     def __init__(self) -> None:
         self._small_reads = 0
@@ -54,7 +54,7 @@ class PrintPipe:
         return [(self.kind, unsent)] if unsent else []
 
     def take_last(self) -> list[Frame]:
-        """All that is left to say of this call's prints."""
+        """The call's remaining prints, and how much was cut."""
         cut_bytes = self._dropped_bytes - len(self._end)
         if self._end:
             self._unsent += (b"\n[%d bytes cut here]\n" % cut_bytes if cut_bytes else b"") + self._end

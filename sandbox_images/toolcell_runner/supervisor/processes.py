@@ -32,7 +32,7 @@ def describe(pids: Iterable[int]) -> list[str]:
 
 
 def is_standby(pid: int, parents: Container[int | None]) -> bool:
-    """Its command line cannot tell, since for a moment that is still its parent's."""
+    """Whether it is a shell that waits for its command. Just after the fork, only a descriptor shows it."""
     if os.path.lexists(f"/proc/{pid}/fd/{STANDBY_DESCRIPTOR}"):
         with suppress(OSError, IndexError):
             return int(_read_stat(pid)[1]) in parents

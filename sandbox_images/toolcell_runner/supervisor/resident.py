@@ -19,7 +19,7 @@ class Resident(Child):
     def __init__(self, template: Template, poller: Poller, link: Link, role: str, is_server: bool) -> None:
         super().__init__(template, poller, self.send_to_worker, role, keeps_end=not is_server)
         self.pid: int | None = None
-        """None until the template has said, and 0 if it could not fork."""
+        """None until the template reports it, and 0 if it could not fork."""
         self.has_exited = False
         self.channel = 0
         self.stop_reason = ""

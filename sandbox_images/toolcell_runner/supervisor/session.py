@@ -55,7 +55,7 @@ class Session:
         self._folders: dict[Kind, LiveFolder] = {}
         self._children: list[Resident] = []
         self._unreported: deque[Resident] = deque()
-        """Those whose pid the template has yet to say."""
+        """Children whose pid the template has not reported yet."""
         self._kernel: Resident | None = None
         self._kernel_end = ""
         self._channel = 0
@@ -65,7 +65,7 @@ class Session:
         self._used_bytes, self._gauge_at, self._kills = 0, 0.0, 0
         self._killed: list[str] = []
         self._commands: list[str] = []
-        """Those of the background processes, at the last status."""
+        """The background processes' command lines, at the last status."""
 
     def serve(self) -> None:
         """Returns when the session is over, and none of its processes or workspace is left."""
@@ -110,7 +110,7 @@ class Session:
     def _halt(self) -> None:
         self._run_until(lambda: not self._unreported)
         signal_tool(signal.SIGKILL)
-        # One that was just forked is not the tool's yet, and needs another signal.
+        # A child that was just forked may still have the template's user, so each is also killed by pid.
         for child in self._children:
             child.fail("cancelled")
         self._run_until(lambda: not self._children)
@@ -208,14 +208,14 @@ class Session:
     def _status(self) -> Frame:
         has_changes = bool(self._folders) and self._folders[Kind.WORKSPACE].has_changes()
         commands = [] if self._freezer else self._describe(self._background_pids())
-        # Files can bring the container to its own limit first, and Linux does not say whom it kills then.
+        # Files can take the container to its hard limit. Linux then kills a process without saying which.
         if (commands or self._commands) and self._has_new_kills():
             self._killed += [each for each in self._commands if each not in commands]
         killed, self._killed, self._commands = self._killed, [], commands
         return Kind.STATUS, Status(self._used_bytes, has_changes, commands, killed, self._kernel_end).encode()
 
     def _describe(self, pids: set[int]) -> list[str]:
-        """Nothing is lost with a shell that still waits for its command."""
+        """Their command lines, except for shells that were started ahead and have no command yet."""
         shell_parents = {each.pid for each in self._children if each is not self._kernel}
         return processes.describe(pid for pid in pids if not processes.is_standby(pid, shell_parents))
 

@@ -34,7 +34,7 @@ class Template:
         self.on_report: Callable[[Kind, bytes], None] = self._note_exit
         self._poller = poller
         self._reader = FrameReader(max_payload_bytes=32)
-        # gVisor ignores Docker's seccomp profile, which gives it away.
+        # gVisor ignores Docker's seccomp profile, so having no filter identifies it.
         self.on_gvisor = "Seccomp:\t2" not in Path("/proc/self/status").read_text()
         self._socket, theirs = socket.socketpair()
         self.pid = os.fork()

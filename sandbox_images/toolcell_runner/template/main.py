@@ -90,7 +90,7 @@ def serve(supervisor: socket.socket) -> NoReturn:
 
 
 def serve_as_fresh_kernel() -> NoReturn:
-    """A kernel goes on here in a new interpreter, if what the template imported is of no use to it."""
+    """Where a kernel restarts if the session has its own version of a package that was imported ahead."""
     setup, supervisor = Setup.decode(sys.argv[1].encode()), socket.socket(fileno=int(sys.argv[2]))
     supervisor.set_inheritable(False)
     _prepare_interpreter(setup)

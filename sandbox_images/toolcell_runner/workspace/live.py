@@ -18,7 +18,7 @@ from toolcell_runner.workspace.writer import TreeWriter
 
 
 class LiveFolder:
-    """The worker sends nothing while it waits for a report, so the two threads never work at once."""
+    """A report runs in its own thread. It needs no lock, since the worker sends nothing until it ends."""
 
     def __init__(self, root: str, send: Callable[[bytes], None]) -> None:
         self._tree = Tree(root)
@@ -143,6 +143,6 @@ class LiveFolder:
             return entry
         finally:
             os.close(file)
-            # The size was announced, so it is made up with zeros, which the FAILED then takes back.
+            # The worker expects the announced size, so pad with zeros. The FAILED that follows discards them.
             for start in range(0, missing_bytes, DATA_BYTES):
                 self._out.write_data(bytes(min(DATA_BYTES, missing_bytes - start)))

@@ -111,7 +111,7 @@ class Tree:
         return self._walk({b"": []}, limits)
 
     def _is_local(self, path: bytes, entries: dict[bytes, Fingerprint]) -> bool:
-        """Whether the change says nothing of other paths: it is no hard link, and no folder has gone."""
+        """Whether the change affects only this path: it is not a hard link, and no folder has gone."""
         is_same_kind = is_folder(entries, path) or not is_folder(self.known, path)
         return entries[path].link_count == 1 and is_same_kind and is_folder(entries, path.rpartition(b"/")[0])
 

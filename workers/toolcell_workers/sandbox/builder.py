@@ -44,7 +44,7 @@ tool(builds.npm)
 
 
 class _BuildAttempt(Attempt):
-    """An image is for all who wait for it, so its build has no lease, and no one caller can stop it."""
+    """Many calls may wait for one image, so its build has no lease, and none of them can stop it."""
 
     def __init__(self) -> None:
         self.span_id, self.spans = "", []
@@ -69,7 +69,7 @@ class Builder:
         self._running: dict[Container, Idle] = {}
 
     def list_running(self) -> list[Idle]:
-        """No allotment covers a build, so it is measured, like a session with background processes."""
+        """The ledger reserves no memory for a build, so it is measured like an active session."""
         return list(self._running.values())
 
     @contextmanager

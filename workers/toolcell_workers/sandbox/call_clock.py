@@ -12,7 +12,7 @@ from toolcell_workers.countdown import Countdown
 GRACE_SECONDS = 3
 """How long after a call's deadline the supervisor may take to report the timeout."""
 
-MOST_EXTRA_SECONDS = 120  # The tool's other threads run on meanwhile, so there has to be an end.
+MOST_EXTRA_SECONDS = 120  # Bounded, because the tool's other threads keep running during a wait.
 
 
 class Allowance:
@@ -58,7 +58,7 @@ class CallClock(Countdown):
 
     @property
     def is_overdrawn(self) -> bool:
-        """Whether the tool was kept waiting for longer than could be made up to it."""
+        """Whether the tool waited for Redis or the store for longer than its timeout can be extended."""
         return self._for_outages.extra_seconds >= MOST_EXTRA_SECONDS
 
     def has_run_out(self) -> bool:
