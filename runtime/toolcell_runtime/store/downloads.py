@@ -2,29 +2,33 @@
 
 A manifest's `origin` says what each folder held when it was uploaded. A download into such a folder leaves a
 record on this machine, so that the next one does not take what it wrote for the user's changes.
+
+A repository gets that care even if it has no origin here, since the folder may be a moved checkout or a clone.
 """
 
+import io
 import json
 import logging
 import os
 import re
-import time
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from toolcell_proto.errors import UsageError
+from toolcell_runtime.store.download_records import back_up, read_record, write_record
 from toolcell_runtime.store.folders import path_digest
+from toolcell_runtime.store.git_index import find_index
 from toolcell_runtime.store.git_refs import current_ref, packed_refs
-from toolcell_runtime.store.manifest import Entry, Manifest, decode_manifest, encode_manifest, load_manifest
+from toolcell_runtime.store.manifest import Entry, Manifest, load_manifest
 from toolcell_runtime.store.objects import FileStore, sha256
-from toolcell_runtime.store.originals import is_as_copied, is_refreshed_index
+from toolcell_runtime.store.originals import has_content, is_as_copied, is_refreshed_index
 from toolcell_runtime.store.paths import name_some, parents
 from toolcell_runtime.store.writing import BESIDE, set_aside, write_files
 
 logger = logging.getLogger(__name__)
 
-_RECORD_SECONDS = 90 * 24 * 3600
 _GIT_FOLDER = r"(?P<repository>(.*/)?\.git(/modules/.+?)?)"
 _GIT_INDEX = re.compile(_GIT_FOLDER + "/index")
 _GIT_OBJECT = re.compile(_GIT_FOLDER + "/objects/.+")
@@ -40,20 +44,53 @@ def download(store: FileStore, manifest: Manifest, folder: Path, records: Path |
     """Returns the paths of the files and links that are now there. The records are kept in `records`."""
     place, origin = path_digest(folder), load_manifest(store, manifest.origin)
     entries = {key.partition("/")[2]: entry for key, entry in origin.entries.items() if key.startswith(place)}
-    if not entries:
+    if not (entries or _repositories(manifest)):
         return write_files(store, manifest, folder)
     uploaded = Manifest(entries, origin.locations)
     upload_key = json.dumps(entries.get("", entries))  # Adding files to a whole folder keeps its record.
     record = records and records / f"{place}-{sha256(upload_key.encode())}"
-    last = _read_record(record) or uploaded
+    last = (record and read_record(record)) or uploaded
+    if entries and last is not uploaded and _has_diverged(store, manifest, last, folder):
+        last, record = uploaded, None  # What the other version wrote then counts as the user's work.
     try:
         merge = _Merge(store, folder.resolve(), uploaded, last, _spare_environments(manifest, last, folder))
-        saved = merge.apply()
+        return _apply(merge, record, records)
     except OSError as error:
         raise UsageError(f"Cannot change {error.filename or folder}: {error.strerror}.") from None
-    if record and merge.shared.entries != last.entries:
-        _write_record(record, merge.shared)
+
+
+def _apply(merge: "_Merge", record: Path | None, records: Path | None) -> list[str]:
+    try:
+        saved = merge.apply(records)
+    except BaseException:
+        if record and (written := merge.written_so_far()):
+            write_record(record, written)
+            logger.warning("The download stopped partway. Run it again to finish it.")
+        raise
+    if record and merge.has_news:
+        write_record(record, merge.shared)
     return saved
+
+
+def _repositories(manifest: Manifest) -> set[str]:
+    """The folders that hold a `.git`. The workspace itself is ""."""
+    return {path.rpartition("/")[0] for path in manifest.entries if f"/{path}".endswith("/.git")}
+
+
+def _has_diverged(store: FileStore, latest: Manifest, last: Manifest, folder: Path) -> bool:
+    """Whether the last download had commits that this version never saw, as a fork or an earlier job may not.
+
+    Git only appends to its log of HEAD, so a version that continues another begins with that one's log.
+    """
+    for path, earlier in last.entries.items():
+        if f"/{path}".endswith("/.git/logs/HEAD") and os.path.lexists(folder / path):
+            entry = latest.entries.get(path)
+            if not (entry and entry.kind == "file"):
+                return True
+            for _, chunks in latest.contents(store, [path]):
+                if not has_content(io.BytesIO(b"".join(chunks)[: earlier.size]), earlier):
+                    return True
+    return False
 
 
 def _spare_environments(latest: Manifest, last: Manifest, folder: Path) -> Manifest:
@@ -71,14 +108,16 @@ class _Merge:
     ) -> None:
         self._store, self._folder = store, folder
         self._uploaded, self._last, self._latest = uploaded, last, latest
+        self._protected = uploaded.entries.keys() | _repositories(latest)
         whole = {"": last.entries[""]} if "" in last.entries else {}
-        entries = {path: entry for path, entry in latest.entries.items() if self._came_from_here(path)}
+        entries = {path: entry for path, entry in latest.entries.items() if self._is_protected(path)}
         self.shared = Manifest(whole | entries, latest.locations)
         """The part of the workspace that stands for what was uploaded from the folder."""
+        self.has_news = self.shared.entries != last.entries
         self._packed_refs = cache(lambda repository: packed_refs(folder / repository))
         self._in_use = {path for index in last.entries for path in self._checkout_in_use(index)}
 
-    def apply(self) -> list[str]:
+    def apply(self, records: Path | None) -> list[str]:
         entries, left_alone, conflicts = dict(self._latest.entries), [], set()
         for path, entry in self.shared.entries.items():
             if not path or self._may_write(path, entry):
@@ -97,14 +136,45 @@ class _Merge:
             )
         entries |= {parent: self._latest.entries[parent] for path in entries for parent in parents(path)}
         wanted = self._latest._replace(entries=set_aside(entries, conflicts, self._is_taken))
+        if records and (uncommitted := set(self._uncommitted_among(wanted.entries))):
+            back_up(self._folder, uncommitted, records)
         saved = write_files(self._store, wanted, self._folder)
         self._packed_refs.cache_clear()
         self._handle_deletions()
         return sorted({*saved, *left_alone})
 
-    def _came_from_here(self, path: str) -> bool:
-        """Whether it was uploaded from the folder, or lies in a folder that was."""
-        return any(each in self._uploaded.entries for each in (path, *parents(path), ""))
+    def written_so_far(self) -> Manifest | None:
+        """The record for a download that has stopped, if it changed anything."""
+        last, on_disk = self._last, self._folder
+        news = {
+            path: entry
+            for path, entry in self.shared.entries.items()
+            if entry.kind == "file"
+            and entry != last.entries.get(path)
+            and is_as_copied(on_disk / path, entry)
+        }
+        return (
+            Manifest({**last.entries, **news}, {**last.locations, **self._latest.locations}) if news else None
+        )
+
+    def _is_protected(self, path: str) -> bool:
+        """Whether it was uploaded from the folder, or lies in a folder that was, or in a repository."""
+        return any(each in self._protected for each in (path, *parents(path), ""))
+
+    def _uncommitted_among(self, wanted: Mapping[str, Entry]) -> Iterator[str]:
+        """The uploaded files that these would replace, and of which their repository has no commit."""
+        replaced = [
+            path
+            for path, original in self._uploaded.entries.items()
+            if original.kind == "file" and wanted.get(path, original).digests != original.digests
+            if ".git/" not in path and self._holds(self._uploaded, path)
+        ]
+        for repository in _repositories(self._uploaded):
+            root = self._folder / repository
+            if inside := [path for path in replaced if (self._folder / path).is_relative_to(root)]:
+                index = find_index(root, self._folder)
+                changed = index and index.uncommitted()
+                yield from (path for path in inside if changed is None or self._folder / path in changed)
 
     def _checkout_in_use(self, index: str) -> list[str]:
         """A repository's index, HEAD and current branch, if the user has changed any of them.
@@ -189,18 +259,5 @@ class _Merge:
                 on_disk.rmdir() if last.kind == "folder" else on_disk.unlink()
         elif ref and last.digests != (sha256(f"{commit}\n".encode()),):
             logger.warning("Kept your %s. In the workspace, it is at commit %s.", name_some([path]), commit)
-
-
-def _read_record(record: Path | None) -> Manifest | None:
-    with suppress(OSError, ValueError):  # Without one, a download only keeps more of the folder's files.
-        return decode_manifest(record.read_bytes()) if record else None
-    return None
-
-
-def _write_record(record: Path, shared: Manifest) -> None:
-    with suppress(OSError):
-        record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        record.write_bytes(encode_manifest(shared))
-        for each in record.parent.iterdir():
-            if each.stat().st_mtime < time.time() - _RECORD_SECONDS:
-                each.unlink()
+            with suppress(FileExistsError), Path(f"{on_disk}{BESIDE}").open("x") as beside:
+                print(commit, file=beside)

@@ -16,6 +16,8 @@ from toolcell_runtime.store.objects import sha256
 from toolcell_runtime.store.paths import confine_link, name_some
 
 _GIT_REF = re.compile(r"\.git/(.+/)?refs/")
+GIT_LOCK = re.compile(r"(.*/)?\.git/.+\.lock")
+"""A lock belongs to a process on its own side. On the other, it would stop Git until someone removed it."""
 
 
 class Substitute(NamedTuple):
@@ -38,6 +40,7 @@ class Omissions:
     environments: set[str] = field(default_factory=set)
     git_pointers: set[str] = field(default_factory=set)
     specials: set[str] = field(default_factory=set)
+    tracked_links: set[str] = field(default_factory=set)
 
     def notices(self) -> Iterator[str]:
         if self.credentials:
@@ -64,6 +67,11 @@ class Omissions:
             )
         if self.specials:
             yield f"Left out special files, and links that lead outside: {name_some(self.specials)}."
+        if self.tracked_links:
+            yield (
+                f"Git tracks {name_some(self.tracked_links)}, so a commit in the sandbox may record it as "
+                "deleted. Your link stays, and `git add` tracks it again."
+            )
 
 
 def read_path(name: str, path: Path, omissions: Omissions) -> Iterator[tuple[str, Source]]:
@@ -83,6 +91,8 @@ def read_path(name: str, path: Path, omissions: Omissions) -> Iterator[tuple[str
         git_index = find_index(root / folder, root) or git_index
         for child in sorted(os.scandir(root / folder), key=lambda child: child.name):
             inner = folder + child.name
+            if GIT_LOCK.fullmatch(inner):
+                continue
             is_secret = not wants_credentials and is_credential(root, inner)
             # A tracked credential is in `.git` anyway. Left out, a commit in the sandbox would delete it.
             if is_secret and not (git_index and git_index.tracks(Path(child))):
@@ -104,6 +114,8 @@ def read_path(name: str, path: Path, omissions: Omissions) -> Iterator[tuple[str
                 yield prefix + inner, Entry("link", target=target)
             else:
                 omissions.specials.add(prefix + inner)
+                if git_index and git_index.tracks(Path(child)):
+                    omissions.tracked_links.add(prefix + inner)
 
 
 def copy_mode(status: os.stat_result) -> int:

@@ -6,6 +6,8 @@ import tempfile
 from functools import cached_property
 from pathlib import Path
 
+from toolcell_runtime.store.git_refs import current_commit
+
 
 class GitIndex:
     """Paths are absolute. If Git is missing or cannot read the repository, nothing counts as tracked."""
@@ -26,16 +28,27 @@ class GitIndex:
         """What is staged, without the times and sizes that Git caches beside it."""
         return self._git("ls-files", "--stage", "-v", "-z")
 
+    def uncommitted(self) -> set[Path] | None:
+        """The files that `git status` lists, or None if it fails."""
+        listing = self._git(
+            *("--no-optional-locks", f"--work-tree={self._folder}", "status", "--porcelain", "-z"),
+            *("--untracked-files=all", "--no-renames", "--ignore-submodules"),
+            head=current_commit(self._git_folder),
+        )
+        if listing is None:
+            return None
+        return {self._folder / os.fsdecode(line[3:]) for line in listing.split(b"\0") if line}
+
     @cached_property
     def _names(self) -> bytes:
         return b"\0" + (self._git("ls-files", "-z") or b"")
 
-    def _git(self, *arguments: str) -> bytes | None:
+    def _git(self, *arguments: str, head: str | None = None) -> bytes | None:
         # A repository's config can name programs for Git to run, and a tool may have written it.
         # So Git works in an empty repository, which borrows only the index and the objects.
         with tempfile.TemporaryDirectory() as empty:
             Path(empty, "refs").mkdir()
-            Path(empty, "HEAD").write_text("ref: refs/heads/main\n")
+            Path(empty, "HEAD").write_bytes(os.fsencode(head or "ref: refs/heads/main") + b"\n")
             env = {
                 "PATH": os.environ.get("PATH", os.defpath),
                 "GIT_DIR": empty,

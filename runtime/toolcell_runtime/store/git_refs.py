@@ -13,6 +13,12 @@ def current_ref(git_folder: Path) -> str | None:
     return head.removeprefix("ref: ").strip() if head.startswith("ref: refs/") else None
 
 
+def current_commit(git_folder: Path) -> str | None:
+    """None before the first commit."""
+    ref = current_ref(git_folder)
+    return _read(git_folder / (ref or "HEAD")).strip() or packed_refs(git_folder).get(ref or "")
+
+
 def packed_refs(git_folder: Path) -> dict[str, str]:
     """Each one's commit. A loose ref of the same name hides it."""
     return {ref: commit for commit, ref in _PACKED_REF.findall(_read(git_folder / "packed-refs"))}

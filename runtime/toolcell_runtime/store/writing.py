@@ -4,6 +4,7 @@ import filecmp
 import logging
 import os
 import posixpath
+import re
 import stat
 import unicodedata
 from collections import defaultdict
@@ -13,7 +14,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from toolcell_proto.errors import UsageError
-from toolcell_runtime.store.folders import is_credential
+from toolcell_runtime.store.folders import GIT_LOCK, is_credential
 from toolcell_runtime.store.git_controls import controls_git
 from toolcell_runtime.store.manifest import Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
@@ -22,6 +23,7 @@ from toolcell_runtime.store.paths import name_some, parents
 logger = logging.getLogger(__name__)
 
 BESIDE = ".from-workspace"
+_GIT_POINTER = re.compile(r"(.*/)?\.git/(?!(modules/.+/)?objects/)")
 _KEPT_CREDENTIAL = "Kept your %s, which is likely a credential. The workspace's version is saved as %s."
 _KEPT_OTHER_KIND = "Kept your %s: a file and a folder cannot share a name. The workspace's is saved as *%s."
 _KEPT_FROM_GIT = "Git would run what %s holds or names, so the workspace's version is saved as %s."
@@ -35,7 +37,10 @@ def write_files(store: FileStore, manifest: Manifest, folder: Path) -> list[str]
     manifest = manifest._replace(entries=set_aside(manifest.entries, _clashes(manifest, folder)))
     paths: dict[str, list[str]] = {"folder": [], "file": [], "link": []}
     for path, entry in sorted(manifest.entries.items()):
-        paths[entry.kind].append(path)
+        if not (entry.kind == "file" and GIT_LOCK.fullmatch(path)):
+            paths[entry.kind].append(path)
+    # Refs and the index come last, so that if this stops, no commit is checked out without its files.
+    pointers = {path for path in paths["file"] if _GIT_POINTER.match(path)}
     try:
         saved = _SavedPaths(folder, _git_controls(manifest, folder))
         folder.mkdir(parents=True, exist_ok=True)
@@ -45,8 +50,9 @@ def write_files(store: FileStore, manifest: Manifest, folder: Path) -> list[str]
                     f"{folder / path} is a link, which could lead elsewhere. Use another folder."
                 )
             (folder / path).mkdir(manifest.entries[path].mode | stat.S_IRWXU, exist_ok=True)
-        for path, chunks in manifest.contents(store, paths["file"]):
-            _write_file(saved, path, manifest.entries[path], chunks)
+        for files in ([path for path in paths["file"] if path not in pointers], sorted(pointers)):
+            for path, chunks in manifest.contents(store, files):
+                _write_file(saved, path, manifest.entries[path], chunks)
         # Last, so that nothing is written through one, even on a disk that takes "A" and "a" for one name.
         targets = {path: manifest.entries[path].target for path in paths["link"]}
         if left_out := _write_links(folder, targets, saved):

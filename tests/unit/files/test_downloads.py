@@ -224,6 +224,7 @@ def test_a_packed_commit_that_the_users_branch_hides_is_named(project, caplog, m
 
     assert shell(project.mine, "git rev-parse HEAD") == head
     assert shell(project.theirs, "git rev-parse HEAD").strip() in caplog.text
+    assert shell(project.mine, "git log -1 --format=%s main.from-workspace") == "theirs\n"
 
 
 def test_a_tool_that_only_looked_at_the_repository_causes_no_conflict(project, caplog):
@@ -303,3 +304,97 @@ def test_adding_a_file_does_not_make_the_last_download_the_users_work(project, c
     project.download("echo second >a")
 
     assert (project.files(), caplog.text) == ({"a": "second", "b": "mine"}, "")
+
+
+def test_a_checkout_that_was_moved_keeps_the_users_work(project):
+    project.upload(REPOSITORY)
+    project.mine = project.mine.rename(project.mine.with_name("moved"))
+    shell(project.mine, "echo mine >b; git commit -qam mine; echo unsaved >a")
+    project.download(COMMIT)
+
+    assert shell(project.mine, "git show -s --format=%s HEAD main.from-workspace") == "mine\ntheirs\n"
+    assert project.files() == {
+        **{"a": "unsaved", "a.from-workspace": "theirs"},
+        **{"b": "mine", "b.from-workspace": "one"},
+    }
+
+
+def test_a_repository_that_only_downloads_have_touched_is_replaced(project, caplog):
+    project.upload(REPOSITORY)
+    project.mine = project.mine.with_name("results")
+    project.download(COMMIT)
+    project.download(f"rm -rf .git; {REPOSITORY}; echo other >a; git commit -qam other")
+
+    assert (shell(project.mine, f"{STATE}; cat a"), caplog.text) == ("## main\nother\nother\n", "")
+
+
+@pytest.mark.parametrize(
+    ("change", "name"), [(":", "a"), ("git add a", "a"), ("git gc -q", "a"), (":", "new")]
+)
+def test_uncommitted_work_that_a_tool_discarded_is_copied_first(project, caplog, change, name):
+    project.upload(f"{REPOSITORY}; echo built | tee built >.gitignore; echo unsaved >{name}; {change}")
+    project.download(f"git reset -q --hard; for name in {name} b built; do echo theirs >$name; done")
+
+    [copies] = (path for path in project.records.iterdir() if path.is_dir())
+    assert {path.name: path.read_text() for path in copies.iterdir()} == {name: "unsaved\n"}
+    assert project.files()[name] == "theirs"
+    assert f"Replaced '{name}', which you had not committed. Your version is in {copies}." in caplog.text
+
+
+def test_a_forks_download_does_not_drop_the_commits_of_its_session(project, tmp_path):
+    project.upload(REPOSITORY)
+    session, fork = project.theirs, shutil.copytree(project.theirs, tmp_path / "fork")
+    project.download(COMMIT)
+    project.theirs = fork
+    project.download("echo fork >a; git commit -qam fork")
+    assert shell(project.mine, "git show -s --format=%s HEAD main.from-workspace") == "theirs\nfork\n"
+
+    project.theirs = session
+    project.download("echo more >a; git commit -qam more")
+    assert shell(project.mine, "git log --format=%s; cat a") == "more\ntheirs\none\nmore\n"
+
+
+def test_an_earlier_version_does_not_undo_a_later_ones_commits(project, tmp_path):
+    project.upload(REPOSITORY)
+    project.download(COMMIT)
+    earlier = shutil.copytree(project.theirs, tmp_path / "earlier")
+    project.download("echo later >a; git commit -qam later")
+    project.theirs = earlier
+    project.download()
+
+    assert shell(project.mine, "git log -1 --format=%s; cat a") == "later\nlater\n"
+
+
+def test_a_download_that_stopped_has_not_moved_the_branch_and_the_next_finishes_it(
+    project, monkeypatch, caplog
+):
+    def stop_at_b(draft, target, replace=Path.replace):
+        if target.name == "b":
+            raise KeyboardInterrupt
+        return replace(draft, target)
+
+    project.upload(REPOSITORY)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", stop_at_b)
+        project.download(f"echo changed >b; {COMMIT}")
+    assert shell(project.mine, STATE) == "## main\n M a\none\n"
+    assert "stopped partway. Run it again" in caplog.text
+
+    project.download("echo again >a; git commit -qam again")
+    assert shell(project.mine, STATE) == "## main\nagain\n"
+    assert project.files() == {"a": "again", "b": "changed"}
+
+
+def test_gits_locks_travel_in_neither_direction(project):
+    project.upload(f"{REPOSITORY}; touch .git/index.lock uv.lock")
+    assert [path.name for path in project.theirs.rglob("*.lock")] == ["uv.lock"]
+
+    locked = upload(project.store, {".git/HEAD.lock": b""}, project.digest)
+    download(project.store, load_manifest(project.store, locked), project.mine)
+    assert not (project.mine / ".git/HEAD.lock").exists()
+
+
+def test_a_tracked_link_that_is_left_out_is_named_with_the_risk(project, caplog):
+    project.upload(f"ln -s ../shared tracked; {REPOSITORY}; ln -s ../shared untracked")
+
+    assert "Git tracks 'tracked', so a commit in the sandbox may record it as deleted." in caplog.text
