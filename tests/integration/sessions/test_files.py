@@ -76,6 +76,18 @@ def test_a_session_past_its_disk_says_so_and_recovers(small_session):
     assert changes(small_session.run_shell("rm sparse*")) == {"kept": "added"}
 
 
+def test_a_file_tool_that_finds_the_disk_full_leaves_the_file_as_it_was(small_session):
+    printed(small_session.run_shell("(echo start; seq 5000) >text; cat /dev/zero >fill 2>/dev/null; true"))
+    before, long = small_session.files.read("text"), "x" * 50_000
+
+    for name, more in [("edit_file", {"old": "start", "new": long}), ("write_file", {"content": long})]:
+        assert "No space left" in small_session.tools.call(name, {"path": "text", **more}).error.message
+        assert small_session.files.read("text") == before
+    for content in ("shorter", ""):
+        assert small_session.tools.call("write_file", {"path": "text", "content": content}).ok
+        assert small_session.files.read("text") == content.encode()
+
+
 def test_an_upload_that_finds_the_disk_full_is_kept_and_arrives_once_there_is_room(client, small_session):
     hold = "import tempfile; held = tempfile.TemporaryFile(dir='.'); held.write(bytes(12_000_000))"
     printed(small_session.run_python(hold))

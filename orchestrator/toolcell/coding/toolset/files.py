@@ -1,8 +1,11 @@
 """Reading, writing, editing and listing the workspace's files."""
 
 import codecs
+import errno
+import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import BinaryIO, Literal
 
 from toolcell import Image, ToolContext, ToolFailure, tool
@@ -67,7 +70,7 @@ def write_file(ctx: ToolContext, path: str, content: str) -> str:
     with inside(ctx, path) as place:
         twin = near_name(ctx, place, likeness=1)
         place.parent.mkdir(parents=True, exist_ok=True)
-        size = place.write_bytes(content.encode())
+        size = _overwrite(place, content.encode())
         wrote = f"Wrote {size} {'byte' if size == 1 else 'bytes'} to {path}."
         return f"{wrote} It is a new file, and {twin} is unchanged." if twin else wrote
 
@@ -104,7 +107,7 @@ def edit_file(ctx: ToolContext, path: str, old: str, new: str, replace_all: bool
             raise ToolFailure(
                 "ambiguous", f"That text is in {path} {max(count, 2)} times. Give more, or replace_all."
             )
-        place.write_bytes(edited.encode())
+        _overwrite(place, edited.encode())
         return f"Edited {path} in {count} {'place' if count == 1 else 'places'}."
 
 
@@ -117,6 +120,18 @@ def list_files(ctx: ToolContext, path: str = ".") -> str:
     """
     with inside(ctx, path) as place:
         return list_folder(place, ctx.workspace.resolve())
+
+
+def _overwrite(place: Path, data: bytes) -> int:
+    """The room is reserved first, so that a full disk leaves the old content whole."""
+    with open(os.open(place, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        try:
+            os.posix_fallocate(file.fileno(), 0, len(data))
+        except OSError as error:
+            if error.errno == errno.ENOSPC:  # It also fails for no data, and on some file systems.
+                raise
+        file.write(data)
+        return file.truncate()
 
 
 def _not_utf8(path: str) -> str:
