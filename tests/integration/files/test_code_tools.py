@@ -341,6 +341,7 @@ SOURCES = {
             {"pattern": "x =", "ignore_case": True, "glob": "src/**/*.{ts,tsx}"},
             "src/deep/b.ts:1:const X = f(2)",
         ),
+        ({"pattern": "f", "glob": "/workspace/*.py"}, "a.py:2:x = f(1)"),
         ({"pattern": "f", "path": "node_modules"}, "node_modules/d.py:1:f(5)"),
         ({"pattern": "needle"}, f"long.js:1:[...]{'a' * 100}needle{'b' * 194}[...]"),
         ({"pattern": "absent", "glob": "src/**/*.ts*"}, "[Nothing matches, in 2 files.]"),
@@ -355,7 +356,8 @@ def test_a_search_is_bounded_and_explains_a_bad_pattern(client, tools):
         "search_files", {"pattern": "row"}, workspace=client.workspace(SOURCES)
     ).output.split("\n")
     assert (len(lines), "There are more" in last) == (200, True)
-    assert "set literal" in tools.call("search_files", {"pattern": "f("}).error.message
+    for pattern in ("f(", "(?u)(?a)f", "(" * 2000):
+        assert "set literal" in tools.call("search_files", {"pattern": pattern}).error.message
 
 
 def test_a_clean_call_can_be_followed_and_given_less_time(tools):

@@ -41,10 +41,11 @@ def search_files(
     """
     try:
         expression = re.compile(re.escape(pattern) if literal else pattern, re.I if ignore_case else 0)
-    except (re.error, OverflowError) as error:
+    except (re.error, OverflowError, RecursionError, ValueError) as error:
         message = f"The pattern is not a regular expression: {error}. For plain text, set literal."
         raise ToolFailure("invalid_arguments", message) from None
-    globs, workspace = _expand(glob.removeprefix("./") or "*"), ctx.workspace.resolve()
+    workspace = ctx.workspace.resolve()
+    globs = _expand(glob.removeprefix(f"{workspace}/").removeprefix("./") or "*")
     found: list[str] = []
     files = characters = 0
     with inside(ctx, path) as place:
