@@ -2,9 +2,11 @@
 
 import ast
 import json
+import os
 import sys
 from types import ModuleType
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -80,6 +82,23 @@ def test_a_function_sends_the_tools_own_names_and_leaves_defaults_to_it():
     )
     assert names["shop_order_2"]([], **{"gift-note": "Hi"}) == 'shop.order\n{"lines": [], "gift-note": "Hi"}'
     assert (names["shop_order"](), names["import_"](any=1)) == ("shop_order\n{}", 'import\n{"any": 1}')
+
+
+def sent_as(value):
+    return json.loads(functions_for(ToolSpec(name="tool"))["tool"](a=value).partition("\n")[2])["a"]
+
+
+def test_an_entry_of_a_folder_is_sent_as_its_path(tmp_path):
+    (tmp_path / "a").touch()
+    assert sent_as(list(os.scandir(tmp_path))) == [str(tmp_path / "a")]
+
+
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_numpys_times_are_sent_as_times_in_any_unit(unit):
+    times = np.array(["2020-01-02T03:04:05", "NaT"], f"M8[{unit}]")
+
+    assert sent_as([times[0], times]) == ["2020-01-02T03:04:05", ["2020-01-02T03:04:05", None]]
+    assert sent_as(np.timedelta64(90, "s").astype(f"m8[{unit}]")) == "P0DT90.000000S"
 
 
 KEYS = st.sampled_from(

@@ -106,12 +106,16 @@ def _as_json(value: Any) -> Any:
         return f"{sign}P{size.days}DT{size.seconds}.{size.microseconds:06}S"
     if isinstance(value, enum.Enum):
         return value.value
-    if isinstance(value, os.PathLike) or type(value).__name__ in ("Decimal", "UUID"):
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if type(value).__name__ in ("Decimal", "UUID"):
         return str(value)
     if isinstance(value, Mapping):
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
+    if (dtype := str(getattr(value, "dtype", ""))) in ("datetime64[ns]", "timedelta64[ns]"):
+        value = value.astype(dtype.replace("[ns]", "[us]"))  # Or numpy's `tolist` gives bare counts.
     if convert := getattr(value, "tolist", None) or getattr(value, "model_dump", None):
         return convert()
     if isinstance(value, Set | ValuesView | Iterator | range | deque):
