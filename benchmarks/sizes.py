@@ -1,21 +1,17 @@
 """How time grows with size: payloads through each interface, batches, large toolsets and many toolsets."""
 
-import asyncio
 import itertools
 import json
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
-import mcp
-from anyio.from_thread import start_blocking_portal
-
+from benchmarks.drivers import AsyncPython, Call, Command, Http, Mcp, Python
 from benchmarks.machine import ADD, add, running_stack, write_tools
 from benchmarks.report import median_seconds, ms, print_table
-from tests.support.server import TOKENS, Server
 from tests.support.stack import Stack
-from toolcell import Agent, AsyncClient, ScriptedModel
+from toolcell import Agent, ScriptedModel
 
 ECHO = """
 from toolcell import tool
@@ -27,65 +23,27 @@ def echo(text: str) -> str:
 PAYLOADS = {"1 kB": 10**3, "100 kB": 10**5, "1 MB": 10**6, "10 MB": 10**7}
 GAP_SECONDS = 0.02
 
-Echo = Callable[[str], str]
 
+class PlainCommand(Command):
+    """Without `--json`, so that it prints the text itself."""
 
-@contextmanager
-def through_python(stack: Stack, path: Path) -> Iterator[Echo]:
-    tools = stack.client().load(path)
-    yield lambda text: tools.call("echo", {"text": text}).output
-
-
-@contextmanager
-def through_async(stack: Stack, path: Path) -> Iterator[Echo]:
-    with asyncio.Runner() as runner:
-        run, client = runner.get_loop().run_until_complete, AsyncClient(settings=stack.settings())
-        tools = run(client.load(path))
-        yield lambda text: run(tools.call("echo", {"text": text})).output
-        run(client.close())
-
-
-@contextmanager
-def through_http(stack: Stack, path: Path) -> Iterator[Echo]:
-    with Server(stack) as server, server.http(TOKENS["bakery"]) as http:
-        toolset = http.post("/v1/toolsets", files={"file": (path.name, path.read_bytes())}).json()["id"]
-        url = f"/v1/toolsets/{toolset}/calls"
-        yield lambda text: http.post(url, json={"tool": "echo", "arguments": {"text": text}}).json()["output"]
-
-
-@contextmanager
-def through_mcp(stack: Stack, path: Path) -> Iterator[Echo]:
-    arguments = ["-m", "toolcell", "mcp", "--tools", str(path)]
-    server = mcp.StdioServerParameters(command=sys.executable, args=arguments, env=stack.env)
-    with start_blocking_portal() as portal, portal.wrap_async_context_manager(mcp.Client(server)) as client:
-        yield lambda text: portal.call(client.call_tool, "echo", {"text": text}).content[0].text
-
-
-@contextmanager
-def through_command(stack: Stack, path: Path) -> Iterator[Echo]:
-    yield lambda text: stack.cli("call", path, "echo", "-", input=json.dumps({"text": text})).stdout[:-1]
+    def run_tool(self, path: Path, options: list[str], tool: str, arguments: dict[str, Any]) -> str:
+        return self.run("call", path, tool, "-", *options, input=json.dumps(arguments))[:-1]
 
 
 def payloads(stack: Stack) -> None:
-    interfaces = {
-        "Python": through_python,
-        "Python, async": through_async,
-        "HTTP": through_http,
-        "MCP": through_mcp,
-        "Command line": through_command,
-    }
-    rows = []
-    for name, interface in interfaces.items():
-        with interface(stack, write_tools(stack, ECHO)) as echo:
-            rows.append((name, *(ms(echo_seconds(echo, size)) for size in PAYLOADS.values())))
+    path, rows = write_tools(stack, ECHO, "echo"), []
+    for kind in (Python, AsyncPython, Http, Mcp, PlainCommand):
+        with closing(kind(stack)) as way, way.open(path) as call:
+            rows.append((way.name, *(ms(echo_seconds(call, size)) for size in PAYLOADS.values())))
     print_table(("Arguments and result", *PAYLOADS), rows)
 
 
-def echo_seconds(echo: Echo, size: int) -> float:
+def echo_seconds(call: Call, size: int) -> float:
     text = ('\nHe said "é", twice.' * size)[:size]
 
     def check() -> None:
-        assert echo(text) == text
+        assert call("echo", {"text": text}) == text
 
     return warm_seconds(check, 21 if size < 10**6 else 5)
 
