@@ -46,6 +46,10 @@ KEPT = {
         "@s.register\ndef _(x: int): return 1",
         "f(3) == 6 and f.cache_info().maxsize == 5 and c().__enter__() == 1 and (s(1), s('')) == (1, 0)",
     ),
+    "attributes of a cached function": (
+        "import functools\n@functools.cache\ndef f(): pass\nf.itself = f; f.__doc__ = 'Later.'",
+        "f.itself is f and f.__doc__ == 'Later.'",
+    ),
     "types": (
         "import collections, typing as t\nN = collections.namedtuple('N', 'x'); n = N(1); "
         "Id = t.NewType('Id', int)\n"

@@ -63,7 +63,8 @@ def _load_code(python_version: bytes, data: bytes) -> Any:
 def _reduce_cached_function(function: Any) -> Any:
     if _is_importable(function):
         return None
-    return _make_cached_function, (function.__wrapped__, function.cache_parameters())
+    attributes = {name: value for name, value in vars(function).items() if name != "cache_parameters"}
+    return _make_cached_function, (function.__wrapped__, function.cache_parameters()), attributes
 
 
 def _make_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
