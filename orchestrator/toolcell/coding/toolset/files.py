@@ -10,13 +10,12 @@ from typing import BinaryIO, Literal
 
 from toolcell import Image, ToolContext, ToolFailure, tool
 
-from .limits import LIMITS, READS, WRITES
+from .limits import LIMITS, MAX_IMAGE_BYTES, READS, WRITES
 from .listing import list_folder
 from .paths import inside, near_name
 
 _MAX_TEXT_BYTES = 32 * 1024
 _MAX_LINE_BYTES = 4 * 1024
-_MAX_IMAGE_BYTES = 3_750_000  # Five megabytes in base64, the least that a provider takes.
 _LINE_END = re.compile(r"(?:\r\n|(?<!\r)\n)")
 
 _MediaType = Literal["image/png", "image/jpeg", "image/gif", "image/webp"]
@@ -36,9 +35,9 @@ def read_file(ctx: ToolContext, path: str, first_line: int = 1, line_count: int 
     with inside(ctx, path) as place, place.open("rb") as file:
         start, size = file.peek(), place.stat().st_size
         if media_type := _image_type(start):
-            if size > _MAX_IMAGE_BYTES:
+            if size > MAX_IMAGE_BYTES:
                 raise ToolFailure(
-                    "too_large", f"{path} has {size} bytes. Scale it to under {_MAX_IMAGE_BYTES}."
+                    "too_large", f"{path} has {size} bytes. Scale it to under {MAX_IMAGE_BYTES}."
                 )
             return Image(data=file.read(), media_type=media_type)
         if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

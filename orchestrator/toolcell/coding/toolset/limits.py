@@ -11,6 +11,7 @@ from .choices import PACKAGES as PACKAGES
 LIMITS: dict[str, Any] = {"timeout": TIMEOUT_SECONDS, "memory": MEMORY_BYTES, "disk": DISK_BYTES}
 READS = Permissions(filesystem="read", **ACCESS)
 WRITES = Permissions(filesystem=True, **ACCESS)
+MAX_IMAGE_BYTES = 3_750_000  # Five megabytes in base64, which is the strictest provider's limit.
 DISK_LIMIT = (
     f"/workspace and /tmp each hold {DISK_BYTES / 2**20:,.0f} MB. Delete files that you no longer need, or "
     "ask the user to raise the limit with disk=."

@@ -91,10 +91,13 @@ def check_command(command: str | list[str], env: Mapping[str, str]) -> None:
     raise ToolFailure("invalid_arguments", fault)
 
 
-def report(return_code: int, stdout: Output, stderr: Output) -> dict[str, int | str]:
+def exit_code_of(return_code: int) -> int:
     """As in a shell, the exit code of a program that a signal ended is 128 more than the signal."""
-    code = return_code if return_code >= 0 else 128 - return_code
-    return {"exit_code": code, "stdout": stdout.text(), "stderr": stderr.text()}
+    return return_code if return_code >= 0 else 128 - return_code
+
+
+def report(return_code: int, stdout: Output, stderr: Output) -> dict[str, int | str]:
+    return {"exit_code": exit_code_of(return_code), "stdout": stdout.text(), "stderr": stderr.text()}
 
 
 def report_to_model(return_code: int, stdout: Output, stderr: Output) -> dict[str, int | str]:

@@ -12,10 +12,10 @@ from IPython.utils.dir2 import get_real_method
 
 from toolcell import Image
 
+from ..limits import MAX_IMAGE_BYTES
 from .tracebacks import tell
 
 _MAX_IMAGES = 20
-_MAX_IMAGE_BYTES = 3_750_000  # Five megabytes in base64, the least that a provider takes.
 _MAX_TOTAL_BYTES = 10_000_000  # In base64, this still fits in a result.
 _MAX_FIGURE_PIXELS = 2000  # Along a side. Providers scale down or refuse larger ones.
 _SIGNATURES: dict[Any, bytes] = {
@@ -76,7 +76,7 @@ class Publisher(DisplayPublisher):  # type: ignore[misc]
         if self._left_out:
             tell(
                 f"[{self._left_out} image(s) left out. A cell can show {_MAX_IMAGES}, of up to "
-                f"{_MAX_IMAGE_BYTES / 1e6:g} MB each and {_MAX_TOTAL_BYTES / 1e6:g} MB in all.]"
+                f"{MAX_IMAGE_BYTES / 1e6:g} MB each and {_MAX_TOTAL_BYTES / 1e6:g} MB in all.]"
             )
         self.shell.display_formatter.drawn.clear()
         images, self._images, self._left_out = self._images, [], 0
@@ -84,7 +84,7 @@ class Publisher(DisplayPublisher):  # type: ignore[misc]
 
     def _add(self, versions: list[Image]) -> None:
         """Take the first version of a picture that fits."""
-        room = min(_MAX_IMAGE_BYTES, _MAX_TOTAL_BYTES - sum(len(each.data) for each in self._images))
+        room = min(MAX_IMAGE_BYTES, _MAX_TOTAL_BYTES - sum(len(each.data) for each in self._images))
         image = next((each for each in versions if len(each.data) <= room), versions[0])
         if image in self._images:
             return

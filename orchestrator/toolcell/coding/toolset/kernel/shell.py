@@ -22,7 +22,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.text import LSString, SList
 
-from ..output import COMMAND_VARIABLE, SHELL_ARGV
+from ..output import COMMAND_VARIABLE, SHELL_ARGV, exit_code_of
 from ..session.process import signal_session
 from .display import Formatter, Publisher
 from .tracebacks import print_error, tell
@@ -185,7 +185,7 @@ class Shell(InteractiveShell):  # type: ignore[misc]
                 signal_session(process.pid, signal.SIGKILL)
                 process.wait()
                 raise
-        status = process.returncode if process.returncode >= 0 else 128 - process.returncode
+        status = exit_code_of(process.returncode)
         self.user_ns["_exit_code"] = status
         if status:
             self.exit_code = status
