@@ -123,7 +123,7 @@ def list_files(ctx: ToolContext, path: str = ".") -> str:
 
 def _overwrite(place: Path, data: bytes) -> int:
     """The room is reserved first, so that a full disk leaves the old content whole."""
-    with open(os.open(place, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+    with os.fdopen(os.open(place, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         try:
             os.posix_fallocate(file.fileno(), 0, len(data))
         except OSError as error:
