@@ -53,7 +53,7 @@ class CodeTools:
         return replace(self, is_session=True)
 
     def granted(self, grants: Iterable[str]) -> Self:
-        """With the one grant that they take from an agent. Its others are for the agent's own functions."""
+        """Of an agent's grants, the code tools take only `packages`. The rest are for its own functions."""
         return (
             replace(self, grants=check_grants([*self.grants, "packages"])) if "packages" in grants else self
         )
@@ -108,7 +108,7 @@ def code_tools(
 
 
 def _list_callees(calls: Any) -> tuple[Any, ...]:
-    """One alone needs no list, and the servers of an `mcpServers` file are several toolsets."""
+    """Takes one item or several. A loaded `mcpServers` file counts as one toolset for each server."""
     items = calls if isinstance(calls, Iterable) and not isinstance(calls, str) else [calls]
     return tuple(each for item in items for each in (item if hasattr(item, "write_back") else [item]))
 

@@ -9,7 +9,7 @@ from toolcell_proto.sizes import parse_size
 
 
 def check_grants(allow: Iterable[str]) -> tuple[str, ...]:
-    """The network comes with `filesystem`, since the code tools cannot work without their files."""
+    """Any list of grants also gets `filesystem`, since the code tools cannot work without their files."""
     grants = parse_grants(allow)
     for grant in grants:
         if grant.startswith("secret:") and "*" in grant:

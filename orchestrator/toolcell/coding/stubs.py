@@ -115,7 +115,7 @@ class _Types:
         return self.of(target, root, hint, depth + 1)
 
     def _scope_of(self, root: Mapping[str, Any], schema: Mapping[str, Any]) -> str:
-        """What its references depend on: the root's definitions if they lead only there, or else the root."""
+        """A key for what its references mean: a digest of `$defs` if all lead there, else the root's id."""
         if id(root) not in self._scopes:
             definitions = root.get("$defs")
             digest = sha256(json.dumps(definitions).encode()).hexdigest()

@@ -9,7 +9,7 @@ TIMEOUT_SECONDS: float = 300
 MEMORY_BYTES = DISK_BYTES = CODE_TOOLS_BYTES
 PACKAGES: tuple[str, ...] = ()
 ACCESS: dict[str, Any] = {}
-"""The fields `network` and `packages` of `Permissions`, where they are asked for."""
+"""The fields `network`, `packages` and `secrets` of `Permissions`, where they are asked for."""
 STUBS = ""
 FUNCTIONS = "[]"
 CLASSES: tuple[str, ...] = ()

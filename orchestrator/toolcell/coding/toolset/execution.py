@@ -41,7 +41,7 @@ def run_and_exit(path: str, workspace: str) -> None:
 
 
 def _tool_functions() -> dict[str, object]:
-    """None, unless the toolset has `calls`. A new interpreter cannot import the toolset's modules."""
+    """Empty unless the toolset has `calls`. A new interpreter cannot import its files, so they are run."""
     folder = __file__.rpartition("/")[0]
     if not os.path.exists(f"{folder}/calls.py"):  # noqa: PTH110
         return {}

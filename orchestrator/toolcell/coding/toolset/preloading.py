@@ -1,7 +1,7 @@
 """Decides whether a script may use the packages that were imported ahead of its call.
 
 They were imported before its first line and outside its workspace, so it may only if neither could have
-changed those imports. A doubt counts as a no, which costs only time.
+changed those imports. When in doubt it gets a new interpreter, which costs only time.
 """
 
 import ast
@@ -21,7 +21,7 @@ class Imports:
     def __init__(self, code: str) -> None:
         self.names: set[str] = set()
         self.are_prepared = bool(_IMPORT_STATE.search(code))
-        """Whether the script may do something that one of them depends on."""
+        """Whether the script may change something that affects one of those imports."""
         is_opening = True
         for statement in _parse(code):
             is_opening &= isinstance(statement, ast.Import | ast.ImportFrom) or _is_docstring(statement)

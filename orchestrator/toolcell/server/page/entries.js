@@ -64,7 +64,7 @@ export class Card {
   async reread() {
     const wasOpen = this.entry.is_open;
     const entry = await get(this.path);
-    // Its end was heard of meanwhile, and will not be told again.
+    // It ended while this request was under way. The stale answer must not reopen it.
     if (entry.is_open && wasOpen && !this.entry.is_open) return;
     this.show(entry);
     this.#isWhole = !entry.is_open;

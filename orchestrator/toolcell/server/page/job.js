@@ -74,7 +74,7 @@ export function showJob({ node, id, signal }) {
       page = await get(`jobs/${id}/timeline?after=${page.next}`, signal);
       for (const entry of page.entries) entries.set(entry.id, entry);
     } while (page.more);
-    // A job with a key gets the ids of a deleted one with that key.
+    // The job was deleted, and a new one with the same key has taken its id.
     if (job && job.created !== page.job.created) return location.reload();
     ({ next: after, job } = page);
     const nowMs = job.finished ? Date.parse(job.finished) : page.now_ms;
@@ -111,5 +111,5 @@ export function showJob({ node, id, signal }) {
 
   keepShowing(node, signal, refresh);
   keepShowing(files.node, signal, refreshFiles);
-  for (const work of [findTrace, showMetadata]) watch(work, signal).catch(() => {}); // The view tells of any refusal.
+  for (const work of [findTrace, showMetadata]) watch(work, signal).catch(() => {}); // `refresh` shows any refusal.
 }

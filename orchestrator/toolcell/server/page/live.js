@@ -35,8 +35,8 @@ function setOutage(source, message) {
 
 /**
  * Runs `work` now, after each change, and every few seconds, until it returns true or `signal` is aborted.
- * It may return how many milliseconds to wait instead. An outage is shown and outlasted. A refusal is final,
- * and rejects the promise.
+ * It may return how many milliseconds to wait instead. During an outage it shows a notice and keeps trying.
+ * A refusal is final, and rejects the promise.
  */
 export async function watch(work, signal, { whileHidden = false } = {}) {
   for (let isFirst = true; !signal?.aborted; isFirst = false) {

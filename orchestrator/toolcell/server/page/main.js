@@ -75,7 +75,7 @@ async function enter() {
   addEventListener("hashchange", route);
   route();
   listen();
-  watch(countWaiting, null, { whileHidden: true }).catch(() => {}); // The view tells of any refusal.
+  watch(countWaiting, null, { whileHidden: true }).catch(() => {}); // The view itself shows any refusal.
 }
 
 find("#sign-in").onsubmit = (event) => {

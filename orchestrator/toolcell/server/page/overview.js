@@ -50,7 +50,7 @@ export function showOverview({ node, signal }) {
     let room = MAX_OPEN_CARDS - stale.size;
     for (const { job, calls } of jobs.reverse()) {
       for (const call of calls) {
-        // A job with a key gets the ids of a deleted one with that key, though it may ask for something else.
+        // A new job with a deleted job's key has the same ids, though it may ask for something else.
         if (cards.has(call.id) && cards.get(call.id).created !== job.created) {
           showDeleted(cards.get(call.id));
           stale.delete(cards.get(call.id));

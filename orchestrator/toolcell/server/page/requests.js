@@ -6,7 +6,7 @@ import { clock } from "./format.js";
 import { refreshAll } from "./live.js";
 import { exact } from "./text.js";
 
-// A button that has just appeared, or been moved by another card's change, takes no click meant for another.
+// Buttons ignore clicks for a moment after any card changes, in case one has just moved under the pointer.
 const UNARMED_MS = 700;
 let arming;
 

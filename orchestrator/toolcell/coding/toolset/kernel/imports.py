@@ -54,7 +54,7 @@ class Imports:
         self._incomplete: set[str] = set()
         self._wants_restart = False
         self._started_ns = time.clock_gettime_ns(_FILE_CLOCK)
-        """The runner has allowed for every file that is older, so a restart would change nothing."""
+        """Older files were there when this process started, so they are no reason to restart it."""
         self._own_folders = (f"{workspace}/", f"{Path.home()}/")
         self._site = sysconfig.get_path("purelib", "posix_user", {"userbase": Path.home() / ".local"})
         self._seen = set(sys.modules)

@@ -29,7 +29,7 @@ from .tracebacks import WarningFormatter, tell
 
 # The concrete base of all files. Checking each variable against the abstract `io.IOBase` is far slower.
 _FILES: Any = (io.FileIO.__mro__[-2], tempfile._TemporaryFileWrapper)
-# They start their threads again when they need them.
+# These packages start their threads again when they need them, so such a thread is no loss to report.
 _PACKAGES_WITH_THREADS = ("toolcell_runner", "IPython", "tqdm", "joblib", "multiprocessing")
 
 
@@ -37,7 +37,7 @@ class Kernel:
     """It takes over the process: `__main__`, the builtins, the import system and the environment."""
 
     def __init__(self, shell: Shell, given: dict[str, Any]) -> None:
-        """`given` has names that every cell can use. They are no variables, until a cell assigns to them."""
+        """`given` has names that every cell can use. One counts as a variable only once a cell assigns it."""
         self._shell, self._namespace, self._given = shell, shell.user_ns, given
         self._cwd = str(Path.cwd())
         self._chunks = Chunks()
@@ -56,7 +56,7 @@ class Kernel:
 
     @contextmanager
     def serving(self) -> Iterator[Self]:
-        """The runner resets the working directory before each call."""
+        """Wraps each call. It returns to the cells' working directory, which the runner has reset."""
         interrupts.listen()
         for name, value in self._given.items():
             self._namespace.setdefault(name, value)

@@ -38,7 +38,8 @@ _CODE = (type, FunctionType)
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """`arrays` has, for each root array, the id of the only array seen to use it, or None if several do.
 
-    A save's trial fills it in, so that the real pass knows at the first view whether to keep it one.
+    A save's trial pass fills it in. The real pass then knows, even at the first view of a root, whether to
+    save it as a view or as a copy.
     """
 
     def __init__(

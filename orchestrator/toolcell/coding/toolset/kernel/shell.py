@@ -98,7 +98,7 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         return SimpleNamespace(success=True, result=value)
 
     def _compile_cell(self, source: str) -> list[tuple[CodeType, bool]]:
-        """The last expression is a part of its own. So is what calls `asyncio.run`, which no loop may run."""
+        """The last expression is compiled apart, as is a call of `asyncio.run`, which fails in a loop."""
         name = f"<cell {len(self.cells) + 1}>"
         tree = None
         try:

@@ -24,7 +24,7 @@ def start(
 ) -> subprocess.Popen[bytes]:
     stdout, stderr = (output.inlet for output in outputs)
     try:
-        # A process session marks all that it starts, and a `kill 0` in it cannot reach beyond.
+        # Its own process session lets us find all that it starts, and confines a `kill 0` to those.
         return subprocess.Popen(
             argv, env=environment, stdout=stdout, stderr=stderr, start_new_session=True, **options
         )

@@ -69,7 +69,7 @@ class Standby:
 
 
 def prepare_standby(environment: Mapping[str, str]) -> None:
-    """It starts once the call has been answered."""
+    """A timer starts the next bash just after this call has been answered."""
 
     def start_one(*_: object) -> None:
         if not _waiting:
@@ -82,7 +82,7 @@ def prepare_standby(environment: Mapping[str, str]) -> None:
 
 
 def take_standby(command: str, environment: Mapping[str, str]) -> Standby | None:
-    """With no `command`, or one that it does not suit, it is ended, so that no command sees it."""
+    """The waiting bash, if it can run this command. If not it is killed, so the command does not see it."""
     signal.setitimer(signal.ITIMER_REAL, 0)
     if not _waiting:
         return None
