@@ -1,19 +1,21 @@
 """Reading, writing, editing and listing the workspace's files."""
 
 import codecs
+import errno
+import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import BinaryIO, Literal
 
 from toolcell import Image, ToolContext, ToolFailure, tool
 
-from .limits import LIMITS, READS, WRITES
+from .limits import LIMITS, MAX_IMAGE_BYTES, READS, WRITES
 from .listing import list_folder
 from .paths import inside, near_name
 
 _MAX_TEXT_BYTES = 32 * 1024
 _MAX_LINE_BYTES = 4 * 1024
-_MAX_IMAGE_BYTES = 3_750_000  # Five megabytes in base64, the least that a provider takes.
 _LINE_END = re.compile(r"(?:\r\n|(?<!\r)\n)")
 
 _MediaType = Literal["image/png", "image/jpeg", "image/gif", "image/webp"]
@@ -33,9 +35,9 @@ def read_file(ctx: ToolContext, path: str, first_line: int = 1, line_count: int 
     with inside(ctx, path) as place, place.open("rb") as file:
         start, size = file.peek(), place.stat().st_size
         if media_type := _image_type(start):
-            if size > _MAX_IMAGE_BYTES:
+            if size > MAX_IMAGE_BYTES:
                 raise ToolFailure(
-                    "too_large", f"{path} has {size} bytes. Scale it to under {_MAX_IMAGE_BYTES}."
+                    "too_large", f"{path} has {size} bytes. Scale it to under {MAX_IMAGE_BYTES}."
                 )
             return Image(data=file.read(), media_type=media_type)
         if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -67,7 +69,7 @@ def write_file(ctx: ToolContext, path: str, content: str) -> str:
     with inside(ctx, path) as place:
         twin = near_name(ctx, place, likeness=1)
         place.parent.mkdir(parents=True, exist_ok=True)
-        size = place.write_bytes(content.encode())
+        size = _overwrite(place, content.encode())
         wrote = f"Wrote {size} {'byte' if size == 1 else 'bytes'} to {path}."
         return f"{wrote} It is a new file, and {twin} is unchanged." if twin else wrote
 
@@ -104,7 +106,7 @@ def edit_file(ctx: ToolContext, path: str, old: str, new: str, replace_all: bool
             raise ToolFailure(
                 "ambiguous", f"That text is in {path} {max(count, 2)} times. Give more, or replace_all."
             )
-        place.write_bytes(edited.encode())
+        _overwrite(place, edited.encode())
         return f"Edited {path} in {count} {'place' if count == 1 else 'places'}."
 
 
@@ -117,6 +119,18 @@ def list_files(ctx: ToolContext, path: str = ".") -> str:
     """
     with inside(ctx, path) as place:
         return list_folder(place, ctx.workspace.resolve())
+
+
+def _overwrite(place: Path, data: bytes) -> int:
+    """The room is reserved first, so that a full disk leaves the old content whole."""
+    with os.fdopen(os.open(place, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        try:
+            os.posix_fallocate(file.fileno(), 0, len(data))
+        except OSError as error:
+            if error.errno == errno.ENOSPC:  # It also fails for no data, and on some file systems.
+                raise
+        file.write(data)
+        return file.truncate()
 
 
 def _not_utf8(path: str) -> str:

@@ -22,7 +22,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.text import LSString, SList
 
-from ..output import COMMAND_VARIABLE, SHELL_ARGV
+from ..output import COMMAND_VARIABLE, SHELL_ARGV, exit_code_of
 from ..session.process import signal_session
 from .display import Formatter, Publisher
 from .tracebacks import print_error, tell
@@ -98,7 +98,7 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         return SimpleNamespace(success=True, result=value)
 
     def _compile_cell(self, source: str) -> list[tuple[CodeType, bool]]:
-        """The last expression is a part of its own. So is what calls `asyncio.run`, which no loop may run."""
+        """The last expression is compiled apart, as is a call of `asyncio.run`, which fails in a loop."""
         name = f"<cell {len(self.cells) + 1}>"
         tree = None
         try:
@@ -185,7 +185,7 @@ class Shell(InteractiveShell):  # type: ignore[misc]
                 signal_session(process.pid, signal.SIGKILL)
                 process.wait()
                 raise
-        status = process.returncode if process.returncode >= 0 else 128 - process.returncode
+        status = exit_code_of(process.returncode)
         self.user_ns["_exit_code"] = status
         if status:
             self.exit_code = status
