@@ -126,7 +126,7 @@ def _explain_failures(client: CommandClient, group: str, count: int) -> None:
         console.note(f"Of the newest {len(jobs):,} that failed:")
     for cause, times in causes.most_common(_MAX_EXPLAINED):
         console.note(f"{times:,} failed: {console.one_line(str(cause), 200)}", color="red")
-    console.note(f"To have them go on: toolcell retry --group {shlex.quote(group)}", dim=True)
+    console.note(f"To retry them: toolcell retry --group {shlex.quote(group)}", dim=True)
 
 
 def _resume_group(client: CommandClient, group: str) -> None:

@@ -141,7 +141,7 @@ def load_demo_tools(client: "Client") -> "Toolset":
         return client.load(shutil.copy(Path(__file__).with_name("demo_tools.py"), folder))
 
 
-def _build_session_image(client: "Client") -> None:
+def _build_session_image(client: "CommandClient") -> None:
     """On a new machine this takes longer than the first scenes, so it is done while they play."""
     from toolcell.client.client import AsyncClient
     from toolcell.coding import code_tools

@@ -37,8 +37,8 @@ def export_results(records: Iterable[dict[str, Any]], path: Path, *, json: bool)
     if json:
         console.show_json(counts)
     else:
-        jobs, unfinished = console.counted(counts["exported"], "job"), counts["unfinished"] or "none"
-        console.note(f"Wrote {jobs} to {path}, {unfinished} of them unfinished.", dim=True)
+        caveat = f", {counts['unfinished']} of them unfinished" if counts["unfinished"] else ""
+        console.note(f"Wrote {console.counted(counts['exported'], 'job')} to {path}{caveat}.", dim=True)
 
 
 @contextmanager

@@ -1,7 +1,10 @@
 """Lists and calls the tools of one connection."""
 
 import asyncio
+import logging
+import sys
 from collections.abc import Callable, Sequence
+from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +24,8 @@ from toolcell_proto.calls import CallResult, ErrorKind
 from toolcell_proto.errors import ToolcellError, UsageError
 from toolcell_proto.grants import describe_missing
 from toolcell_proto.tools import ToolSpec
+
+_STORE_LOG = logging.getLogger("toolcell_runtime.store")
 
 
 class Loaded(NamedTuple):
@@ -114,16 +119,27 @@ class ToolServer:
         has_own_files = any(each.workspace_id for each in (toolset.spec, *toolset.spec.calls))
         if result.files or (result.ok and has_own_files):  # A new folder is not among `files`.
             try:
-                await self._copy_out()
+                notices = [
+                    f"A note for the user, from copying the files out: {warning}"
+                    for warning in await self._copy_out()
+                ]
             except ToolcellError as error:
                 # Not a failure: the client would repeat a call that has had its effect.
-                notice = f"The files are in the workspace, but could not be copied out: {error}"
-                return result.model_copy(update={"notices": (*result.notices, notice)})
+                notices = [f"The files are in the workspace, but could not be copied out: {error}"]
+            return result.model_copy(update={"notices": (*result.notices, *notices)})
         return result
 
-    async def _copy_out(self) -> None:
+    async def _copy_out(self) -> Sequence[str]:
+        """Returns the warnings about files that were not simply replaced, since clients hide stderr."""
         async with self._saving:
-            await asyncio.to_thread(self._deliver_files)
-            if self._workspace and self._out and (version := await self._workspace.version()) != self._copied:
-                await self._workspace.download(self._out)
-                self._copied = version
+            _STORE_LOG.addHandler(warnings := MemoryHandler(sys.maxsize, target=logging.lastResort))
+            try:
+                await asyncio.to_thread(self._deliver_files)
+                workspace = self._workspace
+                if workspace and self._out and (version := await workspace.version()) != self._copied:
+                    await workspace.download(self._out)
+                    self._copied = version
+                return [record.getMessage() for record in warnings.buffer]
+            finally:
+                _STORE_LOG.removeHandler(warnings)
+                warnings.close()  # They go on to stderr.

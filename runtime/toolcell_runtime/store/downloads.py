@@ -3,7 +3,7 @@
 A manifest's `origin` says what each folder held when it was uploaded. A download into such a folder leaves a
 record on this machine, so that the next one does not take what it wrote for the user's changes.
 
-A repository gets that care even if it has no origin here, since the folder may be a moved checkout or a clone.
+A repository gets that care even with no origin here, since the folder may be a moved checkout or a clone.
 """
 
 import io
@@ -173,7 +173,7 @@ class _Merge:
             root = self._folder / repository
             if inside := [path for path in replaced if (self._folder / path).is_relative_to(root)]:
                 index = find_index(root, self._folder)
-                changed = index and index.uncommitted()
+                changed = index.uncommitted() if index else None
                 yield from (path for path in inside if changed is None or self._folder / path in changed)
 
     def _checkout_in_use(self, index: str) -> list[str]:

@@ -142,8 +142,9 @@ def _join(blocks: list[str], data: Any) -> str:
         return data_text
     text = "\n".join(blocks)
     inner = next(iter(data.values())) if isinstance(data, dict) and len(data) == 1 else data
-    is_repeated = data in values or inner in (text, blocks)
-    return text if is_repeated else f"{text}\n{data_text}"
+    if data in values or inner in (text, blocks):
+        return text
+    return data_text if values == [inner] else f"{text}\n{data_text}"
 
 
 def _parse(text: str) -> Any:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client, StdioServerParameters, stdio_client
 
 from tests.integration.interop.test_load_mcp import results, start
 from tests.support.images import node_image
@@ -113,6 +113,26 @@ def test_a_command_changes_only_a_copy_unless_it_is_told_to_write_back(stack, co
     assert not (tmp_path / "notes/x").exists()
     stack.cli(*call, "--server", "a", "--write-back")
     assert (tmp_path / "notes/x").exists()
+
+
+@pytest.mark.slow
+def test_a_model_is_told_when_its_change_could_not_replace_the_users(stack, configure, tmp_path):
+    (tmp_path / "notes").mkdir()
+    path = configure(a={**NOTEBOOK, "env": {"DIR": "./notes"}})
+    words = ["-m", "toolcell", "mcp", "--tools", str(path), "--write-back"]
+    server = StdioServerParameters(command=sys.executable, args=words, env={**os.environ, **stack.env})
+
+    async def save(log, *names):
+        async with Client(stdio_client(server, errlog=log)) as client:
+            await client.list_tools()
+            (tmp_path / "notes/mine").write_text("mine")
+            return [str((await client.call_tool("save", {"name": name})).content) for name in names]
+
+    with (tmp_path / "log").open("w") as log:
+        clashing, new = asyncio.run(save(log, "notes/mine", "notes/new"))
+    assert (tmp_path / "log").read_text().count("changed meanwhile") == 1
+    assert "changed meanwhile" in clashing and "changed meanwhile" not in new
+    assert (tmp_path / "notes/mine").read_text() == "mine"
 
 
 @pytest.mark.slow

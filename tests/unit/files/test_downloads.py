@@ -314,8 +314,10 @@ def test_a_checkout_that_was_moved_keeps_the_users_work(project):
 
     assert shell(project.mine, "git show -s --format=%s HEAD main.from-workspace") == "mine\ntheirs\n"
     assert project.files() == {
-        **{"a": "unsaved", "a.from-workspace": "theirs"},
-        **{"b": "mine", "b.from-workspace": "one"},
+        "a": "unsaved",
+        "a.from-workspace": "theirs",
+        "b": "mine",
+        "b.from-workspace": "one",
     }
 
 

@@ -194,6 +194,7 @@ def block(text):
         ([block('{\n "id": 7\n}')], {"id": 7}, '{"id": 7}'),
         ([block("a"), block("2")], {"result": ["a", "2"]}, '["a", "2"]'),
         ([], {"id": 7}, '{"id": 7}'),
+        ([block("[\n 7\n]")], {"ids": [7]}, '{"ids": [7]}'),
         ([IMAGE], {"content": [IMAGE]}, "[image 1: image/png]"),
         ([IMAGE], {"png": PIXELS}, "[image 1: image/png]"),
         ([], {"shot": IMAGE, "id": 7}, '{"shot": "[image 1: image/png]", "id": 7}'),

@@ -66,7 +66,7 @@ export function showOverview({ node, signal }) {
         else if (cards.has(call.id)) stale.add(cards.get(call.id));
       }
     }
-    const more = (total > jobs.length || room < 0) && `${counted(total, "job")} wait. More appear as you decide these.`;
+    const more = (total > jobs.length || room < 0) && `Waiting: ${counted(total, "job")}. More appear as you decide these.`;
     fill(remark, total ? more : "Nothing is waiting for a decision or an answer.");
     // A card that is no longer listed may have been decided elsewhere, or only pushed off by newer jobs.
     for (const card of stale) {

@@ -145,7 +145,7 @@ def test_every_waiting_call_stays_usable_however_many_more_arrive(page, visit, s
     card.get_by_label("Reason").fill("Too late.")
     for _ in range(52):
         submit(("pay", {}), "Done.")
-    expect(page.get_by_text("53 jobs wait.")).to_be_visible()
+    expect(page.get_by_text("Waiting: 53 jobs.")).to_be_visible()
     press(card, "Deny")
     expect(card.locator(".verdict")).to_have_text("Denied by ada. Too late.")
     assert oldest.result(60).ok
