@@ -18,8 +18,12 @@ PROGRAMS = ("curl", "git", "patch", "procps", "python3-pip", "python3-venv", "ri
 _FALLBACK_SUITE = "stable"
 _APT_SOURCES = (Path("/etc/apt/sources.list.d/debian.sources"), Path("/etc/apt/sources.list"))
 _FIRST_WITH_PYTHON_311 = 12
-_UNREAD = ("/usr/share/doc/*", "/usr/share/info/*", "/usr/share/locale/*", "/usr/share/man/*")
-_SLOWS_PYTHON = "/usr/lib/python3/dist-packages/distutils-precedence.pth"  # Run at every start.
+# These run at the end. dpkg's own path-exclude would start a Python for each package, and take longer.
+_CLEAN_UPS = (
+    'cd "$1"/usr/share && find doc info locale man -type f ! -name copyright -delete',
+    'rm -f "$1"/usr/lib/python3/dist-packages/distutils-precedence.pth',  # Python would run it at each start.
+    'rm -rf "$1"/etc/apt/sources.list*',  # A mirror's URL may hold a password.
+)
 
 
 def build_debian_base(tag: str, extra_packages: Sequence[str] = (), mirror: str | None = None) -> None:
@@ -34,9 +38,7 @@ def build_debian_base(tag: str, extra_packages: Sequence[str] = (), mirror: str 
     with tempfile.TemporaryFile() as archive:
         command = [
             *("mmdebstrap", "--variant=essential", f"--include={packages}"),
-            *(f"--dpkgopt=path-exclude={pattern}" for pattern in (*_UNREAD, _SLOWS_PYTHON)),
-            "--dpkgopt=path-include=/usr/share/doc/*/copyright",
-            '--customize-hook=rm -rf "$1"/etc/apt/sources.list*',  # A mirror's URL may hold a password.
+            *(f"--customize-hook={command}" for command in _CLEAN_UPS),
             *("--format=tar", "--", suite, "-", *([mirror] if mirror else sources)),
         ]
         built = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=archive, stderr=subprocess.PIPE)
