@@ -40,15 +40,16 @@ def files(
                 else:
                     sys.stdout.buffer.write(piece)
             return
-        entries = workspace.entries()
-        for entry in () if json else entries:  # First, or the list would bury the download's warnings.
-            name = f"{entry.path} -> {entry.link_target}" if entry.link_target else entry.path
-            console.show(f"{entry.size:>13,}  " + name.replace("\n", "\\n"))
         if out:
             saved = workspace.download(out)
+        entries = workspace.entries()
     if json:
         console.show_json([entry._asdict() for entry in entries])
-    elif not entries:
+        return
+    for entry in () if out and sys.stdout.isatty() else entries:  # The list would bury a download's warnings.
+        name = f"{entry.path} -> {entry.link_target}" if entry.link_target else entry.path
+        console.show(f"{entry.size:>13,}  " + name.replace("\n", "\\n"))
+    if not entries:
         console.note("There are no files.")
     elif out:
         console.note_saved(len(saved), out)

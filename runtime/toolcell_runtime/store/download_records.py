@@ -1,5 +1,6 @@
 """What downloads leave in TOOLCELL_HOME: a record of what each wrote, and copies of work that it replaced."""
 
+import json
 import logging
 import shutil
 import tempfile
@@ -7,6 +8,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from toolcell_runtime.store.manifest import Manifest, decode_manifest, encode_manifest
 from toolcell_runtime.store.paths import name_some
@@ -16,17 +18,24 @@ logger = logging.getLogger(__name__)
 _KEPT_SECONDS = 90 * 24 * 3600
 
 
-def read_record(record: Path) -> Manifest | None:
+class Record(NamedTuple):
+    written: Manifest
+    last_moves: dict[str, str]
+    """For each repository's log of HEAD that the workspace had added to, a digest of its last line."""
+
+
+def read_record(path: Path) -> Record | None:
     with suppress(OSError, ValueError):  # Without one, a download only keeps more of the folder's files.
-        return decode_manifest(record.read_bytes())
+        moves, _, written = path.read_bytes().partition(b"\n")
+        return Record(decode_manifest(written), json.loads(moves))
     return None
 
 
-def write_record(record: Path, written: Manifest) -> None:
+def write_record(path: Path, record: Record) -> None:
     with suppress(OSError):
-        record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        record.write_bytes(encode_manifest(written))
-        for each in record.parent.iterdir():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.write_bytes(json.dumps(record.last_moves).encode() + b"\n" + encode_manifest(record.written))
+        for each in path.parent.iterdir():
             if each.stat().st_mtime < time.time() - _KEPT_SECONDS:
                 shutil.rmtree(each) if each.is_dir() else each.unlink()
 

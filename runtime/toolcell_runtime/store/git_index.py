@@ -6,7 +6,7 @@ import tempfile
 from functools import cached_property
 from pathlib import Path
 
-from toolcell_runtime.store.git_refs import current_commit
+from toolcell_runtime.store.git_refs import common_folder, current_commit
 
 
 class GitIndex:
@@ -29,7 +29,7 @@ class GitIndex:
         return self._git("ls-files", "--stage", "-v", "-z")
 
     def uncommitted(self) -> set[Path] | None:
-        """The files that `git status` lists, or None if it fails."""
+        """The files that `git status` lists or has been told to overlook. None if it fails."""
         listing = self._git(
             *("--no-optional-locks", f"--work-tree={self._folder}", "status", "--porcelain", "-z"),
             *("--untracked-files=all", "--no-renames", "--ignore-submodules"),
@@ -37,7 +37,11 @@ class GitIndex:
         )
         if listing is None:
             return None
-        return {self._folder / os.fsdecode(line[3:]) for line in listing.split(b"\0") if line}
+        names = [line[3:] for line in listing.split(b"\0")]
+        names += [
+            line[2:] for line in (self._git("ls-files", "-v", "-z") or b"").split(b"\0") if line[:1] != b"H"
+        ]
+        return {self._folder / os.fsdecode(name) for name in names if name}
 
     @cached_property
     def _names(self) -> bytes:
@@ -53,7 +57,7 @@ class GitIndex:
                 "PATH": os.environ.get("PATH", os.defpath),
                 "GIT_DIR": empty,
                 "GIT_INDEX_FILE": str(self._git_folder / "index"),
-                "GIT_OBJECT_DIRECTORY": str(self._git_folder / "objects"),
+                "GIT_OBJECT_DIRECTORY": str(common_folder(self._git_folder) / "objects"),
             }
             try:
                 return subprocess.check_output(

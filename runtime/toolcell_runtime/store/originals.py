@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO
 
 from toolcell_proto.errors import UnavailableError
 from toolcell_runtime.store.chunks import CHUNK_BYTES
@@ -37,12 +36,8 @@ def is_refreshed_index(store: FileStore, before: Manifest, path: str, original: 
     return False
 
 
-def has_content(file: IO[bytes], entry: Entry) -> bool:
-    return tuple(map(sha256, iter(partial(file.read, CHUNK_BYTES), b""))) == entry.digests
-
-
 def _holds(path: Path, entry: Entry) -> bool:
     if path.stat().st_size != entry.size:
         return False
     with path.open("rb") as file:
-        return has_content(file, entry)
+        return tuple(map(sha256, iter(partial(file.read, CHUNK_BYTES), b""))) == entry.digests

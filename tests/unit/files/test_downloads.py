@@ -400,3 +400,59 @@ def test_a_tracked_link_that_is_left_out_is_named_with_the_risk(project, caplog)
     project.upload(f"ln -s ../shared tracked; {REPOSITORY}; ln -s ../shared untracked")
 
     assert "Git tracks 'tracked', so a commit in the sandbox may record it as deleted." in caplog.text
+
+
+@pytest.mark.parametrize("layout", ["worktree", "subfolder", "overlooked"])
+def test_uncommitted_work_is_copied_however_the_repository_is_laid_out(project, layout):
+    shell(project.mine, f"mkdir src; echo one | tee src/a >src/b; {REPOSITORY}")
+    shell(project.mine, "git worktree add -q ../tree; git update-index --skip-worktree a")
+    project.mine = project.mine / {"worktree": "../tree", "subfolder": "src", "overlooked": ""}[layout]
+    project.upload("echo unsaved >a")
+    project.download("echo theirs | tee a >b")
+
+    assert {path.name: path.read_text() for path in project.records.glob("*/*")} == {"a": "unsaved\n"}
+
+
+def test_a_file_that_a_moved_checkout_already_had_is_not_taken_for_a_downloads(project):
+    project.upload(f"{REPOSITORY}; echo unsaved >a")
+    project.mine = project.mine.rename(project.mine.with_name("moved"))
+    project.download()
+    project.download("git reset -q --hard")
+
+    assert project.files()["a"] == "unsaved"
+
+
+def test_a_results_folder_follows_jobs_with_and_without_a_repository(project, tmp_path, caplog):
+    results = tmp_path / "results"
+    for script in (f"{REPOSITORY}; echo A >a", "echo B >a", f"{REPOSITORY}; echo A >a"):
+        shell(project.mine, f"rm -rf .git *; {script}")
+        manifest = load_manifest(project.store, upload(project.store, {"": project.mine}))
+        download(project.store, manifest, results, project.records)
+        assert (results / "a").read_text() == (project.mine / "a").read_text()
+    assert (shell(results, STATE), caplog.text) == ("## main\n M a\none\n", "")
+
+
+def test_a_log_that_git_has_trimmed_is_not_taken_for_a_forks(project):
+    project.upload(f"export GIT_COMMITTER_DATE=2020-01-01T00:00:00; {REPOSITORY}")
+    project.download(COMMIT)
+    project.download("echo more >a; git commit -qam more; git gc -q")
+
+    assert shell(project.mine, f"{STATE}; git branch") == "## main\nmore\n* main\n"
+
+
+def test_each_packed_commit_gets_a_branch_in_a_moved_checkout(project):
+    project.upload(REPOSITORY)
+    project.mine = project.mine.rename(project.mine.with_name("moved"))
+    project.download(f"{COMMIT}; git gc -q")
+    project.download("git commit -q --allow-empty -m more; git gc -q")
+
+    branches = "main main.from-workspace main.from-workspace-2"
+    assert shell(project.mine, f"git show -s --format=%s {branches}") == "one\ntheirs\nmore\n"
+
+
+def test_a_stash_that_a_tool_replaced_is_named(project, caplog):
+    project.upload(f"{REPOSITORY}; echo mine >a; git stash -q")
+    stash = shell(project.mine, "git rev-parse stash").strip()
+    project.download("git stash drop -q; echo theirs >a; git stash -q")
+
+    assert f"`git stash store {stash}`" in caplog.text

@@ -1,0 +1,223 @@
+"""Decides, for each file, between the workspace's version and the one on the user's disk.
+
+It compares them with two earlier versions: what was `uploaded` from the folder, and what the `last` download
+wrote there.
+"""
+
+import logging
+import os
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from toolcell_runtime.store.download_records import back_up
+from toolcell_runtime.store.git_history import find_uncommitted, read_stashes, show_packed_branches
+from toolcell_runtime.store.git_refs import GIT_FOLDER, current_ref, packed_refs
+from toolcell_runtime.store.manifest import Entry, Manifest
+from toolcell_runtime.store.objects import FileStore
+from toolcell_runtime.store.originals import is_as_copied, is_refreshed_index
+from toolcell_runtime.store.paths import name_some, parents
+from toolcell_runtime.store.writing import BESIDE, set_aside, write_files
+
+logger = logging.getLogger(__name__)
+
+_GIT_INDEX = re.compile(GIT_FOLDER + "/index")
+_PACKED_REFS = re.compile(GIT_FOLDER + "/packed-refs")
+_GIT_OBJECT = re.compile(GIT_FOLDER + "/objects/.+")
+# Of these, a second version would be of no use. The stash's log is an exception: it lists the stashes.
+_GIT_NOTES = re.compile(GIT_FOLDER + "/(index|COMMIT_EDITMSG|ORIG_HEAD|FETCH_HEAD|logs/(?!refs/stash).+)")
+# Git reads a meaning into the mere presence of these: a ref, or a merge or a rebase that is under way.
+_GIT_STATE = re.compile(
+    GIT_FOLDER + r"/((?P<ref>refs/.+)|(rebase-merge|rebase-apply|sequencer)(/.+)?|[A-Z]+_[A-Z_]+)"
+)
+
+
+def repositories(manifest: Manifest) -> set[str]:
+    """The folders that hold a `.git`. The workspace itself is ""."""
+    return {path.rpartition("/")[0] for path in manifest.entries if f"/{path}".endswith("/.git")}
+
+
+class ThreeWayMerge:
+    def __init__(
+        self, store: FileStore, folder: Path, uploaded: Manifest, last: Manifest, latest: Manifest
+    ) -> None:
+        self._store, self._folder = store, folder
+        self._uploaded, self._last, self._latest = uploaded, last, latest
+        self._git_roots = repositories(latest)
+        self._protected = {path: entry for path, entry in latest.entries.items() if self._is_protected(path)}
+        self.written = self._plan_record()
+        """What the next download may take for this one's doing."""
+        self._packed_refs = cache(lambda repository: packed_refs(folder / repository))
+        self._in_use = {path for index in last.entries for path in self._checkout_in_use(index)}
+
+    def apply(self, records: Path | None) -> list[str]:
+        entries, left_alone, conflicts = dict(self._latest.entries), [], set()
+        for path, entry in self._protected.items():
+            if self._may_write(path, entry):
+                continue
+            is_old = entry in (self._last.entries.get(path), self._uploaded.entries.get(path))
+            if entry.kind == "folder" or is_old or _GIT_NOTES.fullmatch(path):
+                del entries[path]
+                if entry.kind != "folder" and os.path.lexists(self._folder / path):
+                    left_alone.append(path)
+            else:
+                conflicts.add(path)
+        if conflicts:
+            logger.warning(
+                "Kept your %s, which changed meanwhile. The workspace's version is beside it as *%s.",
+                *(name_some(conflicts), BESIDE),
+            )
+        entries |= {parent: self._latest.entries[parent] for path in entries for parent in parents(path)}
+        wanted = self._latest._replace(entries=set_aside(entries, conflicts, self._is_taken))
+        if records and (
+            uncommitted := set(find_uncommitted(self._folder, self._originals_in(wanted.entries)))
+        ):
+            back_up(self._folder, uncommitted, records)
+        return sorted({*self._write(wanted), *left_alone})
+
+    def written_so_far(self) -> Manifest | None:
+        """The record for a download that has stopped, if it changed anything."""
+        news = {
+            path: entry
+            for path, entry in self.written.entries.items()
+            if entry.kind == "file"
+            and entry != self._last.entries.get(path)
+            and self._holds(self.written, path)
+        }
+        return self.written._replace(entries={**self._last.entries, **news}) if news else None
+
+    def _write(self, wanted: Manifest) -> list[str]:
+        stashes = read_stashes(self._folder, wanted.entries)
+        repacked = {
+            path: self._packed_refs(match["repository"])
+            for path, entry in self._protected.items()
+            if (match := _PACKED_REFS.fullmatch(path)) and entry.kind == "file"
+            if entry != self._last.entries.get(path)
+        }
+        saved = write_files(self._store, wanted, self._folder)
+        self._packed_refs.cache_clear()
+        self._handle_deletions()
+        for path, before in repacked.items():
+            known = (self._uploaded, self._last)
+            show_packed_branches(self._store, self._latest, path, self._folder, known, before)
+        for commit in sorted(stashes - read_stashes(self._folder, wanted.entries)):
+            logger.warning(
+                "The workspace no longer has a stash. `git stash store %s` brings it back.", commit
+            )
+        return saved
+
+    def _came_from_here(self, path: str) -> bool:
+        """Whether it was uploaded from the folder, or lies in a folder that was."""
+        return _lies_in(path, self._uploaded.entries)
+
+    def _is_protected(self, path: str) -> bool:
+        return self._came_from_here(path) or path in self._last.entries or _lies_in(path, self._git_roots)
+
+    def _plan_record(self) -> Manifest:
+        """Of the files with no origin here, it has only those that a download wrote, for any workspace."""
+        entries = {
+            path: entry
+            for path, entry in self._last.entries.items()
+            if not path or (not self._came_from_here(path) and self._exists(path))
+        }
+        for path, entry in self._protected.items():
+            if self._came_from_here(path) or not self._exists(path) or self._holds(self._last, path):
+                entries[path] = entry
+        return Manifest(entries, {**self._last.locations, **self._latest.locations})
+
+    def _originals_in(self, wanted: Mapping[str, Entry]) -> list[str]:
+        """The uploaded files that these would replace."""
+        return [
+            path
+            for path, original in self._uploaded.entries.items()
+            if original.kind == "file" and (entry := wanted.get(path)) and entry.kind != "folder"
+            if entry.digests != original.digests and ".git/" not in path and self._holds(self._uploaded, path)
+        ]
+
+    def _checkout_in_use(self, index: str) -> list[str]:
+        """A repository's index, HEAD and current branch, if the user has changed any of them.
+
+        They stay together. With some from each side, the next commit would undo one side's work.
+        """
+        match = _GIT_INDEX.fullmatch(index)
+        if not match or not (self._folder / match["repository"] / "HEAD").is_file():
+            return []
+        repository = match["repository"]
+        paths = [index, f"{repository}/HEAD"]
+        if ref := current_ref(self._folder / repository):
+            paths.append(f"{repository}/{ref}")
+            if not self._exists(paths[-1]):
+                paths.append(f"{repository}/packed-refs")
+        return paths if any(self._exists(path) and not self._is_unchanged(path) for path in paths) else []
+
+    def _may_write(self, path: str, entry: Entry) -> bool:
+        if path in self._in_use:
+            return self._holds(self._latest, path) and entry != self._last.entries.get(path)
+        if not self._exists(path):
+            return self._may_create(path, entry)
+        if entry.kind == "folder":
+            return True
+        if entry == self._last.entries.get(path):  # Written again only if the user undid the last download.
+            return entry != self._uploaded.entries.get(path) and self._holds(self._uploaded, path)
+        return is_as_copied(self._folder / path, entry) or self._is_unchanged(path)
+
+    def _may_create(self, path: str, entry: Entry) -> bool:
+        """Outside a repository, a download restores what is missing. In one, a removal is a change too."""
+        if (state := _GIT_STATE.fullmatch(path)) and self._exists(f"{state['repository']}/HEAD"):
+            is_packed = state["ref"] in self._packed_refs(state["repository"])
+            would_hide = is_packed and not self._is_unchanged(f"{state['repository']}/packed-refs")
+            return not (would_hide or path in self._last.entries)
+        original = self._uploaded.entries.get(path)
+        is_original = original and (entry == original or entry.kind == original.kind == "folder")
+        if not is_original or _GIT_OBJECT.fullmatch(path):  # The workspace's commits may need an object.
+            return True
+        candidates = (".git", *(f"{parent}/.git" for parent in parents(path)))
+        nearest = max((each for each in candidates if each in self._uploaded.entries), key=len, default=None)
+        return not (nearest and self._exists(nearest))
+
+    def _is_taken(self, path: str, beside: str) -> bool:
+        """Whether the name beside the path holds anything but a version that a download put there."""
+        versions = (self._last.entries.get(path), self._latest.entries[path])
+        return self._exists(beside) and not any(is_as_copied(self._folder / beside, v) for v in versions)
+
+    def _exists(self, path: str) -> bool:
+        return os.path.lexists(f"{self._folder}/{path}")
+
+    def _holds(self, version: Manifest, path: str) -> bool:
+        on_disk = self._folder / path
+        is_same = is_as_copied(on_disk, version.entries.get(path))
+        return is_same or is_refreshed_index(self._store, version, path, on_disk)
+
+    def _is_unchanged(self, path: str) -> bool:
+        return self._holds(self._last, path) or self._holds(self._uploaded, path)
+
+    def _handle_deletions(self) -> None:
+        """The user's files stay. Git's state goes, or the repository would hide the workspace's commits."""
+        stale, before = set(), self._last.entries
+        for path in sorted(before.keys() - self._protected.keys() - {""}, reverse=True):
+            on_disk = self._folder / path
+            if not os.path.lexists(on_disk) or on_disk.parent.resolve() != on_disk.parent:
+                continue
+            state = _GIT_STATE.fullmatch(path)
+            if state and f"{state['repository']}/HEAD" in self._latest.entries:
+                self._retire(path, state["repository"], state["ref"])
+            elif before[path].kind != "folder" and ".git/" not in path and self._came_from_here(path):
+                stale.add(path)
+        if stale:
+            logger.warning("Kept your %s, which the workspace no longer has.", name_some(stale))
+
+    def _retire(self, path: str, repository: str, ref: str | None) -> None:
+        """Deletes a ref that the workspace has packed, or the state of a merge or a rebase that is over."""
+        on_disk, last = self._folder / path, self._last.entries[path]
+        commit = self._packed_refs(repository).get(ref or "")
+        if ref and not (commit and self._holds(self._latest, f"{repository}/packed-refs")):
+            return  # It was deleted, or the packed refs here are the user's.
+        if self._is_unchanged(path) and path not in self._in_use:
+            with suppress(OSError):  # A folder may hold files that the workspace never had.
+                on_disk.rmdir() if last.kind == "folder" else on_disk.unlink()
+
+
+def _lies_in(path: str, places: Collection[str]) -> bool:
+    return any(each in places for each in (path, *parents(path), ""))
