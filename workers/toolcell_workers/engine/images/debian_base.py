@@ -38,6 +38,7 @@ def build_debian_base(tag: str, extra_packages: Sequence[str] = (), mirror: str 
     with tempfile.TemporaryFile() as archive:
         command = [
             *("mmdebstrap", "--variant=essential", f"--include={packages}"),
+            "--dpkgopt=force-unsafe-io",  # No file needs syncing in a folder that is thrown away.
             *(f"--customize-hook={command}" for command in _CLEAN_UPS),
             *("--format=tar", "--", suite, "-", *([mirror] if mirror else sources)),
         ]
