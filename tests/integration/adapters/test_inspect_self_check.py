@@ -18,6 +18,7 @@ async def sandbox(async_client):
 
 
 @pytest.mark.parametrize("name", [name for name in self_check.__all__ if name not in NEED_ANOTHER_USER])
+@pytest.mark.slow
 async def test_a_check_passes(sandbox, name):
     await getattr(self_check, name)(sandbox)
 

@@ -95,6 +95,7 @@ def test_a_paused_mixed_batch_survives_the_kill_of_every_role(stack, client, too
     assert job.files.read("log.txt") == b"before\nafter\n"
 
 
+@pytest.mark.slow
 def test_an_orchestrator_killed_at_each_step_loses_and_repeats_nothing(
     stack, client, tools, provider, jaeger
 ):

@@ -199,6 +199,7 @@ def test_an_export_says_who_decided_a_call(client, tools):
     assert record["calls"][0]["decision"] == {"approved": False, "by": "auditor", "reason": "Not today."}
 
 
+@pytest.mark.slow
 def test_a_batch_at_the_command_line(agent_stack, client, provider, tools_path, tmp_path):
     provider.expect(SUM, Say("3."))
     line = {"prompt": "Add.", "status": "my-own", "expected": [3]}

@@ -52,6 +52,7 @@ def test_a_429_on_one_orchestrator_holds_back_the_other(client, provider):
         job.cancel()
 
 
+@pytest.mark.slow
 def test_orchestrators_share_the_operators_rate_limit(client, provider):
     eventually(lambda: not any(role.busy for role in client.status().roles))
     held = Say("Done.", hold_before="Done.")

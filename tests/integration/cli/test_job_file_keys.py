@@ -8,6 +8,7 @@ def stack(start_module_stack):
     return start_module_stack(workers=0, orchestrators=0)
 
 
+@pytest.mark.slow
 def test_each_group_has_its_own_keys_and_refuses_another_request_for_one(stack, tmp_path):
     def submit(group, model):
         return stack.cli("submit", "--jsonl", path, "--group", group, "--model", model, "--json")

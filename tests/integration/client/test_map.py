@@ -137,6 +137,7 @@ def test_an_async_input_that_waits_does_not_hold_back_a_result(stack, all_tools)
 
 
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.slow
 def test_an_input_that_changes_the_workspace_does_not_overtake_its_earlier_calls(stack, tmp_path, is_async):
     (path := tmp_path / "look.py").write_text(LOOK)
 

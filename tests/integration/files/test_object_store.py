@@ -53,6 +53,7 @@ def bucket(tmp_path_factory):
             server.kill()
 
 
+@pytest.mark.slow
 def test_a_workspace_travels_through_a_bucket(bucket, start_stack, file_tools_path):
     stack = start_stack(env={"TOOLCELL_STORE": "s3://bucket/files"}, orchestrators=0)
     client, large = stack.client(), random.Random(0).randbytes(9 * MB)

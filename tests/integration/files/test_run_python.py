@@ -53,6 +53,7 @@ def tools(client):
 
 
 @pytest.mark.parametrize(("files", "code", "printed"), CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_a_script_gives_what_python3_gives(client, tools, files, code, printed):
     workspace = client.workspace({**files, "script.py": code})
     expected = tools.call("run_shell", {"command": "python3 script.py"}, workspace=workspace).output

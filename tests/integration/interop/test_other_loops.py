@@ -149,5 +149,6 @@ def test_the_examples_of_other_loops(stack, provider, name):
     assert printed == "5 degrees celsius in Oslo | 86 degrees fahrenheit in Cairo\n"
 
 
+@pytest.mark.slow
 def test_the_example_runs_a_published_mcp_server_in_a_job(stack):
     assert run_example("mcp_time_server", stack.env) == "Tokyo is at +9.0h.\n"

@@ -175,6 +175,7 @@ def test_a_result_stands_when_its_files_cannot_be_copied_out(talk, tmp_path):
     talk(conversation, "--file", tmp_path / "list", "--out", tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_sandboxed_server_remembers_for_one_connection_and_takes_its_calls_in_order(talk):
     async def take_notes(client):
         results = await asyncio.gather(*(client.call_tool("note", {"line": n}) for n in range(4)))

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -32,6 +33,8 @@ from toolcell_runtime.ledger.retrying import retry_job
 from toolcell_runtime.ledger.script import batch, key, operation
 from toolcell_runtime.ledger.states import JOB_MOVES, WORK_MOVES
 from toolcell_runtime.settings import Ceiling
+
+ENOUGH_FOR_EVERY_MOVE = 60
 
 choices = st.integers(0, 20)
 
@@ -397,15 +400,20 @@ def make_the_rare_moves(server):
     history.teardown()
 
 
-def test_no_job_is_lost_no_effect_repeats_and_states_move_only_as_the_table_says(redis_server):
+@pytest.mark.parametrize("examples", [12, pytest.param(ENOUGH_FOR_EVERY_MOVE, marks=pytest.mark.slow)])
+def test_no_job_is_lost_no_effect_repeats_and_states_move_only_as_the_table_says(redis_server, examples):
     with redis_server.connection.monitor() as monitor, ThreadPoolExecutor() as threads:
         moves = threads.submit(read_moves, monitor)
         try:
             run_state_machine_as_test(
-                lambda: Histories(redis_server), settings=settings(max_examples=60, stateful_step_count=80)
+                lambda: Histories(redis_server),
+                settings=settings(max_examples=examples, stateful_step_count=80),
             )
             make_the_rare_moves(redis_server)
         finally:
             redis_server.connection.echo("That is all.")
 
-    assert moves.result() == {"work": WORK_MOVES, "job": JOB_MOVES}
+    seen, tables = moves.result(), {"work": WORK_MOVES, "job": JOB_MOVES}
+    for kind, table in tables.items():
+        assert seen[kind] and all(after <= table[before] for before, after in seen[kind].items())
+    assert seen == tables or examples < ENOUGH_FOR_EVERY_MOVE

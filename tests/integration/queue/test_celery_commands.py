@@ -68,6 +68,7 @@ def test_no_task_event_is_sent_until_someone_listens_and_then_none_has_arguments
     assert "card" not in log.read_text()
 
 
+@pytest.mark.slow
 def test_inspect_shows_the_roles_and_a_running_call_which_revoke_cancels(fleet, running):
     id, result = running
     assert "2 nodes online" in celery(fleet, "status")
@@ -82,6 +83,7 @@ def test_inspect_shows_the_roles_and_a_running_call_which_revoke_cancels(fleet, 
     assert (result.result(30).error.kind, "revoked" in result.result().error.message) == ("cancelled", True)
 
 
+@pytest.mark.slow
 def test_flower_shows_the_workers_and_the_calls_and_can_revoke_a_jobs_step(fleet, client, tools, tmp_path):
     def get(path, body=None):
         with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/api/{path}", body) as reply:

@@ -170,6 +170,7 @@ def test_sigterm_lets_running_calls_finish_and_takes_no_more(fleet, client, tool
     assert [role.name for role in client.status().roles] == ["orchestrator"]
 
 
+@pytest.mark.slow
 def test_a_second_signal_ends_running_tools_and_gives_back_the_safe_ones(fleet, client, tools, effects):
     job = submit(client, tools, ("destroy", {"seconds": 50}), ("put", {"first_seconds": 50}))
     eventually(lambda: effects.total == 2)
@@ -199,6 +200,7 @@ def test_a_direct_call_that_no_worker_serves_fails_clearly(fleet, tools):
     worker.wait(30)
 
 
+@pytest.mark.slow
 def test_the_health_check_fails_for_a_worker_that_is_not_consuming(start_stack):
     stack = start_stack(orchestrators=0, env={"TOOLCELL_LEASE_SECONDS": "60"})
     assert stack.cli("health").returncode == 0

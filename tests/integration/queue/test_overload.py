@@ -43,6 +43,7 @@ def test_jobs_that_return_more_than_redis_can_hold_all_finish(stack, tools_path)
     assert "".join(event.text for event in jobs[0].history() if event.type == "text") == "0000 " * 100_000
 
 
+@pytest.mark.slow
 def test_a_client_with_another_store_sends_and_receives_large_values(stack, tools_path, tmp_path):
     with Client(settings=stack.settings(home=tmp_path)) as client:
         tools, text = client.load(tools_path), "é" * 300_000

@@ -10,6 +10,7 @@ from tests.support.server import Server, read_events
 from tests.support.stack import eventually
 
 
+@pytest.mark.slow
 def test_with_no_token_set_one_is_made_and_an_open_stream_does_not_hold_up_the_exit(stack):
     with Server(stack, tokens={}) as server:
         assert server.url.startswith("http://127.0.0.1:")

@@ -249,8 +249,12 @@ def test_a_folder_that_cannot_be_read_does_not_spoil_a_listing(shared_session):
 
 def wait_for_standby(session):
     """The pid of the bash that waits for the next command."""
-    printed(session.run_shell("true"))
-    return eventually(lambda: printed(session.run_python("!pgrep -f '[-]u 213 _command'; true")))
+
+    def find():
+        printed(session.run_shell("true"))  # Each time, since a session that was moved has none.
+        return printed(session.run_python("!sleep 0.05; pgrep -f '[-]u 213 _command'; true"))
+
+    return eventually(find)
 
 
 def test_a_shell_that_started_ahead_runs_its_command_as_any_other(session):

@@ -199,6 +199,7 @@ def test_many_jobs_at_once_each_have_their_own_session_and_the_worker_logs_no_fa
     assert '"warning"' not in stack.logs()
 
 
+@pytest.mark.slow
 def test_an_idle_session_gives_up_its_sandbox_and_wakes_whole(frail):
     with frail.client().session() as session:
         session.run_python(FURNISH)
@@ -309,6 +310,7 @@ def test_a_tenants_sessions_are_limited_in_number_and_in_saved_size(frail):
     client.session().close()
 
 
+@pytest.mark.slow
 def test_a_session_ends_with_its_life_and_leaves_its_files(frail):
     session = frail.client("brief").session()
     session.run_shell("echo kept > note; sleep 600 &")

@@ -153,6 +153,7 @@ def test_nested_calls_sub_agents_and_callers_tools_are_beneath_their_calls(jaege
     assert names(ask.children) == ["answer wait"]
 
 
+@pytest.mark.slow
 def test_roles_export_spans_content_and_metrics_over_otlp(receiver, start_stack):
     stack = start_stack(
         env={

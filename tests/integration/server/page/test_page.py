@@ -66,6 +66,7 @@ def test_a_call_is_denied_from_the_list_of_approvals_and_a_job_is_cancelled(page
     assert bakery.send("GET", f"/jobs/{job}")["status"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_the_page_shows_a_cells_picture_and_what_its_session_lost(page, server, bakery):
     cells = [SHOW_PICTURE + "\ntotal = (n for n in [1])", "import os; os._exit(1)", "1"]
     job = bakery.submit(*[("run_python", {"code": code}) for code in cells], "Done.", code_tools={})
