@@ -1,63 +1,24 @@
-"""A base image made from Debian's packages, for machines that reach a package mirror and no registry."""
+"""The base image that `toolcell build-base` makes."""
 
-import platform
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
+from typing import IO
 
-from toolcell_proto.errors import UnavailableError
+from docker import DockerClient
+
 from toolcell_workers.engine.connection import PROGRAMS_LABEL, connect_docker, engine_errors
-
-# Wheels such as numpy's count on the system for libstdc++.
-PACKAGES = ("python3", "python-is-python3", "ca-certificates", "libstdc++6", "netbase", "tzdata")
-# What a model reaches for in a shell.
-PROGRAMS = ("curl", "git", "patch", "procps", "python3-pip", "python3-venv", "ripgrep", "unzip")
-
-_FALLBACK_SUITE = "stable"
-_APT_SOURCES = (Path("/etc/apt/sources.list.d/debian.sources"), Path("/etc/apt/sources.list"))
-_FIRST_WITH_PYTHON_311 = 12
-# These run at the end. dpkg's own path-exclude would start a Python for each package, and take longer.
-_CLEAN_UPS = (
-    'cd "$1"/usr/share && find doc info locale man -type f ! -name copyright -delete',
-    'rm -f "$1"/usr/lib/python3/dist-packages/distutils-precedence.pth',  # Python would run it at each start.
-    'rm -rf "$1"/etc/apt/sources.list*',  # A mirror's URL may hold a password.
-)
+from toolcell_workers.engine.debian_root import write_root
 
 
 def build_debian_base(tag: str, extra_packages: Sequence[str] = (), mirror: str | None = None) -> None:
-    if not shutil.which("mmdebstrap"):
-        raise UnavailableError(
-            "Building a base image needs mmdebstrap. Install it with "
-            "`apt-get install mmdebstrap debian-archive-keyring`."
-        )
     docker = connect_docker()
-    suite, sources = _choose_release()
-    packages = ",".join([*PACKAGES, *PROGRAMS, *extra_packages])
     with tempfile.TemporaryFile() as archive:
-        command = [
-            *("mmdebstrap", "--variant=essential", f"--include={packages}"),
-            "--dpkgopt=force-unsafe-io",  # No file needs syncing in a folder that is thrown away.
-            *(f"--customize-hook={command}" for command in _CLEAN_UPS),
-            *("--format=tar", "--", suite, "-", *([mirror] if mirror else sources)),
-        ]
-        built = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=archive, stderr=subprocess.PIPE)
-        if built.returncode:
-            stderr = "\n".join(built.stderr.decode(errors="replace").splitlines()[-8:])
-            raise UnavailableError(
-                "mmdebstrap could not build the base image. Check the packages' names, "
-                f"or name a Debian mirror that this machine reaches with --mirror.\n{stderr}"
-            )
+        write_root(archive, extra_packages, mirror)
         archive.seek(0)
-        with engine_errors("Docker could not import the base image"):
-            docker.api.import_image_from_data(archive, repository=tag, changes=[f"LABEL {PROGRAMS_LABEL}=1"])
-            docker.images.get(tag)
+        import_root(docker, archive, tag)
 
 
-def _choose_release() -> tuple[str, list[str]]:
-    """On Debian, this machine's own release and mirror, since it has their keys and can reach them."""
-    system = platform.freedesktop_os_release()
-    if system["ID"] != "debian" or int(system.get("VERSION_ID", 0)) < _FIRST_WITH_PYTHON_311:
-        return _FALLBACK_SUITE, []
-    return system["VERSION_CODENAME"], [str(path) for path in _APT_SOURCES if path.exists()][:1]
+@engine_errors("Docker could not import the base image")
+def import_root(docker: DockerClient, archive: IO[bytes], tag: str) -> None:
+    docker.api.import_image_from_data(archive, repository=tag, changes=[f"LABEL {PROGRAMS_LABEL}=1"])
+    docker.images.get(tag)
