@@ -251,7 +251,7 @@ def wait_for_standby(session):
     """The pid of the bash that waits for the next command."""
 
     def find():
-        printed(session.run_shell("true"))  # Each time, since a session that was moved has none.
+        printed(session.run_shell("true"))  # Each time: starting one ahead is an attempt, not a promise.
         return printed(session.run_python("!sleep 0.05; pgrep -f '[-]u 213 _command'; true"))
 
     return eventually(find)

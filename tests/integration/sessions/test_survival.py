@@ -190,6 +190,7 @@ def test_a_conversation_keeps_its_session_and_each_branch_has_its_own(client):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_many_jobs_at_once_each_have_their_own_session_and_the_worker_logs_no_fault(start_stack):
     stack, cells = start_stack(), [("run_python", {"code": code}) for code in ("n = {{prompt}}", "print(n)")]
     agent, client = Agent(ScriptedModel(*cells, "{{result.stdout}}"), tools=[code_tools()]), stack.client()
