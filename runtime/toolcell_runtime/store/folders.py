@@ -13,7 +13,7 @@ from toolcell_runtime import credentials
 from toolcell_runtime.store.git_index import GitIndex, find_index, read_pointer
 from toolcell_runtime.store.manifest import FOLDER, Entry
 from toolcell_runtime.store.objects import sha256
-from toolcell_runtime.store.paths import confine_link, name_some
+from toolcell_runtime.store.paths import confine_link, name_some, parents
 
 _GIT_REF = re.compile(r"\.git/(.+/)?refs/")
 GIT_LOCK = re.compile(r"(.*/)?\.git/.+\.lock")
@@ -21,13 +21,23 @@ GIT_LOCK = re.compile(r"(.*/)?\.git/.+\.lock")
 
 
 class Substitute(NamedTuple):
-    """What goes in for a file that may hold a secret."""
+    """What goes in for a file that may hold a secret, or for an index that lists what was left out."""
 
     original: Path
     content: bytes
 
 
 Source = Entry | Path | Substitute | IO[bytes]
+
+
+class Checkout(NamedTuple):
+    """A repository among the uploaded folders."""
+
+    prefix: str
+    """What its files' paths in the workspace start with."""
+    index_path: str
+    """In the workspace."""
+    index: GitIndex
 
 
 @dataclass
@@ -40,7 +50,8 @@ class Omissions:
     environments: set[str] = field(default_factory=set)
     git_pointers: set[str] = field(default_factory=set)
     specials: set[str] = field(default_factory=set)
-    tracked_links: set[str] = field(default_factory=set)
+    tracked: set[str] = field(default_factory=set)
+    """Those that Git will take for deleted, since the index could not be marked."""
 
     def notices(self) -> Iterator[str]:
         if self.credentials:
@@ -67,14 +78,16 @@ class Omissions:
             )
         if self.specials:
             yield f"Left out special files, and links that lead outside: {name_some(self.specials)}."
-        if self.tracked_links:
+        if self.tracked:
             yield (
-                f"Git tracks {name_some(self.tracked_links)}, so a commit in the sandbox may record it as "
-                "deleted. Your link stays, and `git add` tracks it again."
+                f"Git tracks {name_some(self.tracked)}, so a commit in the sandbox may record it as "
+                "deleted. Yours stays, and `git add` tracks it again."
             )
 
 
-def read_path(name: str, path: Path, omissions: Omissions) -> Iterator[tuple[str, Source]]:
+def read_path(
+    name: str, path: Path, omissions: Omissions, checkouts: list[Checkout]
+) -> Iterator[tuple[str, Source]]:
     """The file, or the folder and what is in it, each with its path in the workspace."""
     if not stat.S_ISDIR(path.stat().st_mode):
         if not path.is_file():
@@ -88,7 +101,9 @@ def read_path(name: str, path: Path, omissions: Omissions) -> Iterator[tuple[str
     folders: list[tuple[str, GitIndex | None]] = [("", None)]
     while folders:
         folder, git_index = folders.pop()
-        git_index = find_index(root / folder, root) or git_index
+        if found := find_index(root / folder, root):
+            git_index, index_folder = found, found.file.parent.resolve().relative_to(root)
+            checkouts.append(Checkout(prefix + folder, prefix + (index_folder / "index").as_posix(), found))
         for child in sorted(os.scandir(root / folder), key=lambda child: child.name):
             inner = folder + child.name
             if GIT_LOCK.fullmatch(inner):
@@ -114,8 +129,27 @@ def read_path(name: str, path: Path, omissions: Omissions) -> Iterator[tuple[str
                 yield prefix + inner, Entry("link", target=target)
             else:
                 omissions.specials.add(prefix + inner)
-                if git_index and git_index.tracks(Path(child)):
-                    omissions.tracked_links.add(prefix + inner)
+
+
+def mark_left_out(checkout: Checkout, sources: dict[str, Source], omissions: Omissions) -> None:
+    """Have Git skip the tracked files that were left out, or a commit in the sandbox would delete them."""
+    left_out = omissions.credentials | omissions.environments | omissions.specials
+    if not left_out or not isinstance(sources.get(checkout.index_path), Path):
+        return
+    names = set()
+    for entry in checkout.index.entries() or ():
+        path = checkout.prefix + entry.name
+        is_missing = path not in sources and not left_out.isdisjoint((path, *parents(path)))
+        # If the caller has named a link too, its target went in, which Git would commit in its place.
+        if (is_missing or path in omissions.specials) and not entry.is_skipped:
+            if entry.has_conflict:  # Git cannot mark it.
+                omissions.tracked.add(path)
+            else:
+                names.add(entry.name)
+    if names and (content := checkout.index.marked(names, skip=True)):
+        sources[checkout.index_path] = Substitute(checkout.index.file, content)
+    else:
+        omissions.tracked |= {checkout.prefix + name for name in names}
 
 
 def copy_mode(status: os.stat_result) -> int:

@@ -1,20 +1,48 @@
-"""The files that a repository on the caller's disk tracks, as Git holds them."""
+"""The files that a repository on the caller's disk tracks, as Git holds them.
+
+Git would take a tracked file that an upload leaves out for deleted. So the uploaded index marks it
+skip-worktree, and a download takes the mark off again.
+"""
 
 import os
+import shutil
+import stat
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from toolcell_runtime.store.git_refs import common_folder, current_commit
+
+
+class Staged(NamedTuple):
+    name: str
+    version: str
+    """Its mode, object and stage."""
+    tag: str
+    """H for a plain file, S for skip-worktree and M for a conflict. Lower case means assume-unchanged."""
+
+    @property
+    def is_skipped(self) -> bool:
+        return self.tag in "Ss"
+
+    @property
+    def has_conflict(self) -> bool:
+        return self.tag in "Mm"
+
+    def unskipped(self) -> "Staged":
+        return self._replace(tag={"S": "H", "s": "h"}.get(self.tag, self.tag))
 
 
 class GitIndex:
     """Paths are absolute. If Git is missing or cannot read the repository, nothing counts as tracked."""
 
-    def __init__(self, folder: Path, git_folder: Path) -> None:
+    def __init__(self, folder: Path, git_folder: Path, file: Path | None = None) -> None:
         self._folder = folder
         self._git_folder = git_folder
+        self.file = (file or git_folder / "index").absolute()
 
     def tracks(self, path: Path) -> bool:
         """Whether it tracks the file, or anything in the folder."""
@@ -24,9 +52,22 @@ class GitIndex:
     def read(self, path: Path) -> bytes | None:
         return self._git("cat-file", "blob", f":0:{path.relative_to(self._folder)}")
 
-    def entries(self) -> bytes | None:
+    def entries(self) -> list[Staged] | None:
         """What is staged, without the times and sizes that Git caches beside it."""
-        return self._git("ls-files", "--stage", "-v", "-z")
+        if (listing := self._git("ls-files", "--stage", "-v", "-z")) is None:
+            return None
+        lines = (line.partition("\t") for line in os.fsdecode(listing).split("\0") if line)
+        return [Staged(name, details[2:], details[0]) for details, _, name in lines]
+
+    def marked(self, names: Iterable[str], *, skip: bool) -> bytes | None:
+        """A copy of the index, with skip-worktree set or cleared for these entries. None if Git fails."""
+        with tempfile.TemporaryDirectory() as scratch:
+            copy = GitIndex(self._folder, self._git_folder, Path(scratch, "index"))
+            shutil.copyfile(self.file, copy.file)
+            option = "--skip-worktree" if skip else "--no-skip-worktree"
+            listing = b"".join(os.fsencode(name) + b"\0" for name in names)
+            output = copy._git("update-index", option, "-z", "--stdin", stdin=listing)
+            return None if output is None else copy.file.read_bytes()
 
     def uncommitted(self) -> set[Path] | None:
         """The files that `git status` lists or has been told to overlook. None if it fails."""
@@ -37,17 +78,15 @@ class GitIndex:
         )
         if listing is None:
             return None
-        names = [line[3:] for line in listing.split(b"\0")]
-        names += [
-            line[2:] for line in (self._git("ls-files", "-v", "-z") or b"").split(b"\0") if line[:1] != b"H"
-        ]
-        return {self._folder / os.fsdecode(name) for name in names if name}
+        names = [os.fsdecode(line[3:]) for line in listing.split(b"\0") if line]
+        names += [entry.name for entry in self.entries() or () if entry.tag != "H"]
+        return {self._folder / name for name in names}
 
     @cached_property
     def _names(self) -> bytes:
         return b"\0" + (self._git("ls-files", "-z") or b"")
 
-    def _git(self, *arguments: str, head: str | None = None) -> bytes | None:
+    def _git(self, *arguments: str, head: str | None = None, stdin: bytes = b"") -> bytes | None:
         # A repository's config can name programs for Git to run, and a tool may have written it.
         # So Git works in an empty repository, which borrows only the index and the objects.
         with tempfile.TemporaryDirectory() as empty:
@@ -56,24 +95,38 @@ class GitIndex:
             env = {
                 "PATH": os.environ.get("PATH", os.defpath),
                 "GIT_DIR": empty,
-                "GIT_INDEX_FILE": str(self._git_folder / "index"),
-                "GIT_OBJECT_DIRECTORY": str(common_folder(self._git_folder) / "objects"),
+                "GIT_INDEX_FILE": str(self.file),
+                "GIT_OBJECT_DIRECTORY": str(common_folder(self._git_folder).absolute() / "objects"),
             }
             try:
                 return subprocess.check_output(
-                    ["git", *arguments], cwd=empty, env=env, stderr=subprocess.DEVNULL
+                    ["git", *arguments], cwd=empty, env=env, input=stdin, stderr=subprocess.DEVNULL
                 )
             except (OSError, subprocess.CalledProcessError):
                 return None
 
 
 def stages_the_same(index: Path, other: bytes) -> bool:
-    """Whether an index holds the same files as one with this content."""
+    """Whether an index holds the same files as a workspace's with this content, which may have more marks."""
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).joinpath("objects").mkdir()
         (folder / "index").write_bytes(other)
-        entries = GitIndex(folder, folder).entries()
-        return entries is not None and entries == GitIndex(folder, index.parent).entries()
+        theirs, ours = GitIndex(folder, folder).entries(), GitIndex(folder, index.parent).entries()
+    if theirs is None or ours is None or len(theirs) != len(ours):
+        return False
+    return all(own in (entry, entry.unskipped()) for own, entry in zip(ours, theirs, strict=True))
+
+
+def clear_new_marks(draft: Path, index: Path) -> None:
+    """Before `draft` replaces the user's index, stop it from skipping any file that theirs does not skip."""
+    git_folder = index.parent
+    theirs = GitIndex(git_folder, git_folder, draft)
+    if skipped := {entry.name for entry in theirs.entries() or () if entry.is_skipped}:
+        ours = GitIndex(git_folder, git_folder).entries() or ()
+        names = skipped & {entry.name for entry in ours if not entry.is_skipped}
+        if names and (content := theirs.marked(names, skip=False)):
+            draft.chmod(draft.stat().st_mode | stat.S_IWUSR)
+            draft.write_bytes(content)
 
 
 def read_pointer(file: Path) -> Path:

@@ -13,10 +13,12 @@ from toolcell_proto.errors import UsageError
 from toolcell_runtime.home import expand_home
 from toolcell_runtime.store.chunks import CHUNK_BYTES, ChunkWriter
 from toolcell_runtime.store.folders import (
+    Checkout,
     Omissions,
     Source,
     Substitute,
     copy_mode,
+    mark_left_out,
     path_digest,
     read_path,
 )
@@ -81,7 +83,8 @@ def _list_sources(files: Files, places: _Places) -> dict[str, Source]:
     """All that is to be stored, by its path in the workspace. A mistake is refused before any is read."""
     sources: dict[str, Source] = {}
     paths_bytes, omissions = 0, Omissions()
-    for path, source in _sources(files, omissions, places):
+    checkouts: list[Checkout] = []
+    for path, source in _sources(files, omissions, checkouts, places):
         check_path(path)
         if _stands_for(source, sources.get(path)):
             continue
@@ -99,6 +102,8 @@ def _list_sources(files: Files, places: _Places) -> dict[str, Source]:
             (parent for parent in parents(path) if not is_folder(sources.get(parent, FOLDER))), None
         ):
             raise UsageError(f"{clash!r} cannot be both a file and the folder of {path!r}.")
+    for checkout in checkouts:
+        mark_left_out(checkout, sources, omissions)
     named = {path for path, source in sources.items() if not isinstance(source, Substitute)}
     for left_out in vars(omissions).values():
         left_out -= named  # The caller also named these one by one.
@@ -112,12 +117,14 @@ def _stands_for(source: Source | None, other: Source | None) -> bool:
     return isinstance(source, Substitute) and isinstance(other, Path) and other.samefile(source.original)
 
 
-def _sources(files: Files, omissions: Omissions, places: _Places) -> Iterator[tuple[str, Source]]:
+def _sources(
+    files: Files, omissions: Omissions, checkouts: list[Checkout], places: _Places
+) -> Iterator[tuple[str, Source]]:
     def read(name: str, path: Path) -> Iterator[tuple[str, Source]]:
         place = _place_of(name, path)
         if place and not name:
             places.append((place, ""))
-        for inner, source in read_path(name, path, omissions):
+        for inner, source in read_path(name, path, omissions, checkouts):
             if place:
                 places.append((place, inner))
             yield inner, source

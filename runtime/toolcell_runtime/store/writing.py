@@ -16,6 +16,7 @@ from pathlib import Path
 from toolcell_proto.errors import UsageError
 from toolcell_runtime.store.folders import GIT_LOCK, is_credential
 from toolcell_runtime.store.git_controls import controls_git
+from toolcell_runtime.store.git_index import clear_new_marks
 from toolcell_runtime.store.manifest import Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
 from toolcell_runtime.store.paths import name_some, parents
@@ -189,6 +190,8 @@ def _write_file(saved: _SavedPaths, path: str, entry: Entry, chunks: Iterable[me
             notice = _KEPT_CREDENTIAL if is_secret else _KEPT_FROM_GIT
             logger.warning(notice, name_some([path]), name_some([path + BESIDE]))
             path += BESIDE
+        if target.name == "index" and target.is_file() and target.with_name("HEAD").is_file():
+            clear_new_marks(temporary, target)
         os.utime(temporary, ns=(entry.modified_ns, entry.modified_ns))
         temporary.replace(saved.folder / saved.claim(path))
     finally:

@@ -241,10 +241,58 @@ def test_gits_locks_travel_in_neither_direction(project):
     assert not (project.mine / ".git/HEAD.lock").exists()
 
 
-def test_a_tracked_link_that_is_left_out_is_named_with_the_risk(project, caplog):
-    project.upload(f"ln -s ../shared tracked; {REPOSITORY}; ln -s ../shared untracked")
+LEFT_OUT = {
+    "link": "ln -s ../shared kept",
+    "credential link": "ln -s /nowhere/.env .env",
+    "file in an environment": "mkdir env; echo pyvenv.cfg >.gitignore; touch env/pyvenv.cfg env/notes",
+}
+MARKS = "git ls-files -v | grep -v ^H || :"
 
-    assert "Git tracks 'tracked', so a commit in the sandbox may record it as deleted." in caplog.text
+
+@pytest.mark.parametrize("tracked", LEFT_OUT)
+def test_a_commit_in_the_sandbox_does_not_delete_what_an_upload_left_out(project, tracked):
+    project.upload(f"echo private >../shared; {LEFT_OUT[tracked]}; {REPOSITORY}")
+    assert shell(project.theirs, "git status --short; find . -type l; ! grep -r private .") == ""
+    assert shell(project.mine, MARKS) == ""
+
+    for step in ("git stash -q; git reset -q --hard", "git switch -qc f; git add -A"):
+        shell(project.mine, "touch -d yesterday b; git status")
+        project.download(f"{step}; echo more >>a; git commit -qam theirs")
+        assert shell(project.mine, f"git status --short; git diff --name-only HEAD~; {MARKS}") == "a\n"
+    assert shell(project.mine, "git log --format=%s") == "theirs\ntheirs\none\n"
+
+
+def test_a_submodules_link_is_not_deleted_either(project):
+    shell(project.mine, f"mkdir ../inner; cd ../inner; ln -s /nowhere kept; {REPOSITORY}")
+    project.upload(f"{REPOSITORY}; git -c protocol.file.allow=always submodule -q add ../inner")
+    project.download(f"cd inner; {COMMIT}")
+
+    assert shell(project.mine / "inner", f"git status --short; git diff --name-only HEAD~; {MARKS}") == "a\n"
+
+
+def test_only_the_users_own_marks_come_back(project):
+    project.upload(f"ln -s /x kept; ln -s /x own; {REPOSITORY}; git update-index --skip-worktree own")
+    project.download(f"{COMMIT}; git update-index --skip-worktree b")
+
+    assert shell(project.mine, f"{STATE}; {MARKS}") == "## main\ntheirs\nS own\n"
+
+
+def test_git_sees_changes_to_an_environment_that_was_named(project):
+    files = {"": project.mine, "env": project.mine / "env"}
+    shell(project.mine, f"{LEFT_OUT['file in an environment']}; {REPOSITORY}")
+    version = load_manifest(project.store, upload(project.store, files))
+    download(project.store, version, project.theirs)
+
+    assert shell(project.theirs, "echo new >env/notes; git status --short") == " M env/notes\n"
+
+
+def test_a_left_out_link_with_a_conflict_is_named_with_the_risk(project, caplog):
+    relink = "ln -sfn /$(git branch --show-current) link; git commit -qam link"
+    branches = f"git switch -qc f; {relink}; git switch -q main; {relink}"
+    project.upload(f"ln -s /x link; ln -s /x other; {REPOSITORY}; {branches}; ! git merge f")
+
+    assert "Git tracks 'link', so a commit in the sandbox may record it as deleted." in caplog.text
+    assert shell(project.theirs, "git status --short") == "UU link\n"
 
 
 @pytest.mark.parametrize("layout", ["worktree", "subfolder", "overlooked"])
