@@ -6,15 +6,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from itertools import chain, count
 from pathlib import Path
 
-from toolcell_runtime.store.git_index import GitIndex, read_pointer
+from toolcell_runtime.store.git_index import GitIndex, find_git_folder
 from toolcell_runtime.store.git_refs import GIT_FOLDER, find_commit, packed_refs, parse_packed_refs
 from toolcell_runtime.store.manifest import Manifest
 from toolcell_runtime.store.objects import FileStore, sha256
 from toolcell_runtime.store.paths import name_some
-from toolcell_runtime.store.writing import BESIDE
+from toolcell_runtime.store.writing import names_beside
 
 logger = logging.getLogger(__name__)
 
@@ -55,8 +54,7 @@ def find_uncommitted(folder: Path, paths: Iterable[str]) -> Iterator[str]:
         if root := root_of((folder / path).parent):
             by_root[root].append(path)
     for root, inside in by_root.items():
-        git_folder = root / read_pointer(root / ".git") if (root / ".git").is_file() else root / ".git"
-        changed = GitIndex(root, git_folder).uncommitted()
+        changed = GitIndex(root, find_git_folder(root)).uncommitted()
         yield from (path for path in inside if changed is None or folder / path in changed)
 
 
@@ -96,8 +94,9 @@ def show_packed_branches(
         is_old = any(loose in each.entries and each.entries[loose].digests == digests for each in known)
         if is_old or commit in (before.get(ref), find_commit(git_folder, ref, here)):
             continue
-        names = chain([ref + BESIDE], (f"{ref}{BESIDE}-{number}" for number in count(2)))
-        name = next(each for each in names if find_commit(git_folder, each, here) in (None, commit))
+        name = next(
+            each for each in names_beside(ref) if find_commit(git_folder, each, here) in (None, commit)
+        )
         beside = git_folder / name
         if beside.resolve() == beside and not beside.exists():
             beside.parent.mkdir(parents=True, exist_ok=True)

@@ -134,11 +134,15 @@ def read_pointer(file: Path) -> Path:
     return Path(os.fsdecode(file.read_bytes().removeprefix(b"gitdir:").strip()))
 
 
+def find_git_folder(folder: Path) -> Path:
+    """Where Git's own files are, for a repository that starts at `folder`."""
+    git = folder / ".git"
+    return folder / read_pointer(git) if git.is_file() else git  # A submodule's or a worktree's is a file.
+
+
 def find_index(folder: Path, root: Path) -> GitIndex | None:
     """The index of a repository that starts at `folder`, if Git's own files are under `root` too."""
-    git_folder = folder / ".git"
-    if git_folder.is_file():  # A submodule's or a worktree's.
-        git_folder = folder / read_pointer(git_folder)
+    git_folder = find_git_folder(folder)
     if (git_folder / "index").is_file() and git_folder.resolve().is_relative_to(root):
         return GitIndex(folder, git_folder)
     return None

@@ -7,6 +7,8 @@ from pathlib import Path
 
 GIT_FOLDER = r"(?P<repository>(.*/)?\.git(/modules/.+?)?)"
 """A pattern for the folder of Git's own files, a submodule's included."""
+GIT_FILE = re.compile(GIT_FOLDER + "/.+")
+GIT_OBJECT = re.compile(GIT_FOLDER + "/objects/.+")
 _PACKED_REF = re.compile(r"^([0-9a-f]{40,64}) (refs/[^\0\n]+)$", re.MULTILINE)
 
 

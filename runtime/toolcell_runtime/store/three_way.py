@@ -14,7 +14,7 @@ from pathlib import Path
 
 from toolcell_runtime.store.download_records import back_up
 from toolcell_runtime.store.git_history import find_uncommitted, read_stashes, show_packed_branches
-from toolcell_runtime.store.git_refs import GIT_FOLDER, current_ref, packed_refs
+from toolcell_runtime.store.git_refs import GIT_FOLDER, GIT_OBJECT, current_ref, packed_refs
 from toolcell_runtime.store.manifest import Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
 from toolcell_runtime.store.originals import is_as_copied, is_refreshed_index
@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 _GIT_INDEX = re.compile(GIT_FOLDER + "/index")
 _PACKED_REFS = re.compile(GIT_FOLDER + "/packed-refs")
-_GIT_OBJECT = re.compile(GIT_FOLDER + "/objects/.+")
 # Of these, a second version would be of no use. The stash's log is an exception: it lists the stashes.
 _GIT_NOTES = re.compile(GIT_FOLDER + "/(index|COMMIT_EDITMSG|ORIG_HEAD|FETCH_HEAD|logs/(?!refs/stash).+)")
 # Git reads a meaning into the mere presence of these: a ref, or a merge or a rebase that is under way.
@@ -171,7 +170,7 @@ class ThreeWayMerge:
             return not (would_hide or path in self._last.entries)
         original = self._uploaded.entries.get(path)
         is_original = original and (entry == original or entry.kind == original.kind == "folder")
-        if not is_original or _GIT_OBJECT.fullmatch(path):  # The workspace's commits may need an object.
+        if not is_original or GIT_OBJECT.fullmatch(path):  # The workspace's commits may need an object.
             return True
         candidates = (".git", *(f"{parent}/.git" for parent in parents(path)))
         nearest = max((each for each in candidates if each in self._uploaded.entries), key=len, default=None)

@@ -4,11 +4,10 @@ import filecmp
 import logging
 import os
 import posixpath
-import re
 import stat
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
@@ -17,6 +16,7 @@ from toolcell_proto.errors import UsageError
 from toolcell_runtime.store.folders import GIT_LOCK, is_credential
 from toolcell_runtime.store.git_controls import controls_git
 from toolcell_runtime.store.git_index import clear_new_marks
+from toolcell_runtime.store.git_refs import GIT_FILE, GIT_OBJECT
 from toolcell_runtime.store.manifest import Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
 from toolcell_runtime.store.paths import name_some, parents
@@ -24,7 +24,6 @@ from toolcell_runtime.store.paths import name_some, parents
 logger = logging.getLogger(__name__)
 
 BESIDE = ".from-workspace"
-_GIT_POINTER = re.compile(r"(.*/)?\.git/(?!(modules/.+/)?objects/)")
 _KEPT_CREDENTIAL = "Kept your %s, which is likely a credential. The workspace's version is saved as %s."
 _KEPT_OTHER_KIND = "Kept your %s: a file and a folder cannot share a name. The workspace's is saved as *%s."
 _KEPT_FROM_GIT = "Git would run what %s holds or names, so the workspace's version is saved as %s."
@@ -41,7 +40,7 @@ def write_files(store: FileStore, manifest: Manifest, folder: Path) -> list[str]
         if not (entry.kind == "file" and GIT_LOCK.fullmatch(path)):
             paths[entry.kind].append(path)
     # Refs and the index come last, so that if this stops, no commit is checked out without its files.
-    pointers = {path for path in paths["file"] if _GIT_POINTER.match(path)}
+    pointers = {path for path in paths["file"] if GIT_FILE.fullmatch(path) and not GIT_OBJECT.fullmatch(path)}
     try:
         saved = _SavedPaths(folder, _git_controls(manifest, folder))
         folder.mkdir(parents=True, exist_ok=True)
@@ -65,6 +64,11 @@ def write_files(store: FileStore, manifest: Manifest, folder: Path) -> list[str]
     return sorted(saved.paths() - left_out)
 
 
+def names_beside(path: str) -> Iterator[str]:
+    """The names for the workspace's version of a file or a branch, in the order in which they are tried."""
+    return chain([path + BESIDE], (f"{path}{BESIDE}-{number}" for number in count(2)))
+
+
 def set_aside(
     entries: Mapping[str, Entry],
     paths: Collection[str],
@@ -76,10 +80,10 @@ def set_aside(
     moved: dict[str, str] = {}
     for path in sorted(entries):  # A folder comes before all that is in it.
         parent, slash, name = path.rpartition("/")
-        suffix, numbers = BESIDE if path in paths else "", count(2)
-        while suffix and (path + suffix in entries or is_taken(path, path + suffix)):
-            suffix = f"{BESIDE}-{next(numbers)}"
-        moved[path] = moved.get(parent, parent) + slash + name + suffix
+        if path in paths:
+            free = next(each for each in names_beside(path) if not (each in entries or is_taken(path, each)))
+            name = posixpath.basename(free)
+        moved[path] = moved.get(parent, parent) + slash + name
     return {moved[path]: entry for path, entry in entries.items()}
 
 
