@@ -49,7 +49,9 @@ class ThreeWayMerge:
         self.written = self._plan_record()
         """What the next download may take for this one's doing."""
         self._packed_refs = cache(lambda repository: packed_refs(folder / repository))
-        self._in_use = {path for index in last.entries for path in self._checkout_in_use(index)}
+        self._in_use = {
+            path for index in {*last.entries, *self._protected} for path in self._checkout_in_use(index)
+        }
 
     def apply(self, records: Path | None) -> list[str]:
         entries, left_alone, conflicts = dict(self._latest.entries), [], set()
@@ -142,6 +144,8 @@ class ThreeWayMerge:
         """
         match = _GIT_INDEX.fullmatch(index)
         if not match or not (self._folder / match["repository"] / "HEAD").is_file():
+            return []
+        if not (index in self._last.entries or self._exists(index)):  # Nothing was ever staged here.
             return []
         repository = match["repository"]
         paths = [index, f"{repository}/HEAD"]

@@ -349,3 +349,24 @@ def test_a_stash_that_a_tool_replaced_is_named(project, caplog):
     project.download("git stash drop -q; echo theirs >a; git stash -q")
 
     assert f"`git stash store {stash}`" in caplog.text
+
+
+def test_a_branch_that_the_user_checked_out_in_a_moved_checkout_stays_as_it_is(project):
+    project.upload(REPOSITORY)
+    project.mine = project.mine.rename(project.mine.with_name("moved"))
+    project.download(f"git switch -qc f; {COMMIT}")
+    shell(project.mine, "git switch -q f")
+    project.download("echo more >b; git commit -qam more")
+
+    assert shell(project.mine, "git diff --cached; git show -s --format=%s f f.from-workspace") == (
+        "theirs\nmore\n"
+    )
+
+
+def test_a_repository_with_no_commits_takes_the_workspaces(project):
+    project.upload(REPOSITORY)
+    project.mine = project.mine.with_name("results")
+    shell(project.mine.parent, "git init -qb main results")
+    project.download(COMMIT)
+
+    assert shell(project.mine, STATE) == "## main\ntheirs\n"
