@@ -46,7 +46,8 @@ class ThreeWayMerge:
         self._uploaded, self._last, self._latest = uploaded, last, latest
         self._git_roots = repositories(latest)
         self._protected = {path: entry for path, entry in latest.entries.items() if self._is_protected(path)}
-        self.written = self._plan_record()
+        self._recorded = self._plan_record()
+        self.written = Manifest(self._recorded, {**last.locations, **latest.locations})
         """What the next download may take for this one's doing."""
         self._packed_refs = cache(lambda repository: packed_refs(folder / repository))
         self._in_use = {
@@ -116,7 +117,7 @@ class ThreeWayMerge:
     def _is_protected(self, path: str) -> bool:
         return self._came_from_here(path) or path in self._last.entries or _lies_in(path, self._git_roots)
 
-    def _plan_record(self) -> Manifest:
+    def _plan_record(self) -> dict[str, Entry]:
         """Of the files with no origin here, it has only those that a download wrote, for any workspace."""
         entries = {
             path: entry
@@ -126,7 +127,7 @@ class ThreeWayMerge:
         for path, entry in self._protected.items():
             if self._came_from_here(path) or not self._exists(path) or self._holds(self._last, path):
                 entries[path] = entry
-        return Manifest(entries, {**self._last.locations, **self._latest.locations})
+        return entries
 
     def _originals_in(self, wanted: Mapping[str, Entry]) -> list[str]:
         """The uploaded files that these would replace."""
@@ -220,6 +221,7 @@ class ThreeWayMerge:
         if self._is_unchanged(path) and path not in self._in_use:
             with suppress(OSError):  # A folder may hold files that the workspace never had.
                 on_disk.rmdir() if last.kind == "folder" else on_disk.unlink()
+                self._recorded.pop(path, None)  # Or the next download would think that the user removed it.
 
 
 def _lies_in(path: str, places: Collection[str]) -> bool:

@@ -370,3 +370,12 @@ def test_a_repository_with_no_commits_takes_the_workspaces(project):
     project.download(COMMIT)
 
     assert shell(project.mine, STATE) == "## main\ntheirs\n"
+
+
+def test_a_results_folder_follows_a_branch_that_was_packed_and_then_moved(project):
+    project.upload(REPOSITORY)
+    project.mine = project.mine.with_name("results")
+    for script in (":", "git gc -q", COMMIT):
+        project.download(script)
+
+    assert shell(project.mine, f"{STATE}; git branch") == "## main\ntheirs\n* main\n"
