@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
@@ -10,15 +11,17 @@ from pathlib import Path
 
 from toolcell_runtime.store.git_index import GitIndex, find_git_folder
 from toolcell_runtime.store.git_refs import GIT_FOLDER, find_commit, packed_refs, parse_packed_refs
-from toolcell_runtime.store.manifest import Manifest
+from toolcell_runtime.store.manifest import Entry, Manifest
 from toolcell_runtime.store.objects import FileStore, sha256
-from toolcell_runtime.store.paths import name_some
+from toolcell_runtime.store.paths import as_text, name_some
 from toolcell_runtime.store.writing import names_beside
+from toolcell_runtime.terminal import escape_controls
 
 logger = logging.getLogger(__name__)
 
 _HEAD_LOG = re.compile(GIT_FOLDER + "/logs/HEAD")
 _STASH_LOG = re.compile(GIT_FOLDER + "/logs/refs/stash")
+_BRANCH_OR_TAG = re.compile(r"refs/(?P<kind>heads|tags)/(?P<name>[^-].*)")
 _LOGGED_COMMIT = re.compile(rb"^\w+ ([0-9a-f]{40,64}) ", re.MULTILINE)
 
 
@@ -69,6 +72,24 @@ def read_stashes(folder: Path, paths: Iterable[str]) -> set[str]:
     }
 
 
+def is_ref_to(entry: Entry | None, commit: str | None) -> bool:
+    """Whether the entry is a loose ref that points to the commit."""
+    return bool(entry and commit and entry.digests == (sha256(f"{commit}\n".encode()),))
+
+
+def name_lost_refs(git_folder: Path, before: Mapping[str, str]) -> None:
+    """Warn of each branch or tag that was in the packed refs `before`, and is now gone."""
+    here = packed_refs(git_folder)
+    for ref, commit in before.items():
+        if (match := _BRANCH_OR_TAG.fullmatch(ref)) and not find_commit(git_folder, ref, here):
+            kind, name = (
+                "branch" if match["kind"] == "heads" else "tag",
+                escape_controls(as_text(match["name"])),
+            )
+            message = "The workspace no longer has a %s. `git %s %s %s` brings it back."
+            logger.warning(message, kind, kind, shlex.quote(name), commit)
+
+
 def show_packed_branches(
     store: FileStore,
     latest: Manifest,
@@ -88,10 +109,10 @@ def show_packed_branches(
     here = packed_refs(git_folder)
     [content] = (b"".join(chunks) for _, chunks in latest.contents(store, [path]))
     for ref, commit in parse_packed_refs(content).items():
-        loose, digests = f"{repository}/{ref}", (sha256(f"{commit}\n".encode()),)
+        loose = f"{repository}/{ref}"
         if not ref.startswith("refs/heads/") or ".." in ref or loose in latest.entries:
             continue
-        is_old = any(loose in each.entries and each.entries[loose].digests == digests for each in known)
+        is_old = any(is_ref_to(each.entries.get(loose), commit) for each in known)
         if is_old or commit in (before.get(ref), find_commit(git_folder, ref, here)):
             continue
         name = next(

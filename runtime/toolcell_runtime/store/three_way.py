@@ -13,7 +13,12 @@ from functools import cache
 from pathlib import Path
 
 from toolcell_runtime.store.download_records import back_up
-from toolcell_runtime.store.git_history import find_uncommitted, read_stashes, show_packed_branches
+from toolcell_runtime.store.git_history import (
+    find_uncommitted,
+    name_lost_refs,
+    read_stashes,
+    show_packed_branches,
+)
 from toolcell_runtime.store.git_refs import GIT_FOLDER, GIT_OBJECT, current_ref, packed_refs
 from toolcell_runtime.store.manifest import Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
@@ -104,6 +109,7 @@ class ThreeWayMerge:
         for path, before in repacked.items():
             known = (self._uploaded, self._last)
             show_packed_branches(self._store, self._latest, path, self._folder, known, before)
+            name_lost_refs((self._folder / path).parent, before)
         for commit in sorted(stashes - read_stashes(self._folder, wanted.entries)):
             logger.warning(
                 "The workspace no longer has a stash. `git stash store %s` brings it back.", commit

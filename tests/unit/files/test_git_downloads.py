@@ -379,3 +379,12 @@ def test_a_results_folder_follows_a_branch_that_was_packed_and_then_moved(projec
         project.download(script)
 
     assert shell(project.mine, f"{STATE}; git branch") == "## main\ntheirs\n* main\n"
+
+
+@pytest.mark.parametrize("ref", ["branch", "tag"])
+def test_a_packed_ref_that_a_tool_deleted_is_named(project, caplog, ref):
+    project.upload(f"{REPOSITORY}; git {ref} other; git gc -q")
+    commit = shell(project.mine, "git rev-parse other").strip()
+    project.download(f"git {ref} -d other")
+
+    assert f"`git {ref} other {commit}` brings it back" in caplog.text
