@@ -118,9 +118,25 @@ def show_packed_branches(
         name = next(
             each for each in names_beside(ref) if find_commit(git_folder, each, here) in (None, commit)
         )
-        beside = git_folder / name
-        if beside.resolve() == beside and not beside.exists():
-            beside.parent.mkdir(parents=True, exist_ok=True)
-            beside.write_text(f"{commit}\n")
-        shown = (name_some([each.removeprefix("refs/heads/")]) for each in (ref, name))
-        logger.warning("Kept your branch %s. The workspace's is %s, at commit %s.", *shown, commit)
+        shown, shown_beside = (name_some([each.removeprefix("refs/heads/")]) for each in (ref, name))
+        if _create_ref(git_folder / name, commit):
+            logger.warning(
+                "Kept your branch %s. The workspace's is %s, at commit %s.", shown, shown_beside, commit
+            )
+        else:
+            logger.warning(
+                "The workspace's branch %s cannot have that name here. It is at commit %s.", shown, commit
+            )
+
+
+def _create_ref(path: Path, commit: str) -> bool:
+    """False if a link is in the way, or another branch, as `fix` is for `fix/a`."""
+    if path.resolve() != path:
+        return False
+    if not path.is_file():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{commit}\n")
+        except (FileExistsError, NotADirectoryError, IsADirectoryError):
+            return False
+    return True

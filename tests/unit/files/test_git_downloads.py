@@ -388,3 +388,11 @@ def test_a_packed_ref_that_a_tool_deleted_is_named(project, caplog, ref):
     project.download(f"git {ref} -d other")
 
     assert f"`git {ref} other {commit}` brings it back" in caplog.text
+
+
+def test_a_packed_branch_whose_name_the_users_branch_rules_out_does_not_stop_the_download(project, caplog):
+    project.upload(REPOSITORY)
+    shell(project.mine, "git gc -q; git branch fix")
+    project.download(f"git switch -qc fix/a; {COMMIT}; git gc -q")
+
+    assert shell(project.theirs, "git rev-parse HEAD").strip() in caplog.text
