@@ -15,6 +15,7 @@ from pathlib import Path
 from toolcell_runtime.store.download_records import back_up
 from toolcell_runtime.store.git_history import (
     find_uncommitted,
+    is_ref_to,
     name_lost_refs,
     read_stashes,
     show_packed_branches,
@@ -189,8 +190,19 @@ class ThreeWayMerge:
 
     def _is_taken(self, path: str, beside: str) -> bool:
         """Whether the name beside the path holds anything but a version that a download put there."""
-        versions = (self._last.entries.get(path), self._latest.entries[path])
+        versions = [self._latest.entries[path]]
+        if beside not in self._in_use:  # A branch that is checked out must not move.
+            versions.append(self._last.entries.get(path, versions[0]))
+        if commit := self._packed_commit(beside):
+            return not any(is_ref_to(each, commit) for each in versions)
         return self._exists(beside) and not any(is_as_copied(self._folder / beside, v) for v in versions)
+
+    def _packed_commit(self, path: str) -> str | None:
+        """Where a ref points, if the disk has it only among the packed refs."""
+        state = _GIT_STATE.fullmatch(path)
+        if not (state and state["ref"]) or self._exists(path):
+            return None
+        return self._packed_refs(state["repository"]).get(state["ref"])
 
     def _exists(self, path: str) -> bool:
         return os.path.lexists(f"{self._folder}/{path}")

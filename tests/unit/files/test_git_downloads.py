@@ -396,3 +396,24 @@ def test_a_packed_branch_whose_name_the_users_branch_rules_out_does_not_stop_the
     project.download(f"git switch -qc fix/a; {COMMIT}; git gc -q")
 
     assert shell(project.theirs, "git rev-parse HEAD").strip() in caplog.text
+
+
+def test_the_users_packed_commit_on_a_branch_that_was_set_aside_is_not_hidden(project):
+    project.upload(REPOSITORY)
+    shell(project.mine, "echo mine >b; git commit -qam mine")
+    project.download(COMMIT)
+    shell(project.mine, "git switch -qf main.from-workspace; git commit -q --allow-empty -m added; git gc -q")
+    project.download("git commit -q --allow-empty -m more")
+
+    branches = "main.from-workspace main.from-workspace-2"
+    assert shell(project.mine, f"git show -s --format=%s {branches}") == "added\nmore\n"
+
+
+def test_a_branch_that_was_set_aside_does_not_move_while_it_is_checked_out(project):
+    project.upload(REPOSITORY)
+    shell(project.mine, "echo mine >b; git commit -qam mine")
+    project.download(COMMIT)
+    shell(project.mine, "git switch -qf main.from-workspace")
+    project.download("echo more >a; git commit -qam more")
+
+    assert shell(project.mine, STATE) == "## main.from-workspace\n M a\ntheirs\n"
