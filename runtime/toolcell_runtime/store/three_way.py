@@ -157,11 +157,19 @@ class ThreeWayMerge:
             return []
         repository = match["repository"]
         paths = [index, f"{repository}/HEAD"]
+        packed = []
         if ref := current_ref(self._folder / repository):
-            paths.append(f"{repository}/{ref}")
-            if not self._exists(paths[-1]):
-                paths.append(f"{repository}/packed-refs")
-        return paths if any(self._exists(path) and not self._is_unchanged(path) for path in paths) else []
+            paths.append(branch := f"{repository}/{ref}")
+            if not self._exists(branch):
+                packed = [f"{repository}/packed-refs"]
+        watched = paths if self._was_only_packed(paths[-1]) else paths + packed
+        is_changed = any(self._exists(path) and not self._is_unchanged(path) for path in watched)
+        return paths + packed if is_changed else []
+
+    def _was_only_packed(self, path: str) -> bool:
+        """Whether the user has packed a ref without moving it, and the workspace's can take over from it."""
+        commit = self._packed_commit(path) if path in self._latest.entries else None
+        return any(is_ref_to(each.entries.get(path), commit) for each in (self._last, self._uploaded))
 
     def _may_write(self, path: str, entry: Entry) -> bool:
         if path in self._in_use:
@@ -179,7 +187,7 @@ class ThreeWayMerge:
         if (state := _GIT_STATE.fullmatch(path)) and self._exists(f"{state['repository']}/HEAD"):
             is_packed = state["ref"] in self._packed_refs(state["repository"])
             would_hide = is_packed and not self._is_unchanged(f"{state['repository']}/packed-refs")
-            return not (would_hide or path in self._last.entries)
+            return self._was_only_packed(path) or not (would_hide or path in self._last.entries)
         original = self._uploaded.entries.get(path)
         is_original = original and (entry == original or entry.kind == original.kind == "folder")
         if not is_original or GIT_OBJECT.fullmatch(path):  # The workspace's commits may need an object.

@@ -417,3 +417,14 @@ def test_a_branch_that_was_set_aside_does_not_move_while_it_is_checked_out(proje
     project.download("echo more >a; git commit -qam more")
 
     assert shell(project.mine, STATE) == "## main.from-workspace\n M a\ntheirs\n"
+
+
+@pytest.mark.parametrize("start", [":", "git gc -q"])
+def test_a_branch_that_the_user_only_packed_moves_on(project, start):
+    project.upload(f"{REPOSITORY}; {start}")
+    project.download(COMMIT)
+    shell(project.mine, "git gc -q")
+    project.download()
+    project.download("echo more >a; git commit -qam more")
+
+    assert shell(project.mine, f"{STATE}; git branch") == "## main\nmore\n* main\n"
