@@ -37,7 +37,7 @@ class Checkout(NamedTuple):
     """What its files' paths in the workspace start with."""
     index_path: str
     """In the workspace."""
-    index: GitIndex
+    git_index: GitIndex
 
 
 @dataclass
@@ -137,7 +137,7 @@ def mark_left_out(checkout: Checkout, sources: dict[str, Source], omissions: Omi
     if not left_out or not isinstance(sources.get(checkout.index_path), Path):
         return
     names = set()
-    for entry in checkout.index.entries() or ():
+    for entry in checkout.git_index.entries() or ():
         path = checkout.prefix + entry.name
         is_missing = path not in sources and not left_out.isdisjoint((path, *parents(path)))
         # If the caller has named a link too, its target went in, which Git would commit in its place.
@@ -146,8 +146,8 @@ def mark_left_out(checkout: Checkout, sources: dict[str, Source], omissions: Omi
                 omissions.tracked.add(path)
             else:
                 names.add(entry.name)
-    if names and (content := checkout.index.marked(names, skip=True)):
-        sources[checkout.index_path] = Substitute(checkout.index.file, content)
+    if names and (content := checkout.git_index.marked(names, skip=True)):
+        sources[checkout.index_path] = Substitute(checkout.git_index.file, content)
     else:
         omissions.tracked |= {checkout.prefix + name for name in names}
 
