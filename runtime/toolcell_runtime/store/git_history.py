@@ -3,23 +3,25 @@
 import logging
 import os
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from itertools import chain, count
 from pathlib import Path
 
-from toolcell_runtime.store.git_index import GitIndex, read_pointer
+from toolcell_runtime.store.git_index import GitIndex, find_git_folder
 from toolcell_runtime.store.git_refs import GIT_FOLDER, find_commit, packed_refs, parse_packed_refs
-from toolcell_runtime.store.manifest import Manifest
+from toolcell_runtime.store.manifest import Entry, Manifest
 from toolcell_runtime.store.objects import FileStore, sha256
-from toolcell_runtime.store.paths import name_some
-from toolcell_runtime.store.writing import BESIDE
+from toolcell_runtime.store.paths import as_text, name_some
+from toolcell_runtime.store.writing import names_beside
+from toolcell_runtime.terminal import escape_controls
 
 logger = logging.getLogger(__name__)
 
 _HEAD_LOG = re.compile(GIT_FOLDER + "/logs/HEAD")
 _STASH_LOG = re.compile(GIT_FOLDER + "/logs/refs/stash")
+_BRANCH_OR_TAG = re.compile(r"refs/(?P<kind>heads|tags)/(?P<name>[^-].*)")
 _LOGGED_COMMIT = re.compile(rb"^\w+ ([0-9a-f]{40,64}) ", re.MULTILINE)
 
 
@@ -55,8 +57,7 @@ def find_uncommitted(folder: Path, paths: Iterable[str]) -> Iterator[str]:
         if root := root_of((folder / path).parent):
             by_root[root].append(path)
     for root, inside in by_root.items():
-        git_folder = root / read_pointer(root / ".git") if (root / ".git").is_file() else root / ".git"
-        changed = GitIndex(root, git_folder).uncommitted()
+        changed = GitIndex(root, find_git_folder(root)).uncommitted()
         yield from (path for path in inside if changed is None or folder / path in changed)
 
 
@@ -69,6 +70,24 @@ def read_stashes(folder: Path, paths: Iterable[str]) -> set[str]:
         if log.is_file()
         for commit in _LOGGED_COMMIT.findall(log.read_bytes())
     }
+
+
+def is_ref_to(entry: Entry | None, commit: str | None) -> bool:
+    """Whether the entry is a loose ref that points to the commit."""
+    return bool(entry and commit and entry.digests == (sha256(f"{commit}\n".encode()),))
+
+
+def name_lost_refs(git_folder: Path, before: Mapping[str, str]) -> None:
+    """Warn of each branch or tag that was in the packed refs `before`, and is now gone."""
+    here = packed_refs(git_folder)
+    for ref, commit in before.items():
+        if (match := _BRANCH_OR_TAG.fullmatch(ref)) and not find_commit(git_folder, ref, here):
+            kind, name = (
+                "branch" if match["kind"] == "heads" else "tag",
+                escape_controls(as_text(match["name"])),
+            )
+            message = "The workspace no longer has a %s. `git %s %s %s` brings it back."
+            logger.warning(message, kind, kind, shlex.quote(name), commit)
 
 
 def show_packed_branches(
@@ -90,17 +109,34 @@ def show_packed_branches(
     here = packed_refs(git_folder)
     [content] = (b"".join(chunks) for _, chunks in latest.contents(store, [path]))
     for ref, commit in parse_packed_refs(content).items():
-        loose, digests = f"{repository}/{ref}", (sha256(f"{commit}\n".encode()),)
+        loose = f"{repository}/{ref}"
         if not ref.startswith("refs/heads/") or ".." in ref or loose in latest.entries:
             continue
-        is_old = any(loose in each.entries and each.entries[loose].digests == digests for each in known)
+        is_old = any(is_ref_to(each.entries.get(loose), commit) for each in known)
         if is_old or commit in (before.get(ref), find_commit(git_folder, ref, here)):
             continue
-        names = chain([ref + BESIDE], (f"{ref}{BESIDE}-{number}" for number in count(2)))
-        name = next(each for each in names if find_commit(git_folder, each, here) in (None, commit))
-        beside = git_folder / name
-        if beside.resolve() == beside and not beside.exists():
-            beside.parent.mkdir(parents=True, exist_ok=True)
-            beside.write_text(f"{commit}\n")
-        shown = (name_some([each.removeprefix("refs/heads/")]) for each in (ref, name))
-        logger.warning("Kept your branch %s. The workspace's is %s, at commit %s.", *shown, commit)
+        name = next(
+            each for each in names_beside(ref) if find_commit(git_folder, each, here) in (None, commit)
+        )
+        shown, shown_beside = (name_some([each.removeprefix("refs/heads/")]) for each in (ref, name))
+        if _create_ref(git_folder / name, commit):
+            logger.warning(
+                "Kept your branch %s. The workspace's is %s, at commit %s.", shown, shown_beside, commit
+            )
+        else:
+            logger.warning(
+                "The workspace's branch %s cannot have that name here. It is at commit %s.", shown, commit
+            )
+
+
+def _create_ref(path: Path, commit: str) -> bool:
+    """False if a link is in the way, or another branch, as `fix` is for `fix/a`."""
+    if path.resolve() != path:
+        return False
+    if not path.is_file():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{commit}\n")
+        except (FileExistsError, NotADirectoryError, IsADirectoryError):
+            return False
+    return True

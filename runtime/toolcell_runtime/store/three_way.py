@@ -13,8 +13,14 @@ from functools import cache
 from pathlib import Path
 
 from toolcell_runtime.store.download_records import back_up
-from toolcell_runtime.store.git_history import find_uncommitted, read_stashes, show_packed_branches
-from toolcell_runtime.store.git_refs import GIT_FOLDER, current_ref, packed_refs
+from toolcell_runtime.store.git_history import (
+    find_uncommitted,
+    is_ref_to,
+    name_lost_refs,
+    read_stashes,
+    show_packed_branches,
+)
+from toolcell_runtime.store.git_refs import GIT_FOLDER, GIT_OBJECT, current_ref, packed_refs
 from toolcell_runtime.store.manifest import Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
 from toolcell_runtime.store.originals import is_as_copied, is_refreshed_index
@@ -25,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 _GIT_INDEX = re.compile(GIT_FOLDER + "/index")
 _PACKED_REFS = re.compile(GIT_FOLDER + "/packed-refs")
-_GIT_OBJECT = re.compile(GIT_FOLDER + "/objects/.+")
 # Of these, a second version would be of no use. The stash's log is an exception: it lists the stashes.
 _GIT_NOTES = re.compile(GIT_FOLDER + "/(index|COMMIT_EDITMSG|ORIG_HEAD|FETCH_HEAD|logs/(?!refs/stash).+)")
 # Git reads a meaning into the mere presence of these: a ref, or a merge or a rebase that is under way.
@@ -47,10 +52,13 @@ class ThreeWayMerge:
         self._uploaded, self._last, self._latest = uploaded, last, latest
         self._git_roots = repositories(latest)
         self._protected = {path: entry for path, entry in latest.entries.items() if self._is_protected(path)}
-        self.written = self._plan_record()
+        self._recorded = self._plan_record()
+        self.written = Manifest(self._recorded, {**last.locations, **latest.locations})
         """What the next download may take for this one's doing."""
         self._packed_refs = cache(lambda repository: packed_refs(folder / repository))
-        self._in_use = {path for index in last.entries for path in self._checkout_in_use(index)}
+        self._in_use = {
+            path for index in {*last.entries, *self._protected} for path in self._checkout_in_use(index)
+        }
 
     def apply(self, records: Path | None) -> list[str]:
         entries, left_alone, conflicts = dict(self._latest.entries), [], set()
@@ -102,6 +110,7 @@ class ThreeWayMerge:
         for path, before in repacked.items():
             known = (self._uploaded, self._last)
             show_packed_branches(self._store, self._latest, path, self._folder, known, before)
+            name_lost_refs((self._folder / path).parent, before)
         for commit in sorted(stashes - read_stashes(self._folder, wanted.entries)):
             logger.warning(
                 "The workspace no longer has a stash. `git stash store %s` brings it back.", commit
@@ -115,7 +124,7 @@ class ThreeWayMerge:
     def _is_protected(self, path: str) -> bool:
         return self._came_from_here(path) or path in self._last.entries or _lies_in(path, self._git_roots)
 
-    def _plan_record(self) -> Manifest:
+    def _plan_record(self) -> dict[str, Entry]:
         """Of the files with no origin here, it has only those that a download wrote, for any workspace."""
         entries = {
             path: entry
@@ -125,7 +134,7 @@ class ThreeWayMerge:
         for path, entry in self._protected.items():
             if self._came_from_here(path) or not self._exists(path) or self._holds(self._last, path):
                 entries[path] = entry
-        return Manifest(entries, {**self._last.locations, **self._latest.locations})
+        return entries
 
     def _originals_in(self, wanted: Mapping[str, Entry]) -> list[str]:
         """The uploaded files that these would replace."""
@@ -144,13 +153,23 @@ class ThreeWayMerge:
         match = _GIT_INDEX.fullmatch(index)
         if not match or not (self._folder / match["repository"] / "HEAD").is_file():
             return []
+        if not (index in self._last.entries or self._exists(index)):  # Nothing was ever staged here.
+            return []
         repository = match["repository"]
         paths = [index, f"{repository}/HEAD"]
+        packed = []
         if ref := current_ref(self._folder / repository):
-            paths.append(f"{repository}/{ref}")
-            if not self._exists(paths[-1]):
-                paths.append(f"{repository}/packed-refs")
-        return paths if any(self._exists(path) and not self._is_unchanged(path) for path in paths) else []
+            paths.append(branch := f"{repository}/{ref}")
+            if not self._exists(branch):
+                packed = [f"{repository}/packed-refs"]
+        watched = paths if self._was_only_packed(paths[-1]) else paths + packed
+        is_changed = any(self._exists(path) and not self._is_unchanged(path) for path in watched)
+        return paths + packed if is_changed else []
+
+    def _was_only_packed(self, path: str) -> bool:
+        """Whether the user has packed a ref without moving it, and the workspace's can take over from it."""
+        commit = self._packed_commit(path) if path in self._latest.entries else None
+        return any(is_ref_to(each.entries.get(path), commit) for each in (self._last, self._uploaded))
 
     def _may_write(self, path: str, entry: Entry) -> bool:
         if path in self._in_use:
@@ -168,10 +187,10 @@ class ThreeWayMerge:
         if (state := _GIT_STATE.fullmatch(path)) and self._exists(f"{state['repository']}/HEAD"):
             is_packed = state["ref"] in self._packed_refs(state["repository"])
             would_hide = is_packed and not self._is_unchanged(f"{state['repository']}/packed-refs")
-            return not (would_hide or path in self._last.entries)
+            return self._was_only_packed(path) or not (would_hide or path in self._last.entries)
         original = self._uploaded.entries.get(path)
         is_original = original and (entry == original or entry.kind == original.kind == "folder")
-        if not is_original or _GIT_OBJECT.fullmatch(path):  # The workspace's commits may need an object.
+        if not is_original or GIT_OBJECT.fullmatch(path):  # The workspace's commits may need an object.
             return True
         candidates = (".git", *(f"{parent}/.git" for parent in parents(path)))
         nearest = max((each for each in candidates if each in self._uploaded.entries), key=len, default=None)
@@ -179,8 +198,19 @@ class ThreeWayMerge:
 
     def _is_taken(self, path: str, beside: str) -> bool:
         """Whether the name beside the path holds anything but a version that a download put there."""
-        versions = (self._last.entries.get(path), self._latest.entries[path])
+        versions = [self._latest.entries[path]]
+        if beside not in self._in_use:  # A branch that is checked out must not move.
+            versions.append(self._last.entries.get(path, versions[0]))
+        if commit := self._packed_commit(beside):
+            return not any(is_ref_to(each, commit) for each in versions)
         return self._exists(beside) and not any(is_as_copied(self._folder / beside, v) for v in versions)
+
+    def _packed_commit(self, path: str) -> str | None:
+        """Where a ref points, if the disk has it only among the packed refs."""
+        state = _GIT_STATE.fullmatch(path)
+        if not (state and state["ref"]) or self._exists(path):
+            return None
+        return self._packed_refs(state["repository"]).get(state["ref"])
 
     def _exists(self, path: str) -> bool:
         return os.path.lexists(f"{self._folder}/{path}")
@@ -217,6 +247,7 @@ class ThreeWayMerge:
         if self._is_unchanged(path) and path not in self._in_use:
             with suppress(OSError):  # A folder may hold files that the workspace never had.
                 on_disk.rmdir() if last.kind == "folder" else on_disk.unlink()
+                self._recorded.pop(path, None)  # Or the next download would think that the user removed it.
 
 
 def _lies_in(path: str, places: Collection[str]) -> bool:
