@@ -9,9 +9,15 @@ from pathlib import Path
 import matplotlib.pyplot  # noqa: F401
 import pandas  # noqa: F401
 
-from toolcell import ToolFailure
-from toolcell.coding.toolset.kernel import tools
-from toolcell_runner.template.channel import Channel, RequestError
+# `-I` ignores PYTHONPATH, and the installed toolcell may be another checkout's.
+CHECKOUT = Path(__file__).resolve().parents[3]
+sys.path[:0] = [
+    str(CHECKOUT / folder) for folder in ("orchestrator", "proto", "runtime", "sandbox_images", "workers")
+]
+
+from toolcell import ToolFailure  # noqa: E402
+from toolcell.coding.toolset.kernel import tools  # noqa: E402
+from toolcell_runner.template.channel import Channel, RequestError  # noqa: E402
 
 
 class Worker:
