@@ -83,12 +83,19 @@ class _Pool:
 
 class Connection(ABC):
     def __init__(
-        self, url: str, *, patience_seconds: float = PATIENCE_SECONDS, waits_for_replicas: bool = True
+        self,
+        url: str,
+        *,
+        patience_seconds: float = PATIENCE_SECONDS,
+        waits_for_replicas: bool = True,
+        on_failure: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_failure` is called after each try that fails. It may raise, to stop waiting out an outage."""
         self.url = url
         self.endpoint = endpoint.Endpoint(url)
         self._patience_seconds = patience_seconds
         self._waits_for_replicas = waits_for_replicas
+        self._on_failure = on_failure
         self._alone_until = 0.0
         self._has_answered = False
         self._pools: dict[Any, _Pool] = {}
@@ -140,6 +147,7 @@ class Connection(ABC):
         """Try until it works, or an error has lasted for as many seconds as `patience_for` gives it."""
 
         def may_pass(error: Any) -> bool:
+            self._on_failure()
             # A login that has worked may yet be added to a new primary.
             is_lost_login = self._has_answered and isinstance(error, exceptions.AuthenticationError)
             is_passing = is_lost_login or redis_errors.is_passing(error)

@@ -119,6 +119,10 @@ class _Reading(NamedTuple):
     wanted_ms: int
 
 
+class _UnwatchedError(Exception):
+    """Ends a reader that has already given up its place."""
+
+
 class Mailbox:
     def __init__(self, url: str) -> None:
         self._url, self._id, self._receipt = url, os.urandom(10).hex(), ""
@@ -200,11 +204,13 @@ class Mailbox:
         self._checks_all = True
 
     def _read(self) -> None:
-        connection = BlockingConnection(self._url)
+        connection = BlockingConnection(self._url, on_failure=self._leave_if_unwatched)
         try:
             while self._read_until_check(connection):
                 self._check(connection)
                 self._keep_wanted(connection)
+        except _UnwatchedError:
+            pass
         except Exception as error:
             with self._lock:
                 self._reader, self._is_blocked = None, False
@@ -212,6 +218,13 @@ class Mailbox:
                     self._settle(watch, error)
         finally:
             run_now(connection.close())
+
+    def _leave_if_unwatched(self) -> None:
+        """An outage is not waited out for nobody, or the reader would outlive a client that has closed."""
+        with self._lock:
+            if not self._watches:
+                self._reader, self._is_blocked = None, False
+                raise _UnwatchedError
 
     def _read_until_check(self, connection: BlockingConnection) -> bool:
         """False if nothing is watched any more, and the reader must end."""

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,7 +13,7 @@ import pytest
 import redis
 
 from tests.support.ledger import BUNDLE, commit_answer, commit_calls
-from tests.support.stack import eventually
+from tests.support.stack import RedisServer, eventually
 from toolcell import Agent, AsyncClient, Client, ScriptedModel, UsageError
 from toolcell.client import pending
 from toolcell.client.blocking import Toolset
@@ -22,6 +23,7 @@ from toolcell_proto.events import ToolOutput
 from toolcell_proto.permissions import Permissions
 from toolcell_proto.tools import ToolsetSource, ToolsetSpec, ToolSpec
 from toolcell_runtime.ledger import mailbox
+from toolcell_runtime.ledger.connection import BlockingConnection
 from toolcell_runtime.ledger.script import key
 from toolcell_runtime.settings import Ceiling, Settings
 
@@ -251,6 +253,28 @@ def test_event_loops_share_a_client_and_one_that_ends_cancels_only_its_own(ledge
     watched(ledger, 20)
     asyncio.run(call(range(20, 40), 0.7))
     assert sorted(echo(worker, 20)) == [result.output for result in staying.result(60)] == [*range(20)]
+
+
+def test_the_reader_waits_out_an_outage_only_while_something_is_watched(tmp_path, monkeypatch):
+    server, pauses = RedisServer(tmp_path, "--appendfsync", "no"), []
+    try:
+        client = Client(settings=Settings(redis_url=server.url, home=tmp_path))
+        box = client.inner.services.ledger.mailbox
+    finally:
+        server.kill()
+
+    async def pause(_, seconds):
+        pauses.append(threading.current_thread())
+        time.sleep(0.01)
+
+    monkeypatch.setattr(BlockingConnection, "sleep", pause)
+    box.add(watch := mailbox.Watch("finish", "default", "job"))
+    reader = box._reader
+    eventually(lambda: pauses.count(reader) > 2)
+    box.discard(watch)
+    client.close()
+    eventually(lambda: not reader.is_alive())
+    assert (watch.outcome, box._reader) == (None, None)
 
 
 def test_refused_calls_wait_in_one_line_that_holds_up_no_other(ledger, connect):
