@@ -71,12 +71,12 @@ class Child:
         self.fail("crashed", f"it {ending or f'exited with status {code}'}")
 
     def drain(self) -> None:
-        while select.select([self._socket], [], [], 0)[0] and self._read():
+        while _is_readable(self._socket.fileno()) and self._read():
             pass
 
     def read_last_prints(self) -> None:
         for pipe in self._pipes:
-            if select.select([pipe.descriptor], [], [], 0)[0]:
+            if _is_readable(pipe.descriptor):
                 pipe.read()
 
     def take_prints(self) -> list[Frame]:
@@ -142,3 +142,10 @@ class Child:
             self._send_to_worker(frame)
         else:
             raise FrameError
+
+
+def _is_readable(descriptor: int) -> bool:
+    """`select.select` fails from descriptor 1,024 on, which a session's connections can reach."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(0))
