@@ -86,6 +86,8 @@ def test_a_traceback_has_the_cells_lines_and_little_else(kernel):
     [
         ("x = (", 1, "SyntaxError: '(' was never closed\n"),
         ("!true\nx = (", 1, "SyntaxError: '(' was never closed\n"),
+        ("pip install a\nx = (", 1, "SyntaxError: '(' was never closed\n"),
+        ("x = 1\n  pip install a", 1, "IndentationError: unexpected indent\n"),
         ("%%time\nawait x", 1, "SyntaxError: 'await' outside function\n"),
         ("%nonsense", 1, "UsageError: Line magic function `%nonsense` not found.\n"),
         ("%%time\n1 / 0", 1, "ZeroDivisionError: division by zero\n"),
@@ -105,6 +107,43 @@ def test_a_cell_that_fails_says_how_and_the_kernel_goes_on(kernel, code, exit_co
     assert result["stderr"].endswith(ending) and bool(result["stderr"]) == bool(ending)
     assert not re.search("IPython|toolset|asyncio/|ast.py|\x1b", result["stderr"])
     assert kernel.print("import sys; sys.stdin.closed") == "False"
+
+
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        ("%load a.py", "`%run FILE`"),
+        ("%loadpy a.py", "`%run FILE`"),
+        ("%pycat a.py", "`!cat FILE`"),
+        ("%xdel x", "`del NAME`"),
+        ("%save a.py 1", "`%%writefile FILE`"),
+        ("%rerun", "`%history`"),
+    ],
+)
+def test_a_magic_that_needs_ipythons_history_says_what_to_use(kernel, line, remedy):
+    result = kernel.run(f"x = 1\n{line}")
+
+    assert (result["exit_code"], result["stderr"].count("\n")) == (1, 1)
+    assert result["stderr"].startswith(f"UsageError: `{line.split()[0]}` ") and remedy in result["stderr"]
+
+
+@pytest.mark.parametrize(
+    ("code", "printed"),
+    [
+        ("pip install a>=2", "install a>=2"),
+        ("\npip install a\npip3 list  # All.\nprint('''pip install b''')", "install a\nlist\npip install b"),
+        ("python -m pip install a", "install a"),
+        ("!echo 1\nif True:\n    pip install -q 'a; b'\n2", "1\ninstall -q a; b\n2"),
+        ("pip install a \\\n  b\n2", "install a b\n2"),
+        ('"""\npip install a\n"""\npip install b', "install b"),
+    ],
+)
+def test_pip_needs_no_percent_sign(kernel, tmp_path, code, printed):
+    (python := tmp_path / "python").write_text('#!/bin/sh\nshift 2; echo "$@"')
+    python.chmod(0o755)
+    kernel.print(f"import sys; sys.executable = {str(python)!r}")
+
+    assert kernel.print(code) == printed
 
 
 @pytest.mark.parametrize(

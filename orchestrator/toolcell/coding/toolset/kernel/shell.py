@@ -14,11 +14,12 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from types import CodeType, SimpleNamespace
 from typing import Any
 
+from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.text import LSString, SList
 
@@ -26,6 +27,17 @@ from ..output import COMMAND_VARIABLE, SHELL_ARGV, exit_code_of
 from ..session.process import signal_session
 from .display import Formatter, Publisher
 from .tracebacks import print_error, tell
+
+# These need IPython's history, or a prompt to fill in.
+_UNSUPPORTED_MAGICS = {
+    ("load", "loadpy", "pycat"): "use `%run FILE` to run a file, or `!cat FILE` to read it",
+    ("edit", "ed", "logstart", "notebook", "save"): "start a cell with `%%writefile FILE` to write a file",
+    ("macro", "recall", "rep", "rerun"): "send the code again, which `%history` shows",
+    ("xdel",): "use `del NAME`",
+}
+_BARE_PIP = re.compile(
+    r"^([ \t]*)(?:python3? -m )?pip3? +((?:install|uninstall|list|show|freeze)\b(?:.*\\\n)*.*)", re.MULTILINE
+)
 
 
 class Shell(InteractiveShell):  # type: ignore[misc]
@@ -46,6 +58,9 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         self.register_magic_function(self._bash, "cell", "sh")
         self.register_magic_function(lambda line: print(*self.cells[:-1], sep="\n"), "line", "history")
         self.register_magic_function(lambda line: None, "line", "matplotlib")  # Figures are always inline.
+        for names, remedy in _UNSUPPORTED_MAGICS.items():
+            for name in names:
+                self.register_magic_function(_refusal(name, remedy), "line", name)
 
     def _skip(self, *_: object) -> None:
         """These would write to the home folder, start a thread, or change the process at import."""
@@ -104,7 +119,7 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         try:
             with suppress(SyntaxError):  # Most cells are plain Python, and need no translation.
                 tree = self.compile.ast_parse(source, name)
-            source = source if tree else self.transform_cell(source)
+            source = source if tree else _translate_bare_pip(self.transform_cell(source))
         finally:
             self.add_cell(source)
         body = (tree or self.compile.ast_parse(source, name)).body
@@ -191,6 +206,35 @@ class Shell(InteractiveShell):  # type: ignore[misc]
             self.exit_code = status
             tell(f"[The command exited with status {status}.]")
         return output
+
+
+def _refusal(magic: str, remedy: str) -> Callable[[str], None]:
+    def refuse(line: str) -> None:
+        raise UsageError(f"`%{magic}` does not work here, so {remedy}.")
+
+    return refuse
+
+
+def _translate_bare_pip(source: str) -> str:
+    """IPython takes `pip install` for `%pip install` only in a cell of one line.
+
+    A line is changed only if Python rejects it, so one in a string stays as it is.
+    """
+    while commands := {source.count("\n", 0, each.start()) + 1: each for each in _BARE_PIP.finditer(source)}:
+        if not (command := commands.get(_line_of_syntax_error(source))):
+            break
+        indent, arguments = command[1], command[2].replace("\\\n", "")
+        call = f"{indent}get_ipython().run_line_magic('pip', {arguments!r})"
+        source = source[: command.start()] + call + source[command.end() :]
+    return source
+
+
+def _line_of_syntax_error(source: str) -> int:
+    try:
+        ast.parse(source)
+    except SyntaxError as error:
+        return error.lineno or 0
+    return 0
 
 
 async def _evaluate(code: CodeType, namespace: dict[str, Any]) -> Any:
