@@ -121,10 +121,12 @@ class HandLedger:
         retention_seconds=None,
         prompt="Go.",
         folder=None,
+        session_id=None,
         **fields,
     ):
         id = id or self.new_id()
-        toolset = ToolsetSpec(source=ToolsetSource(name="tools", bundle=BUNDLE), tools=())
+        source = ToolsetSource(name="tools", bundle=BUNDLE)
+        toolset = ToolsetSpec(source=source, tools=(), session_id=session_id)
         agent = AgentSpec(model=ModelSpec(name=model), toolsets=(toolset,))
         spec = JobSpec(
             id=id,

@@ -248,3 +248,16 @@ def test_a_jobs_session_ends_with_it_and_its_save_passes_to_the_next_job(ledger)
     worker.beat()
     assert ledger.redis.keys(key("session*")) == []
     assert worker.membership.workspace_heads() == set()
+
+
+def test_a_job_is_refused_a_session_that_is_closed_or_another_tenants(ledger):
+    submit(ledger)
+    with pytest.raises(NotFoundError, match="no session notes"):
+        ledger.submit_job("stranger", session_id="notes")
+    accepted = ledger.submit_job(session_id="notes")
+    ledger.client().end_session("notes")
+
+    with pytest.raises(NotFoundError, match="no session notes"):
+        ledger.submit_job(session_id="notes")
+    assert ledger.submit_job(id=accepted, session_id="notes") == accepted  # As when its key is used again.
+    assert [job.id for job in ledger.client().list_jobs(None, None, None, 9)] == [accepted]

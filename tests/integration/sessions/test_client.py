@@ -40,7 +40,12 @@ def test_a_session_keeps_its_state_and_leaves_its_files(client):
 
     session.files.write("after.txt", "42")
     assert (session.files.read("out.txt"), session.files.read("after.txt")) == (b"41", b"42")
-    for use in (lambda: session.run_python("x"), lambda: client.session(id=session.id), session.fork):
+    for use in (
+        lambda: session.run_python("x"),
+        lambda: client.session(id=session.id),
+        lambda: client.submit(Agent(ScriptedModel("Done."), tools=[session.tools]), "Go."),
+        session.fork,
+    ):
         with pytest.raises(NotFoundError, match="was closed"):
             use()
     session.files.delete()

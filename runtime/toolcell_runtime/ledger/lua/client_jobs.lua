@@ -33,6 +33,7 @@ function ops.submit_job(options, spec)
   check_never_accepted(options.first_sent_ms, retention)
   local earlier = options.after and find_job(options, options.after)
   if earlier and not earlier.finished then refuse('unfinished', earlier.id) end
+  for _, session in ipairs(options.sessions) do find_session(options, session) end
   check_submission(options, #spec)
   check_jobs_in_flight(options.stack, options.tenant)
   for _, bundle in ipairs(options.bundles) do check_bundle(bundle) end
