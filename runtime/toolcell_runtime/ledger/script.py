@@ -83,7 +83,7 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
     "damaged": (DamagedValueError, DAMAGED),
     "deleting": (
         UsageError,
-        "The group {!r} is being deleted. Wait for that, or finish it with `toolcell delete --group`.",
+        "The group {!r} is being deleted. Wait for that, or delete it again to finish.",
     ),
     "full": (
         UnavailableError,
@@ -116,7 +116,7 @@ _REFUSALS: dict[str, tuple[type[ToolcellError], str]] = {
     "no_group": (NotFoundError, "There is no group {!r}. A group ends with its last job. " + _KEPT),
     "no_job": (
         NotFoundError,
-        "There is no job {}. Check the id and the tenant with `toolcell jobs`. " + _KEPT,
+        "There is no job {}. Check the id and the tenant by listing jobs, as with `toolcell jobs`. " + _KEPT,
     ),
     "no_session": (
         NotFoundError,

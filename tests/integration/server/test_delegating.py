@@ -19,6 +19,9 @@ def test_a_sub_agents_call_of_a_callers_tool_is_answered_on_its_parent(bakery, f
     path = f"/jobs/{job}/calls/{request['call_id']}/answer"
     image = {"data": b64encode((PROJECT / "tests/unit/models/images/plain.png").read_bytes()).decode()}
     florist.send("POST", path, 404, json={"output": "stolen"})
+    calls = f"/jobs/{job}/calls/{job}.9.9"
+    assert "`requests`" in bakery.send("POST", f"{calls}/answer", 400, json={"output": 1})["detail"]
+    assert "`pending`" in bakery.send("POST", f"{calls}/approve", 400)["detail"]
     assert "not both" in bakery.send("POST", path, 400, json={"output": 1, "error": "No."})["detail"]
     assert "not base64" in bakery.send("POST", path, 400, json={"images": [{"data": "?"}]})["detail"]
     assert bakery.send("POST", path, json={"output": "cold", "images": [image]})["requests"] == []
