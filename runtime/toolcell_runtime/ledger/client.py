@@ -336,7 +336,11 @@ class LedgerClient:
     async def read_job(self, id: str) -> JobState:
         job = parse(JobReply, await self._run("read_job", job=id))
         events = map(event_adapter().validate_json, await self.values.unpack(job.pending))
-        opened = sorted((event for event in events if isinstance(event, Request)), key=_position)
+        event_ids = dict(zip(job.opened[::2], job.opened[1::2], strict=True))
+        opened = [
+            request.model_copy(update={"id": event_ids.get(request.call_id, "")})
+            for request in sorted((event for event in events if isinstance(event, Request)), key=_position)
+        ]
         pending = tuple(request for request in opened if isinstance(request, ApprovalRequested))
         requests = tuple(request for request in opened if isinstance(request, ToolRequested))
         waiting = min(

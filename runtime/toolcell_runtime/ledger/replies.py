@@ -86,6 +86,8 @@ class JobReply(NamedTuple):
     summary: Json[JobSummary]
     work: list[Json[WorkStatus]]
     pending: list[bytes]
+    opened: list[str]
+    """Each pending call's id, followed by its event's. A request that an older toolcell opened is missing."""
     last_event_id: str
     request_count: int
 

@@ -85,7 +85,7 @@ def test_a_paused_mixed_batch_survives_the_kill_of_every_role(stack, client, too
     eventually(
         lambda: [role.id for role in client.status().roles if role.id in {r.id for r in stack.roles}] == []
     )
-    assert job.pending == [request.model_copy(update={"id": ""})] and job.history()[-1] == request
+    assert job.pending == [request] and job.history()[-1] == request
     assert stack.cli("approve", request.call_id).returncode == 0
 
     ended = Ended(job)

@@ -91,6 +91,22 @@ def test_a_function_is_claimed_once_and_is_unknown_if_its_process_falls_silent(l
     assert [request.call_id for request in client.read_job(job).requests] == [unclaimed]
 
 
+def test_an_open_request_has_the_id_of_its_event_in_each_job_that_shows_it(ledger, roles, cell):
+    nest_call(cell, ask=True)
+    parent = ledger.submit_job()
+    commit_outside(roles[1].take()[0], 1, "agent")
+    [step] = roles[1].take()
+    [asked] = commit_outside(step, 1, "caller")
+
+    for job in (cell.job_id, parent, step.job_id):
+        state = ledger.client().read_job(job)
+        [request] = state.pending + state.requests
+        assert request in ledger.events(job)
+    ledger.client().answer_work(asked.id, CallResult())
+    ledger.client().cancel_job(cell.job_id)
+    assert ledger.redis.keys(key("job", "*", "opened")) == []
+
+
 def test_a_sub_agent_is_in_no_list_and_needs_no_room_under_the_limit_on_jobs(ledger):
     orchestrator, client = ledger.orchestrator(ceiling=Ceiling(jobs=1)), ledger.client()
     job = ledger.submit_job(group="all")

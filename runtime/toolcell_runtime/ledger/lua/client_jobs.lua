@@ -70,6 +70,7 @@ function ops.read_job(options)
     cjson.encode(describe_job(job)),
     job.finished and {} or describe_work_of(job, {}),
     r('HVALS', key('job', job.id, 'pending')),
+    r('HGETALL', key('job', job.id, 'opened')),
     last_event,
     r('HGET', key('job', job.id), 'requests') or 0,
   }

@@ -4,6 +4,7 @@ local JOB_PARTS = {  -- Beside its events and its messages (history.lua).
   'open',  -- The calls that have no result.
   'running',  -- Those of them that the model made, and that have been started.
   'pending', 'decided',  -- Requests, and what has closed them.
+  'opened',  -- The id of each pending request's event.
   'skipped',  -- Pairs of event ids, between which a step has nothing to read.
   'agents',  -- The job of each call of a sub-agent.
   'sessions',  -- The sessions that end with the job.

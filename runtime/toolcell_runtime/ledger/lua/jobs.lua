@@ -76,7 +76,7 @@ local function finish_job(job, status, event, answer)
     if work then end_work(work, result) else record_result({id = open[i], job = job.id, name = open[i + 1]}, result) end
   end
   for _, session in ipairs(r('SMEMBERS', key('job', job.id, 'sessions'))) do end_session(session) end
-  r('DEL', key('job', job.id, 'running'), key('job', job.id, 'pending'))
+  r('DEL', key('job', job.id, 'running'), key('job', job.id, 'pending'), key('job', job.id, 'opened'))
   add_event(job.id, event)
   r('RPUSH', key('job', job.id, 'over'), 1)
   set_status(job, status)
@@ -184,8 +184,7 @@ local function add_nested_call(job, id, work, called, approval)
   work.id = id
   r('SADD', key('children', work.parent), id)
   set_state(work, 'external', 'since', now_us)
-  add_aside(job.id, approval.event)
-  open_request(job, id, approval.event)
+  open_request(job, id, approval.event, add_aside(job.id, approval.event))
   keep_for(approval.seconds, 'approval', id)
 end
 

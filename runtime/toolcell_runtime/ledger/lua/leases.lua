@@ -175,9 +175,10 @@ local function append_event(job, event)
   if event.status then return finish_job(job, event.status, event.json, event.answer) end
   if event.type == 'tool_call' then r('HSET', key('job', job.id, 'open'), event.call_id, event.name) end
   if event.type == 'tool_result' then r('HDEL', key('job', job.id, 'open'), event.call_id) end
-  if event.type == 'approval' or event.type == 'tool_request' then open_request(job, event.call_id, event.json) end
   if event.usage then record_usage(job, event.usage) end
-  return add_event(job.id, event.json)
+  local id = add_event(job.id, event.json)
+  if event.type == 'approval' or event.type == 'tool_request' then open_request(job, event.call_id, event.json, id) end
+  return id
 end
 
 -- Records a summary, or progress towards one. The step goes on.

@@ -6,6 +6,7 @@
 local function add_aside(job_id, event)
   local id = add_event(job_id, event, true)
   if read_record('job', job_id, {'tenant'}) then r('HSETNX', key('job', job_id), 'aside', id) end
+  return id
 end
 
 local function end_aside(job_id, event_id)
@@ -16,9 +17,9 @@ local function end_aside(job_id, event_id)
 end
 
 -- These two add the event to the job's ancestors. Its own job's copy is the caller's to add.
-local function open_request(job, call_id, event)
+local function open_request(job, call_id, event, event_id)
   for depth, each in ipairs(lineage_of(job)) do
-    if depth > 1 then add_aside(each.id, event) end
+    r('HSET', key('job', each.id, 'opened'), call_id, depth > 1 and add_aside(each.id, event) or event_id)
     r('HSET', key('job', each.id, 'pending'), call_id, event)
     r('HINCRBY', key('job', each.id), 'requests', 1)
     notify(each.id)
@@ -34,7 +35,7 @@ local function close_request(call_id, event)
   notify(call_id)
   for depth, each in ipairs(lineage_of(read_job(job_id_of(call_id)))) do
     if depth > 1 then add_aside(each.id, event) end
-    r('HDEL', key('job', each.id, 'pending'), call_id)
+    for _, part in ipairs({'pending', 'opened'}) do r('HDEL', key('job', each.id, part), call_id) end
     if not each.finished then
       announce(each, 'pending')
       if r('EXISTS', key('job', each.id, 'pending')) == 0 then set_status(each, 'running') end
