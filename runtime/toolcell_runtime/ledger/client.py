@@ -309,6 +309,7 @@ class LedgerClient:
     async def submit_job(self, spec: JobSpec, manifest: str | None, history: bytes = b"") -> JobSummary:
         """`history` is the messages that the job starts from, as JSON objects with commas between them."""
         fields = present(stack=self.stack_id, group=spec.group, **job_fields(spec))
+        toolsets = [each for toolset in spec.agent.all_toolsets for each in (toolset, *toolset.calls)]
         draft = self._new_draft(spec.id, "job")
         try:
             record = await self.values.pack(draft, spec.model_dump_json(), [spec.prompt, spec.context])
@@ -325,11 +326,8 @@ class LedgerClient:
             after=spec.after,
             fields=fields,
             manifest=manifest,
-            bundles=[
-                owned(self.tenant, each.source.bundle)
-                for toolset in spec.agent.all_toolsets
-                for each in (toolset, *toolset.calls)
-            ],
+            bundles=[owned(self.tenant, each.source.bundle) for each in toolsets],
+            sessions=[each.session_id for each in toolsets if each.session_id],
             event=started,
             history=history or None,
         )
@@ -338,7 +336,11 @@ class LedgerClient:
     async def read_job(self, id: str) -> JobState:
         job = parse(JobReply, await self._run("read_job", job=id))
         events = map(event_adapter().validate_json, await self.values.unpack(job.pending))
-        opened = sorted((event for event in events if isinstance(event, Request)), key=_position)
+        event_ids = dict(zip(job.opened[::2], job.opened[1::2], strict=True))
+        opened = [
+            request.model_copy(update={"id": event_ids.get(request.call_id, "")})
+            for request in sorted((event for event in events if isinstance(event, Request)), key=_position)
+        ]
         pending = tuple(request for request in opened if isinstance(request, ApprovalRequested))
         requests = tuple(request for request in opened if isinstance(request, ToolRequested))
         waiting = min(

@@ -33,6 +33,7 @@ function ops.submit_job(options, spec)
   check_never_accepted(options.first_sent_ms, retention)
   local earlier = options.after and find_job(options, options.after)
   if earlier and not earlier.finished then refuse('unfinished', earlier.id) end
+  for _, session in ipairs(options.sessions) do find_session(options, session) end
   check_submission(options, #spec)
   check_jobs_in_flight(options.stack, options.tenant)
   for _, bundle in ipairs(options.bundles) do check_bundle(bundle) end
@@ -69,6 +70,7 @@ function ops.read_job(options)
     cjson.encode(describe_job(job)),
     job.finished and {} or describe_work_of(job, {}),
     r('HVALS', key('job', job.id, 'pending')),
+    r('HGETALL', key('job', job.id, 'opened')),
     last_event,
     r('HGET', key('job', job.id), 'requests') or 0,
   }
