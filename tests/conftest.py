@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -24,6 +25,10 @@ _OWN_PREFIXES = (
     "LLAMACPP_",
 )
 _KEPT = ("TOOLCELL_BASE_IMAGE",)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would go over every library that any test imports.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -23,6 +23,7 @@ from toolcell.cli.app import build_app
 from toolcell_runtime.settings import Settings
 
 PAGES = {path.name: path for path in sorted([*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")])}
+SLOW_PAGES = {"code-calls.md", "files.md", "mcp.md", "other-loops.md", "tools.md"}
 
 
 def anchors(page):
@@ -56,7 +57,12 @@ def follow_the_tutorial(folder):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if code_blocks(PAGES[page], "python") and page != "tutorial.md"]
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW_PAGES))
+        for page in PAGES
+        if code_blocks(PAGES[page], "python") and page != "tutorial.md"
+    ],
 )
 def test_a_pages_examples_run(stack, tmp_path, page):
     write_programs(PAGES[page], tmp_path)

@@ -32,6 +32,7 @@ def workspace(shared_backend):
     return Workspace(shared_backend)
 
 
+@pytest.mark.slow
 class TestConformance(WorkspaceBackendSuite):
     @pytest.fixture(autouse=True)
     def _nothing_is_skipped(self, monkeypatch):

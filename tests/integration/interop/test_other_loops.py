@@ -79,6 +79,7 @@ def ask_gemini(url, tools):
         ("gemini", ask_gemini),
     ],
 )
+@pytest.mark.slow
 def test_an_sdk_sends_our_schemas_and_its_call_runs_as_it_came(shop, provider, format, ask):
     provider.expect(Say(calls=[("shop_order", ORDER)]))
     assert shop.call(*ask(provider.url, shop.schemas(format))).output == PLACED

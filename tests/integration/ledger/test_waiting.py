@@ -92,6 +92,7 @@ def connections(ledger):
     return ledger.redis.info("clients")["connected_clients"]
 
 
+@pytest.mark.slow
 def test_hundreds_of_waiting_tasks_cost_a_few_connections_and_no_polling(ledger, connect):
     worker, orchestrator = ledger.worker(slots=4), ledger.orchestrator(slots=400)
     ids, before = [ledger.submit_job() for _ in range(400)], connections(ledger)

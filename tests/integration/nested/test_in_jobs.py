@@ -48,6 +48,7 @@ def assert_each_call_has_one_result(job):
     assert called == answered and len(set(called)) == len(called)
 
 
+@pytest.mark.slow
 def test_on_one_slot_a_cell_makes_200_calls_and_one_that_needs_approval(client, shop):
     job = submit(client, shop, "print(sum(add(n) for n in range(200)))" + TRY_REFUND)
     request = request_of(job)

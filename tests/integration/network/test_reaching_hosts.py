@@ -152,7 +152,6 @@ def test_a_database_client_reaches_no_server_that_the_caller_has_not_granted(wor
     assert error.kind == "denied" and f"--allow network:db.test:{world.redis.port}" in error.message
 
 
-@pytest.mark.slow
 def test_the_gate_is_the_same_under_container_isolation(world):
     tools = world.load(["network"], isolation="container")
 

@@ -58,6 +58,7 @@ def test_a_client_with_another_store_sends_and_receives_large_values(stack, tool
         ]
 
 
+@pytest.mark.slow
 def test_a_map_is_not_refused_for_what_it_has_itself_submitted_ahead(stack, tools_path):
     arguments = ({"text": f"{number:0300000}", "times": 1} for number in range(8))
     results = stack.client("small").load(tools_path).map("repeat", arguments)

@@ -72,6 +72,7 @@ def test_a_library_finds_its_cache_afresh_in_every_call_and_prints_nothing_again
         ("pass", "os.environ['MODE'] = 'set'", False),
     ],
 )
+@pytest.mark.slow
 def test_a_library_sees_a_variable_that_is_set_before_its_import(load, above, inside, is_ahead):
     tools = load(f"""
         BEFORE = os.getenv("MODE")

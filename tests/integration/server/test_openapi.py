@@ -35,14 +35,9 @@ def before_call(context, case, kwargs):
 """
 
 
-@pytest.mark.parametrize(
-    ("phases", "examples"),
-    [
-        ("fuzzing", 12),
-        pytest.param("coverage,fuzzing", 150, marks=[pytest.mark.slow, pytest.mark.timeout(600)]),
-    ],
-)
-def test_schemathesis_finds_no_server_error(server, bakery, session, tmp_path, phases, examples):
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_schemathesis_finds_no_server_error(server, bakery, session, tmp_path):
     workspace = bakery.upload_files({"a.txt": b"a"})
     job = bakery.submit(("add", {"a": 1, "b": 2}), "{{result}}", workspace=workspace)
     bakery.wait_for(job, "result")  # So that its stream ends.
@@ -58,11 +53,11 @@ def test_schemathesis_finds_no_server_error(server, bakery, session, tmp_path, p
             *(
                 f"--header=Authorization: Bearer {TOKENS['bakery']}",
                 f"--checks={checks}",
-                f"--phases={phases}",
+                "--phases=coverage,fuzzing",
                 "--exclude-path=/v1/changes",  # It never ends.
             ),
             *(
-                f"--max-examples={examples}",
+                "--max-examples=150",
                 "--seed=1",
                 "--suppress-health-check=all",
                 "--request-timeout=120",

@@ -6,8 +6,6 @@ import sys
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
-import pytest
-
 PROGRAM = """
 import sys
 from toolcell import Agent, Client, ScriptedModel
@@ -37,7 +35,6 @@ def test_the_working_folders_modules_and_configuration_are_not_used(engine, home
     assert ran.stdout == "3\n", ran.stderr
 
 
-@pytest.mark.slow
 def test_a_role_imports_nothing_from_the_working_folder_while_celery_has_it_on_the_path(tmp_path):
     program = """
 from celery.utils.imports import import_from_cwd

@@ -31,6 +31,7 @@ def receiver():
         yield receiver
 
 
+@pytest.mark.slow
 def test_a_job_with_a_retry_an_approval_and_a_killed_orchestrator_is_one_trace(jaeger, start_stack):
     host = jaeger.url.removeprefix("http://")  # Any server of the test's own will do for the tool to reach.
     stack = start_stack(env=jaeger.env | {"TOOLCELL_LEASE_SECONDS": "3", "TOOLCELL_PRIVATE_HOSTS": host})

@@ -60,6 +60,7 @@ values = st.recursive(
 
 
 @given(values)
+@pytest.mark.slow
 def test_simple_hints_take_a_value_as_they_do_beside_any_other_hint(value):
     text = json.dumps({"value": value}, separators=(",", ":"), ensure_ascii=False)
     for hint in COMMON_HINTS:

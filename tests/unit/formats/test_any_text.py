@@ -107,6 +107,7 @@ QUICK = ("prose", "unclosed <tool_call>", "unclosed values")
 @pytest.mark.parametrize(
     "kind", [kind if kind in QUICK else pytest.param(kind, marks=pytest.mark.slow) for kind in LONG_REPLIES]
 )
+@pytest.mark.slow
 def test_ten_megabytes_are_gone_over_only_a_few_times(kind, work_for):
     text = long_reply(kind, 10_000_000)
     for chunks in ([text], pieces(text, 1000)):

@@ -10,6 +10,7 @@ from tests.support.browser import sign_in
 from tests.support.stack import eventually
 
 
+@pytest.mark.slow
 def test_each_call_of_a_batch_shows_its_own_state(page, visit, submit):
     visit(submit([("pay", {"note": "one"}), ("pay", {"seconds": 50}), ("pay", {"note": "three"})], "Done."))
     expect(states(page)).to_have_text(["needs approval"] * 3)

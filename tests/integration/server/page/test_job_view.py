@@ -12,6 +12,7 @@ from tests.support.stack import eventually
 from toolcell import Agent, ScriptedModel, code_tools
 
 
+@pytest.mark.slow
 def test_failures_show_their_code_details_prints_and_whether_they_may_have_run(page, visit, submit):
     visit(submit([("wire", {}), ("flaky", {})], "Done.", approval={"wire": "allow"}))
     expect(states(page)).to_have_text(["timed out, may have run", "failed"])
