@@ -175,7 +175,13 @@ class Shell(InteractiveShell):  # type: ignore[misc]
 
     def _pip(self, line: str) -> None:
         """With no shell, which would take `pandas>=2` for a redirection."""
-        self._run([sys.executable, "-m", "pip", *shlex.split(line, comments=True)])
+        lexer = shlex.shlex(line, posix=True, punctuation_chars=";")
+        lexer.whitespace_split = True
+        if ";" in (words := list(lexer)):  # The words of the next statement would be installed as packages.
+            raise UsageError("`pip` needs a line of its own. Move what follows the `;` to the next line.")
+        if words[:1] == ["uninstall"]:
+            words.append("--yes")  # Nobody is there to confirm.
+        self._run([sys.executable, "-m", "pip", *words])
 
     def _bash(self, line: str, cell: str) -> None:
         if line.strip():
