@@ -197,7 +197,7 @@ class AsyncJob:
         if not (is_open and await self._ledger.answer_work(call_id, result)):
             raise UsageError(
                 f"Call {call_id!r:.80} is not waiting for an answer. It may have one already. "
-                f"Those that wait are in the job's `requests`, which `toolcell status {self.id}` also lists."
+                f"Use a `call_id` from the job's `requests`, which `toolcell status {self.id}` also lists."
             )
 
     async def cancel(self) -> None:
@@ -319,7 +319,7 @@ class AsyncJob:
                 )
             raise UsageError(
                 f"Call {call_id[:80]!r} is not waiting for a decision. "
-                f"Those that wait are in the job's `pending`, which `toolcell status {self.id}` also lists."
+                f"Use a `call_id` from the job's `pending`, which `toolcell status {self.id}` also lists."
             )
         decision = ApprovalDecided(
             call_id=call_id,
