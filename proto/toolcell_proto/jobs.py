@@ -53,6 +53,12 @@ class AgentSpec(Message):
         """Its own toolsets and those of its sub-agents."""
         return [toolset for _, agent in self.walk() for toolset in agent.toolsets]
 
+    @property
+    def session_ids(self) -> list[str]:
+        """The sessions that its tools were taken from, and not those that a job opens for itself."""
+        toolsets = (each for toolset in self.all_toolsets for each in (toolset, *toolset.calls))
+        return [each.session_id for each in toolsets if each.session_id]
+
 
 class SubAgent(Message):
     name: str

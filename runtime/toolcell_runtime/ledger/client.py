@@ -309,7 +309,6 @@ class LedgerClient:
     async def submit_job(self, spec: JobSpec, manifest: str | None, history: bytes = b"") -> JobSummary:
         """`history` is the messages that the job starts from, as JSON objects with commas between them."""
         fields = present(stack=self.stack_id, group=spec.group, **job_fields(spec))
-        toolsets = [each for toolset in spec.agent.all_toolsets for each in (toolset, *toolset.calls)]
         draft = self._new_draft(spec.id, "job")
         try:
             record = await self.values.pack(draft, spec.model_dump_json(), [spec.prompt, spec.context])
@@ -326,8 +325,12 @@ class LedgerClient:
             after=spec.after,
             fields=fields,
             manifest=manifest,
-            bundles=[owned(self.tenant, each.source.bundle) for each in toolsets],
-            sessions=[each.session_id for each in toolsets if each.session_id],
+            bundles=[
+                owned(self.tenant, each.source.bundle)
+                for toolset in spec.agent.all_toolsets
+                for each in (toolset, *toolset.calls)
+            ],
+            sessions=spec.agent.session_ids,
             event=started,
             history=history or None,
         )

@@ -35,7 +35,7 @@ async def retry_job(ledger: LedgerClient, id: str) -> str | None:
     text = spec.model_copy(update={"trace": retried.next_trace}).model_dump_json()
     record = await ledger.values.pack(account, text, [spec.prompt, spec.context])
     event = await histories.pack_event(account, retried)
-    retry = partial(run, "retry_job", record, ending=ending.id, event=event)
+    retry = partial(run, "retry_job", record, ending=ending.id, event=event, sessions=spec.agent.session_ids)
     while not (reply := await admit(ledger.connection, (ledger.tenant, "retry"), retry, ledger.on_busy)):
         await ledger.connection.sleep(_SAVING_SECONDS)
     return None if reply == 1 else str(reply, "utf-8")

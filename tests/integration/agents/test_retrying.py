@@ -38,6 +38,16 @@ def test_a_retry_goes_on_without_repeating_a_call(client, provider, tools, model
     assert job.files.read("log.txt") == b"once\n" and result.usage.requests == 2
 
 
+def test_a_job_is_retried_only_while_the_session_that_it_was_given_is_open(client, provider):
+    provider.expect(REFUSAL, REFUSAL)
+    with client.session() as session:
+        job = client.submit(Agent(CLAUDE, tools=[session.tools]), "Go.")
+        assert not retried(job).ok
+
+    with pytest.raises(UsageError, match=f"its session {session.id} has ended"):
+        job.retry()
+
+
 def test_watchers_and_keys_see_the_new_outcome(client, provider):
     provider.expect(REFUSAL, Say("Done."))
     job = client.submit(Agent(CLAUDE), "Go.", key="watched")

@@ -36,6 +36,10 @@ function ops.retry_job(options, spec)
   if last[1] ~= options.ending then return 1 end  -- This was sent twice, or another client came first.
   local obstacle = obstacle_to_retry(job)
   if obstacle then return obstacle end
+  for _, id in ipairs(options.sessions) do
+    local session = read_session(id)
+    if not session or session.ended then return 'its session ' .. id .. ' has ended. Submit it anew, with an open one' end
+  end
   check_group_is_open(job.tenant, job.group)
   local spent = spent_budget(job.tenant, job.group)
   if spent then refuse('budget_spent', spent) end
