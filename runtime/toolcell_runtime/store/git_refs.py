@@ -18,6 +18,12 @@ def current_ref(git_folder: Path) -> str | None:
     return head.removeprefix("ref: ") if head.startswith("ref: refs/") else None
 
 
+def worktree_refs(git_folder: Path) -> set[str]:
+    """The branches that are checked out in other worktrees. One that only a sandbox had does not count."""
+    worktrees = (each for each in git_folder.glob("worktrees/*") if (each / _read(each / "gitdir")).is_file())
+    return {ref for each in worktrees if (ref := current_ref(each))}
+
+
 def current_commit(git_folder: Path) -> str | None:
     """None before the first commit."""
     if not (ref := current_ref(git_folder)):

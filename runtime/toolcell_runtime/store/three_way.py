@@ -20,7 +20,14 @@ from toolcell_runtime.store.git_history import (
     read_stashes,
     show_packed_branches,
 )
-from toolcell_runtime.store.git_refs import GIT_FOLDER, GIT_OBJECT, current_ref, packed_refs
+from toolcell_runtime.store.git_refs import (
+    GIT_FOLDER,
+    GIT_OBJECT,
+    current_ref,
+    packed_refs,
+    parse_packed_refs,
+    worktree_refs,
+)
 from toolcell_runtime.store.manifest import Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
 from toolcell_runtime.store.originals import is_as_copied, is_refreshed_index
@@ -149,6 +156,7 @@ class ThreeWayMerge:
         """A repository's index, HEAD and current branch, if the user has changed any of them.
 
         They stay together. With some from each side, the next commit would undo one side's work.
+        The branches of the user's other worktrees always stay, since their files would not follow.
         """
         match = _GIT_INDEX.fullmatch(index)
         if not match or not (self._folder / match["repository"] / "HEAD").is_file():
@@ -164,7 +172,26 @@ class ThreeWayMerge:
                 packed = [f"{repository}/packed-refs"]
         watched = paths if self._was_only_packed(paths[-1]) else paths + packed
         is_changed = any(self._exists(path) and not self._is_unchanged(path) for path in watched)
-        return paths + packed if is_changed else []
+        elsewhere = worktree_refs(self._folder / repository)
+        held = [f"{repository}/{each}" for each in elsewhere]
+        if self._would_repack(repository, elsewhere):
+            return [*held, *paths, f"{repository}/packed-refs"]
+        is_shared = any(
+            self._read_latest(f"{repository}/HEAD") == os.fsencode(f"ref: {each}\n") for each in elsewhere
+        )
+        return held + paths + packed if is_changed or is_shared else held
+
+    def _would_repack(self, repository: str, refs: Collection[str]) -> bool:
+        """Whether the workspace's packed refs would move or delete one of these."""
+        path = f"{repository}/packed-refs"
+        ours = {ref: commit for ref in refs if (commit := self._packed_commit(f"{repository}/{ref}"))}
+        if not ours or self._latest.entries.get(path) in (None, self._last.entries.get(path)):
+            return False
+        return not ours.items() <= parse_packed_refs(self._read_latest(path)).items()
+
+    def _read_latest(self, path: str) -> bytes:
+        contents = self._latest.contents(self._store, self._latest.entries.keys() & {path})
+        return b"".join(chunk for _, chunks in contents for chunk in chunks)
 
     def _was_only_packed(self, path: str) -> bool:
         """Whether the user has packed a ref without moving it, and the workspace's can take over from it."""

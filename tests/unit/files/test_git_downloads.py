@@ -428,3 +428,44 @@ def test_a_branch_that_the_user_only_packed_moves_on(project, start):
     project.download("echo more >a; git commit -qam more")
 
     assert shell(project.mine, f"{STATE}; git branch") == "## main\nmore\n* main\n"
+
+
+@pytest.mark.parametrize("mine", [":", "git gc -q"])
+@pytest.mark.parametrize("theirs", [":", "git switch -q main", "git switch -q main; git gc -q"])
+def test_a_branch_does_not_move_while_another_worktree_has_it(project, mine, theirs):
+    project.upload(f"{REPOSITORY}; git branch f; {mine}")
+    shell(project.mine, "git worktree add -q ../tree f")
+    project.download(f"git switch -q f; {COMMIT}; {theirs}")
+
+    assert shell(project.mine / "../tree", STATE) == "## f\none\n"
+    assert shell(project.mine, "git branch --show-current; git diff --cached") == "main\n"
+    assert shell(project.mine, "git log -1 --format=%s f.from-workspace") == "theirs\n"
+
+
+def test_a_branch_that_was_set_aside_does_not_move_while_another_worktree_has_it(project):
+    project.upload(REPOSITORY)
+    shell(project.mine, "echo mine >b; git commit -qam mine")
+    project.download(COMMIT)
+    shell(project.mine, "git worktree add -q ../tree main.from-workspace")
+    project.download("echo more >a; git commit -qam more")
+
+    assert shell(project.mine / "../tree", STATE) == "## main.from-workspace\ntheirs\n"
+    assert shell(project.mine, "git log -1 --format=%s main.from-workspace-2") == "more\n"
+
+
+@pytest.mark.parametrize("mine", [":", "git gc -q"])
+@pytest.mark.parametrize("theirs", [":", "git gc -q"])
+def test_work_in_another_worktree_does_not_hold_the_checkout_back(project, mine, theirs):
+    project.upload(f"{REPOSITORY}; git worktree add -q ../tree; {mine}")
+    shell(project.mine / "../tree", "echo mine >b; git commit -qam mine")
+    project.download(f"{COMMIT}; {theirs}")
+
+    assert shell(project.mine, f"{STATE}; cd ../tree; {STATE}") == "## main\ntheirs\n## tree\nmine\n"
+
+
+def test_a_worktree_that_only_the_sandbox_had_holds_no_branch(project):
+    project.upload(REPOSITORY)
+    project.download("git worktree add -q ../tree; rm -r ../tree")
+    project.download(f"git worktree prune; git switch -q tree; {COMMIT}")
+
+    assert shell(project.mine, STATE) == "## tree\ntheirs\n"
