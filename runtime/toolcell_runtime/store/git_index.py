@@ -5,6 +5,7 @@ skip-worktree, and a download takes the mark off again.
 """
 
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -15,6 +16,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from toolcell_runtime.store.git_refs import common_folder, current_commit
+
+_SHA256 = re.compile(rb'^\s*objectformat\s*=\s*"?sha256', re.IGNORECASE | re.MULTILINE)
+_SHA256_CONFIG = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n"
 
 
 class Staged(NamedTuple):
@@ -66,7 +70,8 @@ class GitIndex:
             shutil.copyfile(self.file, copy.file)
             option = "--skip-worktree" if skip else "--no-skip-worktree"
             listing = b"".join(os.fsencode(name) + b"\0" for name in names)
-            output = copy._git("update-index", option, "-z", "--stdin", stdin=listing)
+            # A split copy could depend on a new shared index, which is not kept.
+            output = copy._git("update-index", "--no-split-index", option, "-z", "--stdin", stdin=listing)
             return None if output is None else copy.file.read_bytes()
 
     def uncommitted(self) -> set[Path] | None:
@@ -86,12 +91,20 @@ class GitIndex:
     def _names(self) -> bytes:
         return b"\0" + (self._git("ls-files", "-z") or b"")
 
+    def _uses_sha256(self) -> bool:
+        config = common_folder(self._git_folder) / "config"
+        return config.is_file() and bool(_SHA256.search(config.read_bytes()))
+
     def _git(self, *arguments: str, head: str | None = None, stdin: bytes = b"") -> bytes | None:
         # A repository's config can name programs for Git to run, and a tool may have written it.
         # So Git works in an empty repository, which borrows only the index and the objects.
         with tempfile.TemporaryDirectory() as empty:
             Path(empty, "refs").mkdir()
             Path(empty, "HEAD").write_bytes(os.fsencode(head or "ref: refs/heads/main") + b"\n")
+            if self._uses_sha256():
+                Path(empty, "config").write_text(_SHA256_CONFIG)
+            for shared in self._git_folder.absolute().glob("sharedindex.*"):  # The rest of a split index.
+                Path(empty, shared.name).symlink_to(shared)
             env = {
                 "PATH": os.environ.get("PATH", os.defpath),
                 "GIT_DIR": empty,
@@ -109,9 +122,8 @@ class GitIndex:
 def stages_the_same(index: Path, other: bytes) -> bool:
     """Whether an index holds the same files as a workspace's with this content, which may have more marks."""
     with tempfile.TemporaryDirectory() as name:
-        (folder := Path(name)).joinpath("objects").mkdir()
-        (folder / "index").write_bytes(other)
-        theirs, ours = GitIndex(folder, folder).entries(), GitIndex(folder, index.parent).entries()
+        (copy := Path(name, "index")).write_bytes(other)
+        theirs, ours = (GitIndex(index.parent, index.parent, file).entries() for file in (copy, index))
     if theirs is None or ours is None or len(theirs) != len(ours):
         return False
     return all(own in (entry, entry.unskipped()) for own, entry in zip(ours, theirs, strict=True))

@@ -8,7 +8,8 @@ from pathlib import Path
 GIT_FOLDER = r"(?P<repository>(.*/)?\.git(/modules/.+?)?)"
 """A pattern for the folder of Git's own files, a submodule's included."""
 GIT_FILE = re.compile(GIT_FOLDER + "/.+")
-GIT_OBJECT = re.compile(GIT_FOLDER + "/objects/.+")
+GIT_OBJECT = re.compile(GIT_FOLDER + r"/(objects/.+|sharedindex\.\w+)")
+"""Named by its content, and needed by whatever refers to it. So is the shared part of a split index."""
 _PACKED_REF = re.compile(r"^([0-9a-f]{40,64}) (refs/[^\0\n]+)$", re.MULTILINE)
 
 

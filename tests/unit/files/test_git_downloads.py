@@ -469,3 +469,25 @@ def test_a_worktree_that_only_the_sandbox_had_holds_no_branch(project):
     project.download(f"git worktree prune; git switch -q tree; {COMMIT}")
 
     assert shell(project.mine, STATE) == "## tree\ntheirs\n"
+
+
+FORMATS = {
+    "SHA-256": f"export GIT_DEFAULT_HASH=sha256; {REPOSITORY}",
+    "split index": f"{REPOSITORY}; git config core.splitIndex true; git update-index --split-index",
+}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_left_out_link_survives_in_any_format_of_index(project, format):
+    project.upload(f"ln -s /x kept; {FORMATS[format]}")
+    for _ in range(2):
+        shell(project.mine, "touch -d yesterday b; git status")
+        project.download("echo more >>a; git commit -qam theirs")
+        assert shell(project.mine, f"{STATE}; git diff --name-only HEAD~; {MARKS}") == "## main\ntheirs\na\n"
+
+
+def test_no_mark_comes_back_in_an_index_that_a_tool_split(project):
+    project.upload(f"ln -s /x kept; {REPOSITORY}")
+    project.download(f"{COMMIT}; git update-index --split-index")
+
+    assert shell(project.mine, f"{STATE}; {MARKS}") == "## main\ntheirs\n"
