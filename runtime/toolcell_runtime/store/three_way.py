@@ -176,16 +176,26 @@ class ThreeWayMerge:
         held = [f"{repository}/{each}" for each in elsewhere]
         if self._would_repack(repository, elsewhere):
             return [*held, *paths, f"{repository}/packed-refs"]
-        is_shared = any(
-            self._read_latest(f"{repository}/HEAD") == os.fsencode(f"ref: {each}\n") for each in elsewhere
-        )
-        return held + paths + packed if is_changed or is_shared else held
+        theirs = os.fsdecode(self._read_latest(f"{repository}/HEAD")).strip().removeprefix("ref: ")
+        cannot_follow = theirs in elsewhere or self._stays_behind(repository, theirs)
+        return held + paths + packed if is_changed or cannot_follow else held
+
+    def _stays_behind(self, repository: str, ref: str) -> bool:
+        """Whether the workspace has this branch only in packed refs that cannot replace the user's."""
+        path = f"{repository}/packed-refs"
+        if not ref.startswith("refs/") or f"{repository}/{ref}" in self._latest.entries:
+            return False
+        is_users = self._exists(path) and not (self._is_unchanged(path) or self._holds(self._latest, path))
+        return is_users and self._has_news(path)
+
+    def _has_news(self, path: str) -> bool:
+        return self._latest.entries.get(path) not in (None, self._last.entries.get(path))
 
     def _would_repack(self, repository: str, refs: Collection[str]) -> bool:
         """Whether the workspace's packed refs would move or delete one of these."""
         path = f"{repository}/packed-refs"
         ours = {ref: commit for ref in refs if (commit := self._packed_commit(f"{repository}/{ref}"))}
-        if not ours or self._latest.entries.get(path) in (None, self._last.entries.get(path)):
+        if not (ours and self._has_news(path)):
             return False
         return not ours.items() <= parse_packed_refs(self._read_latest(path)).items()
 

@@ -491,3 +491,14 @@ def test_no_mark_comes_back_in_an_index_that_a_tool_split(project):
     project.download(f"{COMMIT}; git update-index --split-index")
 
     assert shell(project.mine, f"{STATE}; {MARKS}") == "## main\ntheirs\n"
+
+
+@pytest.mark.parametrize(("switch", "branch"), [(":", "main"), ("git switch -qc f", "f")])
+def test_the_checkout_does_not_follow_a_branch_in_packed_refs_that_were_set_aside(project, switch, branch):
+    project.upload(REPOSITORY)
+    shell(project.mine, "git tag v; git pack-refs")
+    project.download(f"{switch}; {COMMIT}; git gc -q")
+
+    assert shell(project.mine, f"{STATE}; git log -1 --format=%s {branch}.from-workspace") == (
+        "## main\n M a\none\ntheirs\n"
+    )
