@@ -8,7 +8,8 @@ from pathlib import Path
 GIT_FOLDER = r"(?P<repository>(.*/)?\.git(/modules/.+?)?)"
 """A pattern for the folder of Git's own files, a submodule's included."""
 GIT_FILE = re.compile(GIT_FOLDER + "/.+")
-GIT_OBJECT = re.compile(GIT_FOLDER + "/objects/.+")
+GIT_OBJECT = re.compile(GIT_FOLDER + r"/(objects/.+|sharedindex\.\w+)")
+"""Named by its content, and needed by whatever refers to it. So is the shared part of a split index."""
 _PACKED_REF = re.compile(r"^([0-9a-f]{40,64}) (refs/[^\0\n]+)$", re.MULTILINE)
 
 
@@ -16,6 +17,12 @@ def current_ref(git_folder: Path) -> str | None:
     """The branch that is checked out, as in `refs/heads/main`."""
     head = _read(git_folder / "HEAD")
     return head.removeprefix("ref: ") if head.startswith("ref: refs/") else None
+
+
+def worktree_refs(git_folder: Path) -> set[str]:
+    """The branches that are checked out in other worktrees. One that only a sandbox had does not count."""
+    worktrees = (each for each in git_folder.glob("worktrees/*") if (each / _read(each / "gitdir")).is_file())
+    return {ref for each in worktrees if (ref := current_ref(each))}
 
 
 def current_commit(git_folder: Path) -> str | None:

@@ -428,3 +428,77 @@ def test_a_branch_that_the_user_only_packed_moves_on(project, start):
     project.download("echo more >a; git commit -qam more")
 
     assert shell(project.mine, f"{STATE}; git branch") == "## main\nmore\n* main\n"
+
+
+@pytest.mark.parametrize("mine", [":", "git gc -q"])
+@pytest.mark.parametrize("theirs", [":", "git switch -q main", "git switch -q main; git gc -q"])
+def test_a_branch_does_not_move_while_another_worktree_has_it(project, mine, theirs):
+    project.upload(f"{REPOSITORY}; git branch f; {mine}")
+    shell(project.mine, "git worktree add -q ../tree f")
+    project.download(f"git switch -q f; {COMMIT}; {theirs}")
+
+    assert shell(project.mine / "../tree", STATE) == "## f\none\n"
+    assert shell(project.mine, "git branch --show-current; git diff --cached") == "main\n"
+    assert shell(project.mine, "git log -1 --format=%s f.from-workspace") == "theirs\n"
+
+
+def test_a_branch_that_was_set_aside_does_not_move_while_another_worktree_has_it(project):
+    project.upload(REPOSITORY)
+    shell(project.mine, "echo mine >b; git commit -qam mine")
+    project.download(COMMIT)
+    shell(project.mine, "git worktree add -q ../tree main.from-workspace")
+    project.download("echo more >a; git commit -qam more")
+
+    assert shell(project.mine / "../tree", STATE) == "## main.from-workspace\ntheirs\n"
+    assert shell(project.mine, "git log -1 --format=%s main.from-workspace-2") == "more\n"
+
+
+@pytest.mark.parametrize("mine", [":", "git gc -q"])
+@pytest.mark.parametrize("theirs", [":", "git gc -q"])
+def test_work_in_another_worktree_does_not_hold_the_checkout_back(project, mine, theirs):
+    project.upload(f"{REPOSITORY}; git worktree add -q ../tree; {mine}")
+    shell(project.mine / "../tree", "echo mine >b; git commit -qam mine")
+    project.download(f"{COMMIT}; {theirs}")
+
+    assert shell(project.mine, f"{STATE}; cd ../tree; {STATE}") == "## main\ntheirs\n## tree\nmine\n"
+
+
+def test_a_worktree_that_only_the_sandbox_had_holds_no_branch(project):
+    project.upload(REPOSITORY)
+    project.download("git worktree add -q ../tree; rm -r ../tree")
+    project.download(f"git worktree prune; git switch -q tree; {COMMIT}")
+
+    assert shell(project.mine, STATE) == "## tree\ntheirs\n"
+
+
+FORMATS = {
+    "SHA-256": f"export GIT_DEFAULT_HASH=sha256; {REPOSITORY}",
+    "split index": f"{REPOSITORY}; git config core.splitIndex true; git update-index --split-index",
+}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_left_out_link_survives_in_any_format_of_index(project, format):
+    project.upload(f"ln -s /x kept; {FORMATS[format]}")
+    for _ in range(2):
+        shell(project.mine, "touch -d yesterday b; git status")
+        project.download("echo more >>a; git commit -qam theirs")
+        assert shell(project.mine, f"{STATE}; git diff --name-only HEAD~; {MARKS}") == "## main\ntheirs\na\n"
+
+
+def test_no_mark_comes_back_in_an_index_that_a_tool_split(project):
+    project.upload(f"ln -s /x kept; {REPOSITORY}")
+    project.download(f"{COMMIT}; git update-index --split-index")
+
+    assert shell(project.mine, f"{STATE}; {MARKS}") == "## main\ntheirs\n"
+
+
+@pytest.mark.parametrize(("switch", "branch"), [(":", "main"), ("git switch -qc f", "f")])
+def test_the_checkout_does_not_follow_a_branch_in_packed_refs_that_were_set_aside(project, switch, branch):
+    project.upload(REPOSITORY)
+    shell(project.mine, "git tag v; git pack-refs")
+    project.download(f"{switch}; {COMMIT}; git gc -q")
+
+    assert shell(project.mine, f"{STATE}; git log -1 --format=%s {branch}.from-workspace") == (
+        "## main\n M a\none\ntheirs\n"
+    )
