@@ -2,9 +2,6 @@
 
 import tempfile
 from collections.abc import Sequence
-from typing import IO
-
-from docker import DockerClient
 
 from toolcell_workers.engine.connection import PROGRAMS_LABEL, connect_docker, engine_errors
 from toolcell_workers.engine.debian_root import write_root
@@ -15,10 +12,6 @@ def build_debian_base(tag: str, extra_packages: Sequence[str] = (), mirror: str 
     with tempfile.TemporaryFile() as archive:
         write_root(archive, extra_packages, mirror)
         archive.seek(0)
-        import_root(docker, archive, tag)
-
-
-@engine_errors("Docker could not import the base image")
-def import_root(docker: DockerClient, archive: IO[bytes], tag: str) -> None:
-    docker.api.import_image_from_data(archive, repository=tag, changes=[f"LABEL {PROGRAMS_LABEL}=1"])
-    docker.images.get(tag)
+        with engine_errors("Docker could not import the base image"):
+            docker.api.import_image_from_data(archive, repository=tag, changes=[f"LABEL {PROGRAMS_LABEL}=1"])
+            docker.images.get(tag)
