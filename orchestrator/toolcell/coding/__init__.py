@@ -20,6 +20,9 @@ _ONLY_CLEAN = ("execution.py", "preloading.py", "programs.py", "script.py")
 _ONLY_SESSION = ("kernel/", "session/")
 _ONLY_CALLING = ("calls.py", "relay.py")
 _KERNEL_PACKAGES = ("cloudpickle<4,>=3", "ipython", "pip")
+# IPython requires Jedi, which the kernel never uses. Later releases have 4,000 more files, which make the
+# image much slower to build. The user's packages might need one of those, so this is only for having none.
+_SMALL_JEDI = "jedi<0.20"
 _MODULES = {
     "beautifulsoup4": "bs4",
     "matplotlib": "matplotlib.pyplot",
@@ -125,6 +128,8 @@ def _pack(tools: CodeTools, **options: Unpack[Options]) -> tuple[ToolsetSource, 
     sources |= {name: text.encode() for name, text in _write_files(tools).items()}
     source, archive = pack_files("code", sources, **options)
     extra = _KERNEL_PACKAGES if tools.is_session else ("pip",) * ("packages" in tools.grants)
+    if tools.is_session and not tools.packages:
+        extra += (_SMALL_JEDI,)
     fields = {"has_kernel": tools.is_session, "preload": True}
     fields["bound_secrets_only"] = any(grant.startswith("secret:") for grant in tools.grants)
     return source.model_copy(
