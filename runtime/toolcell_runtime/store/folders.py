@@ -123,9 +123,7 @@ def read_path(
                 yield prefix + inner, FOLDER._replace(mode=copy_mode(child.stat()))
             elif child.is_file(follow_symlinks=False):
                 yield prefix + inner, _file(prefix + inner, Path(child), omissions)
-            elif child.is_symlink() and (
-                target := confine_link(inner, str(Path(child).readlink()), str(root))
-            ):
+            elif child.is_symlink() and (target := confine_link(inner, read_link(Path(child)), str(root))):
                 yield prefix + inner, Entry("link", target=target)
             else:
                 omissions.specials.add(prefix + inner)
@@ -150,6 +148,10 @@ def mark_left_out(checkout: Checkout, sources: dict[str, Source], omissions: Omi
         sources[checkout.index_path] = Substitute(checkout.git_index.file, content)
     else:
         omissions.tracked |= {checkout.prefix + name for name in names}
+
+
+def read_link(path: Path) -> str:
+    return os.readlink(path)  # noqa: PTH115 - A `Path` would drop "./" and a final "/".
 
 
 def copy_mode(status: os.stat_result) -> int:

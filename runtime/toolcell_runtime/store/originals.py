@@ -18,7 +18,7 @@ def is_as_copied(path: Path, entry: Entry | None) -> bool:
         return False
     if entry.kind == "file":  # Copying keeps a file's time, so most files need not be read.
         return path.is_file() and (path.stat().st_mtime_ns == entry.modified_ns or _holds(path, entry))
-    if entry.kind == "link":  # An upload normalises a link's target.
+    if entry.kind == "link":  # An upload may respell a link's target.
         return os.path.normpath(path.parent / path.readlink()) == os.path.normpath(path.parent / entry.target)
     return path.is_dir()
 

@@ -44,12 +44,18 @@ def confine_link(path: str, target: str, root: str) -> str | None:
     """A target for the link at `path` under `root` that cannot lead outside it, or None if there is none.
 
     The result has `..` only at its start, where it passes through real folders. So it stays inside even
-    if it leads through other links, as long as those were confined too.
+    if it leads through other links, as long as those were confined too. A target that is
+    already of that form keeps its spelling, which Git tracks.
     """
     reached = absolute_target(path, target, root)
     if not f"{reached}/".startswith(f"{root.rstrip('/')}/") or "\0" in target:
         return None
-    confined = posixpath.relpath(reached, posixpath.join(root, posixpath.dirname(path)))
+    names = [name for name in target.split("/") if name not in ("", ".")]
+    climbs = names.count("..")
+    if target and not target.startswith("/") and climbs <= path.count("/") and ".." not in names[climbs:]:
+        confined = target
+    else:
+        confined = posixpath.relpath(reached, posixpath.join(root, posixpath.dirname(path)))
     return confined if len(as_bytes(confined)) <= MAX_PATH_BYTES else None
 
 

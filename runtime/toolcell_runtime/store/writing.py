@@ -13,7 +13,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from toolcell_proto.errors import UsageError
-from toolcell_runtime.store.folders import GIT_LOCK, is_credential
+from toolcell_runtime.store.folders import GIT_LOCK, is_credential, read_link
 from toolcell_runtime.store.git_controls import controls_git
 from toolcell_runtime.store.git_index import clear_new_marks
 from toolcell_runtime.store.git_refs import GIT_FILE, GIT_OBJECT
@@ -162,7 +162,7 @@ def _write_links(folder: Path, targets: Mapping[str, str], saved: _SavedPaths) -
         is_kept = (
             (folder / path).is_file() and not (folder / path).is_symlink() and is_credential(folder, path)
         )
-        is_there = (folder / path).is_symlink() and str((folder / path).readlink()) == targets[path]
+        is_there = (folder / path).is_symlink() and read_link(folder / path) == targets[path]
         if path in saved.git_controls and not is_there:
             logger.warning(_KEPT_FROM_GIT, name_some([path]), name_some([path + BESIDE]))
             is_kept = True
