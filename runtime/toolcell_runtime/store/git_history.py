@@ -7,10 +7,18 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from toolcell_runtime.store.git_index import GitIndex, find_git_folder
-from toolcell_runtime.store.git_refs import GIT_FOLDER, find_commit, packed_refs, parse_packed_refs
+from toolcell_runtime.store.git_refs import (
+    GIT_FOLDER,
+    current_ref,
+    find_commit,
+    packed_refs,
+    parse_packed_refs,
+    worktree_refs,
+)
 from toolcell_runtime.store.manifest import Entry, Manifest
 from toolcell_runtime.store.objects import FileStore, sha256
 from toolcell_runtime.store.paths import as_text, name_some
@@ -97,16 +105,18 @@ def show_packed_branches(
     folder: Path,
     known: Iterable[Manifest],
     before: Mapping[str, str],
-) -> None:
+) -> dict[str, Entry]:
     """Give a name to each branch in the workspace's packed refs, at `path`, that the user's refs hide.
 
     It passes over a branch that has not moved since a `known` version, or since the packed refs `before`.
+    Returns the loose refs that it wrote for branches that are new here.
     """
     repository = path.rpartition("/")[0]
     git_folder = folder / repository
     if not git_folder.is_dir():  # A worktree's is a file, so the workspace's whole folder was set aside.
-        return
-    here = packed_refs(git_folder)
+        return {}
+    here, created = packed_refs(git_folder), {}
+    checked_out = {current_ref(git_folder), *worktree_refs(git_folder)}  # Perhaps with no commit yet.
     [content] = (b"".join(chunks) for _, chunks in latest.contents(store, [path]))
     for ref, commit in parse_packed_refs(content).items():
         loose = f"{repository}/{ref}"
@@ -115,18 +125,20 @@ def show_packed_branches(
         is_old = any(is_ref_to(each.entries.get(loose), commit) for each in known)
         if is_old or commit in (before.get(ref), find_commit(git_folder, ref, here)):
             continue
-        name = next(
-            each for each in names_beside(ref) if find_commit(git_folder, each, here) in (None, commit)
-        )
+        names = names_beside(ref) if ref in checked_out else chain([ref], names_beside(ref))
+        name = next(each for each in names if find_commit(git_folder, each, here) in (None, commit))
         shown, shown_beside = (name_some([each.removeprefix("refs/heads/")]) for each in (ref, name))
-        if _create_ref(git_folder / name, commit):
-            logger.warning(
-                "Kept your branch %s. The workspace's is %s, at commit %s.", shown, shown_beside, commit
-            )
-        else:
+        if not _create_ref(git_folder / name, commit):
             logger.warning(
                 "The workspace's branch %s cannot have that name here. It is at commit %s.", shown, commit
             )
+        elif name == ref:  # The store lacks its content, so only its time shows that it is unchanged.
+            created[loose] = Entry("file", modified_ns=(git_folder / ref).stat().st_mtime_ns)
+        else:
+            logger.warning(
+                "Kept your branch %s. The workspace's is %s, at commit %s.", shown, shown_beside, commit
+            )
+    return created
 
 
 def _create_ref(path: Path, commit: str) -> bool:

@@ -24,6 +24,7 @@ from toolcell_runtime.store.git_refs import (
     GIT_FOLDER,
     GIT_OBJECT,
     current_ref,
+    find_commit,
     packed_refs,
     parse_packed_refs,
     worktree_refs,
@@ -32,14 +33,17 @@ from toolcell_runtime.store.manifest import Entry, Manifest
 from toolcell_runtime.store.objects import FileStore
 from toolcell_runtime.store.originals import is_as_copied, is_refreshed_index
 from toolcell_runtime.store.paths import name_some, parents
-from toolcell_runtime.store.writing import BESIDE, set_aside, write_files
+from toolcell_runtime.store.writing import BESIDE, free_name_beside, set_aside, write_files
 
 logger = logging.getLogger(__name__)
 
 _GIT_INDEX = re.compile(GIT_FOLDER + "/index")
+_BRANCH = re.compile(GIT_FOLDER + "/refs/heads/(?P<name>.+)")
 _PACKED_REFS = re.compile(GIT_FOLDER + "/packed-refs")
 # Of these, a second version would be of no use. The stash's log is an exception: it lists the stashes.
 _GIT_NOTES = re.compile(GIT_FOLDER + "/(index|COMMIT_EDITMSG|ORIG_HEAD|FETCH_HEAD|logs/(?!refs/stash).+)")
+# Git rebuilds these, and works without them.
+_GIT_CACHES = re.compile(GIT_FOLDER + "/(info/refs|objects/info/(packs|commit-graph))")
 # Git reads a meaning into the mere presence of these: a ref, or a merge or a rebase that is under way.
 _GIT_STATE = re.compile(
     GIT_FOLDER + r"/((?P<ref>refs/.+)|(rebase-merge|rebase-apply|sequencer)(/.+)?|[A-Z]+_[A-Z_]+)"
@@ -73,17 +77,13 @@ class ThreeWayMerge:
             if self._may_write(path, entry):
                 continue
             is_old = entry in (self._last.entries.get(path), self._uploaded.entries.get(path))
-            if entry.kind == "folder" or is_old or _GIT_NOTES.fullmatch(path):
+            if entry.kind == "folder" or is_old or _GIT_NOTES.fullmatch(path) or _GIT_CACHES.fullmatch(path):
                 del entries[path]
                 if entry.kind != "folder" and os.path.lexists(self._folder / path):
                     left_alone.append(path)
             else:
                 conflicts.add(path)
-        if conflicts:
-            logger.warning(
-                "Kept your %s, which changed meanwhile. The workspace's version is beside it as *%s.",
-                *(name_some(conflicts), BESIDE),
-            )
+        self._name_conflicts(conflicts, entries)
         entries |= {parent: self._latest.entries[parent] for path in entries for parent in parents(path)}
         wanted = self._latest._replace(entries=set_aside(entries, conflicts, self._is_taken))
         if records and (
@@ -103,6 +103,21 @@ class ThreeWayMerge:
         }
         return self.written._replace(entries={**self._last.entries, **news}) if news else None
 
+    def _name_conflicts(self, conflicts: set[str], entries: Mapping[str, Entry]) -> None:
+        branches = {path: match for path in sorted(conflicts) if (match := _BRANCH.fullmatch(path))}
+        if files := conflicts - branches.keys():
+            logger.warning(
+                "Kept your %s, which changed meanwhile. The workspace's version is beside it as *%s.",
+                *(name_some(files), BESIDE),
+            )
+        for path, match in branches.items():
+            if self._exists(path) or self._packed_commit(path):
+                message = "Kept your branch %s. The workspace's is %s."
+            else:
+                message = "The workspace's branch %s is saved as %s."
+            beside = free_name_beside(path, entries, self._is_taken)[match.start("name") :]
+            logger.warning(message, name_some([match["name"]]), name_some([beside]))
+
     def _write(self, wanted: Manifest) -> list[str]:
         stashes = read_stashes(self._folder, wanted.entries)
         repacked = {
@@ -116,7 +131,8 @@ class ThreeWayMerge:
         self._handle_deletions()
         for path, before in repacked.items():
             known = (self._uploaded, self._last)
-            show_packed_branches(self._store, self._latest, path, self._folder, known, before)
+            created = show_packed_branches(self._store, self._latest, path, self._folder, known, before)
+            self._recorded.update(created)  # Or the next download would take them for the user's.
             name_lost_refs((self._folder / path).parent, before)
         for commit in sorted(stashes - read_stashes(self._folder, wanted.entries)):
             logger.warning(
@@ -186,7 +202,10 @@ class ThreeWayMerge:
         if not ref.startswith("refs/") or f"{repository}/{ref}" in self._latest.entries:
             return False
         is_users = self._exists(path) and not (self._is_unchanged(path) or self._holds(self._latest, path))
-        return is_users and self._has_news(path)
+        if not is_users or self._has_news(path):
+            return is_users
+        ours = find_commit(self._folder / repository, ref, self._packed_refs(repository))
+        return ours != parse_packed_refs(self._read_latest(path)).get(ref, ours)
 
     def _has_news(self, path: str) -> bool:
         return self._latest.entries.get(path) not in (None, self._last.entries.get(path))

@@ -69,6 +69,10 @@ def names_beside(path: str) -> Iterator[str]:
     return chain([path + BESIDE], (f"{path}{BESIDE}-{number}" for number in count(2)))
 
 
+def free_name_beside(path: str, entries: Collection[str], is_taken: Callable[[str, str], bool]) -> str:
+    return next(each for each in names_beside(path) if not (each in entries or is_taken(path, each)))
+
+
 def set_aside(
     entries: Mapping[str, Entry],
     paths: Collection[str],
@@ -81,8 +85,7 @@ def set_aside(
     for path in sorted(entries):  # A folder comes before all that is in it.
         parent, slash, name = path.rpartition("/")
         if path in paths:
-            free = next(each for each in names_beside(path) if not (each in entries or is_taken(path, each)))
-            name = posixpath.basename(free)
+            name = posixpath.basename(free_name_beside(path, entries, is_taken))
         moved[path] = moved.get(parent, parent) + slash + name
     return {moved[path]: entry for path, entry in entries.items()}
 
