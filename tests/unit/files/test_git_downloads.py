@@ -148,7 +148,9 @@ def test_gits_own_notes_do_not_crowd_the_warning(project, caplog):
     shell(project.mine, "echo mine >a; git commit -qam mine")
     project.download(COMMIT)
 
-    assert "Kept your '.git/refs/heads/main', 'a', which changed" in caplog.text
+    assert "Kept your 'a', which changed" in caplog.text
+    assert "Kept your branch 'main'. The workspace's is 'main.from-workspace'." in caplog.text
+    assert ".git" not in caplog.text
 
 
 def test_a_checkout_that_was_moved_keeps_the_users_work(project):
@@ -493,12 +495,89 @@ def test_no_mark_comes_back_in_an_index_that_a_tool_split(project):
     assert shell(project.mine, f"{STATE}; {MARKS}") == "## main\ntheirs\n"
 
 
-@pytest.mark.parametrize(("switch", "branch"), [(":", "main"), ("git switch -qc f", "f")])
+@pytest.mark.parametrize(("switch", "branch"), [(":", "main.from-workspace"), ("git switch -qc f", "f")])
 def test_the_checkout_does_not_follow_a_branch_in_packed_refs_that_were_set_aside(project, switch, branch):
     project.upload(REPOSITORY)
     shell(project.mine, "git tag v; git pack-refs")
     project.download(f"{switch}; {COMMIT}; git gc -q")
 
-    assert shell(project.mine, f"{STATE}; git log -1 --format=%s {branch}.from-workspace") == (
-        "## main\n M a\none\ntheirs\n"
-    )
+    assert shell(project.mine, f"{STATE}; git log -1 --format=%s {branch}") == "## main\n M a\none\ntheirs\n"
+
+
+@pytest.mark.parametrize("target", ["../d/x", "./x", "./../a", "../d/"])
+def test_a_tracked_link_keeps_its_spelling_until_a_tool_retargets_it(project, target):
+    project.upload(f"mkdir d; touch d/x; ln -s {target} d/alias; {REPOSITORY}")
+    changes = "git status --short; git diff --name-only HEAD~"
+    project.download(COMMIT)
+    assert shell(project.mine, changes) == "a\n"
+
+    project.download("ln -sfn ./../b d/alias; git commit -qam retarget")
+    assert shell(project.mine, f"{changes}; readlink d/alias") == "d/alias\n./../b\n"
+
+
+@pytest.mark.parametrize("target", ["d/../a", "'../my project/a'", '"$PWD/a"'])
+def test_a_link_whose_spelling_could_lead_outside_is_respelt(project, target):
+    project.upload(f"mkdir d; ln -s {target} alias; {REPOSITORY}")
+
+    assert shell(project.theirs, "readlink alias") == "a\n"
+
+
+def pack_on_both_sides(project, mine=":"):
+    project.upload(REPOSITORY)
+    shell(project.mine, f"git gc -q; {mine}")
+    project.download(f"git switch -qc f; {COMMIT}; git gc -q")
+
+
+def test_a_packed_branch_that_is_new_to_the_user_gets_its_own_name_and_moves_on(project, caplog):
+    pack_on_both_sides(project)
+    assert shell(project.mine, "git branch; git log -1 --format=%s f") == "  f\n* main\ntheirs\n"
+    assert "your branch" not in caplog.text
+
+    project.download("echo more >a; git commit -qam more")
+    assert shell(project.mine, "git branch; git log -1 --format=%s f") == "  f\n* main\nmore\n"
+
+
+def test_a_packed_branch_does_not_become_the_users_branch_that_has_no_commits(project):
+    pack_on_both_sides(project, "git checkout -q --orphan f")
+
+    assert shell(project.mine, "git branch") == "  f.from-workspace\n  main\n"
+
+
+def test_a_repeated_download_does_not_switch_to_a_branch_that_stayed_behind(project):
+    project.upload(REPOSITORY)
+    shell(project.mine, "git tag v; git pack-refs")
+    project.download(f"git switch -qc f; {COMMIT}; git gc -q")
+    project.download("echo more >a; git commit -qam more; git gc -q")
+    project.download()
+
+    assert shell(project.mine, STATE) == "## main\n M a\none\n"
+
+
+def test_gits_caches_get_no_second_copy(project, caplog):
+    pack_on_both_sides(project)
+
+    copies = {path.name for path in project.mine.rglob("*.from-workspace")}
+    assert copies == {"HEAD.from-workspace", "packed-refs.from-workspace"}
+    assert "info/" not in caplog.text
+    shell(project.mine, "git fsck")
+
+
+def test_a_branch_that_the_user_deleted_is_not_called_theirs(project, caplog):
+    project.upload(f"{REPOSITORY}; git branch f")
+    shell(project.mine, "git branch -qD f")
+    project.download(f"git switch -q f; {COMMIT}; git switch -q main")
+
+    assert caplog.messages == ["The workspace's branch 'f' is saved as 'f.from-workspace'."]
+
+
+def test_the_recipe_for_a_merge_keeps_uncommitted_work(project):
+    docs = (Path(__file__).parents[3] / "docs/files.md").read_text()
+    recipe = docs.partition("#### Merging")[2].partition("```sh")[2].partition("```")[0]
+    project.upload(f"echo one | tee c d >gone; {REPOSITORY}")
+    shell(project.mine, "echo mine >b; git commit -qam mine; echo unsaved | tee c d >notes; git add d")
+    project.download(f"echo new >new; git add new; git rm -q gone; {COMMIT}")
+    shell(project.mine, f"! git merge main.from-workspace 2>/dev/null; {recipe}")
+
+    unsaved = dict.fromkeys(["c", "d", "notes"], "unsaved")
+    assert project.files() == {"a": "theirs", "b": "mine", "new": "new", **unsaved}
+    assert shell(project.mine, "git log -1 --format=%s HEAD^2") == "theirs\n"
