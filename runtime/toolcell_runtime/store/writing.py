@@ -13,7 +13,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from toolcell_proto.errors import UsageError
-from toolcell_runtime.store.folders import GIT_LOCK, is_credential
+from toolcell_runtime.store.folders import GIT_LOCK, is_credential, read_link
 from toolcell_runtime.store.git_controls import controls_git
 from toolcell_runtime.store.git_index import clear_new_marks
 from toolcell_runtime.store.git_refs import GIT_FILE, GIT_OBJECT
@@ -69,6 +69,10 @@ def names_beside(path: str) -> Iterator[str]:
     return chain([path + BESIDE], (f"{path}{BESIDE}-{number}" for number in count(2)))
 
 
+def free_name_beside(path: str, entries: Collection[str], is_taken: Callable[[str, str], bool]) -> str:
+    return next(each for each in names_beside(path) if not (each in entries or is_taken(path, each)))
+
+
 def set_aside(
     entries: Mapping[str, Entry],
     paths: Collection[str],
@@ -81,8 +85,7 @@ def set_aside(
     for path in sorted(entries):  # A folder comes before all that is in it.
         parent, slash, name = path.rpartition("/")
         if path in paths:
-            free = next(each for each in names_beside(path) if not (each in entries or is_taken(path, each)))
-            name = posixpath.basename(free)
+            name = posixpath.basename(free_name_beside(path, entries, is_taken))
         moved[path] = moved.get(parent, parent) + slash + name
     return {moved[path]: entry for path, entry in entries.items()}
 
@@ -162,7 +165,7 @@ def _write_links(folder: Path, targets: Mapping[str, str], saved: _SavedPaths) -
         is_kept = (
             (folder / path).is_file() and not (folder / path).is_symlink() and is_credential(folder, path)
         )
-        is_there = (folder / path).is_symlink() and str((folder / path).readlink()) == targets[path]
+        is_there = (folder / path).is_symlink() and read_link(folder / path) == targets[path]
         if path in saved.git_controls and not is_there:
             logger.warning(_KEPT_FROM_GIT, name_some([path]), name_some([path + BESIDE]))
             is_kept = True
