@@ -6,6 +6,9 @@ from toolcell_runtime.store import FileStore, download, upload
 from toolcell_runtime.store.manifest import load_manifest
 
 GIT = 'git() { command git -c user.name=A -c user.email=a@example.com -c core.editor=true "$@"; }; '
+REPOSITORY = "git init -qb main; echo one >a; echo one >b; git add .; git commit -qm one"
+COMMIT = "echo theirs >a; git commit -qam theirs"
+STATE = "git status --short --branch; git log -1 --format=%s"
 
 
 def shell(folder, script):
